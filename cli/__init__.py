@@ -1,0 +1,1 @@
+"""The `mixq` command: argument parsing and display."""

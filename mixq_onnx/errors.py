@@ -1,0 +1,5 @@
+"""The one exception that users are meant to see."""
+
+
+class MixQError(Exception):
+    """Bad input, or a request that this machine can't serve. The message names the cause."""

@@ -1,0 +1,1 @@
+"""Fetching, exporting and generating example models."""

@@ -1,0 +1,1 @@
+"""GPU kernels, their launch plans, and the TensorRT plugin that runs them."""
