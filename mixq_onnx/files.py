@@ -1,0 +1,76 @@
+"""Writing a file so that it is always whole: the old one or the new one."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from mixq_onnx.errors import MixQError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def naming(subject: object, action: str) -> Iterator[None]:
+    """Report the system's refusals, such as a full disk, as "SUBJECT: can't ACTION: cause"."""
+    try:
+        yield
+    except OSError as error:
+        raise MixQError(f"{subject}: can't {action}: {error.strerror or error}") from error
+
+
+def check_writable(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
+    """Refuse, before long work, a path that can't be written or that is one of the `sources` under any name."""
+    path = Path(path)
+    with naming(path, "write"):
+        if path.exists():
+            if not path.is_file():
+                raise MixQError(
+                    f"{path} is {'a folder' if path.is_dir() else 'not a plain file'}; name a file to write"
+                )
+            for source in sources:
+                if Path(source).exists() and path.samefile(source):
+                    raise MixQError(f"{path}: the output would overwrite the input {source}; choose another path")
+        folder = existing_folder(path)
+        if not folder.is_dir():
+            raise MixQError(f"{path}: can't write: {folder} is not a folder")
+        if not os.access(folder, os.W_OK):
+            raise MixQError(f"{path}: can't write: the folder {folder} is read-only")
+
+
+def existing_folder(path: Path) -> Path:
+    """The nearest parent of `path` that exists."""
+    return next(parent for parent in path.absolute().parents if parent.exists())
+
+
+@contextmanager
+def draft(path: Path) -> Iterator[Path]:
+    """A fresh name beside `path`. Whatever still has that name afterwards is removed."""
+    with naming(path, "write"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        name = path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
+        try:
+            yield name
+        finally:
+            name.unlink(missing_ok=True)
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """Create a file whose bytes are on the disk when the block ends, so that a rename can't outrun them."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` when the block ends without an error. Missing folders are made."""
+    check_writable(path)
+    with draft(Path(path)) as name:
+        with durable(name) as file:
+            yield file
+        name.replace(path)

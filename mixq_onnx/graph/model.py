@@ -1,0 +1,145 @@
+"""A model as a small graph, whose large tensors are references that are read one at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from mixq_onnx.graph.walk import all_tensors, assign, stored_names
+from mixq_onnx.graph.wire import LARGE
+
+Reader = Callable[[], np.ndarray]
+"""Returns a tensor's stored bytes, as uint8."""
+
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data")
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+
+
+def is_lazy(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def dtype_of(element_type: int) -> np.dtype:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def byte_size(tensor: TensorProto) -> int:
+    bits = _PACKED_BITS.get(TensorProto.DataType.Name(tensor.data_type), 8 * dtype_of(tensor.data_type).itemsize)
+    return (math.prod(tensor.dims) * bits + 7) // 8
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Change the float type. Finite values stay finite, as masks made of the lowest float need."""
+    if dtype.itemsize < array.dtype.itemsize:
+        limit = float(ml_dtypes.finfo(dtype).max)
+        array = np.where(np.isinf(array), array, np.clip(array, -limit, limit))
+    return array.astype(dtype, copy=False)
+
+
+class Weights:
+    """Where the bytes of lazy tensors are. A lazy tensor's external-data location is an index into this table.
+
+    The table remembers the stored type, so changing a lazy tensor's float type converts it whenever it is read.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Reader, int]] = []
+
+    def defer(self, tensor: TensorProto, reader: Reader) -> None:
+        """Make `tensor` lazy."""
+        _clear(tensor)
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=str(len(self._entries)))
+        self._entries.append((reader, tensor.data_type))
+
+    def array(self, tensor: TensorProto) -> np.ndarray:
+        """The values of any tensor, lazy or not."""
+        if not is_lazy(tensor):
+            return numpy_helper.to_array(tensor)
+        reader, stored_type = self._entries[int(tensor.external_data[0].value)]
+        if TensorProto.DataType.Name(stored_type) in _PACKED_BITS:
+            return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=stored_type, raw_data=bytes(reader())))
+        return cast(reader().view(dtype_of(stored_type)).reshape(tensor.dims), dtype_of(tensor.data_type))
+
+    def raw(self, tensor: TensorProto) -> np.ndarray:
+        """A lazy tensor's bytes as a file holds them."""
+        reader, stored_type = self._entries[int(tensor.external_data[0].value)]
+        return reader() if stored_type == tensor.data_type else as_bytes(self.array(tensor))
+
+    def embed(self, tensor: TensorProto) -> None:
+        """Make a lazy tensor an ordinary one."""
+        data = self.raw(tensor).tobytes()
+        _clear(tensor)
+        tensor.raw_data = data
+
+    def tensor(self, name: str, array: np.ndarray, keep: Callable[[np.ndarray], Reader]) -> TensorProto:
+        """A new tensor. If it is large, its bytes go to `keep`."""
+        if array.nbytes < LARGE:
+            return numpy_helper.from_array(array, name)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        self.defer(tensor, keep(as_bytes(array)))
+        return tensor
+
+
+def _clear(tensor: TensorProto) -> None:
+    for field in (*_DATA_FIELDS, "data_location"):
+        tensor.ClearField(field)  # type: ignore[arg-type]
+
+
+def copied(proto: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(proto)
+    return copy
+
+
+@dataclass(frozen=True)
+class Model:
+    """Steps never change a Model: they return a new one that shares its `weights`."""
+
+    proto: ModelProto
+    weights: Weights
+    name: str
+    """What messages call it."""
+    files: tuple[Path, ...] = ()
+    """The model file, then its external data. Empty for a model given in memory."""
+
+    @property
+    def inputs(self) -> list[ValueInfoProto]:
+        """The inputs that must be fed. Initializers that are also listed as inputs are left out."""
+        stored = set(stored_names(self.proto.graph))
+        return [value for value in self.proto.graph.input if value.name not in stored]
+
+    @property
+    def size(self) -> int:
+        """Bytes of graph and weights together."""
+        return self.proto.ByteSize() + sum(byte_size(tensor) for tensor in all_tensors(self.proto) if is_lazy(tensor))
+
+    def copy(self) -> "Model":
+        """A model whose graph may be edited."""
+        return replace(self, proto=copied(self.proto))
+
+    def to_proto(self) -> ModelProto:
+        """An ordinary model, with every weight read into memory."""
+        proto = copied(self.proto)
+        for tensor in filter(is_lazy, all_tensors(proto)):
+            self.weights.embed(tensor)
+        return proto
+
+
+def hollow(proto: ModelProto) -> ModelProto:
+    """A copy whose lazy top-level initializers are inputs instead, for ONNX's tools, which would look for the data."""
+    proto = copied(proto)
+    graph = proto.graph
+    lazy = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer if is_lazy(t)}
+    assign(graph.input, [*(value for value in graph.input if value.name not in lazy), *lazy.values()])
+    assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in lazy])
+    assign(graph.value_info, [value for value in graph.value_info if value.name not in lazy])
+    return proto

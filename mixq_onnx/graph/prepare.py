@@ -1,0 +1,141 @@
+"""Bringing a model into the one form that every later pass assumes, without changing what it computes.
+
+- Functions that hold a matrix product are inlined, since each call has its own weights and statistics.
+- Nodes are in order. No two values, and no two named nodes, share a name at any depth.
+- Every lazy tensor is an initializer of the top graph.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.limits import FunctionId, function_id
+from mixq_onnx.graph.model import Model, is_lazy
+from mixq_onnx.graph.walk import (
+    Names,
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    assign,
+    defined,
+    is_op,
+    reads,
+    sort_nodes,
+    stored_names,
+    subgraphs,
+)
+
+
+def prepare(model: Model) -> Model:
+    proto = model.copy().proto
+    proto = inline(proto, _functions_with_layers(proto))
+    try:
+        sort_nodes(proto.graph)
+    except ValueError as error:
+        raise MixQError(f"{model.name} is not a valid model: {error}") from error
+    known = set(defined(proto.graph))
+    needed = [name for node in proto.graph.node for name in reads(node)] + [value.name for value in proto.graph.output]
+    if missing := [name for name in needed if name not in known]:
+        raise MixQError(f"{model.name} is not a valid model: nothing produces {missing[0]!r}")
+    make_unique(proto.graph)
+    _hoist(proto.graph)
+    hoisted = len(proto.graph.initializer)  # all_tensors yields these first
+    for tensor in filter(is_lazy, list(all_tensors(proto))[hoisted:]):
+        model.weights.embed(tensor)
+    if proto.ir_version < 4:
+        # Such a version had to list every initializer as an input. From 4 on, that would make them overridable.
+        proto.ir_version = 4
+        stored = set(stored_names(proto.graph))
+        assign(proto.graph.input, [value for value in proto.graph.input if value.name not in stored])
+    return replace(model, proto=proto)
+
+
+def is_mixq(op_type: str) -> bool:
+    return op_type.startswith("MixQ")
+
+
+def inline(proto: ModelProto, functions: Collection[FunctionId]) -> ModelProto:
+    if not functions:
+        return proto
+    versions = {entry.domain: entry.version for entry in proto.opset_import}
+    for function in proto.functions:
+        for entry in function.opset_import if function_id(function) in functions else ():
+            if entry.domain not in versions:
+                versions[entry.domain] = entry.version
+                proto.opset_import.append(entry)
+            # A valid function's operators mean the same in both versions, but the inliner wants equal numbers.
+            entry.version = versions[entry.domain]
+    return inliner.inline_selected_functions(proto, [(domain, name) for domain, name, _ in functions])
+
+
+def _functions_with_layers(proto: ModelProto) -> set[FunctionId]:
+    found: set[FunctionId] = set()
+    while True:
+        more = {
+            function_id(function)
+            for function in proto.functions
+            if not is_mixq(function.name)
+            and any(is_op(node, "MatMul", "Gemm") or function_id(node) in found for node in all_nodes(function))
+        }
+        if more == found:
+            return found
+        found = more
+
+
+def make_unique(top: GraphProto) -> None:
+    """Rename what repeats a name. The top graph's values keep theirs."""
+    names = Names.of(top)
+    seen: set[str] = set()
+
+    def visit(graph: GraphProto, outer: dict[str, str]) -> None:
+        local = {name: names.fresh(name) for name in defined(graph) if name in seen}
+        seen.update(defined(graph))
+        renamed = outer | local
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        for item in [*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse] if renamed else []:
+            item.name = renamed.get(item.name, item.name)
+        for node in graph.node:
+            for field in (node.input, node.output) if renamed else ():
+                field[:] = [renamed.get(name, name) for name in field]
+            for inner in subgraphs(node):
+                visit(inner, renamed)
+
+    visit(top, {})
+    for graph in all_graphs(top):
+        node_names: set[str] = set()
+        for node in graph.node:
+            if node.name and node.name in node_names:  # ONNX Runtime refuses these
+                node.name = names.fresh(node.name)
+            node_names.add(node.name)
+
+
+def _hoist(top: GraphProto) -> None:
+    names = Names.of(top)
+    hoisted: list[TensorProto] = []
+    for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing a graph's nodes copies them
+        tensors = []
+        if graph is not top:
+            tensors = [tensor for tensor in graph.initializer if is_lazy(tensor)]
+            moved = {tensor.name for tensor in tensors}
+            assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in moved])
+            assign(graph.input, [value for value in graph.input if value.name not in moved])
+        nodes = []
+        for node in graph.node:
+            if is_op(node, "Constant") and node.attribute and is_lazy(node.attribute[0].t):
+                node.attribute[0].t.name = node.output[0]
+                tensors.append(node.attribute[0].t)
+            else:
+                nodes.append(node)
+        outputs = {value.name for value in graph.output}
+        for tensor in tensors:
+            if tensor.name in outputs:  # a graph must produce its own outputs
+                output, tensor.name = tensor.name, names.fresh(tensor.name)
+                nodes.insert(0, helper.make_node("Identity", [tensor.name], [output]))
+        if tensors:
+            moved = {tensor.name for tensor in tensors}
+            assign(graph.value_info, [value for value in graph.value_info if value.name not in moved])
+            assign(graph.node, nodes)
+        hoisted += tensors
+    top.initializer.extend(hoisted)

@@ -1,0 +1,49 @@
+"""Running a 16-bit model in fp32, which holds every one of its values exactly."""
+
+from collections.abc import Collection
+
+import numpy as np
+from onnx import ModelProto, TensorProto, TypeProto, numpy_helper
+
+from mixq_onnx.graph.model import Model, is_lazy
+from mixq_onnx.graph.walk import all_tensors, model_graphs, model_nodes
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def widen(model: Model, narrow: Collection[int]) -> Model:
+    """The model with fp32 wherever it had one of the `narrow` element types, inputs and outputs included."""
+    model = model.copy()
+    for tensor in all_tensors(model.proto):
+        if tensor.data_type in narrow and is_lazy(tensor):
+            tensor.data_type = TensorProto.FLOAT
+        elif tensor.data_type in narrow:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    values = [v for graph in model_graphs(model.proto) for v in (*graph.input, *graph.output, *graph.value_info)]
+    values += [value for function in model.proto.functions for value in function.value_info]
+    for value in values:
+        if (leaf := _leaf(value.type)).elem_type in narrow:
+            leaf.elem_type = TensorProto.FLOAT
+    for node in model_nodes(model.proto):
+        for attribute in node.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in narrow:
+                attribute.i = TensorProto.FLOAT
+    return model
+
+
+def uses_type(proto: ModelProto, element_type: int) -> bool:
+    return (
+        any(tensor.data_type == element_type for tensor in all_tensors(proto))
+        or any(_leaf(value.type).elem_type == element_type for value in proto.graph.input)
+        or any(
+            a.name in _TYPE_ATTRIBUTES and a.i == element_type for node in model_nodes(proto) for a in node.attribute
+        )
+    )
+
+
+def _leaf(kind: TypeProto) -> TypeProto.Tensor:
+    if kind.HasField("sequence_type"):
+        return _leaf(kind.sequence_type.elem_type)
+    if kind.HasField("optional_type"):
+        return _leaf(kind.optional_type.elem_type)
+    return kind.tensor_type

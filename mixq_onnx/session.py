@@ -1,0 +1,91 @@
+"""Opening ONNX Runtime sessions that compute what the model says."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import onnxruntime as ort
+from onnx import ModelProto, TensorProto, helper
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.widen import uses_type, widen
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+# The runtime's exceptions share no base class but Exception.
+_FAILURES = (RuntimeError, *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)))
+
+
+@contextmanager
+def runtime_errors(what: str) -> Iterator[None]:
+    """Report a failure of ONNX Runtime as "WHAT: its message"."""
+    try:
+        yield
+    except _FAILURES as error:
+        raise MixQError(f"{what}: {str(error).strip()}") from error
+
+
+def session_options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    # Higher levels fuse DequantizeLinear and MatMul into a kernel that also quantizes the activations.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # Idle threads would spin while NumPy or another session needs the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def create_session(model: bytes | str, options: ort.SessionOptions, provider: str) -> ort.InferenceSession:
+    providers = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
+    return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+
+
+def open_session(source: ModelSource | Model) -> ort.InferenceSession:
+    """A CPU session of a whole model.
+
+    The CPU provider has no bf16 arithmetic, so a bf16 model runs in fp32: its bf16 inputs and outputs become fp32.
+    """
+    model = source if isinstance(source, Model) else load_model(source)
+    if uses_type(model.proto, TensorProto.BFLOAT16):
+        model = widen(model, [TensorProto.BFLOAT16])
+    model = prepare(model)
+    names, values = [], []
+    for tensor in filter(is_lazy, model.proto.graph.initializer):
+        if can_feed(tensor):
+            names.append(tensor.name)
+            values.append(ort.OrtValue.ortvalue_from_numpy(model.weights.array(tensor)))
+        else:
+            model.weights.embed(tensor)
+    options = session_options()
+    with runtime_errors(f"ONNX Runtime can't load {model.name}"):
+        if names:
+            options.add_external_initializers(names, values)
+        return create_session(model.proto.SerializeToString(), options, CPU)
+
+
+def can_feed(tensor: TensorProto) -> bool:
+    """Whether ONNX Runtime takes this tensor as a NumPy array, which it doesn't for the types of ml_dtypes."""
+    return dtype_of(tensor.data_type).isbuiltin == 1
+
+
+@cache
+def best_provider() -> str:
+    """CUDA where it works. The GPU wheel lists that provider on any machine, so it has to be tried."""
+    if CUDA not in ort.get_available_providers():
+        return CPU
+    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", values[:1], values[1:])
+    probe = ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 13)], graph=graph)
+    ort.set_default_logger_severity(4)
+    try:
+        return str(create_session(probe.SerializeToString(), session_options(), CUDA).get_providers()[0])
+    except _FAILURES:
+        return CPU
+    finally:
+        ort.set_default_logger_severity(2)
