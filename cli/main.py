@@ -1,0 +1,52 @@
+"""The `mixq` command. Command modules import the library inside their function, so that `--help` is instant."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from mixq_onnx.cli import display
+from mixq_onnx.errors import MixQError
+
+BAD_INPUT = 2
+INTERNAL_ERROR = 3
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        display.say(f"mixq-onnx {version('mixq-onnx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _mixq(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Mixed-precision quantization of ONNX transformers, with TensorRT plugins."""
+
+
+def run(command: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command line and exit. 1 is kept for a failed check, so that no crash can pass for one."""
+    try:
+        command(arguments, prog_name=name)
+    except (MixQError, OSError) as error:
+        display.fail(error)
+        sys.exit(BAD_INPUT)
+    except MemoryError as error:
+        display.fail(f"out of memory. {error}")
+        sys.exit(BAD_INPUT)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(INTERNAL_ERROR)
+    sys.exit(0)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    run(app, "mixq", arguments)

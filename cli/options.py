@@ -1,0 +1,19 @@
+"""Options that mean the same in every command that reads data."""
+
+from typing import Annotated
+
+import typer
+
+DATA_HELP = "A folder of .npz or .npy files, one such file, text, JSON Lines, or Polygraphy's JSON or script."
+
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a tokenizer.json.")
+]
+Samples = Annotated[
+    int | None,
+    typer.Option(min=1, help="Use this many samples, evenly spaced. Default: all, or about 4,096 tokens of text."),
+]
+Window = Annotated[
+    int | None,
+    typer.Option(min=1, help="For text: cut windows of this many tokens. Default: each line is a sample."),
+]
