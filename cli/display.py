@@ -1,5 +1,6 @@
 """Terminal output that all commands share. Results go to stdout; progress, warnings and errors to stderr."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +17,7 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 _PIPE_WIDTH = 240
+_LOG_INTERVAL_S = 5
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -51,14 +53,13 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, tex
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar per stage on a terminal. In a log, a line when a stage starts and at each quarter of it."""
+    """A bar per stage on a terminal. In a log, a line when a stage starts and then every few seconds."""
     if not err.is_terminal:
-        quarters: dict[str, int] = {}
+        logged: dict[str, float] = {}
 
         def log(stage: str, done: int, total: int) -> None:
-            quarter = 4 * done // max(total, 1)
-            if quarters.get(stage) != quarter:
-                quarters[stage] = quarter
+            if stage not in logged or time.monotonic() - logged[stage] >= _LOG_INTERVAL_S:
+                logged[stage] = time.monotonic()
                 err.print(plain(f"{stage}: {done}/{total}"))
 
         yield log

@@ -1,1 +1,27 @@
 """Mixed-precision quantization of ONNX transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mixq_onnx.errors import MixQError as MixQError
+
+if TYPE_CHECKING:
+    from mixq_onnx.comparison.api import compare as compare
+    from mixq_onnx.comparison.result import Comparison as Comparison
+
+# Each public name and its module, imported on first use so that the command starts fast.
+_PUBLIC = {
+    "Comparison": "mixq_onnx.comparison.result",
+    "compare": "mixq_onnx.comparison.api",
+}
+__all__ = ["MixQError", *_PUBLIC]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -20,6 +20,7 @@ from mixq_onnx.progress import Progress, silent
 
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 _READERS = {".npz": npz_samples, ".npy": npy_samples, ".json": json_samples}
 
 
@@ -50,10 +51,20 @@ def load_feeds(
     return feeds
 
 
+def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | None = None) -> list[Path]:
+    """The files that `load_feeds` may read, which no output may replace."""
+    files = [Path(tokenizer), Path(tokenizer, "tokenizer.json")] if tokenizer else []
+    if isinstance(source, str | os.PathLike):
+        script = _SCRIPT.fullmatch(os.fspath(source))
+        path = Path(script[1] if script else source)
+        files += [path, *path.glob("*.np[yz]"), *path.glob("*/*.npy"), *path.glob("[0-9]*.json")]
+    return files
+
+
 def _from_path(
     name: str, inputs: list[Input], tokenizer: str | os.PathLike[str] | None, samples: int | None, window: int | None
 ) -> Sequence[Sample]:
-    script = re.fullmatch(r"(.+\.py)(?::(\w+))?", name)
+    script = _SCRIPT.fullmatch(name)
     path = Path(script[1] if script else name)
     if not name or not os.path.exists(path):
         raise MixQError(f"{name or repr(name)}: no such file or folder")

@@ -1,0 +1,69 @@
+"""`mixq compare`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from mixq_onnx.cli import display, options
+from mixq_onnx.cli.metrics import show_comparison
+
+
+def compare(
+    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The unmodified model.")],
+    quantized: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="The quantized model.")],
+    data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
+    tokenizer: options.Tokenizer = None,
+    samples: options.Samples = None,
+    window: options.Window = None,
+    backend: Annotated[
+        Literal["ort", "cuda", "trt"],
+        typer.Option(help="What runs OUT.onnx: ONNX Runtime, our GPU kernels alone, or a TensorRT engine."),
+    ] = "ort",
+    logits: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Treat this output as logits. May be repeated.")
+    ] = None,
+    min_cosine: Annotated[float | None, typer.Option(help="Lowest cosine, pooled too. Default: 0.99.")] = None,
+    min_snr: Annotated[float | None, typer.Option(help="Lowest signal-to-noise ratio in dB. Default: 15.")] = None,
+    max_error: Annotated[float | None, typer.Option(help="Largest absolute error. Default: any.")] = None,
+    max_kl: Annotated[float | None, typer.Option(help="Highest mean KL of logits, in nats. Default: 0.05.")] = None,
+    min_top1: Annotated[float | None, typer.Option(help="Lowest top-1 agreement, 0 to 1. Default: any.")] = None,
+    min_exact: Annotated[
+        float | None, typer.Option(help="Lowest share of equal values in an integer output. Default: 0.9.")
+    ] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
+) -> None:
+    """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
+    from mixq_onnx.comparison import api
+    from mixq_onnx.data.load import data_files
+    from mixq_onnx.files import atomic_write, check_writable
+    from mixq_onnx.graph.load import load_model
+
+    if json_path:
+        inputs = [*load_model(source).files, *load_model(quantized).files, *data_files(data, tokenizer)]
+        check_writable(json_path, inputs)
+    with display.progress_bars() as progress:
+        comparison = api.compare(
+            source,
+            quantized,
+            data,
+            backend=backend,
+            tokenizer=tokenizer,
+            samples=samples,
+            window=window,
+            logits=logits or (),
+            min_cosine=min_cosine,
+            min_snr=min_snr,
+            max_error=max_error,
+            max_kl=max_kl,
+            min_top1=min_top1,
+            min_exact=min_exact,
+            progress=progress,
+        )
+    show_comparison(comparison)
+    if json_path:
+        with atomic_write(json_path) as file:
+            file.write(json.dumps(comparison.to_dict(), indent=2, allow_nan=False).encode() + b"\n")
+    if not comparison.passed:
+        raise typer.Exit(1)

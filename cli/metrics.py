@@ -1,0 +1,34 @@
+"""Showing the error of each output, and the verdict."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from mixq_onnx.cli import display
+
+if TYPE_CHECKING:
+    from mixq_onnx.comparison.metrics import OutputMetrics
+    from mixq_onnx.comparison.result import Comparison
+
+_MOST_ROWS = 10  # A decoder with a cache has two outputs per block.
+
+
+def show_metrics(outputs: Iterable["OutputMetrics"]) -> None:
+    from mixq_onnx.comparison.figures import output_table
+
+    outputs = list(outputs)
+    first, rest = outputs[:1], outputs[1:]
+    if len(outputs) > _MOST_ROWS:
+        rest.sort(key=lambda output: (not output.problem, output.kl is None, output.snr_db or 0))
+    display.show_table(*output_table((first + rest)[:_MOST_ROWS]))
+    if len(outputs) > _MOST_ROWS:
+        display.say(f"and {len(outputs) - _MOST_ROWS} more outputs with less error", "dim")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    show_metrics(comparison.outputs.values())
+    display.say("")
+    for failure in comparison.failures:
+        display.say(failure, "red")
+    verdict, style = ("PASSED", "bold green") if comparison.passed else ("FAILED", "bold red")
+    samples = f"{comparison.samples} sample{'s' * (comparison.samples != 1)}"
+    display.say(f"{verdict} on {samples}, backend {comparison.backend}", style)

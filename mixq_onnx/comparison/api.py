@@ -1,0 +1,84 @@
+"""`mixq_onnx.compare`."""
+
+from collections.abc import Sequence
+
+from mixq_onnx.comparison.metrics import Accumulator
+from mixq_onnx.comparison.result import Comparison
+from mixq_onnx.comparison.running import BACKENDS, CpuRunner, run_together
+from mixq_onnx.comparison.thresholds import Thresholds
+from mixq_onnx.data import DataSource, load_feeds
+from mixq_onnx.data.inputs import listed
+from mixq_onnx.errors import MixQError
+from mixq_onnx.files import StrPath
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model
+from mixq_onnx.progress import Progress, silent
+
+
+def compare(
+    source: ModelSource,
+    quantized: ModelSource,
+    data: DataSource,
+    *,
+    backend: str = "ort",
+    tokenizer: StrPath | None = None,
+    samples: int | None = None,
+    window: int | None = None,
+    logits: str | Sequence[str] = (),
+    min_cosine: float | None = None,
+    min_snr: float | None = None,
+    max_error: float | None = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
+    min_exact: float | None = None,
+    progress: Progress = silent,
+) -> Comparison:
+    """Run `source` in ONNX Runtime and `quantized` on `backend`, and measure how their outputs differ.
+
+    The models are paths or ModelProtos, and `data` a path or any iterable of feeds. The options are the flags of
+    `mixq compare`. A missed threshold gives a result whose `passed` is false; bad input raises MixQError.
+    """
+    thresholds = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact)
+    if backend not in BACKENDS:
+        raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
+    reference, candidate = load_model(source), load_model(quantized)
+    logits = [logits] if isinstance(logits, str) else logits
+    _check_interfaces(reference, candidate, logits)
+    feeds = load_feeds(data, reference.inputs, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
+    if candidate.inputs != reference.inputs:
+        load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
+
+    progress("Comparing", 0, len(feeds))
+    runners = [CpuRunner(reference, feeds), BACKENDS[backend](candidate, feeds)]
+    accumulator = Accumulator(reference.proto.graph.output, logits=logits)
+    for done, (feed, (expected, actual)) in enumerate(run_together(runners, feeds), 1):
+        accumulator.add(feed, expected, actual)
+        progress("Comparing", done, len(feeds))
+    outputs = accumulator.result()
+    thresholds.check_applicable(outputs)
+    return Comparison(
+        source=reference.name,
+        quantized=candidate.name,
+        source_bytes=_size(reference),
+        quantized_bytes=_size(candidate),
+        backend=backend,
+        samples=len(feeds),
+        thresholds=thresholds.limits(),
+        outputs={output.name: output for output in outputs},
+        failures=thresholds.failures(outputs),
+    )
+
+
+def _check_interfaces(reference: Model, candidate: Model, logits: Sequence[str]) -> None:
+    inputs, other_inputs = ([value.name for value in model.inputs] for model in (reference, candidate))
+    outputs, other_outputs = ([value.name for value in model.proto.graph.output] for model in (reference, candidate))
+    if set(inputs) != set(other_inputs):
+        raise MixQError(f"{candidate.name} takes {listed(other_inputs)}, but {reference.name} takes {listed(inputs)}")
+    if missing := [name for name in outputs if name not in other_outputs]:
+        raise MixQError(f"{candidate.name} lacks the output {listed(missing)} of {reference.name}")
+    if unknown := [name for name in logits if name not in outputs]:
+        raise MixQError(f"{reference.name} has no output {listed(unknown)}. Its outputs are {listed(outputs)}.")
+
+
+def _size(model: Model) -> int:
+    return sum(path.stat().st_size for path in model.files) or model.size

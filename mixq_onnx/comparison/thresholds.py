@@ -1,0 +1,74 @@
+"""When a comparison passes."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from mixq_onnx.comparison.metrics import OutputMetrics
+from mixq_onnx.errors import MixQError
+
+# Each threshold: its default, the range that makes sense, and the metrics that it bounds.
+_RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
+    "min_cosine": (0.99, (-1, 1), ("cosine", "pooled_cosine")),
+    "min_snr": (15.0, (-math.inf, math.inf), ("snr_db",)),  # The cosine alone is blind to a wrong scale.
+    "max_error": (None, (0, math.inf), ("max_error",)),
+    "max_kl": (0.05, (0, math.inf), ("kl",)),
+    "min_top1": (None, (0, 1), ("top1",)),
+    "min_exact": (0.9, (0, 1), ("exact",)),
+}
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """None stands for the default."""
+
+    min_cosine: float | None = None
+    min_snr: float | None = None
+    max_error: float | None = None
+    max_kl: float | None = None
+    min_top1: float | None = None
+    min_exact: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self._given().items():
+            low, high = _RULES[name][1]
+            if not (math.isfinite(value) and low <= value <= high):
+                raise MixQError(f"{_flag(name)} must be a finite number from {low} to {high}, not {value}")
+
+    def limits(self) -> dict[str, float]:
+        """The thresholds in force."""
+        return {name: default for name, (default, _, _) in _RULES.items() if default is not None} | self._given()
+
+    def failures(self, outputs: Iterable[OutputMetrics]) -> tuple[str, ...]:
+        """One sentence for each limit that an output misses."""
+        outputs = tuple(outputs)
+        if all(output == OutputMetrics(output.name) for output in outputs):
+            return ("nothing was compared: every output is empty or padding",)
+        return tuple(f"{output.name}: {failure}" for output in outputs for failure in self._missed(output))
+
+    def check_applicable(self, outputs: Sequence[OutputMetrics]) -> None:
+        """A gate that checks nothing would pass for ever."""
+        if any(output.problem for output in outputs):
+            return
+        for name in self._given():
+            metrics = _RULES[name][2]
+            if all(getattr(output, metric) is None for output in outputs for metric in metrics):
+                hint = " Name the logits with --logits NAME." if metrics[0] in ("kl", "top1") else ""
+                raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{hint}")
+
+    def _given(self) -> dict[str, float]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def _missed(self, output: OutputMetrics) -> Iterator[str]:
+        if output.problem:
+            yield output.problem
+        for name, limit in self.limits().items():
+            is_floor = name.startswith("min")
+            for metric in _RULES[name][2]:
+                value = getattr(output, metric)
+                if value is not None and not (value >= limit if is_floor else value <= limit):
+                    yield f"{metric} {value:.8g} is {'below' if is_floor else 'above'} {limit:.8g} ({_flag(name)})"
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
