@@ -30,7 +30,7 @@ from mixq_onnx.graph.walk import (
 
 def prepare(model: Model) -> Model:
     proto = model.copy().proto
-    proto = inline(proto, _functions_with_layers(proto))
+    proto = _inline(proto, _functions_with_layers(proto))
     try:
         sort_nodes(proto.graph)
     except ValueError as error:
@@ -56,7 +56,15 @@ def is_mixq(op_type: str) -> bool:
     return op_type.startswith("MixQ")
 
 
-def inline(proto: ModelProto, functions: Collection[FunctionId]) -> ModelProto:
+def inline_all(model: Model) -> Model:
+    """A copy of a prepared model with no functions left but MixQ's."""
+    proto = model.copy().proto
+    proto = _inline(proto, [function_id(function) for function in proto.functions if not is_mixq(function.name)])
+    make_unique(proto.graph)
+    return replace(model, proto=proto)
+
+
+def _inline(proto: ModelProto, functions: Collection[FunctionId]) -> ModelProto:
     if not functions:
         return proto
     versions = {entry.domain: entry.version for entry in proto.opset_import}

@@ -1,0 +1,78 @@
+"""Values that follow from stored tensors alone, such as a weight behind Transpose and Cast."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.graph.types import static_shape
+from mixq_onnx.graph.walk import all_graphs, all_nodes, is_op, opset_of
+
+_FOLDABLE = (
+    *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Squeeze"),
+    *("Unsqueeze", "Expand", "Concat", "Split", "Slice", "Gather", "Shape", "Add", "Sub", "Mul", "Div", "Neg", "Sqrt"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A value that is known without running the model, and is computed only when read."""
+
+    name: str
+    tensors: tuple[TensorProto, ...] = field(repr=False)
+    """The initializers that it comes from."""
+    nodes: tuple[NodeProto, ...] = field(repr=False)
+    model: Model = field(repr=False)
+
+    def read(self) -> np.ndarray:
+        values = {tensor.name: self.model.weights.array(tensor) for tensor in self.tensors}
+        if not self.nodes:
+            return values[self.name]
+        from onnx.reference import ReferenceEvaluator
+
+        inputs = [ValueInfoProto(name=name) for name in values]
+        graph = helper.make_graph(self.nodes, "constant", inputs, [ValueInfoProto(name=self.name)])
+        try:
+            return np.asarray(ReferenceEvaluator(graph, {"": opset_of(self.model.proto)}).run(None, values)[0])  # type: ignore[index]
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise MixQError(f"{self.model.name}: the constant {self.name!r} can't be computed: {error}") from error
+
+
+class Constants:
+    """The constants of a prepared model, at any depth."""
+
+    def __init__(self, model: Model, types: dict[str, TypeProto]) -> None:
+        self._model, self._types = model, types
+        self._tensors = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
+        self._producers: dict[str, tuple[int, NodeProto]] = {}
+        for index, node in enumerate(all_nodes(model.proto.graph)):
+            if not is_op(node, *_FOLDABLE) or any(attribute.name == "sparse_value" for attribute in node.attribute):
+                continue
+            if is_op(node, "CastLike") and (like := types.get(node.input[1])) and like.tensor_type.elem_type:
+                # Its second input is often an activation, but only lends its type.
+                node = helper.make_node("Cast", node.input[:1], node.output, to=like.tensor_type.elem_type)
+            if all(name in self for name in node.input if name):
+                self._producers |= dict.fromkeys(node.output, (index, node))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors or name in self._producers
+
+    def __getitem__(self, name: str) -> Constant:
+        tensors, nodes, pending = {}, {}, [name]
+        while pending:
+            if (value := pending.pop()) in self._tensors:
+                tensors[value] = self._tensors[value]
+            elif value and (index := self._producers[value][0]) not in nodes:
+                nodes[index] = self._producers[value][1]
+                pending += reversed(nodes[index].input)
+        return Constant(name, tuple(tensors.values()), tuple(nodes[index] for index in sorted(nodes)), self._model)
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        """A constant's shape and type. It is read only where ONNX can't infer them."""
+        kind = self._types.get(name)
+        if kind and kind.tensor_type.elem_type and (shape := static_shape(kind)) is not None:
+            return shape, dtype_of(kind.tensor_type.elem_type)
+        array = self[name].read()
+        return array.shape, array.dtype

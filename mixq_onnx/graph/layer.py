@@ -1,0 +1,60 @@
+"""A linear layer, in the one form that MatMul and Gemm are both reduced to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mixq_onnx.graph.constants import Constant
+
+Permutation = tuple[int, ...] | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    """output = transpose(transpose(input) @ weight[N,K].T + bias) + beta * addend"""
+
+    key: str
+    """Unique in the model and the same on every run: the node's name, or its weight's if it has none."""
+    aliases: tuple[str, ...]
+    """Other names that filters match."""
+    op_type: str
+    product: str
+    """The node's own output, by which the node is found."""
+    input: str
+    output: str
+    """The product, or the output of the Add that is folded in as the bias."""
+    n: int
+    k: int
+    dtype: np.dtype
+    weight: Constant
+    stored_transposed: bool
+    """Whether `weight` is [K,N]."""
+    alpha: float = 1.0
+    bias: Constant | None = None
+    beta: float = 1.0
+    addend: str | None = None
+    """A Gemm's third input, where that isn't a bias."""
+    input_perm: Permutation = None
+    output_perm: Permutation = None
+    is_head: bool = False
+
+    def read_weight(self) -> np.ndarray:
+        """[N,K] in fp32. It may be a transposed view, and read-only."""
+        weight = self.weight.read().astype(np.float32, copy=False)
+        weight = weight.reshape(self.k, self.n).T if self.stored_transposed else weight.reshape(self.n, self.k)
+        return weight if self.alpha == 1 else weight * np.float32(self.alpha)
+
+    def read_bias(self) -> np.ndarray | None:
+        """[N] in fp32."""
+        if self.bias is None:
+            return None
+        return np.broadcast_to(self.bias.read().astype(np.float32).reshape(-1), self.n) * np.float32(self.beta)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A matrix product that stays as it is."""
+
+    key: str
+    op_type: str
+    reason: str

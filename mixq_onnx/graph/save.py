@@ -1,0 +1,118 @@
+"""Writing a model one tensor at a time, so that at every moment the old model is whole or the new one is.
+
+A model too large for one file gets a data file that is named after its contents. That file is put in place first, and
+never over different bytes. Replacing the small model file then switches to it in one step.
+"""
+
+import glob
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+from onnx import GraphProto, ModelProto, TensorProto
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.files import atomic_write, draft, durable, naming
+from mixq_onnx.graph.load import read_graph
+from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
+from mixq_onnx.graph.walk import all_tensors, assign
+from mixq_onnx.graph.wire import field_header
+
+ONE_FILE_LIMIT = 2_000_000_000
+"""Protobuf ends at 2 GiB."""
+_ALIGNMENT = 4096  # lets a runtime map tensors into memory
+
+
+def save_model(model: Model, path: Path) -> tuple[Path, ...]:
+    """Write a prepared model. Returns its files, the model file first."""
+    with naming(path, "write"), _lock(path):
+        _remove_leftovers(path, model.files)
+        try:
+            return _save_with_data(model, path) if model.size > ONE_FILE_LIMIT else _save_whole(model, path)
+        finally:
+            _remove_leftovers(path, model.files)
+
+
+def _lock(path: Path) -> FileLock:
+    """One writer at a time, or one would take the other's files for leftovers."""
+    digest = hashlib.sha256(bytes(path.parent.resolve() / path.name)).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir()) / f"mixq-{digest}.lock", mode=0o666)
+
+
+def _save_whole(model: Model, path: Path) -> tuple[Path, ...]:
+    proto = copied(model.proto)
+    lazy = [tensor for tensor in model.proto.graph.initializer if is_lazy(tensor)]
+    assign(proto.graph.initializer, [tensor for tensor in proto.graph.initializer if not is_lazy(tensor)])
+    graph = proto.graph.SerializeToString()
+    # The opset follows the graph, as protobuf would have it: a file that is cut off then lacks it.
+    opsets = ModelProto(opset_import=proto.opset_import).SerializeToString()
+    proto.ClearField("graph")
+    proto.ClearField("opset_import")
+    headers = [_tensor_header(tensor) for tensor in lazy]
+    graph_size = len(graph) + sum(map(len, headers)) + sum(map(byte_size, lazy))
+    with atomic_write(path) as file:
+        file.write(proto.SerializeToString() + field_header(ModelProto.GRAPH_FIELD_NUMBER, graph_size) + graph)
+        for tensor, header in zip(lazy, headers, strict=True):
+            file.write(header)
+            file.write(model.weights.raw(tensor).data)
+        file.write(opsets)
+    return (path,)
+
+
+def _tensor_header(tensor: TensorProto) -> bytes:
+    """All of an initializer's serialized form but its raw data, which comes last."""
+    rest = TensorProto()
+    rest.CopyFrom(tensor)
+    rest.ClearField("external_data")
+    rest.ClearField("data_location")
+    fields = rest.SerializeToString() + field_header(TensorProto.RAW_DATA_FIELD_NUMBER, byte_size(tensor))
+    return field_header(GraphProto.INITIALIZER_FIELD_NUMBER, len(fields) + byte_size(tensor)) + fields
+
+
+def _save_with_data(model: Model, path: Path) -> tuple[Path, ...]:
+    proto = copied(model.proto)
+    lazy = [tensor for tensor in proto.graph.initializer if is_lazy(tensor)]
+    digest, offsets = hashlib.sha256(), []
+    with draft(path) as name:
+        with durable(name) as file:
+            for tensor in lazy:
+                padding, data = bytes(-file.tell() % _ALIGNMENT), model.weights.raw(tensor).data
+                offsets.append(file.tell() + len(padding))
+                for part in (padding, data):
+                    file.write(part)
+                    digest.update(part)
+        data_path = name.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data"))
+    for tensor, offset in zip(lazy, offsets, strict=True):
+        del tensor.external_data[:]
+        for key, value in {"location": data_path.name, "offset": offset, "length": byte_size(tensor)}.items():
+            tensor.external_data.add(key=key, value=str(value))
+    with atomic_write(path) as file:
+        file.write(proto.SerializeToString())
+    return path, data_path
+
+
+def _remove_leftovers(path: Path, sources: tuple[Path, ...]) -> None:
+    """Delete this output's drafts from killed runs, and its data files that no model in the folder refers to."""
+    name = glob.escape(path.name)
+    token = "[0-9a-f]" * 16
+    for stale in path.parent.glob(f".{name}.{token}.tmp"):
+        stale.unlink(missing_ok=True)
+    data_files = set(path.parent.glob(f"{name}.{token}.data"))
+    if not data_files:
+        return
+    # A copy of an earlier output, such as "old.onnx" or "out.onnx.bak", still needs its data.
+    models = {path, *(file for file in path.parent.iterdir() if re.search(r"\.onnx(?!.*data$)", file.name, re.I))}
+    needed = {location for file in models for location in _data_locations(file)}
+    for file in data_files:
+        if file.name not in needed and not any(map(file.samefile, filter(Path.exists, sources))):
+            file.unlink()
+
+
+def _data_locations(path: Path) -> set[str]:
+    try:
+        proto, _ = read_graph(path)
+    except MixQError:  # absent, or not a model
+        return set()
+    return {entry.value for tensor in all_tensors(proto) for entry in tensor.external_data if entry.key == "location"}

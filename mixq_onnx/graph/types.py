@@ -1,0 +1,35 @@
+"""What is known of each value's type before the model runs."""
+
+import onnx
+from onnx import ModelProto, TypeProto, helper, shape_inference
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.model import Model, hollow
+from mixq_onnx.graph.walk import all_graphs
+
+
+def inferred(model: Model) -> ModelProto:
+    """The hollow form of a prepared model, with every type that ONNX can work out."""
+    try:
+        return shape_inference.infer_shapes(hollow(model.proto))
+    except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise MixQError(f"{model.name} is not a valid model: {error}") from error
+
+
+def value_types(model: Model) -> dict[str, TypeProto]:
+    types = {}
+    for graph in all_graphs(inferred(model).graph):
+        types |= {value.name: value.type for value in (*graph.value_info, *graph.input, *graph.output)}
+        types |= {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+    return types
+
+
+def rank(kind: TypeProto | None) -> int | None:
+    return len(kind.tensor_type.shape.dim) if kind and kind.tensor_type.HasField("shape") else None
+
+
+def static_shape(kind: TypeProto | None) -> tuple[int, ...] | None:
+    if kind is None or rank(kind) is None:
+        return None
+    dims = kind.tensor_type.shape.dim
+    return tuple(d.dim_value for d in dims) if all(d.HasField("dim_value") and d.dim_value >= 0 for d in dims) else None
