@@ -7,6 +7,7 @@ Axes = tuple[str | int, ...]
 """A shape: a name for each dynamic dimension and a size for each fixed one."""
 
 _TOKENS = ("batch", "sequence")
+_TARGET = ("batch", "target")
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TINY_LLAMA = _TINY | {"num_key_value_heads": 2, "vocab_size": 256}
 
@@ -62,7 +63,7 @@ FAMILIES = {
     "t5": Family(
         "google-t5/t5-small",
         "T5ForConditionalGeneration",
-        {"input_ids": _TOKENS, "attention_mask": _TOKENS, "decoder_input_ids": ("batch", "target")},
+        {"input_ids": _TOKENS, "attention_mask": _TOKENS, "decoder_input_ids": _TARGET},
         "logits",
         {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 256},
         options={"use_cache": False},
@@ -77,7 +78,8 @@ FAMILIES = {
     "whisper": Family(
         "openai/whisper-tiny",
         "WhisperForConditionalGeneration",
-        {"input_features": ("batch", 80, 3000), "decoder_input_ids": ("batch", "target")},
+        # Without a decoder mask the model calls torch.diff, which the TorchScript exporter lacks.
+        {"input_features": ("batch", 80, 3000), "decoder_input_ids": _TARGET, "decoder_attention_mask": _TARGET},
         "logits",
         {"d_model": 64, "vocab_size": 256, "suppress_tokens": None, "begin_suppress_tokens": None}
         | {f"{side}_layers": 1 for side in ("encoder", "decoder")}

@@ -87,7 +87,7 @@ def _from_path(
 
 def _from_iterable(source: Any, inputs: list[Input], samples: int | None) -> Sequence[Sample]:
     if isinstance(source, Feeds):
-        return source.samples
+        return [Sample(source.origin(i), partial(source.__getitem__, i)) for i in range(len(source))]
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise MixQError(f"data is a path or an iterable of feeds, such as [feed], not a {type(source).__name__}")
     if isinstance(source, Sequence):

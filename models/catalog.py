@@ -1,0 +1,66 @@
+"""Every example model by name. PyTorch is imported only for those that need it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.files import atomic_write, check_writable, draft
+from mixq_onnx.models.families import FAMILIES
+from mixq_onnx.progress import Progress, silent
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+REPOSITORIES = {"minilm": MINILM} | {name: family.repository for name, family in FAMILIES.items()}
+NAMES = tuple(REPOSITORIES)
+
+CALIBRATION = Path(__file__).with_name("calibration.txt")
+EVALUATION = Path(__file__).with_name("evaluation.txt")
+
+
+def write_model(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "dynamo", tiny: bool = False) -> None:
+    if name not in NAMES:
+        raise MixQError(f"unknown model '{name}'. The models are {', '.join(NAMES)}.")
+    check_writable(path)
+    if name in FAMILIES:
+        with _export_extra(), draft(path) as unfinished:
+            from mixq_onnx.models.export import export
+
+            export(name, unfinished, dtype=dtype, exporter=exporter, tiny=tiny)
+            unfinished.replace(path)
+    elif tiny:
+        raise MixQError("minilm is downloaded as ONNX and has no tiny form. Use bert.")
+    else:
+        _fetch_minilm(path, dtype)
+
+
+def write_samples(name: str, files: Sequence[Path], folder: Path, progress: Progress = silent) -> None:
+    import numpy as np
+
+    if folder.is_dir() and any(folder.iterdir()):
+        raise MixQError(f"{folder}: the folder is not empty, so old samples would mix with the new")
+    with _export_extra():
+        from mixq_onnx.models.samples import READERS
+
+        for done, feed in enumerate(READERS[name](files), 1):
+            with atomic_write(folder / f"{done:05}.npz") as file:
+                np.savez(file, allow_pickle=False, **feed)
+            progress("Making samples", done, len(files))
+
+
+def _fetch_minilm(path: Path, dtype: str) -> None:
+    from mixq_onnx.graph.fp16 import to_fp16
+    from mixq_onnx.graph.load import load_model
+    from mixq_onnx.graph.prepare import prepare
+    from mixq_onnx.graph.save import save_model
+    from mixq_onnx.hub import download
+
+    model = load_model(download(MINILM, "onnx/model.onnx"))
+    save_model(to_fp16(prepare(model)) if dtype == "fp16" else model, path)
+
+
+@contextmanager
+def _export_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MixQError(f"this needs {error.name}: install mixq-onnx with its `export` extra") from error
