@@ -135,15 +135,13 @@ def test_bfloat16_survives_numpys_files(tmp_path):
         assert_same_feeds(load_feeds(source, inputs), [feed])
 
 
-def test_samples_stay_out_of_memory_and_their_files_go_with_them(tmp_path, monkeypatch):
+def test_samples_stay_out_of_memory_and_leave_no_files(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     tracemalloc.start()
     feeds = load_feeds(({"x": np.ones((100_000, 3), np.float32)} for _ in range(30)), INPUTS[:1])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * feeds[0]["x"].nbytes
-    del feeds
-    gc.collect()
     assert not list(tmp_path.iterdir())
 
 
