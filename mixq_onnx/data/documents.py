@@ -28,7 +28,7 @@ def _tidy(document: str) -> str:
 
 
 def _text_of(line: str, origin: str) -> str:
-    with reading(origin, "JSON"):
+    with reading(origin, "one whole JSON value, as each line must be"):
         record = json.loads(line)
         text = record.get("text") if isinstance(record, dict) else record
         if isinstance(text, str):

@@ -20,7 +20,7 @@ from mixq_onnx.progress import Progress, silent
 
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
+_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.IGNORECASE)
 _READERS = {".npz": npz_samples, ".npy": npy_samples, ".json": json_samples}
 
 

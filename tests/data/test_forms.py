@@ -67,14 +67,14 @@ def polygraphy_folder(folder):
     return folder
 
 
-def script(function):
+def script(name, function):
     def write(folder):
-        (folder / "loader.py").write_text(
+        (folder / name).write_text(
             f"def {function}():\n"
             "    for i in range(4):\n"
             "        yield {'x': [[3 * i, 3 * i + 1, 3 * i + 2]], 'n': [i]}\n"
         )
-        return f"{folder / 'loader.py'}{'' if function == 'load_data' else ':' + function}"
+        return f"{folder / name}{'' if function == 'load_data' else ':' + function}"
 
     return write
 
@@ -92,8 +92,8 @@ FORMS = {
     **{form.__name__: form for form in (polygraphy_file, polygraphy_folder, generator_reusing_its_buffers)},
     "folder_per_input": nested("{name}/{index}.npy"),
     "folder_per_sample": nested("{index}/{name}.npy"),
-    "script": script("load_data"),
-    "named_function": script("mine"),
+    "script": script("loader.py", "load_data"),
+    "named_function": script("LOADER.PY", "mine"),
     "list": lambda folder: FEEDS,
 }
 
