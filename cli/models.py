@@ -46,3 +46,43 @@ def samples(
     with display.progress_bars() as progress:
         write_samples(name, files, output, progress)
     display.say(f"Wrote {len(files)} samples to {output}")
+
+
+@app.command()
+def accuracy(
+    calib: Annotated[Path, typer.Option(metavar="TEXT", help="Text to calibrate on.")],
+    data: Annotated[Path, typer.Option(metavar="TEXT", help="Other text to evaluate on.")],
+    folder: Annotated[Path, typer.Option(help="Where the exported models are kept.")] = Path("build/models"),
+    model: Annotated[list[str] | None, typer.Option(help="gpt2, smollm2 or minilm. Default: all.")] = None,
+    rows: Annotated[str, typer.Option(metavar="RE", help="Only the rows and settings that match.")] = "",
+) -> None:
+    """Print the accuracy table as Markdown: our schemes beside ONNX Runtime's quantizers. Needs the `export` extra."""
+    from mixq_onnx.models.accuracy import MODELS, Score, best, measure
+
+    def cell(score: Score) -> str:
+        return f"{'not finite' if score.error is None else format(score.error, '.3g')} ({score.bits:.1f} bits)"
+
+    names, scores = model or MODELS, []
+    with display.progress_bars() as progress:
+        for name in names:
+            for score in measure(name, folder, calib, data, rows, progress):
+                display.err.print(f"{name}: {score.row} {score.setting}: {cell(score)}")
+                scores.append(score)
+    display.say(f"| | {' | '.join(names)} |")
+    display.say("|---" * (1 + len(names)) + "|")
+    for row, by_model in best(scores).items():
+        display.say(f"| {row} | {' | '.join(cell(by_model[name]) for name in names)} |")
+
+
+@app.command()
+def llama_shaped(
+    folder: Annotated[Path, typer.Argument(help="Gets model.onnx, and random samples in calib/ and eval/.")],
+    blocks: Annotated[int, typer.Option(min=1, help="32 give 12.6 GiB, and 12 give 5.0 GiB.")] = 32,
+    samples: Annotated[int, typer.Option(min=1, help="Samples of 256 tokens in each folder.")] = 8,
+) -> None:
+    """Write an fp16 model of Llama-2-7B's shape with random weights, for measuring time and memory."""
+    from mixq_onnx.models.llama_shaped import Shape, generate
+
+    with display.progress_bars() as progress:
+        path = generate(folder, Shape(blocks=blocks), samples, progress=progress)
+    display.say(f"Wrote {path}")

@@ -33,20 +33,23 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
     """In the order of the graph."""
     finder = _Finder(model)
     nodes = list(all_nodes(model.proto.graph))
-    keys = Names()
+    names = Names(node.name for node in nodes)
+
+    def key(node: NodeProto) -> str:
+        return node.name or names.fresh(finder.weight_name(node) or node.output[0])
+
     found: list[Layer | Skipped] = []
     for node in nodes:
         if _QUANTIZED_OP.search(node.op_type):
-            found.append(Skipped(keys.fresh(node.name or node.output[0]), node.op_type, ALREADY_QUANTIZED))
+            found.append(Skipped(key(node), node.op_type, ALREADY_QUANTIZED))
         elif is_op(node, "MatMul", "Gemm"):
-            key = keys.fresh(node.name or finder.weight_name(node) or node.output[0])
+            name = key(node)
             try:
-                found.append(finder.layer(node, key))
+                found.append(finder.layer(node, name))
             except _Declined as reason:
-                found.append(Skipped(key, node.op_type, str(reason)))
+                found.append(Skipped(name, node.op_type, str(reason)))
         elif _OTHER_PRODUCT.search(node.op_type) or finder.is_einsum_with_weight(node):
-            reason_text = "not a standard MatMul or Gemm"
-            found.append(Skipped(keys.fresh(node.name or node.output[0]), node.op_type, reason_text))
+            found.append(Skipped(key(node), node.op_type, "not a standard MatMul or Gemm"))
     return found
 
 

@@ -65,17 +65,30 @@ def inline_all(model: Model) -> Model:
 
 
 def _inline(proto: ModelProto, functions: Collection[FunctionId]) -> ModelProto:
-    if not functions:
-        return proto
+    """One level of calls at a time, because ONNX's inliner ignores default attributes unless each call states them."""
+    pending = set(functions)
+    while pending:
+        bodies = {function_id(function): function for function in proto.functions if function_id(function) in pending}
+        inner = {function_id(node) for function in bodies.values() for node in all_nodes(function)}
+        outermost = pending - inner or pending  # functions that only call each other are never used
+        for node in all_nodes(proto.graph):
+            if function_id(node) in bodies:
+                given = {attribute.name for attribute in node.attribute}
+                node.attribute.extend(a for a in bodies[function_id(node)].attribute_proto if a.name not in given)
+        _align_opsets(proto)
+        proto = inliner.inline_selected_functions(proto, [(domain, name) for domain, name, _ in outermost])
+        pending -= outermost
+    return proto
+
+
+def _align_opsets(proto: ModelProto) -> None:
+    """A valid function's operators mean the same in its opset and the model's, but the inliner wants equal numbers."""
     versions = {entry.domain: entry.version for entry in proto.opset_import}
-    for function in proto.functions:
-        for entry in function.opset_import if function_id(function) in functions else ():
-            if entry.domain not in versions:
-                versions[entry.domain] = entry.version
-                proto.opset_import.append(entry)
-            # A valid function's operators mean the same in both versions, but the inliner wants equal numbers.
-            entry.version = versions[entry.domain]
-    return inliner.inline_selected_functions(proto, [(domain, name) for domain, name, _ in functions])
+    for entry in (entry for function in proto.functions for entry in function.opset_import):
+        if entry.domain not in versions:
+            versions[entry.domain] = entry.version
+            proto.opset_import.append(entry)
+        entry.version = versions[entry.domain]
 
 
 def _functions_with_layers(proto: ModelProto) -> set[FunctionId]:
@@ -111,12 +124,11 @@ def make_unique(top: GraphProto) -> None:
                 visit(inner, renamed)
 
     visit(top, {})
-    for graph in all_graphs(top):
-        node_names: set[str] = set()
-        for node in graph.node:
-            if node.name and node.name in node_names:  # ONNX Runtime refuses these
-                node.name = names.fresh(node.name)
-            node_names.add(node.name)
+    node_names: set[str] = set()
+    for node in all_nodes(top):
+        if node.name and node.name in node_names:  # ONNX Runtime refuses these
+            node.name = names.fresh(node.name)
+        node_names.add(node.name)
 
 
 def _hoist(top: GraphProto) -> None:

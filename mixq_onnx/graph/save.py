@@ -8,6 +8,7 @@ import glob
 import hashlib
 import re
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,18 +20,20 @@ from mixq_onnx.graph.load import read_graph
 from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
 from mixq_onnx.graph.walk import all_tensors, assign
 from mixq_onnx.graph.wire import field_header
+from mixq_onnx.progress import Progress, silent
 
 ONE_FILE_LIMIT = 2_000_000_000
 """Protobuf ends at 2 GiB."""
 _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 
 
-def save_model(model: Model, path: Path) -> tuple[Path, ...]:
+def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:
     """Write a prepared model. Returns its files, the model file first."""
     with naming(path, "write"), _lock(path):
         _remove_leftovers(path, model.files)
         try:
-            return _save_with_data(model, path) if model.size > ONE_FILE_LIMIT else _save_whole(model, path)
+            save = _save_with_data if model.size > ONE_FILE_LIMIT else _save_whole
+            return save(model, path, _contents(model, progress))
         finally:
             _remove_leftovers(path, model.files)
 
@@ -41,7 +44,14 @@ def _lock(path: Path) -> FileLock:
     return FileLock(Path(tempfile.gettempdir()) / f"mixq-{digest}.lock", mode=0o666)
 
 
-def _save_whole(model: Model, path: Path) -> tuple[Path, ...]:
+def _contents(model: Model, progress: Progress) -> Iterator[memoryview]:
+    lazy = [tensor for tensor in model.proto.graph.initializer if is_lazy(tensor)]
+    for done, tensor in enumerate(lazy, 1):
+        yield model.weights.raw(tensor).data
+        progress("Writing", done, len(lazy))
+
+
+def _save_whole(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:
     proto = copied(model.proto)
     lazy = [tensor for tensor in model.proto.graph.initializer if is_lazy(tensor)]
     assign(proto.graph.initializer, [tensor for tensor in proto.graph.initializer if not is_lazy(tensor)])
@@ -54,9 +64,9 @@ def _save_whole(model: Model, path: Path) -> tuple[Path, ...]:
     graph_size = len(graph) + sum(map(len, headers)) + sum(map(byte_size, lazy))
     with atomic_write(path) as file:
         file.write(proto.SerializeToString() + field_header(ModelProto.GRAPH_FIELD_NUMBER, graph_size) + graph)
-        for tensor, header in zip(lazy, headers, strict=True):
+        for data, header in zip(contents, headers, strict=True):
             file.write(header)
-            file.write(model.weights.raw(tensor).data)
+            file.write(data)
         file.write(opsets)
     return (path,)
 
@@ -71,14 +81,14 @@ def _tensor_header(tensor: TensorProto) -> bytes:
     return field_header(GraphProto.INITIALIZER_FIELD_NUMBER, len(fields) + byte_size(tensor)) + fields
 
 
-def _save_with_data(model: Model, path: Path) -> tuple[Path, ...]:
+def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:
     proto = copied(model.proto)
     lazy = [tensor for tensor in proto.graph.initializer if is_lazy(tensor)]
     digest, offsets = hashlib.sha256(), []
     with draft(path) as name:
         with durable(name) as file:
-            for tensor in lazy:
-                padding, data = bytes(-file.tell() % _ALIGNMENT), model.weights.raw(tensor).data
+            for data in contents:
+                padding = bytes(-file.tell() % _ALIGNMENT)
                 offsets.append(file.tell() + len(padding))
                 for part in (padding, data):
                     file.write(part)

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 from onnx import GraphProto, NodeProto
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import assign, defined, reads, subgraphs
 
 
@@ -25,8 +26,15 @@ Replacement = Callable[[Tensors], Sequence[gs.Node]]
 """Builds the nodes that go where an old node was. They take over any value that they produce."""
 
 
+def pruned(model: Model) -> Model:
+    """A prepared model without the nodes and weights that no output depends on."""
+    model = model.copy()
+    operate(model.proto.graph, {})
+    return model
+
+
 def operate(graph: GraphProto, replacements: Mapping[str, Replacement]) -> None:
-    """Replace nodes at any depth, each named by its first output. Then drop the nodes and weights that nothing needs."""
+    """Replace nodes at any depth, each named by its first output. Then drop the unused nodes and weights."""
     tensors = Tensors()
     originals: dict[int, NodeProto] = {}
     old = []
