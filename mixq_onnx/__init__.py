@@ -8,11 +8,15 @@ from mixq_onnx.errors import MixQError as MixQError
 if TYPE_CHECKING:
     from mixq_onnx.comparison.api import compare as compare
     from mixq_onnx.comparison.result import Comparison as Comparison
+    from mixq_onnx.pipeline import quantize as quantize
+    from mixq_onnx.result import Quantization as Quantization
 
 # Each public name and its module, imported on first use so that the command starts fast.
 _PUBLIC = {
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
+    "Quantization": "mixq_onnx.result",
+    "quantize": "mixq_onnx.pipeline",
 }
 __all__ = ["MixQError", *_PUBLIC]
 

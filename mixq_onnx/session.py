@@ -18,7 +18,10 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 # The runtime's exceptions share no base class but Exception.
-_FAILURES = (RuntimeError, *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)))
+_FAILURES: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)),
+)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from onnx import NodeProto
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.head import Heads
-from mixq_onnx.graph.layer import Layer, Skipped
+from mixq_onnx.graph.layer import Layer, Permutation, Skipped
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
@@ -83,6 +83,7 @@ class _Finder:
         (rows, columns), dtype = self._matrix(weight, x)
         options = attributes(node)
         flip_left, flip_right = bool(options.get("transA")), bool(options.get("transB"))
+        input_perm: Permutation
         if on_right:
             stored_transposed, input_perm, output_perm = not flip_right, (1, 0) if flip_left else None, None
         else:  # W @ x is (x.T @ W.T).T

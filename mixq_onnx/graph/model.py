@@ -91,7 +91,7 @@ class Weights:
 
 def _clear(tensor: TensorProto) -> None:
     for field in (*_DATA_FIELDS, "data_location"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
 
 
 def copied(proto: ModelProto) -> ModelProto:

@@ -1,6 +1,5 @@
 """Raising a model's opset by converting its nodes."""
 
-
 import onnx
 from onnx import ModelProto, helper, version_converter
 

@@ -45,7 +45,7 @@ def operate(graph: GraphProto, replacements: Mapping[str, Replacement]) -> None:
         old.append(gs.Node(proto.op_type, proto.name, inputs=inputs, outputs=outputs))
         originals[id(old[-1])] = proto
 
-    nodes = []
+    nodes: list[gs.Node] = []
     for node, proto in zip(old, graph.node, strict=True):
         if proto.output and proto.output[0] in replacements:
             new = replacements[proto.output[0]](tensors)

@@ -17,7 +17,7 @@ def inferred(model: Model) -> ModelProto:
 
 
 def value_types(model: Model) -> dict[str, TypeProto]:
-    types = {}
+    types: dict[str, TypeProto] = {}
     for graph in all_graphs(inferred(model).graph):
         types |= {value.name: value.type for value in (*graph.value_info, *graph.input, *graph.output)}
         types |= {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}

@@ -1,0 +1,107 @@
+"""`mixq quantize`."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from mixq_onnx.cli import display, options
+from mixq_onnx.cli.metrics import show_metrics
+
+if TYPE_CHECKING:
+    from mixq_onnx.result import Quantization
+
+_MOST_WARNINGS = 5
+
+Include = Annotated[
+    list[str] | None, typer.Option(metavar="RE", help="Only layers whose node or weight name matches. May be repeated.")
+]
+Exclude = Annotated[
+    list[str] | None, typer.Option(metavar="RE", help="No layers whose node or weight name matches. May be repeated.")
+]
+QuantizeHead = Annotated[bool, typer.Option("--quantize-head", help="Also quantize the output head.")]
+
+
+def quantize(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model to quantize. It is only read.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    calib: Annotated[str | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP}")] = None,
+    tokenizer: options.Tokenizer = None,
+    samples: options.Samples = None,
+    window: options.Window = None,
+    outliers: Annotated[str, typer.Option(metavar="N|auto", help="Input columns per layer that stay float.")] = "auto",
+    dtype: Annotated[
+        Literal["fp16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
+    ] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    quantize_head: QuantizeHead = False,
+    stats: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use saved statistics instead of new ones.")
+    ] = None,
+    save_stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the statistics for --stats.")] = None,
+) -> None:
+    """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
+    from mixq_onnx import pipeline
+
+    count: Any = int(outliers) if outliers.isdecimal() else outliers
+    with display.progress_bars() as progress:
+        result = pipeline.quantize(
+            model,
+            output,
+            calib=calib,
+            tokenizer=tokenizer,
+            samples=samples,
+            window=window,
+            outliers=count,
+            dtype=dtype,
+            include=include,
+            exclude=exclude,
+            quantize_head=quantize_head,
+            stats=stats,
+            save_stats=save_stats,
+            progress=progress,
+        )
+    show_summary(result)
+
+
+def show_summary(result: "Quantization") -> None:
+    schemes = ", ".join(f"{count} {scheme}" for scheme, count in Counter(x.scheme for x in result.layers).items())
+    columns = " to ".join(map(str, sorted({pick(layer.outliers for layer in result.layers) for pick in (min, max)})))
+    display.say(
+        f"Replaced {counted(len(result.layers), 'layer')} ({schemes}): "
+        f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight",
+        "bold",
+    )
+    reasons = defaultdict(list)
+    for layer in result.skipped:
+        reasons[layer.reason].append(layer.key)
+    for reason, keys in reasons.items():
+        display.say(f"Skipped {len(keys)}, {reason}: {keys[0]}{', ...' * (len(keys) > 1)}")
+    ratio = result.output_bytes / result.source_bytes
+    display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
+    for note in result.notes:
+        display.say(f"Note: {note}")
+    if result.samples:
+        display.say(f"\nError against the source on {counted(result.samples, 'calibration sample')}:")
+        show_metrics(result.outputs.values())
+        display.say("")
+    else:
+        display.say("The error was not measured, which takes --calib.")
+    if result.files:
+        display.say(f"Wrote {' and '.join(map(str, result.files))}")
+    if result.warnings:
+        display.warn("POOR ACCURACY. Don't use this model before checking it with `mixq compare`.")
+        for warning in result.warnings[:_MOST_WARNINGS]:
+            display.warn(warning)
+        display.warn("Try more --outliers, --exclude for sensitive layers, or samples that are more like real input.")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def size(count: int) -> str:
+    power = min(max((count.bit_length() - 1) // 10, 1), 3)
+    return f"{count / 1024**power:.{2 if power == 3 else 1}f} {'KMG'[power - 1]}iB"

@@ -1,0 +1,1 @@
+"""Running a model on samples, one stage at a time, to learn what its layers read."""

@@ -1,0 +1,36 @@
+"""What the summary tells beyond its figures: everything that was done otherwise than the user might assume."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mixq_onnx.calibration.statistics import Statistics
+from mixq_onnx.graph.layer import Layer
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.planning import Outliers
+
+_FP16_MAX = float(np.finfo(np.float16).max)
+
+
+def notes(
+    source: Model, quantized: Model, layers: Sequence[Layer], statistics: Statistics, outliers: Outliers
+) -> Iterator[str]:
+    if unreached := [layer.key for layer in layers if layer.key not in statistics]:
+        yield f"Calibration never reached {_some(unreached)}, which got weight-only quantization."
+    if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
+        yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
+    if outliers != "auto" and (narrow := [layer.key for layer in layers if layer.k <= outliers]):
+        yield f"--outliers {outliers} covers every column of {_some(narrow)}, which keep all but one in float."
+    if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
+        yield f"Converted from opset {before} to {after}, which the MixQ functions need."
+
+
+def fp16_overflows(layers: Sequence[Layer], statistics: Statistics) -> list[tuple[str, float]]:
+    """The layers whose input fp16 can't hold, each with its largest magnitude."""
+    peaks = [(layer.key, float(statistics[layer.key].peak.max())) for layer in layers if layer.key in statistics]
+    return [(key, peak) for key, peak in peaks if peak > _FP16_MAX]
+
+
+def _some(keys: Sequence[str]) -> str:
+    return f"layer '{keys[0]}'" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")

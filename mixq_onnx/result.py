@@ -1,0 +1,43 @@
+"""What `quantize` returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from onnx import ModelProto
+
+from mixq_onnx.comparison.metrics import OutputMetrics
+from mixq_onnx.graph.layer import Skipped
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.rewrite import QuantizedLayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """A quantized model and its summary. docs/quantize.md describes the fields."""
+
+    files: tuple[Path, ...]
+    """The model file, then its external data if it has any. Empty if no output was named."""
+    layers: tuple[QuantizedLayer, ...] = field(repr=False)
+    skipped: tuple[Skipped, ...] = field(repr=False)
+    source_bytes: int
+    output_bytes: int
+    samples: int
+    """How many calibration samples `outputs` was measured on."""
+    outputs: dict[str, OutputMetrics]
+    """The error against the source."""
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    """Why the result looks poor. Empty if it doesn't."""
+    _model: Model = field(repr=False, compare=False)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """All that the quantized layers store, scales and biases included, over the number of their weights."""
+        weights = sum(layer.n * layer.k for layer in self.layers if not layer.shared)
+        return 8 * sum(layer.stored_bytes for layer in self.layers) / weights
+
+    @cached_property
+    def model(self) -> ModelProto:
+        """The quantized model, read into memory on first use."""
+        return self._model.to_proto()

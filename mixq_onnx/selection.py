@@ -1,0 +1,50 @@
+"""Which of the layers that can be quantized the user wants quantized."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.layer import Layer, Skipped
+
+Patterns = str | Iterable[str] | None
+
+HEAD = "the output head (--quantize-head quantizes it)"
+
+
+def select(
+    found: Sequence[Layer | Skipped], model_name: str, *, include: Patterns, exclude: Patterns, quantize_head: bool
+) -> list[Layer | Skipped]:
+    """The same list, with the layers that are not wanted turned into skips."""
+    layers = [layer for layer in found if isinstance(layer, Layer)]
+    included = _matching(include, "--include", layers, model_name)
+    excluded = _matching(exclude, "--exclude", layers, model_name)
+
+    def reason(layer: Layer) -> str | None:
+        if layer.key in excluded:
+            return "matches --exclude"
+        if included and layer.key not in included:
+            return "doesn't match --include"
+        return HEAD if layer.is_head and not quantize_head else None
+
+    return [
+        Skipped(layer.key, layer.op_type, why) if isinstance(layer, Layer) and (why := reason(layer)) else layer
+        for layer in found
+    ]
+
+
+def _matching(patterns: Patterns, flag: str, layers: Sequence[Layer], model_name: str) -> set[str]:
+    keys: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+        try:
+            search = re.compile(pattern).search
+        except re.error as error:
+            raise MixQError(f"{flag} '{pattern}' is not a regular expression: {error}") from error
+        matched = {layer.key for layer in layers if any(map(search, (layer.key, *layer.aliases)))}
+        if layers and not matched:
+            examples = ", ".join(f"'{layer.key}'" for layer in layers[:3])
+            raise MixQError(
+                f"{flag} '{pattern}' matches no layer of {model_name}. "
+                f"Its layers have names such as {examples}; `mixq inspect` lists them all."
+            )
+        keys |= matched
+    return keys

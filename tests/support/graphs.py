@@ -1,0 +1,139 @@
+"""Small models to quantize, and checking a result against its source."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import TensorProto, helper, numpy_helper
+
+import mixq_onnx
+from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.session import open_session
+
+K, N = 48, 40
+BF16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def info(name, shape, dtype=np.float32):
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+class Builder:
+    """One scope of a graph. `scope()` starts a nested one that shares its names and random numbers."""
+
+    def __init__(self, dtype=np.float32, seed=0):
+        self.dtype, self.random, self.counter = np.dtype(dtype), np.random.default_rng(seed), itertools.count()
+        self.nodes, self.tensors = [], []
+
+    def scope(self):
+        inner = Builder(self.dtype)
+        inner.random, inner.counter = self.random, self.counter
+        return inner
+
+    def constant(self, value, name=None):
+        self.tensors.append(numpy_helper.from_array(np.asarray(value), name or f"c{next(self.counter)}"))
+        return self.tensors[-1].name
+
+    def ints(self, value):
+        return self.constant(np.array(value, np.int64))
+
+    def values(self, *shape, dtype=None):
+        return (self.random.standard_normal(shape) * (0.2 if len(shape) > 1 else 1)).astype(dtype or self.dtype)
+
+    def weight(self, *shape, name=None, dtype=None):
+        return self.constant(self.values(*shape, dtype=dtype), name)
+
+    def op(self, op_type, *inputs, out=None, **options):
+        outputs = out if isinstance(out, list) else [out or f"v{next(self.counter)}"]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, **options))
+        return outputs if isinstance(out, list) else outputs[0]
+
+    def linear(self, x, k=K, n=N, **options):
+        return self.op("MatMul", x, self.weight(k, n), **options)
+
+    def graph(self, inputs, outputs):
+        """Each is a dict from name to shape, or to a ValueInfoProto where the type isn't the builder's."""
+        ends = [
+            [v if isinstance(v, onnx.ValueInfoProto) else info(name, v, self.dtype) for name, v in side.items()]
+            for side in (inputs, outputs)
+        ]
+        return helper.make_graph(self.nodes, f"g{next(self.counter)}", *ends, self.tensors)
+
+    def model(self, inputs, outputs, opset=17, ir_version=8, functions=()):
+        domains = [helper.make_opsetid(domain, 1) for domain in {function.domain for function in functions}]
+        opsets = [helper.make_opsetid("", opset), *domains]
+        graph = self.graph(inputs, outputs)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=functions)
+
+
+def chain(layers=3, width=64, dtype=np.float32, seed=0):
+    """x [rows, width] through layers named fc0, fc1, ..., each with a residual."""
+    b, x = Builder(dtype, seed), "x"
+    for index in range(layers):
+        product = b.op("MatMul", x, b.weight(width, width, name=f"w{index}"), name=f"fc{index}")
+        x = b.op("Add", x, b.op("Tanh", b.op("Add", product, b.weight(width))), out=f"y{index}")
+    return b.model({"x": ["rows", width]}, {x: ["rows", width]})
+
+
+def samples(*shape, count=3, dtype=np.float32, seed=1, **others):
+    random = np.random.default_rng(seed)
+    extra = {name: np.asarray(value) for name, value in others.items()}
+    return [{"x": random.standard_normal(shape).astype(dtype), **extra} for _ in range(count)]
+
+
+def save_samples(folder, feeds):
+    folder.mkdir()
+    for index, feed in enumerate(feeds):
+        np.savez(folder / f"{index}.npz", **feed)
+    return folder
+
+
+def run(model, feeds):
+    """The outputs from stock ONNX Runtime with its default options, apart from bf16, which it can't compute."""
+    proto = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in proto.graph.input):
+        session = open_session(proto)
+        feeds = [{name: a.astype(np.float32) if a.dtype == BF16 else a for name, a in f.items()} for f in feeds]
+    else:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        source = proto.SerializeToString() if proto is model else str(model)
+        session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return [session.run(None, feed) for feed in feeds]
+
+
+def error(expected, actual):
+    """The worst relative error of any output of any sample."""
+    worst = 0.0
+    for wanted, got in zip(itertools.chain(*expected), itertools.chain(*actual), strict=True):
+        wanted, got = np.asarray(wanted), np.asarray(got)
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+        assert np.isfinite(got).all()
+        worst = max(worst, np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1e-300))
+    return worst
+
+
+def check(source, calib, unseen=None, *, layers=1, tolerance=0.03, reference=None, **options):
+    """Quantize, and assert that `layers` were replaced and that the file is valid and computes what the source does."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "out.onnx")
+        result = mixq_onnx.quantize(source, path, calib=calib, **options)
+        onnx.checker.check_model(path, full_check=True)
+        feeds = calib if unseen is None else unseen
+        assert error(run(reference or source, feeds), run(path, feeds)) < tolerance
+        assert len(result.layers) == layers
+        assert sum(op.startswith("MixQ") for op in op_types(onnx.load(path))) >= layers
+    return result
+
+
+def op_types(model):
+    return [node.op_type for node in all_nodes(model.graph)]
+
+
+def reasons(result):
+    return {layer.key: layer.reason for layer in result.skipped}
