@@ -1,0 +1,113 @@
+"""The accuracy benchmark: every scheme beside ONNX Runtime's quantizers, on text that calibration did not see."""
+
+import logging
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mixq_onnx
+from mixq_onnx.data import Feeds, load_feeds
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.model import byte_size
+from mixq_onnx.graph.walk import all_tensors
+from mixq_onnx.models import peers
+from mixq_onnx.models.catalog import REPOSITORIES, write_model
+from mixq_onnx.progress import Progress, silent
+
+MODELS = ("gpt2", "smollm2", "minilm")
+WINDOW = 256
+WINDOWS = 8
+HIGH_EFFORT_WINDOWS = 32
+
+# Our rows, by the options of `quantize`.
+_OURS: list[dict[str, Any]] = [
+    {"outliers": 0},
+    {},
+]
+
+
+@dataclass(frozen=True)
+class Score:
+    model: str
+    row: str
+    setting: str
+    error: float | None
+    """KL for logits, otherwise 1 - the cosine of the mean-pooled embedding. None if the output isn't finite."""
+    bits: float
+    """Stored per weight of the quantized layers, with scales and outlier columns."""
+
+
+def measure(
+    name: str, folder: Path, calibration: Path, evaluation: Path, rows: str = "", progress: Progress = silent
+) -> Iterator[Score]:
+    """Try every setting whose row or name matches `rows`. The source is exported into `folder` if it isn't there."""
+    if name not in MODELS:
+        raise MixQError(f"unknown model '{name}'. The benchmark has {', '.join(MODELS)}.")
+    trials = _chosen(rows)
+    source = folder / f"{name}-fp32.onnx"
+    if not source.exists():
+        progress(f"Exporting {name}", 0, 1)
+        write_model(name, source)
+    read = partial(load_feeds, inputs=load_model(source).inputs, tokenizer=REPOSITORIES[name], window=WINDOW)
+    held_out = read(evaluation, samples=WINDOWS)
+    seen = {count: read(calibration, samples=count) for count in (WINDOWS, HIGH_EFFORT_WINDOWS)}
+    layers = peers.body_layers(source)
+    weights = sum(layer.n * layer.k for layer in layers)
+    other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
+    for done, trial in enumerate(trials):
+        progress(f"Measuring {name}", done, len(trials))
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            output = Path(scratch, "quantized.onnx")
+            with _hushed():
+                trial.write(source, output, seen[HIGH_EFFORT_WINDOWS if "--effort high" in trial.row else WINDOWS])
+            (metrics,) = mixq_onnx.compare(source, output, held_out).outputs.values()
+            error = metrics.kl if metrics.pooled_cosine is None else 1 - metrics.pooled_cosine
+            yield Score(name, trial.row, trial.setting, error, 8 * (_tensor_bytes(output) - other_bytes) / weights)
+
+
+def best(scores: Sequence[Score]) -> dict[str, dict[str, Score]]:
+    """By row and model, the setting with the least error on the evaluation text, which favours those with many."""
+    table: dict[str, dict[str, Score]] = {score.row: {} for score in scores}
+    for score in sorted(scores, key=lambda score: (score.error is None, score.error)):
+        table[score.row].setdefault(score.model, score)
+    return table
+
+
+def _chosen(rows: str) -> list[peers.Trial]:
+    trials = list(peers.trials())
+    for options in _OURS:
+        flags = (f"--{option} {value}" for option, value in options.items())
+        trials.append(peers.Trial(" ".join(["mixq quantize", *flags]), "", partial(_quantize, options)))
+    try:
+        chosen = [trial for trial in trials if re.search(rows, f"{trial.row} {trial.setting}".strip())]
+    except re.error as error:
+        raise MixQError(f"--rows '{rows}' is not a regular expression: {error}") from error
+    if not chosen:
+        raise MixQError(f"--rows '{rows}' matches none of: {'; '.join(dict.fromkeys(t.row for t in trials))}")
+    return chosen
+
+
+def _quantize(options: dict[str, Any], source: Path, output: Path, feeds: Feeds) -> None:
+    mixq_onnx.quantize(source, output, calib=feeds, **options)
+
+
+def _tensor_bytes(path: Path) -> int:
+    return sum(map(byte_size, all_tensors(load_model(path).proto)))
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """ONNX Runtime's quantizers log a line for every node, and print to stdout, where the table goes."""
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,110 @@
+"""ONNX Runtime's own quantizers, each with the settings worth trying, on the same layers that we quantize."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import onnx
+from onnxruntime import quantization
+from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+from onnxruntime.quantization.onnx_model import ONNXModel
+
+from mixq_onnx.data import Feeds
+from mixq_onnx.graph.find import find_layers
+from mixq_onnx.graph.layer import Layer
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.prepare import prepare
+
+_PER_CHANNEL_OPSET = 13
+_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    row: str
+    setting: str
+    write: Callable[[Path, Path, Feeds], object]
+    """Called with the source, the output and the calibration data."""
+
+
+def body_layers(path: Path) -> list[Layer]:
+    found = find_layers(prepare(load_model(path)))
+    return [layer for layer in found if isinstance(layer, Layer) and not layer.is_head]
+
+
+def trials() -> Iterator[Trial]:
+    for per_channel, seven_bit in product((False, True), repeat=2):
+        setting = f"per {'channel' if per_channel else 'tensor'}, {7 if seven_bit else 8}-bit weights"
+        yield Trial("ONNX Runtime dynamic INT8", setting, partial(_dynamic, per_channel, seven_bit))
+    for method in ("MinMax", "Percentile"):  # Entropy, at its default of 128 bins, picks the ranges of MinMax.
+        yield Trial("ONNX Runtime static INT8", f"per channel, {method}", partial(_static, method))
+    for algorithm in ("symmetric", "asymmetric", "HQQ", "k-quant", "GPTQ"):
+        yield Trial("ONNX Runtime INT4", f"block {_BLOCK}, {algorithm}", partial(_int4, algorithm))
+
+
+def _fair(source: Path) -> tuple[onnx.ModelProto, list[str], list[str]]:
+    """The model as these quantizers need it, the MatMuls to quantize, and the others.
+
+    As exported, GPT-2 has Gemm nodes, which INT4 passes over, and MiniLM an opset without per-channel scales.
+    Some of the algorithms also need every node to have a name.
+    """
+    model = onnx.load(source)
+    if next(entry.version for entry in model.opset_import if not entry.domain) < _PER_CHANNEL_OPSET:
+        model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+    ONNXModel(model).replace_gemm_with_matmul()
+    for index, node in enumerate(model.graph.node):
+        node.name = node.name or f"unnamed_{index}"
+    names = {layer.key + ("_MatMul" if layer.op_type == "Gemm" else "") for layer in body_layers(source)}
+    products = [node.name for node in model.graph.node if node.op_type == "MatMul"]
+    assert names <= set(products), "the comparison is fair only on the same layers"
+    return model, sorted(names), [name for name in products if name not in names]
+
+
+def _dynamic(per_channel: bool, seven_bit: bool, source: Path, output: Path, feeds: Feeds) -> None:
+    model, chosen, _ = _fair(source)
+    quantization.quantize_dynamic(
+        model, output, ["MatMul"], per_channel=per_channel, reduce_range=seven_bit, nodes_to_quantize=chosen
+    )
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, feeds: Sequence[object]) -> None:
+        self._feeds = iter(list(feeds))
+
+    def get_next(self) -> object:
+        return next(self._feeds, None)
+
+
+def _static(method: str, source: Path, output: Path, feeds: Feeds) -> None:
+    model, chosen, _ = _fair(source)
+    quantization.quantize_static(
+        model,
+        output,
+        _Reader(feeds),
+        op_types_to_quantize=["MatMul"],
+        nodes_to_quantize=chosen,
+        per_channel=True,
+        calibrate_method=quantization.CalibrationMethod[method],
+        # By default it also rounds each product to INT8, which we don't, and which costs it accuracy.
+        extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    )
+
+
+def _int4(algorithm: str, source: Path, output: Path, feeds: Feeds) -> None:
+    model, _, others = _fair(source)
+    configurations = {
+        "HQQ": nbits.HQQWeightOnlyQuantConfig(block_size=_BLOCK),
+        "k-quant": nbits.KQuantWeightOnlyQuantConfig(),
+        "GPTQ": nbits.GPTQWeightOnlyQuantConfig(_Reader(feeds), block_size=_BLOCK),
+    }
+    quantizer = nbits.MatMulNBitsQuantizer(
+        model,
+        block_size=_BLOCK,
+        is_symmetric=algorithm == "symmetric",
+        nodes_to_exclude=others,
+        algo_config=configurations.get(algorithm),
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(output))
