@@ -1,0 +1,25 @@
+"""The MixQ ops. Each is defined once: what it stores, its NumPy reference and its ONNX function."""
+
+from mixq_onnx.ops.activations import E4M3_ROWS, INT8_ROWS
+from mixq_onnx.ops.body import DOMAIN, FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops.dynamic import DynamicLinear
+from mixq_onnx.ops.int4 import Int4Grid
+from mixq_onnx.ops.linear import Linear, Packed
+from mixq_onnx.ops.weights import Fp8Grid, Int8Grid
+
+SCHEMES: dict[str, Linear] = {
+    "w8a8": Linear("MixQLinearW8A8", Int8Grid, INT8_ROWS),
+    "w8a16": Linear("MixQLinearW8A16", Int8Grid, None),
+    "fp8": Linear("MixQLinearFP8", Fp8Grid, E4M3_ROWS),
+    "w4a16": Linear("MixQLinearW4A16", Int4Grid, None),
+    "w4a8": Linear("MixQLinearW4A8", Int4Grid, INT8_ROWS),
+}
+DYNAMIC: dict[str, Linear] = {
+    scheme: DynamicLinear(f"{op.name}Dynamic", op.grid, op.rows) for scheme, op in SCHEMES.items() if op.rows
+}
+"""The schemes that quantize activations, with spare slots for outliers found at run time."""
+
+OPS: dict[str, Linear] = {op.name: op for op in (*SCHEMES.values(), *DYNAMIC.values())}
+"""By op type."""
+
+__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "NAMESPACE", "OPS", "SCHEMES", "Linear", "Packed"]

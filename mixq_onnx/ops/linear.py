@@ -1,0 +1,138 @@
+"""The linear layer with outlier columns, for any grid of weights and any rounding of activations:
+
+z = x * column_gain                                   0 in the outlier columns
+y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from onnx import FunctionProto, helper
+
+from mixq_onnx.ops.activations import Rows
+from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body, Ref
+from mixq_onnx.ops.weights import Grid
+
+_LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
+_STORED = ("weight", "scale", "column_gain", "outlier_index", "outlier_weight", "bias")
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What one node stores. docs/format.md gives the shapes and types."""
+
+    arrays: Mapping[str, np.ndarray]
+    """In the order of the node's inputs."""
+    options: Mapping[str, float]
+    """The attributes that only some ops have."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the node's input and output."""
+        return self.arrays["column_gain"].dtype
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return dict(self.arrays)
+
+
+Rounder = Callable[[np.ndarray, np.ndarray], tuple[Grid, np.ndarray, np.ndarray]]
+"""From the weights [N,K] and the outlier weights [N,O], in units of the scale: a grid, levels and outlier weights."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    grid: type[Grid]
+    rows: Rows | None
+    """None where activations stay float."""
+    extra_attributes: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def min_opset(self) -> int:
+        return self.grid.min_opset
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        """The node's inputs after x."""
+        return (*_STORED, *self.grid.extra_inputs)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (*self.grid.extra_attributes, *self.extra_attributes)
+
+    def pack(
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        outliers: np.ndarray,
+        dtype: np.dtype,
+        *,
+        gain: np.ndarray | float = 1.0,
+        clip: np.ndarray | float = 1.0,
+        rounder: Rounder | None = None,
+    ) -> Packed:
+        """`weight` is [N,K] in fp32.
+
+        `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights.
+        `clip`, for each channel, is the share of its largest weight that the grid reaches.
+        """
+        (n, k), dtype = weight.shape, np.dtype(dtype)
+        column_gain = np.broadcast_to(gain, k).astype(dtype)
+        units, kept = weight / column_gain.astype(np.float32), weight[:, outliers]
+        units[:, outliers] = column_gain[outliers] = 0
+        scale = np.maximum(_peaks(units) / np.float32(self.grid.limit) * clip, _peaks(kept) / _LARGEST_OUTLIER)
+        scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
+        units /= scale[:, None]
+        grid, levels, kept = (rounder or self._round_to_nearest)(units, kept / scale[:, None])
+        arrays, options = grid.store(levels)
+        arrays |= {
+            "scale": scale,
+            "column_gain": column_gain,
+            "outlier_index": np.asarray(outliers, np.int32),
+            "outlier_weight": kept.astype(np.float16 if dtype == np.float32 else dtype, order="C"),
+            "bias": np.zeros(n, np.float32) if bias is None else bias.astype(np.float32),
+        }
+        return Packed({name: arrays[name] for name in self.stored}, options)
+
+    def attributes(self, packed: Packed) -> dict[str, Any]:
+        return {
+            "plugin_namespace": NAMESPACE,
+            "plugin_version": FORMAT_VERSION,
+            "dtype": helper.np_dtype_to_tensor_dtype(packed.dtype),
+            **{name: packed.options[name] for name in self.options},
+        }
+
+    def reference(self, x: np.ndarray, packed: Packed, *, weight_only: bool = False) -> np.ndarray:
+        """In float64, but for the rounding of activations. `weight_only` is how the GPU computes a few rows."""
+        stored = packed.arrays
+        levels = self.grid.levels(stored, packed.options).astype(np.float64)
+        z = x.astype(np.float32) * stored["column_gain"].astype(np.float32)
+        total = z @ levels.T if weight_only else self._product(z, levels, packed)
+        total += x[..., stored["outlier_index"]].astype(np.float64) @ stored["outlier_weight"].astype(np.float64).T
+        return total * stored["scale"] + stored["bias"]
+
+    def function(self, opset: int) -> FunctionProto:
+        b = Body(opset)
+        x = b.fp32("x")
+        product = self._product_body(b, b("Mul", x, b.fp32("column_gain")), self.grid.levels_body(b))
+        kept = b("Transpose", b.fp32("outlier_weight"), perm=[1, 0])
+        total = b("Add", product, b("MatMul", b("Gather", x, "outlier_index", axis=-1), kept))
+        y = b("Cast", b("Add", b("Mul", total, "scale"), "bias"), to=Ref("dtype"))
+        return b.function(self.name, ["x", *self.stored], [y], ["dtype", *self.options])
+
+    def _round_to_nearest(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
+        grid = self.grid.fit(units)
+        return grid, grid.nearest(units), kept
+
+    def _product(self, z: np.ndarray, levels: np.ndarray, packed: Packed) -> np.ndarray:
+        codes, scale = self.rows.quantize(z) if self.rows else (z, 1.0)
+        return codes @ levels.T * scale
+
+    def _product_body(self, b: Body, z: str, levels: str) -> str:
+        return self.rows.product(b, z, levels) if self.rows else b("MatMul", z, b.fp32(levels))
+
+
+def _peaks(weight: np.ndarray) -> np.ndarray:
+    return np.maximum(weight.max(1, initial=0), -weight.min(1, initial=0))

@@ -1,0 +1,46 @@
+"""Random layers and inputs, for tests and benchmarks alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mixq_onnx.ops import Linear, Packed
+from mixq_onnx.ops.dynamic import with_spare_slots
+from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, Int4Grid
+from mixq_onnx.ops.weights import Grid
+
+_THRESHOLD = 6.0
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Linear
+    packed: Packed
+    weight: np.ndarray  # [N,K], before quantizing
+    bias: np.ndarray
+
+    def inputs(self, *rows: int, unseen: int = 0, seed: int = 1) -> np.ndarray:
+        """Normal values, 20 times larger in the outlier columns and 100 times in `unseen` other ones."""
+        random, k = np.random.default_rng(seed), self.weight.shape[1]
+        x = random.standard_normal((*rows, k), np.float32)
+        x[..., self.packed.arrays["outlier_index"]] *= 20
+        others = np.flatnonzero(self.packed.arrays["column_gain"])
+        x[..., random.permutation(others)[:unseen]] *= 100
+        return x.astype(self.packed.dtype)
+
+
+def random_case(
+    op: Linear, n: int, k: int, outliers: int, dtype: DTypeLike = np.float16, group_size: int = DEFAULT_GROUP_SIZE
+) -> Case:
+    random = np.random.default_rng(0)
+    weight, bias = random.standard_normal((n, k), np.float32) * 0.02, random.standard_normal(n, np.float32)
+    columns = np.sort(random.permutation(k)[:outliers])
+
+    def in_groups(units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
+        grid = Int4Grid.fit(units, group_size)
+        return grid, grid.nearest(units), kept
+
+    gain, rounder = random.uniform(0.7, 1, k), in_groups if op.grid is Int4Grid else None
+    packed = op.pack(weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder)
+    return Case(op, with_spare_slots(packed, _THRESHOLD) if "threshold" in op.options else packed, weight, bias)
