@@ -48,7 +48,7 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
                 found.append(finder.layer(node, name))
             except _Declined as reason:
                 found.append(Skipped(name, node.op_type, str(reason)))
-        elif _OTHER_PRODUCT.search(node.op_type) or finder.is_einsum_with_weight(node):
+        elif _OTHER_PRODUCT.search(node.op_type) or finder.hides_a_layer(node):
             found.append(Skipped(key(node), node.op_type, "not a standard MatMul or Gemm"))
     return found
 
@@ -60,8 +60,10 @@ class _Finder:
         self.flow = Flow(model.proto.graph)
         self.heads = Heads(self.flow, self.constants)
 
-    def is_einsum_with_weight(self, node: NodeProto) -> bool:
-        return is_op(node, "Einsum") and any(name in self.constants for name in node.input)
+    def hides_a_layer(self, node: NodeProto) -> bool:
+        """Einsum, and ONNX Runtime's fused attention, which includes the Q, K and V projections."""
+        candidate = is_op(node, "Einsum") or (node.domain, node.op_type) == ("com.microsoft", "Attention")
+        return candidate and any(name in self.constants for name in node.input[:2])
 
     def weight_name(self, node: NodeProto) -> str | None:
         for name in reversed(node.input[:2]):

@@ -1,0 +1,73 @@
+"""Running in stages: the same values as one run, in memory that follows neither the model nor the samples."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support.graphs import chain, info, run, samples, save_samples
+
+import mixq_onnx
+from mixq_onnx import MixQError
+from mixq_onnx.calibration import stages
+from mixq_onnx.calibration.runner import StagedRun
+from mixq_onnx.data import load_feeds
+from mixq_onnx.graph.find import find_layers
+from mixq_onnx.graph.layer import Layer
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.models.llama_shaped import Shape, generate
+
+
+class Rows(list):
+    add = list.append
+
+
+@pytest.mark.parametrize("stage_bytes", [1, 60_000, 1 << 30])
+def test_collectors_get_each_layers_real_input_however_the_model_is_cut(tmp_path, monkeypatch, stage_bytes):
+    monkeypatch.setattr(stages, "STAGE_BYTES", stage_bytes)
+    path = generate(tmp_path, Shape(blocks=2, width=64, hidden=96, heads=2, vocabulary=100), samples=3, tokens=7)
+    model = prepare(load_model(path))
+    layers = [layer for layer in find_layers(model) if isinstance(layer, Layer)]
+    feeds = load_feeds(tmp_path / "calib", model.inputs)
+    staged = StagedRun(model, feeds, layers, keep=2)
+    seen = {layer.input: rows for group, rows in staged.collect(lambda k: Rows()) for layer in group}
+
+    whole = onnx.load(path)
+    whole.graph.output.extend(info(name, None, np.float16) for name in seen)
+    assert set(seen) == {layer.input for layer in layers}
+    for sample, (logits, *inputs) in enumerate(run(whole, feeds)):
+        for rows, expected in zip(seen.values(), inputs, strict=True):
+            np.testing.assert_allclose(rows[sample], expected[0], atol=0.03)
+        if sample < 2:
+            np.testing.assert_allclose(staged.outputs(sample)["logits"], logits, atol=0.03)
+
+
+def test_a_sample_that_the_model_rejects_is_named(tmp_path):
+    path = generate(tmp_path, Shape(blocks=1, width=64, hidden=96, heads=2, vocabulary=100), samples=2, tokens=7)
+    np.savez(tmp_path / "calib" / "bad.npz", input_ids=np.array([[100]]))
+    with pytest.raises(MixQError, match=r"model\.onnx fails on .*bad\.npz.*out of data bounds"):
+        mixq_onnx.quantize(path, calib=tmp_path / "calib")
+
+
+def peak_bytes(model, data, stage_bytes):
+    """Of a fresh process. VmHWM starts anew at exec, which ru_maxrss doesn't."""
+    code = (
+        "import sys, mixq_onnx, mixq_onnx.calibration.stages as stages;"
+        f"stages.STAGE_BYTES = {stage_bytes};"
+        "mixq_onnx.quantize(sys.argv[1], sys.argv[1] + '.out', calib=sys.argv[2]);"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    return 1024 * int(subprocess.run([sys.executable, "-c", code, model, data], capture_output=True, check=True).stdout)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's peak memory")
+def test_memory_follows_neither_the_models_size_nor_the_samples(tmp_path):
+    for name, layers in (("short", 3), ("long", 48)):  # 4 MiB a layer
+        onnx.save(chain(layers, 1024), tmp_path / name, "protobuf")
+    few, many = (save_samples(tmp_path / str(n), samples(256, 1024, count=n)) for n in (8, 80))  # 1 MiB a sample
+    base = peak_bytes(tmp_path / "short", few, 5 << 20)
+    assert peak_bytes(tmp_path / "short", many, 5 << 20) < 1.15 * base
+    assert peak_bytes(tmp_path / "long", save_samples(tmp_path / "one", samples(8, 1024)), 5 << 20) < 1.15 * base

@@ -1,0 +1,126 @@
+"""Graphs drawn from all the features at once: each is quantized whole, and still computes what its source does."""
+
+from unittest import mock
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+from support.graphs import Builder, check, info, samples
+
+from mixq_onnx.calibration import stages
+from mixq_onnx.graph.model import copied
+from mixq_onnx.graph.walk import all_nodes
+
+
+class Drawn:
+    """Every block maps [rows, width] to the same shape, so blocks can be chained and nested freely."""
+
+    def __init__(self, draw):
+        self.draw = draw
+        self.width = self.pick(7, 24, 33, 64)
+        self.opset = self.pick(9, 11, 12, 13, 17, 18, 21)
+        self.top = Builder(self.pick(np.float32, np.float16), draw(st.integers(0, 99)))
+        self.layers, self.functions, self.weights = 0, [], []
+
+    def pick(self, *choices):
+        return self.draw(st.sampled_from(choices))
+
+    def model(self):
+        b, x = self.top, "x"
+        for _ in range(self.pick(1, 2, 3)):
+            x = self.block(b, x, 2)
+        inputs = {"x": ["rows", self.width], "flag": info("flag", [], bool)}
+        if self.pick(False, True):
+            inputs |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in b.tensors}
+        return b.model(inputs, {x: ["rows", self.width]}, self.opset, 10, self.functions)
+
+    def block(self, b, x, depth):
+        build = self.pick(self.matmul, self.gemm, self.function, *[self.branch, self.loop, self.scan] * (depth > 0))
+        return b.op("Add", x, b.op("Tanh", build(b, x, depth - 1)), name=self.pick("", "twin"))
+
+    def weight(self, b):
+        self.layers += 1
+        values = (b.values(self.width, self.width, dtype=np.float32) * (4 / self.width**0.5)).astype(b.dtype)
+        home = self.pick("outer", "local", "node", *["shared"] * bool(self.weights))
+        if home == "outer":
+            self.weights.append(self.top.constant(values))
+        if home == "node":
+            name = b.op("Constant", value=numpy_helper.from_array(values))
+        else:
+            name = b.constant(values) if home == "local" else self.weights[-1]
+        element_type = helper.np_dtype_to_tensor_dtype(b.dtype)
+        for step in self.draw(st.lists(st.sampled_from(["Transpose", "Identity", "Cast", "Reshape"]), max_size=3)):
+            if step == "Cast":
+                name = b.op("Cast", b.op("Cast", name, to=1), to=element_type)
+            elif step == "Reshape":
+                name = b.op("Reshape", b.op("Reshape", name, b.ints([-1])), b.ints([self.width, -1]))
+            else:
+                name = b.op(step, name)
+        return name
+
+    def bias(self, b):
+        return b.constant(b.values(*self.pick((self.width,), (1, self.width), (1,))))
+
+    def matmul(self, b, x, depth):
+        product = b.op("MatMul", x, self.weight(b), name=self.pick("", "twin"))
+        if not self.pick(True, False):
+            return product
+        biased = b.op("Add", *self.draw(st.permutations([product, self.bias(b)])))
+        return b.op("Add", biased, product) if self.pick(False, True) else biased
+
+    def gemm(self, b, x, depth):
+        third = x if self.pick(False, True) else self.bias(b)
+        options = {"alpha": self.pick(1.0, -0.5), "beta": self.pick(1.0, 0.25), "transB": self.pick(0, 1)}
+        flip = self.pick(0, 1)
+        return b.op("Gemm", b.op("Transpose", x) if flip else x, self.weight(b), third, transA=flip, **options)
+
+    def function(self, b, x, depth):
+        if not self.functions:
+            nodes = [helper.make_node("MatMul", ["x", "w"], ["p"]), helper.make_node("Add", ["p", "b"], ["y"])]
+            opsets = [helper.make_opsetid("", self.opset)]
+            self.functions.append(helper.make_function("local", "Linear", ["x", "w", "b"], ["y"], nodes, opsets))
+        return b.op("Linear", x, self.weight(b), self.bias(b), domain="local")
+
+    def branch(self, b, x, depth):
+        then, otherwise = (s.graph({}, {self.block(s, x, depth): [None, self.width]}) for s in (b.scope(), b.scope()))
+        return b.op("If", "flag", then_branch=then, else_branch=otherwise)
+
+    def loop(self, b, x, depth):
+        s, shape = b.scope(), [None, self.width]
+        step, go, state = (f"loop{next(b.counter)}" for _ in range(3))
+        going = s.op("Identity", go)
+        inputs = {step: info(step, [], np.int64), go: info(go, [], bool), state: shape}
+        body = s.graph(inputs, {going: info(going, [], bool), self.block(s, state, depth): shape})
+        return b.op("Loop", b.ints(self.pick(2, 1, 0)), b.constant(True), x, body=body)
+
+    def scan(self, b, x, depth):
+        s, shape = b.scope(), [None, self.width]
+        state, item = (f"scan{next(b.counter)}" for _ in range(2))
+        body = s.graph({state: shape, item: [self.width]}, {self.block(s, s.op("Add", state, item), depth): shape})
+        return b.op("Scan", x, b.weight(2, self.width), body=body, num_scan_inputs=1)
+
+
+@settings(
+    max_examples=120,
+    phases=[Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.data())
+def test_generated_graphs(data):
+    drawn = Drawn(data.draw)
+    source, dtype = drawn.model(), drawn.top.dtype
+    flags = drawn.pick([True], [False], [True, False])
+    calib = [feed for flag in flags for feed in samples(5, drawn.width, count=2, dtype=dtype, flag=flag)]
+    unseen = [samples(rows, drawn.width, dtype=dtype, seed=2, flag=rows == 4)[0] for rows in (4, 9)]
+    options = {"outliers": drawn.pick("auto", 0, 3), "dtype": drawn.pick(None, "fp16")}
+    reference = copied(source)
+    for node in all_nodes(reference.graph):
+        node.name = ""  # ONNX Runtime refuses twins
+    with mock.patch.object(stages, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
+        result = check(source, calib, unseen, layers=drawn.layers, reference=reference, **options)
+    assert not result.skipped
+    assert not result.warnings
