@@ -42,6 +42,7 @@ class StagedRun:
         folder: Path | None = None,
         progress: Progress = silent,
         title: str = "Calibrating",
+        stage_bytes: int | None = None,
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
 
@@ -50,7 +51,7 @@ class StagedRun:
         self._model = widen(model, [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
         self._layers = {layer.product: layer for layer in layers}
         self._feeds, self._keep, self._folder = feeds, keep, folder
-        self._cutter = Cutter(self._model, self._layers)
+        self._cutter = Cutter(self._model, self._layers, stage_bytes)
         self._results = Scratch(folder)
         self._values: list[dict[str, Callable[[], Any]]] = [{} for _ in range(len(feeds))]
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}

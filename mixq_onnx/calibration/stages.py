@@ -50,9 +50,10 @@ def count_stages(steps: Iterable[Step]) -> int:
 
 
 class Cutter:
-    def __init__(self, model: Model, watched: Collection[str]) -> None:
+    def __init__(self, model: Model, watched: Collection[str], stage_bytes: int | None = None) -> None:
         """`watched` names the outputs of the nodes that must be run even if their inputs are constant."""
         top = model.proto.graph
+        self._limit = stage_bytes or STAGE_BYTES
         self._sizes = {tensor.name: byte_size(tensor) for tensor in top.initializer if is_lazy(tensor)}
         self._stored = {name for graph in all_graphs(top) for name in stored_names(graph)}
         self._uncuttable = {name for name, kind in value_types(model).items() if not _can_spill(kind)}
@@ -116,11 +117,11 @@ class Cutter:
         for index, node in enumerate(nodes):
             weights = {name for name in self._closure(reads(node))[1] if name in self._sizes}
             can_cut = uncut_until < index
-            branches = can_cut and self._can_branch(node) and self._bytes(weights) > STAGE_BYTES
+            branches = can_cut and self._can_branch(node) and self._bytes(weights) > self._limit
             if (
                 current
                 and can_cut
-                and (branches or (held and weights - held and self._bytes(held | weights) > STAGE_BYTES))
+                and (branches or (held and weights - held and self._bytes(held | weights) > self._limit))
             ):
                 groups.append(current)
                 current, held = [], set()

@@ -16,6 +16,8 @@ from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
 
 ALREADY_QUANTIZED = "already quantized"
+PART_OF_A_LAYER = "a float part of a quantized layer"
+"""The doc string of the side products in a native export."""
 NO_WEIGHT = "neither input is a constant weight"
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -76,7 +78,7 @@ class _Finder:
         if len(node.input) < 2:
             raise _Declined("it lacks an input")
         left, right = node.input[:2]
-        if self._is_dequantized(left) or self._is_dequantized(right):
+        if node.doc_string == PART_OF_A_LAYER or self._is_dequantized(left) or self._is_dequantized(right):
             raise _Declined(ALREADY_QUANTIZED)
         if left not in self.constants and right not in self.constants:
             raise _Declined(NO_WEIGHT)

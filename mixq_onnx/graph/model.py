@@ -85,7 +85,9 @@ class Weights:
         if array.nbytes < LARGE:
             return numpy_helper.from_array(array, name)
         tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
-        self.defer(tensor, keep(as_bytes(array)))
+        packed = TensorProto.DataType.Name(tensor.data_type) in _PACKED_BITS
+        data = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if packed else as_bytes(array)
+        self.defer(tensor, keep(data))
         return tensor
 
 
@@ -121,6 +123,11 @@ class Model:
     def size(self) -> int:
         """Bytes of graph and weights together."""
         return self.proto.ByteSize() + sum(byte_size(tensor) for tensor in all_tensors(self.proto) if is_lazy(tensor))
+
+    @property
+    def size_on_disk(self) -> int:
+        """Of the files that it was read from, or `size` if it has none."""
+        return sum(file.stat().st_size for file in self.files) or self.size
 
     def copy(self) -> "Model":
         """A model whose graph may be edited."""

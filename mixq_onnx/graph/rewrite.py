@@ -1,6 +1,5 @@
 """Putting MixQ nodes in the place of layers."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
 from mixq_onnx.graph.layer import Layer
-from mixq_onnx.graph.model import Model, as_bytes, byte_size
+from mixq_onnx.graph.model import Model, byte_size
+from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import Replacement, Tensors, operate
 from mixq_onnx.graph.walk import Names, all_nodes, assign, opset_of
-from mixq_onnx.ops import DOMAIN, SCHEMES, Packed
+from mixq_onnx.ops import DOMAIN, OPS, SCHEMES, Linear, Packed
 from mixq_onnx.scratch import Scratch
 
 _FUNCTIONS_IR_VERSION = 8
@@ -27,6 +27,8 @@ class PackedLayer:
     scheme: str
     outliers: int
     packed: Packed
+    op: Linear | None = None
+    """If it isn't the scheme's plain op."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ def rewrite(model: Model, layers: Iterable[PackedLayer], scratch: Scratch) -> tu
     model = model.copy()
     graph = model.proto.graph
     names = Names.of(graph)
-    store = _Store(model, names, scratch)
+    store = Store(model, names, scratch)
     replacements: dict[str, Replacement] = {}
     replaced, folded = [], set()
     for item in layers:
-        layer, op = item.layer, SCHEMES[item.scheme]
+        layer, op = item.layer, item.op or SCHEMES[item.scheme]
         before = len(store.tensors)
         inputs = [store.add(f"{layer.key}.{role}", array) for role, array in item.packed.tensors().items()]
         added = store.tensors[before:]
@@ -68,24 +70,6 @@ def rewrite(model: Model, layers: Iterable[PackedLayer], scratch: Scratch) -> tu
     operate(graph, replacements)
     _define_ops(model.proto)
     return model, replaced
-
-
-class _Store:
-    """The new initializers. Equal arrays are stored once."""
-
-    def __init__(self, model: Model, names: Names, scratch: Scratch) -> None:
-        self._weights, self._names, self._scratch = model.weights, names, scratch
-        self._known: dict[tuple[object, ...], str] = {}
-        self.tensors: list[TensorProto] = []
-
-    def add(self, stem: str, array: np.ndarray) -> str:
-        data = as_bytes(array)
-        identity = (array.dtype, array.shape, hashlib.sha256(data.data).digest())
-        if identity not in self._known:
-            self._known[identity] = self._names.fresh(stem)
-            array = data.view(array.dtype).reshape(array.shape)
-            self.tensors.append(self._weights.tensor(self._known[identity], array, self._scratch.keep))
-        return self._known[identity]
 
 
 def _nodes(
@@ -115,7 +99,7 @@ def _nodes(
 def _define_ops(proto: ModelProto) -> None:
     """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
     used = {node.op_type for node in all_nodes(proto.graph) if node.domain == DOMAIN}
-    ours = {op.name: op.function(opset_of(proto)) for op in SCHEMES.values() if op.name in used}
+    ours = {op.name: op.function(opset_of(proto)) for op in OPS.values() if op.name in used}
     others = [function for function in proto.functions if not (function.domain == DOMAIN and function.name in ours)]
     assign(proto.functions, [*others, *ours.values()])
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
