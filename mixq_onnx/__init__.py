@@ -8,6 +8,7 @@ from mixq_onnx.errors import MixQError as MixQError
 if TYPE_CHECKING:
     from mixq_onnx.comparison.api import compare as compare
     from mixq_onnx.comparison.result import Comparison as Comparison
+    from mixq_onnx.native.export import export_native as export_native
     from mixq_onnx.pipeline import quantize as quantize
     from mixq_onnx.result import Quantization as Quantization
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
+    "export_native": "mixq_onnx.native.export",
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.pipeline",
 }

@@ -1,0 +1,31 @@
+"""`mixq export`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mixq_onnx.cli import display
+from mixq_onnx.cli.quantize import counted, size
+from mixq_onnx.errors import MixQError
+
+
+def export(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="A model that `mixq quantize` wrote.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    native: Annotated[bool, typer.Option("--native", help="Standard Q/DQ ops, which need no plugin.")] = False,
+) -> None:
+    """Write a quantized model in standard ops, for trtexec, C++ and inference servers."""
+    if not native:
+        raise MixQError("name the form to export: --native")
+    from mixq_onnx.native.export import export_native
+
+    with display.progress_bars() as progress:
+        result = export_native(model, output, progress=progress)
+    schemes = ", ".join(f"{count} {scheme}" for scheme, count in Counter(result.schemes).items())
+    display.say(f"Exported {counted(len(result.schemes), 'layer')} ({schemes}) as Q/DQ", "bold")
+    for note in result.notes:
+        display.say(f"Note: {note}")
+    total = sum(file.stat().st_size for file in result.files)
+    display.say(f"Wrote {' and '.join(map(str, result.files))} ({size(total)})")

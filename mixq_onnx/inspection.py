@@ -1,0 +1,61 @@
+"""What a model's layers are, and what `quantize` would do with each. It needs no data."""
+
+from dataclasses import dataclass
+
+from mixq_onnx.graph.find import find_layers
+from mixq_onnx.graph.layer import Layer, Skipped
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.ops import DYNAMIC
+from mixq_onnx.selection import Patterns, select
+
+TO_BE_QUANTIZED = "to be quantized"
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    op_type: str
+    state: str
+    """Its scheme, TO_BE_QUANTIZED, or why it is skipped."""
+    weight: str = ""
+    n: int | None = None
+    k: int | None = None
+    outliers: int | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    rows: tuple[Row, ...]
+    size: int
+    opset: int
+
+
+def inspect_model(
+    source: ModelSource, *, include: Patterns = None, exclude: Patterns = None, quantize_head: bool = False
+) -> Inspection:
+    loaded = load_model(source)
+    model = pruned(prepare(loaded))
+    quantized = {node.key: node for node in quantized_nodes(model)}
+    found = find_layers(model)
+    chosen = select(found, model.name, include=include, exclude=exclude, quantize_head=quantize_head)
+    rows = [
+        _quantized_row(quantized[layer.key]) if layer.key in quantized else _float_row(layer, choice)
+        for layer, choice in zip(found, chosen, strict=True)
+    ]
+    return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto))
+
+
+def _quantized_row(node: QuantizedNode) -> Row:
+    state = f"{node.scheme} with dynamic outliers" if node.op in DYNAMIC.values() else node.scheme
+    return Row(node.key, node.op.name, state, n=node.n, k=node.k, outliers=node.outliers)
+
+
+def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:
+    state = f"skipped: {choice.reason}" if isinstance(choice, Skipped) else TO_BE_QUANTIZED
+    if isinstance(layer, Skipped):
+        return Row(layer.key, layer.op_type, state)
+    return Row(layer.key, layer.op_type, state, layer.aliases[0], layer.n, layer.k)

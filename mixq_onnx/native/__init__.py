@@ -1,0 +1,1 @@
+"""A quantized model in standard ops, which TensorRT builds with no plugin."""

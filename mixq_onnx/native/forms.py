@@ -1,0 +1,141 @@
+"""Each MixQ op as QuantizeLinear and DequantizeLinear around a MatMul, the pattern that TensorRT fuses.
+
+Every form keeps the node's levels and rounds activations to the same codes, so only float rounding differs.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from mixq_onnx.ops import SCHEMES, Linear, Packed
+from mixq_onnx.ops.activations import SMALLEST_PEAK
+from mixq_onnx.ops.body import Body
+
+Arrays = dict[str, np.ndarray]
+
+_POWERS = (-24, 7)  # any level times such a power of two is exact and finite in fp16
+_INT4_ZERO = 8
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    """y = product(x) + bias + x[..., outlier_index] @ outlier_weight"""
+
+    op: Linear
+    opset: int
+    """The least that its nodes need."""
+    note: str = ""
+    """What the user should know of it."""
+
+    def arrays(self, packed: Packed) -> Arrays:
+        """What the nodes may read, by the names that `nodes` uses."""
+        stored = packed.arrays
+        kept = stored["outlier_weight"].astype(np.float32) * stored["scale"][:, None]
+        shared = {role: stored[role] for role in ("column_gain", "outlier_index", "bias")}
+        return shared | {"outlier_weight": kept.T.astype(packed.dtype)} | self._weights(packed)
+
+    def nodes(self, b: Body, packed: Packed, element_type: int) -> str:
+        """From "x" to the output, whose name is returned."""
+        y = b("Cast", b("Add", self._product(b, packed, element_type), "bias"), to=element_type)
+        if not len(packed.arrays["outlier_index"]):
+            return y
+        return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
+
+    @abstractmethod
+    def _weights(self, packed: Packed) -> Arrays: ...
+
+    @abstractmethod
+    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+        """In fp32."""
+
+
+@dataclass(frozen=True)
+class _PerToken(Form):
+    """Q/DQ takes only constant scales, so each token's own scale is divided out before and multiplied in after."""
+
+    codes: ClassVar[type] = np.int8
+
+    def _weights(self, packed: Packed) -> Arrays:
+        levels = self.op.grid.levels(packed.arrays, packed.options)
+        return {"weight": levels.astype(self.codes).T, "scale": packed.arrays["scale"]}
+
+    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+        assert self.op.rows
+        limit, zero = self.op.rows.limit, np.zeros((), self.codes)
+        z = b("Mul", b.fp32("x"), b.fp32("column_gain"))
+        peak = b("Max", b.reduce("ReduceMax", b("Abs", z), -1), SMALLEST_PEAK)
+        codes = b("QuantizeLinear", b("Mul", z, b("Div", limit, peak)), 1.0, zero)
+        product = b("MatMul", b("DequantizeLinear", codes, 1.0, zero), b("DequantizeLinear", "weight", "scale", axis=1))
+        return b("Mul", product, b("Div", peak, limit))
+
+
+class _PerTokenFp8(_PerToken):
+    codes = ml_dtypes.float8_e4m3fn
+
+
+class _Int8Weights(Form):
+    """The product runs in the model's type, so DequantizeLinear gets only the part of the scale that is exact in it."""
+
+    def _weights(self, packed: Packed) -> Arrays:
+        power, rest = _split(packed.arrays["scale"])
+        return {"weight": packed.arrays["weight"].T, "power": power.astype(packed.dtype), "scale": rest}
+
+    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+        product = b("MatMul", b("Mul", "x", "column_gain"), b("DequantizeLinear", "weight", "power", axis=1))
+        return b("Mul", b.fp32(product), "scale")
+
+
+class _Int4Weights(Form):
+    """TensorRT's INT4 has no zero point and only whole groups. So K is padded, and a level is split in two:
+
+    step * (code - 8) + offset, where the offset multiplies the sum of the group's activations.
+    """
+
+    def _weights(self, packed: Packed) -> Arrays:
+        power, rest = _split(packed.arrays["scale"])
+        pairs = packed.arrays["weight"].view(np.uint8).T
+        codes = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1, pairs.shape[1])[: len(packed.arrays["column_gain"])]
+        codes = np.pad(codes.view(np.int8) - np.int8(_INT4_ZERO), ((0, _padding(packed)), (0, 0)))
+        step, base = packed.arrays["groups"].astype(np.float32).T  # [G,N] each
+        return {
+            "weight": codes.astype(ml_dtypes.int4),
+            "step": (step * power).astype(packed.dtype),
+            "offset": ((base + _INT4_ZERO * step) * power).astype(packed.dtype),
+            "scale": rest,
+        }
+
+    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+        size, groups = int(packed.options["group_size"]), packed.arrays["groups"].shape[1]
+        z = b("Mul", "x", "column_gain")
+        if padding := _padding(packed):
+            z = b("Pad", z, [0, padding], "", [-1])
+        product = b("MatMul", z, b("DequantizeLinear", "weight", "step", axis=0, block_size=size))
+        grouped = b("Reshape", b.fp32(z), b("Concat", b("Shape", z, end=-1), [groups, size], axis=0), allowzero=1)
+        offsets = b("MatMul", b.reduce("ReduceSum", grouped, -1, keepdims=False), b.fp32("offset"))
+        return b("Mul", b("Add", b.fp32(product), offsets), "scale")
+
+
+def _split(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A power of two, and what is left of the scale."""
+    power = np.exp2(np.clip(np.floor(np.log2(scale)), *_POWERS))
+    return power, scale / power
+
+
+def _padding(packed: Packed) -> int:
+    return -len(packed.arrays["column_gain"]) % int(packed.options["group_size"])
+
+
+FORMS: dict[str, Form] = {
+    form.op.name: form
+    for form in (
+        _PerToken(SCHEMES["w8a8"], 13),
+        _PerTokenFp8(SCHEMES["fp8"], 19),
+        _PerToken(SCHEMES["w4a8"], 13, "TensorRT has no INT8 by INT4 product, so w4a8 weights take 8 bits each."),
+        _Int8Weights(SCHEMES["w8a16"], 19),
+        _Int4Weights(SCHEMES["w4a16"], 21),
+    )
+}
+"""By op type. The ops that find outliers at run time have none."""

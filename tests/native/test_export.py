@@ -1,0 +1,151 @@
+"""A native export is made of standard ops, and computes what the MixQ model does."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from support.command import run_mixq
+from support.graphs import BF16, Builder, K, N, chain, error, info, op_types, run, samples
+from support.layers import node_model, relative_error
+
+import mixq_onnx
+from mixq_onnx import MixQError
+from mixq_onnx.graph import save
+from mixq_onnx.native.forms import FORMS
+from mixq_onnx.ops import DYNAMIC, OPS, SCHEMES
+from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.session import open_session
+
+FEEDS = samples(9, 64)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "native.onnx"
+
+
+def exported(model, path):
+    mixq_onnx.export_native(model, path)
+    onnx.checker.check_model(path, full_check=True)
+    proto = onnx.load(path)
+    assert not proto.functions
+    assert [entry.domain for entry in proto.opset_import] == [""]
+    return proto
+
+
+def exactly(model, feeds):
+    """Without the runtime's own Q/DQ fusions, which round again."""
+    session = open_session(model)
+    return [session.run(None, {n: a.astype(np.float32) if a.dtype == BF16 else a for n, a in f.items()}) for f in feeds]
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(np.float32, 1e-5), (np.float16, 1e-3), (BF16, 4e-3)])
+@pytest.mark.parametrize(("n", "k", "outliers", "group"), [(1, 1, 0, 128), (24, 256, 0, 64), (7, 333, 5, 32)])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_computes_its_reference(out, scheme, n, k, outliers, group, dtype, limit):
+    case = random_case(SCHEMES[scheme], n, k, outliers, dtype, group)
+    x = case.inputs(2, 9, unseen=3)
+    x[0, 0] = 0
+    feeds = [{"x": x}, {"x": x[:, :0]}]
+    (y,), (empty,) = exactly(exported(node_model(case.op, case.packed), out), feeds)
+    assert relative_error(y, case.op.reference(x, case.packed)) < limit
+    assert empty.shape == (2, 0, n)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "weight_gain"),
+    [(np.float16, 15000, 0.05), (np.float16, 1000, 1e-5), (np.float16, 0.01, 5000), (np.float32, 1e25, 1e-25)],
+)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_values_at_the_edges_of_a_type(out, scheme, dtype, gain, weight_gain):
+    op, b = SCHEMES[scheme], Builder()
+    weight = (b.values(N, 256) * weight_gain).astype(dtype).astype(np.float32)
+    packed = op.pack(weight, None, np.array([3, 70]), dtype)
+    x = (np.abs(samples(1, 6, 256)[0]["x"]) * gain).astype(dtype)  # one sign, so that sums of groups are large
+    ((y,),) = exactly(exported(node_model(op, packed), out), [{"x": x}])
+    assert relative_error(y, op.reference(x, packed)) < 2e-3
+
+
+def test_every_op_has_a_form_or_is_refused(out):
+    assert OPS.keys() - FORMS.keys() == {op.name for op in DYNAMIC.values()}
+    for op in DYNAMIC.values():
+        with pytest.raises(MixQError, match=r"layer 'fc' finds outliers at run time.*without --dynamic-outliers"):
+            mixq_onnx.export_native(node_model(op, random_case(op, 8, 64, 2).packed), out)
+    assert not out.exists()
+
+
+def test_branches_functions_shared_weights_and_an_old_opset(out):
+    b = Builder()
+    opsets = [helper.make_opsetid("", 11)]
+    function = helper.make_function("local", "Squash", ["a"], ["b"], [helper.make_node("Tanh", ["a"], ["b"])], opsets)
+    weight, then, otherwise = b.weight(K, K), b.scope(), b.scope()
+    x = b.op("Squash", b.op("MatMul", "x", weight), domain="local")
+    then = then.graph({}, {then.op("MatMul", x, weight): ["rows", K]})
+    otherwise = otherwise.graph({}, {otherwise.linear(x, K, K): ["rows", K]})
+    b.op("If", "flag", then_branch=then, else_branch=otherwise, out="y")
+    source = b.model({"x": ["rows", K], "flag": info("flag", [], bool)}, {"y": ["rows", K]}, 11, functions=[function])
+    source.metadata_props.add(key="licence", value="MIT")
+    quantized = mixq_onnx.quantize(source, calib=samples(9, K, flag=True), outliers=4).model
+    assert {"MixQLinearW8A8", "MixQLinearW8A16"} < set(op_types(quantized))
+
+    native, feeds = exported(quantized, out), samples(5, K, flag=True) + samples(5, K, flag=False)
+    assert error(exactly(quantized, feeds), exactly(native, feeds)) < 1e-5
+    assert sum(t.data_type == TensorProto.INT8 and t.dims == [K, K] for t in native.graph.initializer) == 2
+    for field in ("input", "output"):
+        assert getattr(native.graph, field) == getattr(source.graph, field)
+    assert native.metadata_props == source.metadata_props
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_external_data_is_read_and_written(tmp_path, out, monkeypatch, scheme):
+    case = random_case(SCHEMES[scheme], 65, 256, 8, np.float32)
+    onnx.save(node_model(case.op, case.packed), tmp_path / "q.onnx", save_as_external_data=True)
+    monkeypatch.setattr(save, "ONE_FILE_LIMIT", 0)
+    files = mixq_onnx.export_native(tmp_path / "q.onnx", out).files
+    first = [file.read_bytes() for file in files]
+    x = case.inputs(2, 9)
+    assert len(files) == 2
+    assert relative_error(exactly(out, [{"x": x}])[0][0], case.op.reference(x, case.packed)) < 1e-5
+    assert [file.read_bytes() for file in mixq_onnx.export_native(tmp_path / "q.onnx", out).files] == first
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_an_export_is_not_quantized_again(out, scheme):
+    case = random_case(SCHEMES[scheme], 8, 64, 2)
+    with pytest.raises(MixQError, match="is already quantized"):
+        mixq_onnx.quantize(exported(node_model(case.op, case.packed), out), calib=[{"x": case.inputs(1, 2)}])
+
+
+@pytest.fixture
+def mixq(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain(), "m.onnx")
+    mixq_onnx.quantize("m.onnx", "q.onnx", calib=FEEDS, outliers=4)
+    return lambda line: run_mixq(capsys, "export", *line.split())
+
+
+def test_the_command_writes_a_model_for_the_stock_runtime(mixq):
+    done = mixq("--native q.onnx -o n.onnx")
+    assert (done.code, "Exported 3 layers (3 w8a8)" in done.out) == (0, True)
+    assert error(run("m.onnx", FEEDS), run("n.onnx", FEEDS)) < 0.03
+
+
+def test_the_command_says_what_a_form_costs(mixq):
+    case = random_case(SCHEMES["w4a8"], 8, 64, 2)
+    onnx.save(node_model(case.op, case.packed), "q.onnx")
+    assert "w4a8 weights take 8 bits" in mixq("--native q.onnx -o n.onnx").out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("q.onnx -o n.onnx", "--native"),
+        ("--native m.onnx -o n.onnx", "m.onnx has no MixQ layers"),
+        ("--native q.onnx -o ./q.onnx", "would overwrite the input"),
+        ("--native absent.onnx -o n.onnx", "absent.onnx"),
+    ],
+)
+def test_bad_input_exits_with_2(mixq, tmp_path, line, message):
+    done = mixq(line)
+    assert (done.code, message in done.err) == (2, True)
+    assert not (tmp_path / "n.onnx").exists()
