@@ -30,7 +30,17 @@ def quantize(
     tokenizer: options.Tokenizer = None,
     samples: options.Samples = None,
     window: options.Window = None,
+    scheme: Annotated[
+        str | None, typer.Option(metavar="NAME", help="w8a8 (the default), w8a16, fp8, w4a16 or w4a8.")
+    ] = None,
     outliers: Annotated[str, typer.Option(metavar="N|auto", help="Input columns per layer that stay float.")] = "auto",
+    group_size: Annotated[
+        int | None,
+        typer.Option(metavar="32|64|128", help="For 4-bit weights. Default: 32, or 128 from 4,096 input columns."),
+    ] = None,
+    dynamic_outliers: Annotated[
+        bool, typer.Option("--dynamic-outliers", help="Also look for outlier columns at run time.")
+    ] = False,
     dtype: Annotated[
         Literal["fp16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
     ] = None,
@@ -54,7 +64,10 @@ def quantize(
             tokenizer=tokenizer,
             samples=samples,
             window=window,
+            scheme=scheme,
             outliers=count,
+            group_size=group_size,
+            dynamic_outliers=dynamic_outliers,
             dtype=dtype,
             include=include,
             exclude=exclude,
@@ -84,7 +97,8 @@ def show_summary(result: "Quantization") -> None:
     for note in result.notes:
         display.say(f"Note: {note}")
     if result.samples:
-        display.say(f"\nError against the source on {counted(result.samples, 'calibration sample')}:")
+        display.say("")
+        display.say(f"Error against the source on {counted(result.samples, 'calibration sample')}:")
         show_metrics(result.outputs.values())
         display.say("")
     else:

@@ -8,20 +8,28 @@ from mixq_onnx.calibration.statistics import Statistics
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import opset_of
-from mixq_onnx.planning import Outliers
+from mixq_onnx.planning import Recipes
+from mixq_onnx.tuning.choice import is_count
 
 _FP16_MAX = float(np.finfo(np.float16).max)
 
 
 def notes(
-    source: Model, quantized: Model, layers: Sequence[Layer], statistics: Statistics, outliers: Outliers
+    source: Model, quantized: Model, layers: Sequence[Layer], statistics: Statistics | None, recipes: Recipes
 ) -> Iterator[str]:
-    if unreached := [layer.key for layer in layers if layer.key not in statistics]:
-        yield f"Calibration never reached {_some(unreached)}, which got weight-only quantization."
-    if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
-        yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
-    if outliers != "auto" and (narrow := [layer.key for layer in layers if layer.k <= outliers]):
-        yield f"--outliers {outliers} covers every column of {_some(narrow)}, which keep all but one in float."
+    """`statistics` is None if there was no data."""
+    if statistics is None:
+        if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
+            yield f"Without data, the outlier columns of {_some(guessed)} are those with the largest weights."
+    else:
+        if unreached := [layer.key for layer in layers if layer.key not in statistics]:
+            yield f"Calibration never reached {_some(unreached)}, which got weight-only quantization."
+        if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
+            yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
+    asked = {layer: count for layer in layers if is_count(count := recipes[layer.key].choice.outliers)}
+    if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
+        keys = [layer.key for layer in narrow]
+        yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
     if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
         yield f"Converted from opset {before} to {after}, which the MixQ functions need."
 

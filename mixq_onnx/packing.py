@@ -1,27 +1,31 @@
-"""Turning planned layers into the tensors that their nodes store."""
+"""Turning a planned layer into the tensors that its node stores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.rewrite import PackedLayer
-from mixq_onnx.ops import SCHEMES
-from mixq_onnx.planning import LayerPlan, Plan
+from mixq_onnx.ops.dynamic import with_spare_slots
+from mixq_onnx.ops.linear import Rounder
+from mixq_onnx.ops.weights import Grid
+from mixq_onnx.planning import Recipe
+from mixq_onnx.tuning.groups import finite_weight
 
 
-def pack_layers(layers: Sequence[Layer], plan: Plan) -> Iterator[PackedLayer]:
-    """One at a time, so that only one layer's weights are in memory."""
-    return (pack_layer(layer, plan[layer.key]) for layer in layers)
+def pack_layer(layer: Layer, recipe: Recipe, rounder: Rounder | None = None) -> PackedLayer:
+    choice, op = recipe.choice, recipe.choice.op
+    rounder = rounder or partial(_to_nearest, op.grid, choice.grid_options(layer.k))
+    columns = np.array(recipe.columns, np.int32)
+    packed = op.pack(finite_weight(layer), layer.read_bias(), columns, layer.dtype, gain=recipe.gain, rounder=rounder)
+    if choice.dynamic_outliers:
+        packed = with_spare_slots(packed, recipe.threshold)
+    return PackedLayer(layer, choice.scheme, len(columns), packed, op)
 
 
-def pack_layer(layer: Layer, choice: LayerPlan) -> PackedLayer:
-    op, weight = SCHEMES[choice.scheme], layer.read_weight()
-    if not np.isfinite([weight.min(), weight.max()]).all():
-        raise MixQError(
-            f"{layer.weight.model.name}: the weight of layer '{layer.key}' holds NaN or infinity; "
-            "mend the model, or leave the layer out with --exclude"
-        )
-    packed = op.pack(weight, layer.read_bias(), np.array(choice.outliers, np.int32), layer.dtype)
-    return PackedLayer(layer, choice.scheme, len(choice.outliers), packed)
+def _to_nearest(
+    kind: type[Grid], options: Mapping[str, int], units: np.ndarray, kept: np.ndarray
+) -> tuple[Grid, np.ndarray, np.ndarray]:
+    grid = kind.fit(units, **options)
+    return grid, grid.nearest(units), kept

@@ -3,38 +3,35 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Literal, TypeVar
-
-import numpy as np
 
 from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, calibrate, measure
 from mixq_onnx.calibration.saved import load_statistics, save_statistics
 from mixq_onnx.calibration.statistics import Statistics
-from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
 from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
-from mixq_onnx.graph.fp16 import to_fp16
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.rewrite import rewrite
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.notes import fp16_overflows, notes
-from mixq_onnx.ops import SCHEMES
-from mixq_onnx.packing import pack_layers
-from mixq_onnx.planning import DEFAULT_SCHEME, UNREACHED_SCHEME, Outliers, make_plan
+from mixq_onnx.packing import pack_layer
+from mixq_onnx.planning import make_recipes
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.result import Quantization
 from mixq_onnx.scratch import Scratch
 from mixq_onnx.selection import Patterns, select
+from mixq_onnx.tuning.choice import Choice, Outliers
+from mixq_onnx.tuning.groups import find_groups
+from mixq_onnx.tuning.schemes import DEFAULT_SCHEME
+from mixq_onnx.tuning.target import Target
 
 T = TypeVar("T")
 
@@ -47,7 +44,10 @@ def quantize(
     tokenizer: StrPath | None = None,
     samples: int | None = None,
     window: int | None = None,
+    scheme: str | None = None,
     outliers: Outliers = "auto",
+    group_size: int | None = None,
+    dynamic_outliers: bool = False,
     dtype: Literal["fp16"] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -61,8 +61,11 @@ def quantize(
     `model` is a path or a ModelProto, and is never changed. `calib` is a path or any iterable of feeds.
     The result is written to `output` if that is given, and is also at hand as `.model`.
     """
-    _check_options(outliers, dtype)
-    if calib is None and stats is None:
+    choice = Choice(DEFAULT_SCHEME if scheme is None else scheme, outliers, group_size, dynamic_outliers)
+    choice.check()
+    if dtype not in (None, "fp16"):
+        raise MixQError(f"--dtype can only be fp16, not {dtype!r}; without it the model keeps its own type")
+    if calib is None and stats is None and (choice.op.rows or save_stats):
         raise MixQError("calibration needs samples of real input: pass --calib DATA, or --stats FILE")
     loaded = load_model(model)
     _check_outputs([output, save_stats], [*loaded.files, *data_files(calib, tokenizer), *filter(None, [stats])])
@@ -76,8 +79,8 @@ def quantize(
     skipped = [layer for layer in found if isinstance(layer, Skipped)]
     if not layers:
         raise _nothing_to_do(source, skipped)
-    opset = max(SCHEMES[scheme].min_opset for scheme in (DEFAULT_SCHEME, UNREACHED_SCHEME))
-    target, target_layers = convert(source, layers, opset, dtype)
+    target = Target(source, layers, dtype)
+    target.holding([choice])
 
     statistics = {} if stats is None else load_statistics(Path(stats), candidates, source.name)
     if calib is not None:
@@ -92,9 +95,10 @@ def quantize(
     if dtype:
         _check_range(source, layers, statistics)
 
-    plan = make_plan(target_layers, statistics, outliers)
-    packed = _counted(pack_layers(target_layers, plan), "Quantizing", len(layers), progress)
-    quantized, replaced = rewrite(target, packed, Scratch(folder))
+    recipes = make_recipes(find_groups(layers), {layer.key: choice for layer in layers}, statistics)
+    converted, found_again = target.holding(recipe.choice for recipe in recipes.values())
+    packed = (pack_layer(found_again[layer.key], recipes[layer.key]) for layer in layers)
+    quantized, replaced = rewrite(converted, _counted(packed, "Quantizing", len(layers), progress), Scratch(folder))
     quantized = replace(quantized, name=f"the quantized form of {source.name}")
 
     checked = None if calib is None else feeds[:CHECKED_SAMPLES]
@@ -108,32 +112,10 @@ def quantize(
         output_bytes=sum(file.stat().st_size for file in files) or quantized.size,
         samples=len(checked or ()),
         outputs={metrics.name: metrics for metrics in errors},
-        notes=tuple(notes(source, quantized, layers, statistics, outliers)),
-        warnings=Thresholds().failures(errors) if checked else (),
+        notes=tuple(notes(source, quantized, layers, None if calib is stats is None else statistics, recipes)),
+        warnings=choice.traits.poor.failures(errors) if checked else (),
         _model=quantized,
     )
-
-
-def convert(source: Model, layers: Sequence[Layer], opset: int, dtype: str | None) -> tuple[Model, list[Layer]]:
-    """The model that MixQ nodes go into, in its final opset and float type, and the same layers in it."""
-    target = raise_opset(source, opset)
-    if dtype and any(layer.dtype.name == "bfloat16" for layer in layers):
-        raise MixQError(f"--dtype fp16 converts fp32 models, but {source.name} is bf16; leave it out")
-    if dtype and any(layer.dtype == np.float32 for layer in layers):
-        target = to_fp16(target)
-    if target is source:
-        return source, list(layers)
-    found = {layer.key: layer for layer in find_layers(target) if isinstance(layer, Layer)}
-    if lost := [layer.key for layer in layers if layer.key not in found]:
-        raise MixQError(f"{source.name}: layer '{lost[0]}' doesn't survive conversion; leave it out with --exclude")
-    return target, [found[layer.key] for layer in layers]
-
-
-def _check_options(outliers: object, dtype: object) -> None:
-    if outliers != "auto" and not (isinstance(outliers, Integral) and int(outliers) >= 0):
-        raise MixQError(f"--outliers is a number of columns from 0 up, or auto, not {outliers!r}")
-    if dtype not in (None, "fp16"):
-        raise MixQError(f"--dtype can only be fp16, not {dtype!r}; without it the model keeps its own type")
 
 
 def _check_outputs(outputs: Sequence[StrPath | None], inputs: Sequence[StrPath]) -> None:

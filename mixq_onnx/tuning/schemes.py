@@ -1,0 +1,33 @@
+"""What planning knows about each scheme, beyond its op."""
+
+from dataclasses import dataclass
+
+from mixq_onnx.comparison.thresholds import Thresholds
+
+DEFAULT_SCHEME = "w8a8"
+
+
+@dataclass(frozen=True)
+class Traits:
+    bits: int
+    """Of one weight alone."""
+    most_bits: float
+    """What `--outliers auto` may store per weight."""
+    weight_only: str
+    """Stands in where nothing is known of a layer's input."""
+    peak_bound: bool
+    """Whether the error follows a token's largest value, and not its energy."""
+    poor: Thresholds
+    """The summary warns beyond these."""
+
+
+_FINE = Thresholds()
+_COARSE = Thresholds(min_cosine=0.95, min_snr=10, max_kl=0.25, min_exact=0.7)
+
+TRAITS = {
+    "w8a8": Traits(8, 10.0, "w8a16", True, _FINE),
+    "w8a16": Traits(8, 10.0, "w8a16", False, _FINE),
+    "fp8": Traits(8, 10.0, "w8a16", False, _FINE),
+    "w4a16": Traits(4, 5.5, "w4a16", False, _COARSE),
+    "w4a8": Traits(4, 5.5, "w4a16", False, _COARSE),
+}
