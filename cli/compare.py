@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.metrics import show_comparison
+from mixq_onnx.cli.metrics import show_comparison, show_layers
+from mixq_onnx.errors import MixQError
 
 
 def compare(
@@ -33,6 +34,10 @@ def compare(
         float | None, typer.Option(help="Lowest share of equal values in an integer output. Default: 0.9.")
     ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by own and accumulated error.")] = False,
+    html_path: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write the report, with layers, as one web page.")
+    ] = None,
 ) -> None:
     """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
     from mixq_onnx.comparison import api
@@ -40,9 +45,12 @@ def compare(
     from mixq_onnx.files import atomic_write, check_writable
     from mixq_onnx.graph.load import load_model
 
-    if json_path:
+    if reports := [path for path in (json_path, html_path) if path]:
         inputs = [*load_model(source).files, *load_model(quantized).files, *data_files(data, tokenizer)]
-        check_writable(json_path, inputs)
+        for path in reports:
+            check_writable(path, inputs)
+        if len({path.resolve() for path in reports}) < len(reports):
+            raise MixQError(f"{json_path}: --json and --html name the same file")
     with display.progress_bars() as progress:
         comparison = api.compare(
             source,
@@ -53,6 +61,7 @@ def compare(
             samples=samples,
             window=window,
             logits=logits or (),
+            layers=layers or bool(html_path),
             min_cosine=min_cosine,
             min_snr=min_snr,
             max_error=max_error,
@@ -61,9 +70,14 @@ def compare(
             min_exact=min_exact,
             progress=progress,
         )
+    if layers:
+        show_layers(comparison.layers)
     show_comparison(comparison)
     if json_path:
         with atomic_write(json_path) as file:
             file.write(json.dumps(comparison.to_dict(), indent=2, allow_nan=False).encode() + b"\n")
+    if html_path:
+        with atomic_write(html_path) as file:
+            file.write(comparison.to_html().encode(errors="replace"))
     if not comparison.passed:
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ from mixq_onnx.cli import display
 
 if TYPE_CHECKING:
     from mixq_onnx.comparison.metrics import OutputMetrics
-    from mixq_onnx.comparison.result import Comparison
+    from mixq_onnx.comparison.result import Comparison, LayerError
 
 _MOST_ROWS = 10  # A decoder with a cache has two outputs per block.
 
@@ -22,6 +22,24 @@ def show_metrics(outputs: Iterable["OutputMetrics"]) -> None:
     display.show_table(*output_table((first + rest)[:_MOST_ROWS]))
     if len(outputs) > _MOST_ROWS:
         display.say(f"and {len(outputs) - _MOST_ROWS} more outputs with less error", "dim")
+
+
+def show_layers(layers: tuple["LayerError", ...]) -> None:
+    from mixq_onnx.comparison.figures import percent
+    from mixq_onnx.comparison.result import ranked
+
+    for error in ("own", "accumulated"):
+        if worst := ranked(layers, f"{error}_error")[:_MOST_ROWS]:
+            display.say(f"The {len(worst)} of {len(layers)} layers with the most {error} error", "bold")
+            rows = [
+                (x.name, x.weight, x.scheme, len(x.outlier_columns), percent(x.own_error), percent(x.accumulated_error))
+                for x in worst
+            ]
+            display.show_table(["layer", "weight", "scheme", "outliers", "own", "accumulated"], rows, text_columns=3)
+            display.say("")
+    for problem in dict.fromkeys(layer.problem for layer in layers if layer.problem):
+        first, *others = (layer.name for layer in layers if layer.problem == problem)
+        display.say(f"Not measured, {problem}: {first}{f' and {len(others)} more' if others else ''}", "yellow")
 
 
 def show_comparison(comparison: "Comparison") -> None:

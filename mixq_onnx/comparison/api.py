@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.metrics import Accumulator
 from mixq_onnx.comparison.result import Comparison
 from mixq_onnx.comparison.running import BACKENDS, CpuRunner, run_together
@@ -25,6 +26,7 @@ def compare(
     samples: int | None = None,
     window: int | None = None,
     logits: str | Sequence[str] = (),
+    layers: bool = False,
     min_cosine: float | None = None,
     min_snr: float | None = None,
     max_error: float | None = None,
@@ -44,6 +46,7 @@ def compare(
     reference, candidate = load_model(source), load_model(quantized)
     logits = [logits] if isinstance(logits, str) else logits
     _check_interfaces(reference, candidate, logits)
+    by_layer = LayerComparison(reference, candidate) if layers else None
     feeds = load_feeds(data, reference.inputs, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
     if candidate.inputs != reference.inputs:
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
@@ -59,13 +62,14 @@ def compare(
     return Comparison(
         source=reference.name,
         quantized=candidate.name,
-        source_bytes=_size(reference),
-        quantized_bytes=_size(candidate),
+        source_bytes=reference.size_on_disk,
+        quantized_bytes=candidate.size_on_disk,
         backend=backend,
         samples=len(feeds),
-        thresholds=thresholds.limits(),
+        thresholds=thresholds.applied(outputs),
         outputs={output.name: output for output in outputs},
         failures=thresholds.failures(outputs),
+        layers=by_layer.measure(feeds, progress) if by_layer else (),
     )
 
 
@@ -78,7 +82,3 @@ def _check_interfaces(reference: Model, candidate: Model, logits: Sequence[str])
         raise MixQError(f"{candidate.name} lacks the output {listed(missing)} of {reference.name}")
     if unknown := [name for name in logits if name not in outputs]:
         raise MixQError(f"{reference.name} has no output {listed(unknown)}. Its outputs are {listed(outputs)}.")
-
-
-def _size(model: Model) -> int:
-    return sum(path.stat().st_size for path in model.files) or model.size

@@ -25,3 +25,7 @@ def output_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list
         for output in outputs
     ]
     return ["output", *(_COLUMNS[field][0] for field in fields)], rows
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.2%}"

@@ -1,14 +1,42 @@
 """What a comparison found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+import numpy as np
 
 from mixq_onnx.comparison.metrics import OutputMetrics
 
 REPORT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    """An error is the norm of the difference over the norm of the source layer's output."""
+
+    name: str
+    weight: str
+    """Its name in the source, which may say more than the node's."""
+    scheme: str
+    n: int
+    k: int
+    source_bytes: int
+    quantized_bytes: int
+    own_error: float | None
+    accumulated_error: float | None
+    problem: str | None
+    """Why an error is missing."""
+    outlier_columns: tuple[int, ...] = field(repr=False)
+    column_peaks: np.ndarray | None = field(repr=False, compare=False)
+    """[K]: the largest magnitude of each input column in the source model. Not part of the JSON."""
+
+
+def ranked(layers: tuple[LayerError, ...], error: str) -> list[LayerError]:
+    """Those for which the named error was measured, the worst first."""
+    return sorted((x for x in layers if getattr(x, error) is not None), key=lambda x: -getattr(x, error))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     source: str
     quantized: str
@@ -19,6 +47,8 @@ class Comparison:
     thresholds: dict[str, float]
     outputs: dict[str, OutputMetrics]
     failures: tuple[str, ...]
+    layers: tuple[LayerError, ...] = field(default=(), repr=False)
+    """In the order of the graph. Empty unless asked for."""
 
     @property
     def passed(self) -> bool:
@@ -30,4 +60,13 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """The report that `--json` writes."""
-        return {"version": REPORT_VERSION, "passed": self.passed, **asdict(self)}
+        report: dict[str, Any] = {"version": REPORT_VERSION, "passed": self.passed, **asdict(self)}
+        for layer in report["layers"]:
+            del layer["column_peaks"]
+        return report
+
+    def to_html(self) -> str:
+        """The page that `--html` writes."""
+        from mixq_onnx.comparison.page import render
+
+        return render(self)

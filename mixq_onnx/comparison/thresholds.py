@@ -39,6 +39,14 @@ class Thresholds:
         """The thresholds in force."""
         return {name: default for name, (default, _, _) in _RULES.items() if default is not None} | self._given()
 
+    def applied(self, outputs: Sequence[OutputMetrics]) -> dict[str, float]:
+        """Those that bound a metric of some output."""
+        return {
+            name: limit
+            for name, limit in self.limits().items()
+            if any(getattr(output, metric) is not None for output in outputs for metric in _RULES[name][2])
+        }
+
     def failures(self, outputs: Iterable[OutputMetrics]) -> tuple[str, ...]:
         """One sentence for each limit that an output misses."""
         outputs = tuple(outputs)
@@ -51,9 +59,8 @@ class Thresholds:
         if any(output.problem for output in outputs):
             return
         for name in self._given():
-            metrics = _RULES[name][2]
-            if all(getattr(output, metric) is None for output in outputs for metric in metrics):
-                hint = " Name the logits with --logits NAME." if metrics[0] in ("kl", "top1") else ""
+            if name not in self.applied(outputs):
+                hint = " Name the logits with --logits NAME." if name in ("max_kl", "min_top1") else ""
                 raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{hint}")
 
     def _given(self) -> dict[str, float]:

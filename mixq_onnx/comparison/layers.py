@@ -1,0 +1,128 @@
+"""Each quantized layer's own error, and the error that has built up by its output.
+
+Both are measured against the float layer on the source model's activations. For its own error the MixQ node is given
+those same activations; for the accumulated error it gets whatever the quantized model brings it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mixq_onnx.comparison.positions import real_rows
+from mixq_onnx.comparison.result import LayerError
+from mixq_onnx.comparison.sums import ErrorSums
+from mixq_onnx.comparison.taps import Tap, apart
+from mixq_onnx.data import Feed, Feeds
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.find import find_layers
+from mixq_onnx.graph.layer import Layer
+from mixq_onnx.graph.model import Model, byte_size
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.progress import Progress
+from mixq_onnx.session import runtime_errors
+
+
+@dataclass
+class _Pair:
+    """A layer of the source, the node that replaced it, and their running sums."""
+
+    layer: Layer
+    quantized: QuantizedNode
+    peaks: np.ndarray  # [K]
+    own: ErrorSums = field(default_factory=ErrorSums)
+    accumulated: ErrorSums = field(default_factory=ErrorSums)
+    rows: int = 0
+    problem: str | None = None
+
+    def add(self, feed: Feed, x: np.ndarray, alone: np.ndarray, in_model: np.ndarray) -> None:
+        keep = real_rows(feed, x.shape)
+        rows = x.reshape(-1, self.layer.k)[keep].astype(np.float32)
+        expected = rows @ self.layer.read_weight().T
+        if (bias := self.layer.read_bias()) is not None:
+            expected += bias
+        self.own.add(expected, alone.reshape(-1, self.layer.n)[keep])
+        if in_model.shape == alone.shape:
+            self.accumulated.add(expected, in_model.reshape(-1, self.layer.n)[keep])
+        else:  # As after a choice among experts.
+            self.problem = "the two models send it different rows"
+        self.peaks = np.maximum(self.peaks, np.nan_to_num(np.abs(rows), posinf=0).max(0, initial=0))
+        self.rows += len(rows)
+
+
+class LayerComparison:
+    """Made before any long work, since it refuses models that don't belong together."""
+
+    def __init__(self, source: Model, quantized: Model) -> None:
+        self._source, self._quantized = pruned(prepare(source)), prepare(quantized)
+        self._layers = {layer.key: layer for layer in find_layers(self._source) if isinstance(layer, Layer)}
+        nodes = quantized_nodes(self._quantized)
+        shapes = {key: (layer.n, layer.k) for key, layer in self._layers.items()}
+        self._nodes = [node for node in nodes if shapes.get(node.key) == (node.n, node.k)]
+        if not nodes:
+            raise MixQError(f"{quantized.name} has no MixQ nodes, so it has no layers to compare")
+        if not self._nodes:
+            raise MixQError(f"no layer of {quantized.name} is in {source.name}; name the model that it was made from")
+
+    def measure(self, feeds: Feeds, progress: Progress) -> tuple[LayerError, ...]:
+        """In the order of the graph."""
+        progress("Comparing layers", 0, len(feeds))
+        top = {name for node in self._quantized.proto.graph.node for name in node.output}
+        pairs = [_Pair(self._layers[node.key], node, np.zeros(node.k, np.float32)) for node in self._nodes]
+        for pair in pairs:
+            if pair.quantized.node.output[0] not in top:
+                pair.problem = "inside an If, Loop or Scan, whose values can't be read"
+        if readable := [pair for pair in pairs if not pair.problem]:
+            self._run(readable, feeds, progress)
+        return tuple(map(self._result, pairs))
+
+    def _run(self, pairs: Sequence[_Pair], feeds: Feeds, progress: Progress) -> None:
+        nodes = [pair.quantized.node for pair in pairs]
+        outputs = [node.output[0] for node in nodes]
+        source, quantized = Tap(self._source, (pair.layer.input for pair in pairs)), Tap(self._quantized, outputs)
+        isolated: Tap | None = None
+        for index, feed in enumerate(feeds):
+            with runtime_errors(f"{feeds.origin(index)}: the layers can't run this sample"), np.errstate(all="ignore"):
+                values, in_model = source.run(feed), quantized.run(feed)
+                xs = [_node_input(pair.layer, values[pair.layer.input]) for pair in pairs]
+                if isolated is None:  # A node's type shows in its output.
+                    model, inputs = apart(self._quantized, nodes, [in_model[name].dtype for name in outputs])
+                    isolated = Tap(model, outputs)
+                alone = isolated.run(dict(zip(inputs, xs, strict=True)))
+                for pair, x, name in zip(pairs, xs, outputs, strict=True):
+                    pair.add(feed, x, alone[name], in_model[name])
+            progress("Comparing layers", index + 1, len(feeds))
+
+    def _result(self, pair: _Pair) -> LayerError:
+        layer, tensors = pair.layer, pair.quantized.tensors
+        own, accumulated = (_relative(sums) if pair.rows else None for sums in (pair.own, pair.accumulated))
+        problem = pair.problem or (None if pair.rows else "no sample reaches it")
+        if not problem and None in (own, accumulated):
+            problem = "NaN or infinity"
+        return LayerError(
+            name=layer.key,
+            weight=next((tensor.name for tensor in layer.weight.tensors), ""),
+            scheme=pair.quantized.scheme,
+            n=layer.n,
+            k=layer.k,
+            source_bytes=layer.n * layer.k * layer.dtype.itemsize,
+            quantized_bytes=sum(map(byte_size, tensors.values())),
+            own_error=own,
+            accumulated_error=None if problem else accumulated,
+            problem=problem,
+            outlier_columns=tuple(self._quantized.weights.array(tensors["outlier_index"]).tolist()),
+            column_peaks=pair.peaks if pair.rows else None,
+        )
+
+
+def _node_input(layer: Layer, value: np.ndarray) -> np.ndarray:
+    return value.transpose(layer.input_perm) if layer.input_perm else value
+
+
+def _relative(sums: ErrorSums) -> float | None:
+    if not math.isfinite(sums.noise + sums.signal):
+        return None
+    return math.sqrt(sums.noise / sums.signal) if sums.signal else float(sums.noise > 0)

@@ -1,0 +1,25 @@
+"""A comparison as one web page that needs no other file and no script."""
+
+from pathlib import Path
+
+import jinja2
+
+from mixq_onnx.comparison import charts, figures
+from mixq_onnx.comparison.result import Comparison, ranked
+
+
+def render(comparison: Comparison) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = figures.percent
+    return environment.get_template("page.html").render(
+        comparison=comparison,
+        output_table=figures.output_table(list(comparison.outputs.values())),
+        ranked=ranked,
+        charts=charts,
+    )
