@@ -5,7 +5,6 @@ those same activations; for the accumulated error it gets whatever the quantized
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from mixq_onnx.comparison.positions import real_rows
 from mixq_onnx.comparison.result import LayerError
 from mixq_onnx.comparison.sums import ErrorSums
-from mixq_onnx.comparison.taps import Tap, apart
+from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.find import find_layers
@@ -31,7 +30,7 @@ class _Pair:
     """A layer of the source, the node that replaced it, and their running sums."""
 
     layer: Layer
-    quantized: QuantizedNode
+    node: QuantizedNode
     peaks: np.ndarray  # [K]
     own: ErrorSums = field(default_factory=ErrorSums)
     accumulated: ErrorSums = field(default_factory=ErrorSums)
@@ -39,14 +38,15 @@ class _Pair:
     problem: str | None = None
 
     def add(self, feed: Feed, x: np.ndarray, alone: np.ndarray, in_model: np.ndarray) -> None:
-        keep = real_rows(feed, x.shape)
-        rows = x.reshape(-1, self.layer.k)[keep].astype(np.float32)
+        """`x` is [M,K], and the node's two outputs are [M,N]."""
+        keep = real_rows(feed, len(x))
+        rows = x[keep]
         expected = rows @ self.layer.read_weight().T
         if (bias := self.layer.read_bias()) is not None:
             expected += bias
-        self.own.add(expected, alone.reshape(-1, self.layer.n)[keep])
+        self.own.add(expected, alone[keep])
         if in_model.shape == alone.shape:
-            self.accumulated.add(expected, in_model.reshape(-1, self.layer.n)[keep])
+            self.accumulated.add(expected, in_model[keep])
         else:  # As after a choice among experts.
             self.problem = "the two models send it different rows"
         self.peaks = np.maximum(self.peaks, np.nan_to_num(np.abs(rows), posinf=0).max(0, initial=0))
@@ -70,34 +70,23 @@ class LayerComparison:
     def measure(self, feeds: Feeds, progress: Progress) -> tuple[LayerError, ...]:
         """In the order of the graph."""
         progress("Comparing layers", 0, len(feeds))
-        top = {name for node in self._quantized.proto.graph.node for name in node.output}
         pairs = [_Pair(self._layers[node.key], node, np.zeros(node.k, np.float32)) for node in self._nodes]
-        for pair in pairs:
-            if pair.quantized.node.output[0] not in top:
-                pair.problem = "inside an If, Loop or Scan, whose values can't be read"
-        if readable := [pair for pair in pairs if not pair.problem]:
-            self._run(readable, feeds, progress)
-        return tuple(map(self._result, pairs))
-
-    def _run(self, pairs: Sequence[_Pair], feeds: Feeds, progress: Progress) -> None:
-        nodes = [pair.quantized.node for pair in pairs]
-        outputs = [node.output[0] for node in nodes]
-        source, quantized = Tap(self._source, (pair.layer.input for pair in pairs)), Tap(self._quantized, outputs)
-        isolated: Tap | None = None
+        outputs = [output_of(pair.node, pair.layer) for pair in pairs]
+        separate, inputs = apart(self._quantized, self._nodes)
+        source = Rows(self._source, [pair.layer for pair in pairs])
+        whole, isolated = Rows(self._quantized, outputs), Rows(separate, outputs)
         for index, feed in enumerate(feeds):
             with runtime_errors(f"{feeds.origin(index)}: the layers can't run this sample"), np.errstate(all="ignore"):
-                values, in_model = source.run(feed), quantized.run(feed)
-                xs = [_node_input(pair.layer, values[pair.layer.input]) for pair in pairs]
-                if isolated is None:  # A node's type shows in its output.
-                    model, inputs = apart(self._quantized, nodes, [in_model[name].dtype for name in outputs])
-                    isolated = Tap(model, outputs)
-                alone = isolated.run(dict(zip(inputs, xs, strict=True)))
-                for pair, x, name in zip(pairs, xs, outputs, strict=True):
-                    pair.add(feed, x, alone[name], in_model[name])
+                xs, in_model = source.run(feed), whole.run(feed)
+                alone = isolated.run({inputs[key]: x for key, x in xs.items()})
+                for pair in pairs:
+                    key = pair.layer.key
+                    pair.add(feed, xs[key], alone[key], in_model[key])
             progress("Comparing layers", index + 1, len(feeds))
+        return tuple(map(self._result, pairs))
 
     def _result(self, pair: _Pair) -> LayerError:
-        layer, tensors = pair.layer, pair.quantized.tensors
+        layer, tensors = pair.layer, pair.node.tensors
         own, accumulated = (_relative(sums) if pair.rows else None for sums in (pair.own, pair.accumulated))
         problem = pair.problem or (None if pair.rows else "no sample reaches it")
         if not problem and None in (own, accumulated):
@@ -105,7 +94,7 @@ class LayerComparison:
         return LayerError(
             name=layer.key,
             weight=next((tensor.name for tensor in layer.weight.tensors), ""),
-            scheme=pair.quantized.scheme,
+            scheme=pair.node.scheme,
             n=layer.n,
             k=layer.k,
             source_bytes=layer.n * layer.k * layer.dtype.itemsize,
@@ -116,10 +105,6 @@ class LayerComparison:
             outlier_columns=tuple(self._quantized.weights.array(tensors["outlier_index"]).tolist()),
             column_peaks=pair.peaks if pair.rows else None,
         )
-
-
-def _node_input(layer: Layer, value: np.ndarray) -> np.ndarray:
-    return value.transpose(layer.input_perm) if layer.input_perm else value
 
 
 def _relative(sums: ErrorSums) -> float | None:

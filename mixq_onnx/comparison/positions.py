@@ -1,6 +1,5 @@
 """Which positions of an output are real tokens, and which token follows each."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,16 +57,16 @@ class Tokens:
         return np.pad(ids[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
 
 
-def real_rows(feed: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """Which rows of a layer's input [..., features] are real tokens. The batch may have been flattened into them.
+def real_rows(feed: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    """Which of a layer's input rows, [batch, tokens] flattened, are real tokens.
 
-    Where an encoder's and a decoder's sequence both fit the shape, a row counts only if it is real in both.
+    Where an encoder's and a decoder's sequence both fit their number, a row counts only if it is real in both.
     """
-    keep = np.ones(math.prod(shape[:-1]), bool)
+    keep = np.ones(count, bool)
     for side in ("encoder", "decoder"):
         tokens = Tokens.of(feed, side)
-        if tokens.mask is not None and len(shape) in (2, 3) and keep.size and not keep.size % len(tokens.mask):
+        if tokens.mask is not None and tokens.mask.size and not count % len(tokens.mask):
             batch = len(tokens.mask)
-            real = tokens.real(side, shape if len(shape) == 3 else (batch, shape[0] // batch, shape[1]), False)
+            real = tokens.real(side, (batch, count // batch, 1), False)
             keep &= True if real is None else real.ravel()
     return keep

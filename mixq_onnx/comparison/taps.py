@@ -1,43 +1,73 @@
 """Reading values from inside a model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import TensorProto, helper
 
+from mixq_onnx.calibration.taps import add_taps
 from mixq_onnx.data import Feed
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.graph.walk import Names, assign
+from mixq_onnx.graph.walk import Names, all_graphs, assign
 from mixq_onnx.session import open_session
 
 
-class Tap:
-    """A session that gives the named values of a prepared model's top graph."""
+class Rows:
+    """A session that gives each layer's `input` as fp32 rows [M,K], also from inside If, Loop and Scan."""
 
-    def __init__(self, model: Model, names: Iterable[str]) -> None:
+    def __init__(self, model: Model, layers: Sequence[Layer]) -> None:
         model = model.copy()
-        self._names = list(dict.fromkeys(names))
-        assign(model.proto.graph.output, map(helper.make_empty_tensor_value_info, self._names))
+        graph = model.proto.graph
+        del graph.output[:]
+        outputs = add_taps(graph, _cast_inputs(model, {layer.product: layer for layer in layers}))
+        self._keys = {name: [layer.key for layer in group] for name, group in outputs.items()}
         self._session = open_session(pruned(model))
         declared = {value.name: Input.of(value).dtype for value in model.inputs}
         # The session of a bf16 model takes fp32.
         self._types = {name: np.float32 if dtype.name == "bfloat16" else dtype for name, dtype in declared.items()}
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
-        typed = {name: np.asarray(feed[name], dtype) for name, dtype in self._types.items()}
-        return dict(zip(self._names, self._session.run(self._names, typed), strict=True))
+        """By the layers' keys."""
+        typed = {
+            value.name: np.asarray(feed[value.name], self._types[value.name]) for value in self._session.get_inputs()
+        }
+        values = self._session.run(list(self._keys), typed)
+        return {key: rows for keys, rows in zip(self._keys.values(), values, strict=True) for key in keys}
 
 
-def apart(model: Model, nodes: Sequence[NodeProto], dtypes: Sequence[np.dtype]) -> tuple[Model, list[str]]:
-    """A model of these nodes alone, each with a first input of its own, and the names of those inputs."""
+def output_of(node: QuantizedNode, layer: Layer) -> Layer:
+    """A stand-in for `layer` whose `input` is the output of the node that replaced it."""
+    name = node.node.output[0]
+    return replace(layer, product=name, input=name, input_perm=None, k=node.n)
+
+
+def apart(model: Model, nodes: Sequence[QuantizedNode]) -> tuple[Model, dict[str, str]]:
+    """A model of these nodes alone, each with a first input of its own, and the names of those inputs by key."""
     model = model.copy()
     graph = model.proto.graph
     names = Names.of(graph)
-    assign(graph.node, nodes)
+    inputs = {node.key: names.fresh("x") for node in nodes}
     del graph.input[:], graph.value_info[:]
-    for node, dtype in zip(graph.node, dtypes, strict=True):
-        node.input[0] = names.fresh("x")
-        graph.input.append(helper.make_tensor_value_info(node.input[0], helper.np_dtype_to_tensor_dtype(dtype), None))
-    return model, [value.name for value in graph.input]
+    assign(graph.node, [node.node for node in nodes])
+    for copy, node in zip(graph.node, nodes, strict=True):
+        copy.input[0] = inputs[node.key]
+        dtype = node.tensors["column_gain"].data_type
+        graph.input.append(helper.make_tensor_value_info(inputs[node.key], dtype, [None, node.k]))
+    return model, inputs
+
+
+def _cast_inputs(model: Model, layers: Mapping[str, Layer]) -> dict[str, Layer]:
+    """Taps take fp32, and the model must go on computing in its own type: each layer gets a Cast to stand for it."""
+    names, casts = Names.of(model.proto.graph), {}
+    for graph in list(all_graphs(model.proto.graph)):
+        for node in list(graph.node):
+            if layer := layers.get(next(iter(node.output), "")):
+                wide = names.fresh("wide")
+                graph.node.append(helper.make_node("Cast", [layer.input], [wide], to=TensorProto.FLOAT))
+                casts[wide] = replace(layer, product=wide, input=wide)
+    return casts

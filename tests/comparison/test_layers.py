@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support.command import run_mixq
 from support.feeds import declared
+from support.graphs import BF16, Builder, K, info, samples
 
 import mixq_onnx
 
@@ -64,6 +65,22 @@ def test_outliers_and_peaks_are_reported_and_padding_is_not():
     assert hard.outlier_columns == (LOUD,)
     assert hard.own_error == pytest.approx(bare.own_error, rel=0.01)
     np.testing.assert_allclose(hard.column_peaks, np.abs(FEED["v0"][0] @ WEIGHTS[0]).max(0), rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+def test_layers_inside_a_branch_are_measured_where_a_sample_takes_it(dtype):
+    b, branches = Builder(dtype), {}
+    for name in ("then", "else"):
+        scope = b.scope()
+        branches[f"{name}_branch"] = scope.graph({}, {scope.linear("x", K, K, name=name): ["rows", K]})
+    b.op("If", "flag", out="y", **branches)
+    source = b.model({"x": ["rows", K], "flag": info("flag", [], bool)}, {"y": ["rows", K]})
+    feeds = samples(20, K, dtype=dtype, flag=True)
+    model = mixq_onnx.quantize(source, calib=feeds, quantize_head=True).model
+    comparison = mixq_onnx.compare(source, model, feeds, layers=True)
+    layers = {layer.name: layer for layer in comparison.layers}
+    assert layers["then"].own_error == pytest.approx(10 ** (-comparison.outputs["y"].snr_db / 20), rel=0.05)
+    assert (layers["else"].own_error, layers["else"].problem) == (None, "no sample reaches it")
 
 
 def test_a_model_without_mixq_nodes_is_refused():
