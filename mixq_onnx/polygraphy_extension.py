@@ -1,0 +1,100 @@
+"""Makes plain `polygraphy run` fit MixQ models. Polygraphy loads this module for every model, so it starts light."""
+
+import argparse
+import mmap
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from polygraphy import config
+from polygraphy.logger import G_LOGGER
+from polygraphy.tools import args as tool_args
+from polygraphy.tools.args.base import BaseArgs
+from polygraphy.tools.script import safe
+
+from mixq_onnx.errors import MixQError
+
+_LOAD_PLUGINS = "from mixq_onnx.plugins import tensorrt_library\ntensorrt_library.load()"
+
+
+def argument_groups() -> list["MixQArgs"]:
+    """The entry point `polygraphy.run.plugins`."""
+    if not find_spec("tensorrt") and find_spec("tensorrt_rtx"):
+        config.USE_TENSORRT_RTX = True  # The only one installed. Polygraphy needs to know before it adds its options.
+    return [MixQArgs()]
+
+
+class MixQArgs(BaseArgs):
+    """
+    MixQ: models and engines made by mixq-onnx, which get its TensorRT plugins and tolerances that fit 8-bit layers.
+
+    Depends on:
+
+        - ModelArgs
+        - ComparatorCompareArgs
+        - TrtRunnerArgs
+    """
+
+    def add_parser_args_impl(self) -> None:
+        self.group.add_argument(
+            "--mixq",
+            action=argparse.BooleanOptionalAction,
+            help="Whether to treat the model as a MixQ model. By default, it is one if it has MixQ nodes or layers.",
+        )
+
+    def parse_impl(self, args: argparse.Namespace) -> None:
+        model = self.arg_groups[tool_args.ModelArgs]
+        if not (_uses_mixq(model.path, str(model.model_type)) if args.mixq is None else args.mixq):
+            return
+        self._fit_tolerances(args)
+        if "trt" in (args.runners or ()):
+            self._register_plugins()
+
+    def _fit_tolerances(self, args: argparse.Namespace) -> None:
+        """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
+        chose_function = args.compare is not self.group.get_default("compare") or args.compare_func_script
+        if chose_function or any((args.rtol, args.atol, args.check_error_stat, args.error_quantile)):
+            return
+        from mixq_onnx.comparison.thresholds import Thresholds
+
+        limits = Thresholds().limits()
+        cosine = self.arg_groups[tool_args.CompareFuncCosineSimilarityArgs]
+        snr = self.arg_groups[tool_args.CompareFuncSnrArgs]
+        cosine.cosine_similarity_threshold = {"": limits["min_cosine"], **(cosine.cosine_similarity_threshold or {})}
+        snr.snr_threshold = {"": limits["min_snr"], **(snr.snr_threshold or {})}
+        self.arg_groups[tool_args.ComparatorCompareArgs].compare_funcs = ["cosine_similarity", "snr"]
+
+    def _register_plugins(self) -> None:
+        from mixq_onnx.plugins import tensorrt_library
+
+        try:
+            tensorrt_library.load()
+        except MixQError as error:
+            G_LOGGER.critical(str(error))
+        # Only runners are asked for lines of the script, and one saved with --gen-script needs the plugins too.
+        runner = self.arg_groups[tool_args.TrtRunnerArgs]
+        add_runner = runner.add_to_script
+
+        def add_with_plugins(script: Any) -> Any:
+            script.append_preimport(safe(_LOAD_PLUGINS))
+            return add_runner(script)
+
+        runner.add_to_script = add_with_plugins
+
+
+def _uses_mixq(path: str | None, kind: str) -> bool:
+    if not path or not Path(path).is_file() or not Path(path).stat().st_size:
+        return False
+    if kind == "engine":  # An engine names each of its plugins in plain text.
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(b"MixQLinear") >= 0
+    if kind != "onnx":
+        return False
+    from mixq_onnx.graph.load import read_graph
+    from mixq_onnx.graph.prepare import is_mixq
+    from mixq_onnx.graph.walk import model_nodes
+
+    try:
+        return any(is_mixq(node.op_type) for node in model_nodes(read_graph(Path(path))[0]))
+    except MixQError:
+        return False  # Polygraphy reports a broken model itself.

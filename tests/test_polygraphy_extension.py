@@ -1,0 +1,62 @@
+"""The real `polygraphy run` command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from polygraphy.json import save_json
+from support.feeds import declared
+
+import mixq_onnx
+
+POLYGRAPHY = Path(sys.executable).with_name("polygraphy")
+SAVED = ["--load-inputs", "inputs.json", "--load-outputs", "outputs.json"]
+
+
+def linear(weight):
+    values = [declared(name, [8, 64], TensorProto.FLOAT) for name in "xy"]
+    node = helper.make_node("MatMul", ["x", "w"], ["y"], "layer")
+    graph = helper.make_graph([node], "linear", values[:1], values[1:], [numpy_helper.from_array(weight, "w")])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("polygraphy"), np.random.default_rng(0)
+    weight, feeds = random.standard_normal((64, 64), np.float32), [{"x": random.standard_normal((8, 64), np.float32)}]
+    save_json(feeds, str(folder / "inputs.json"))
+    for name, factor in (("source", 1), ("close", 1.01)):
+        onnx.save(linear(weight * factor), folder / f"{name}.onnx")
+    for name, factor in (("good", 1), ("wrong", 2)):
+        mixq_onnx.quantize(linear(weight * factor), folder / f"{name}.onnx", calib=feeds, quantize_head=True)
+
+    def run(*arguments):
+        command = [POLYGRAPHY, "run", *arguments]
+        return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    run("source.onnx", "--onnxrt", *SAVED[:2], "--save-outputs", "outputs.json").check_returncode()
+    run.folder = folder
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "passes"),
+    [
+        (["good.onnx"], True),
+        (["wrong.onnx"], False),
+        (["good.onnx", "--atol", "1e-5"], False),
+        (["good.onnx", "--compare", "simple"], False),
+        (["good.onnx", "--snr-threshold", "y:80"], False),
+        (["good.onnx", "--no-mixq"], False),
+        (["close.onnx"], False),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_tolerances_fit_mixq_models_and_change_for_no_other(run, arguments, passes):
+    result = run(*arguments, "--onnxrt", *SAVED)
+    assert "Accuracy Summary" in result.stdout
+    assert result.returncode == (0 if passes else 1)
