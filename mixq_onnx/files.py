@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,26 @@ def check_writable(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
 def existing_folder(path: Path) -> Path:
     """The nearest parent of `path` that exists."""
     return next(parent for parent in path.absolute().parents if parent.exists())
+
+
+@contextmanager
+def only_writer(path: Path) -> Iterator[None]:
+    """Wait for other writers of `path`. The lock is its folder, so it leaves no file and holds between containers."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":  # which can't lock a folder, but removes a lock file on release
+        from filelock import FileLock
+
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            yield
+    else:
+        import fcntl
+
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
 
 
 @contextmanager

@@ -7,15 +7,13 @@ never over different bytes. Replacing the small model file then switches to it i
 import glob
 import hashlib
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
 from onnx import GraphProto, ModelProto, TensorProto
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import atomic_write, draft, durable, naming
+from mixq_onnx.files import atomic_write, draft, durable, naming, only_writer
 from mixq_onnx.graph.load import read_graph
 from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
 from mixq_onnx.graph.walk import all_tensors, assign
@@ -29,19 +27,13 @@ _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 
 def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:
     """Write a prepared model. Returns its files, the model file first."""
-    with naming(path, "write"), _lock(path):
+    with naming(path, "write"), only_writer(path):  # or one would take the other's files for leftovers
         _remove_leftovers(path, model.files)
         try:
             save = _save_with_data if model.size > ONE_FILE_LIMIT else _save_whole
             return save(model, path, _contents(model, progress))
         finally:
             _remove_leftovers(path, model.files)
-
-
-def _lock(path: Path) -> FileLock:
-    """One writer at a time, or one would take the other's files for leftovers."""
-    digest = hashlib.sha256(bytes(path.parent.resolve() / path.name)).hexdigest()[:16]
-    return FileLock(Path(tempfile.gettempdir()) / f"mixq-{digest}.lock", mode=0o666)
 
 
 def _contents(model: Model, progress: Progress) -> Iterator[memoryview]:

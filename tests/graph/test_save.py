@@ -73,6 +73,13 @@ def test_the_source_and_its_folder_are_untouched_and_a_rerun_gives_the_same_byte
     assert state() == before
 
 
+def test_nothing_is_left_in_the_temporary_folder(source, out, layout, tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    mixq_onnx.quantize(source, out, calib=FEEDS)
+    assert not contents(temporary)
+
+
 def test_an_output_folder_can_be_moved(source, out, layout):
     mixq_onnx.quantize(source, out, calib=FEEDS)
     moved = out.parent.rename(out.parent.with_name("moved é")) / out.name
