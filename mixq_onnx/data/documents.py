@@ -34,5 +34,7 @@ def _text_of(line: str, origin: str) -> str:
         if isinstance(text, str):
             text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
             return text
+    if isinstance(record, dict) and "text" in record:
+        raise MixQError(f'{origin}: "text" must be a string, but is {json.dumps(text)[:40]}')
     fields = f" Its fields are {listed(list(record))}." if isinstance(record, dict) and record else ""
     raise MixQError(f'{origin}: expected a string, or an object whose "text" is a string.{fields}')

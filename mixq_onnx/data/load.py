@@ -69,6 +69,11 @@ def _from_path(
     if not name or not os.path.exists(path):
         raise MixQError(f"{name or repr(name)}: no such file or folder")
     reader = folder_samples if path.is_dir() else _READERS.get(path.suffix.lower())
+    if reader is json_samples and tokenizer is not None:
+        raise MixQError(
+            f"{path}: --tokenizer is for text, and JSON is read as text only if it is named .jsonl and has a record "
+            "on each line. A .json file is taken for Polygraphy's inputs, which need no tokenizer."
+        )
     if reader:
         _refuse_window(window, name)
         return reader(path, inputs)
