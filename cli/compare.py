@@ -25,13 +25,15 @@ def compare(
     logits: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Treat this output as logits. May be repeated.")
     ] = None,
-    min_cosine: Annotated[float | None, typer.Option(help="Lowest cosine, pooled too. Default: 0.99.")] = None,
-    min_snr: Annotated[float | None, typer.Option(help="Lowest signal-to-noise ratio in dB. Default: 15.")] = None,
+    min_cosine: Annotated[float | None, typer.Option(help="Lowest cosine. Default: 0.99, or 0.95 at 4 bits.")] = None,
+    min_snr: Annotated[float | None, typer.Option(help="Lowest SNR in dB. Default: 15, or 10 at 4 bits.")] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest absolute error. Default: any.")] = None,
-    max_kl: Annotated[float | None, typer.Option(help="Highest mean KL of logits, in nats. Default: 0.05.")] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(help="Highest mean KL of logits, in nats. Default: 0.05, or 0.25 at 4 bits.")
+    ] = None,
     min_top1: Annotated[float | None, typer.Option(help="Lowest top-1 agreement, 0 to 1. Default: any.")] = None,
     min_exact: Annotated[
-        float | None, typer.Option(help="Lowest share of equal values in an integer output. Default: 0.9.")
+        float | None, typer.Option(help="Lowest share of equal integer outputs. Default: 0.9, or 0.7 at 4 bits.")
     ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by own and accumulated error.")] = False,

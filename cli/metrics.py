@@ -47,6 +47,8 @@ def show_comparison(comparison: "Comparison") -> None:
     display.say("")
     for failure in comparison.failures:
         display.say(failure, "red")
+    if limits := [f"--{name.replace('_', '-')} {limit:g}" for name, limit in comparison.thresholds.items()]:
+        display.say(f"Thresholds: {' '.join(limits)}", "dim")
     verdict, style = ("PASSED", "bold green") if comparison.passed else ("FAILED", "bold red")
     samples = f"{comparison.samples} sample{'s' * (comparison.samples != 1)}"
     display.say(f"{verdict} on {samples}, backend {comparison.backend}", style)

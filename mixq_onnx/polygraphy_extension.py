@@ -2,6 +2,7 @@
 
 import argparse
 import mmap
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,13 @@ def argument_groups() -> list["MixQArgs"]:
 
 class MixQArgs(BaseArgs):
     """
-    MixQ: models and engines made by mixq-onnx, which get its TensorRT plugins and tolerances that fit 8-bit layers.
+    MixQ: models and engines made by mixq-onnx, which get its TensorRT plugins and tolerances that fit their schemes.
 
     Depends on:
 
         - ModelArgs
         - ComparatorCompareArgs
+        - TrtLoadNetworkArgs
         - TrtRunnerArgs
     """
 
@@ -44,25 +46,29 @@ class MixQArgs(BaseArgs):
 
     def parse_impl(self, args: argparse.Namespace) -> None:
         model = self.arg_groups[tool_args.ModelArgs]
-        if not (_uses_mixq(model.path, str(model.model_type)) if args.mixq is None else args.mixq):
+        op_types = set() if args.mixq is False else _mixq_ops(model.path, str(model.model_type))
+        if not (op_types or args.mixq):
             return
-        self._fit_tolerances(args)
+        self._fit_tolerances(args, op_types)
         if "trt" in (args.runners or ()):
+            # Opt-in in TensorRT 10, which would otherwise run an fp16 model's other layers in fp32.
+            self.arg_groups[tool_args.TrtLoadNetworkArgs].strongly_typed = True
             self._register_plugins()
 
-    def _fit_tolerances(self, args: argparse.Namespace) -> None:
+    def _fit_tolerances(self, args: argparse.Namespace, op_types: set[str]) -> None:
         """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
         chose_function = args.compare is not self.group.get_default("compare") or args.compare_func_script
         if chose_function or any((args.rtol, args.atol, args.check_error_stat, args.error_quantile)):
             return
-        from mixq_onnx.comparison.thresholds import Thresholds
+        from mixq_onnx.comparison.defaults import default_thresholds
 
-        limits = Thresholds().limits()
+        limits = default_thresholds(op_types).limits()
         cosine = self.arg_groups[tool_args.CompareFuncCosineSimilarityArgs]
         snr = self.arg_groups[tool_args.CompareFuncSnrArgs]
         cosine.cosine_similarity_threshold = {"": limits["min_cosine"], **(cosine.cosine_similarity_threshold or {})}
         snr.snr_threshold = {"": limits["min_snr"], **(snr.snr_threshold or {})}
         self.arg_groups[tool_args.ComparatorCompareArgs].compare_funcs = ["cosine_similarity", "snr"]
+        G_LOGGER.info("MixQ model: comparing by cosine_similarity and snr instead of simple. Their options apply.")
 
     def _register_plugins(self) -> None:
         from mixq_onnx.plugins import tensorrt_library
@@ -82,19 +88,17 @@ class MixQArgs(BaseArgs):
         runner.add_to_script = add_with_plugins
 
 
-def _uses_mixq(path: str | None, kind: str) -> bool:
-    if not path or not Path(path).is_file() or not Path(path).stat().st_size:
-        return False
+def _mixq_ops(path: str | None, kind: str) -> set[str]:
+    if not path or kind not in ("onnx", "engine") or not Path(path).is_file() or not Path(path).stat().st_size:
+        return set()
+    from mixq_onnx.graph.load import read_graph
+    from mixq_onnx.graph.walk import model_nodes
+    from mixq_onnx.ops import OPS
+
     if kind == "engine":  # An engine names each of its plugins in plain text.
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(b"MixQLinear") >= 0
-    if kind != "onnx":
-        return False
-    from mixq_onnx.graph.load import read_graph
-    from mixq_onnx.graph.prepare import is_mixq
-    from mixq_onnx.graph.walk import model_nodes
-
+            return OPS.keys() & {name.decode() for name in re.findall(rb"MixQ\w+", content)}
     try:
-        return any(is_mixq(node.op_type) for node in model_nodes(read_graph(Path(path))[0]))
+        return OPS.keys() & {node.op_type for node in model_nodes(read_graph(Path(path))[0])}
     except MixQError:
-        return False  # Polygraphy reports a broken model itself.
+        return set()  # Polygraphy reports a broken model itself.

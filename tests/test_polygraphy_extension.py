@@ -33,6 +33,8 @@ def run(tmp_path_factory):
         onnx.save(linear(weight * factor), folder / f"{name}.onnx")
     for name, factor in (("good", 1), ("wrong", 2)):
         mixq_onnx.quantize(linear(weight * factor), folder / f"{name}.onnx", calib=feeds, quantize_head=True)
+    for name, scheme in (("rough8", "w8a16"), ("rough4", "w4a16")):  # Both are at about 14 dB.
+        mixq_onnx.quantize(linear(weight * 1.25), folder / f"{name}.onnx", scheme=scheme, quantize_head=True)
 
     def run(*arguments):
         command = [POLYGRAPHY, "run", *arguments]
@@ -48,6 +50,8 @@ def run(tmp_path_factory):
     [
         (["good.onnx"], True),
         (["wrong.onnx"], False),
+        (["rough8.onnx"], False),
+        (["rough4.onnx"], True),
         (["good.onnx", "--atol", "1e-5"], False),
         (["good.onnx", "--compare", "simple"], False),
         (["good.onnx", "--snr-threshold", "y:80"], False),

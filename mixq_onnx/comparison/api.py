@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.metrics import Accumulator
 from mixq_onnx.comparison.result import Comparison
@@ -13,6 +14,7 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.progress import Progress, silent
 
 
@@ -40,7 +42,7 @@ def compare(
     The models are paths or ModelProtos, and `data` a path or any iterable of feeds. The options are the flags of
     `mixq compare`. A missed threshold gives a result whose `passed` is false; bad input raises MixQError.
     """
-    thresholds = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact)
+    asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact)
     if backend not in BACKENDS:
         raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
     reference, candidate = load_model(source), load_model(quantized)
@@ -58,7 +60,8 @@ def compare(
         accumulator.add(feed, expected, actual)
         progress("Comparing", done, len(feeds))
     outputs = accumulator.result()
-    thresholds.check_applicable(outputs)
+    asked.check_applicable(outputs)
+    thresholds = asked.over(default_thresholds({node.op_type for node in model_nodes(candidate.proto)}))
     return Comparison(
         source=reference.name,
         quantized=candidate.name,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.errors import MixQError
@@ -34,6 +34,9 @@ class Thresholds:
             low, high = _RULES[name][1]
             if not (math.isfinite(value) and low <= value <= high):
                 raise MixQError(f"{_flag(name)} must be a finite number from {low} to {high}, not {value}")
+
+    def over(self, defaults: "Thresholds") -> "Thresholds":
+        return replace(defaults, **self._given())
 
     def limits(self) -> dict[str, float]:
         """The thresholds in force."""

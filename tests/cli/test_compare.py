@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 from support.command import run_mixq
 from support.feeds import declared
+from support.graphs import chain, samples
 
 import mixq_onnx
 
@@ -99,6 +100,13 @@ def test_protos_of_any_float_type_and_a_generator(source_type, other_type, capsy
     result = mixq_onnx.compare(scaling(1, source_type, shape=None), scaling(1.125, other_type), iter(FEEDS))
     assert result.outputs["y"].max_error == 1
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_4_bit_model_has_looser_defaults_and_a_flag_still_wins():
+    source, feeds = chain(), samples(16, 64)
+    eight, four = (mixq_onnx.quantize(source, scheme=scheme).model for scheme in ("w8a16", "w4a16"))
+    assert mixq_onnx.compare(source, eight, feeds).thresholds == {"min_cosine": 0.99, "min_snr": 15}
+    assert mixq_onnx.compare(source, four, feeds, min_snr=60).thresholds == {"min_cosine": 0.95, "min_snr": 60}
 
 
 def test_a_failed_comparison_is_false():

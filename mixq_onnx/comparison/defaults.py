@@ -1,0 +1,13 @@
+"""The thresholds that a model is held to when the user sets none."""
+
+from collections.abc import Collection
+
+from mixq_onnx.comparison.thresholds import Thresholds
+from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.tuning.schemes import TRAITS
+
+
+def default_thresholds(op_types: Collection[str]) -> Thresholds:
+    """Those of the coarsest scheme among a model's ops."""
+    used = [TRAITS[scheme] for scheme, op in (*SCHEMES.items(), *DYNAMIC.items()) if op.name in op_types]
+    return min(used, key=lambda traits: traits.bits).poor if used else Thresholds()
