@@ -1,16 +1,23 @@
 """Graphs drawn from all the features at once: each is quantized whole, and still computes what its source does."""
 
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
-from support.graphs import Builder, check, info, samples
+from support.graphs import Builder, check, error, info, run, samples
 
+import mixq_onnx
 from mixq_onnx.calibration import stages
 from mixq_onnx.graph.model import copied
 from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.ops import SCHEMES
+
+TOLERANCES = {"w8a8": 0.03, "w8a16": 0.03, "fp8": 0.1, "w4a16": 0.2, "w4a8": 0.2}
 
 
 class Drawn:
@@ -116,11 +123,18 @@ def test_generated_graphs(data):
     flags = drawn.pick([True], [False], [True, False])
     calib = [feed for flag in flags for feed in samples(5, drawn.width, count=2, dtype=dtype, flag=flag)]
     unseen = [samples(rows, drawn.width, dtype=dtype, seed=2, flag=rows == 4)[0] for rows in (4, 9)]
-    options = {"outliers": drawn.pick("auto", 0, 3), "dtype": drawn.pick(None, "fp16")}
+    scheme = drawn.pick("w8a8", *SCHEMES)
+    options = {"scheme": scheme, "outliers": drawn.pick("auto", 0, 3), "dtype": drawn.pick(None, "fp16")}
+    tolerance = TOLERANCES[scheme]
     reference = copied(source)
     for node in all_nodes(reference.graph):
         node.name = ""  # ONNX Runtime refuses twins
     with mock.patch.object(stages, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
-        result = check(source, calib, unseen, layers=drawn.layers, reference=reference, **options)
+        result = check(source, calib, unseen, layers=drawn.layers, tolerance=tolerance, reference=reference, **options)
     assert not result.skipped
     assert not result.warnings
+    if drawn.pick(False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            (native,) = mixq_onnx.export_native(result.model, Path(folder, "native.onnx")).files
+            onnx.checker.check_model(native, full_check=True)
+            assert error(run(reference, unseen), run(native, unseen)) < tolerance

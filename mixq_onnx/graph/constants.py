@@ -36,7 +36,7 @@ class Constant:
         graph = helper.make_graph(self.nodes, "constant", inputs, [ValueInfoProto(name=self.name)])
         try:
             return np.asarray(ReferenceEvaluator(graph, {"": opset_of(self.model.proto)}).run(None, values)[0])  # type: ignore[index]
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
             raise MixQError(f"{self.model.name}: the constant {self.name!r} can't be computed: {error}") from error
 
 

@@ -75,8 +75,6 @@ class _Finder:
         return None
 
     def layer(self, node: NodeProto, key: str) -> Layer:
-        if len(node.input) < 2:
-            raise _Declined("it lacks an input")
         left, right = node.input[:2]
         if node.doc_string == PART_OF_A_LAYER or self._is_dequantized(left) or self._is_dequantized(right):
             raise _Declined(ALREADY_QUANTIZED)

@@ -14,6 +14,7 @@ from mixq_onnx.files import StrPath, naming
 from mixq_onnx.graph import wire
 from mixq_onnx.graph.limits import check_limits, too_deep
 from mixq_onnx.graph.model import Model, Weights, byte_size, copied, is_lazy
+from mixq_onnx.graph.validity import check_validity
 from mixq_onnx.graph.walk import all_tensors, opset_of
 
 ModelSource = StrPath | ModelProto
@@ -31,6 +32,7 @@ def load_model(source: ModelSource) -> Model:
             "upgrade onnx and onnxruntime"
         )
     check_limits(model.proto, model.name)
+    check_validity(model.proto, model.name)
     return model
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
@@ -17,7 +17,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import operate, pruned
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, is_op, opset_of
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, defined, is_op, opset_of
 from mixq_onnx.native.forms import FORMS
 from mixq_onnx.ops.body import Body
 from mixq_onnx.progress import Progress, silent
@@ -58,9 +58,10 @@ def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
     proto, layers = model.proto, quantized_nodes(model)
     names = Names.of(proto.graph)
     store = Store(model, names, scratch)
-    lowered = {}
+    top, lowered = set(defined(proto.graph)), {}
     for done, layer in enumerate(layers, 1):
-        lowered[layer.node.output[0]] = _nodes(layer, opset_of(proto), store, names)
+        output = layer.node.output[0]
+        lowered[output] = _nodes(layer, opset_of(proto), output not in top, store, names)
         progress("Converting", done, len(layers))
     for graph in reversed(list(all_graphs(proto.graph))):  # inner graphs first, as replacing nodes copies them
         assign(graph.node, [new for node in graph.node for new in lowered.get(node.output[0], [node])])
@@ -71,9 +72,9 @@ def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
     assign(proto.opset_import, [entry for entry in proto.opset_import if entry.domain in domains])
 
 
-def _nodes(layer: QuantizedNode, opset: int, store: Store, names: Names) -> list[NodeProto]:
+def _nodes(layer: QuantizedNode, opset: int, nested: bool, store: Store, names: Names) -> list[NodeProto]:
     form, packed, b = FORMS[layer.op.name], layer.read(), Body(opset)
-    y = form.nodes(b, packed, helper.np_dtype_to_tensor_dtype(packed.dtype))
+    y = form.nodes(b, packed, nested=nested)
     nodes = list(b.function(layer.op.name, [], [y], []).node)
     read = {name for node in nodes for name in node.input}
     values = {"": "", "x": layer.node.input[0], y: layer.node.output[0]}

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
+from onnx import helper
 
 from mixq_onnx.ops import SCHEMES, Linear, Packed
 from mixq_onnx.ops.activations import SMALLEST_PEAK
@@ -37,9 +38,10 @@ class Form(ABC):
         shared = {role: stored[role] for role in ("column_gain", "outlier_index", "bias")}
         return shared | {"outlier_weight": kept.T.astype(packed.dtype)} | self._weights(packed)
 
-    def nodes(self, b: Body, packed: Packed, element_type: int) -> str:
-        """From "x" to the output, whose name is returned."""
-        y = b("Cast", b("Add", self._product(b, packed, element_type), "bias"), to=element_type)
+    def nodes(self, b: Body, packed: Packed, *, nested: bool) -> str:
+        """From "x" to the output, whose name is returned. `nested` says that they go into an If, Loop or Scan."""
+        y = b("Add", self._product(b, packed, nested), "bias")
+        y = b("Cast", y, to=helper.np_dtype_to_tensor_dtype(packed.dtype))
         if not len(packed.arrays["outlier_index"]):
             return y
         return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
@@ -48,7 +50,7 @@ class Form(ABC):
     def _weights(self, packed: Packed) -> Arrays: ...
 
     @abstractmethod
-    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         """In fp32."""
 
 
@@ -62,7 +64,7 @@ class _PerToken(Form):
         levels = self.op.grid.levels(packed.arrays, packed.options)
         return {"weight": levels.astype(self.codes).T, "scale": packed.arrays["scale"]}
 
-    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         assert self.op.rows
         limit, zero = self.op.rows.limit, np.zeros((), self.codes)
         z = b("Mul", b.fp32("x"), b.fp32("column_gain"))
@@ -83,8 +85,8 @@ class _Int8Weights(Form):
         power, rest = _split(packed.arrays["scale"])
         return {"weight": packed.arrays["weight"].T, "power": power.astype(packed.dtype), "scale": rest}
 
-    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
-        product = b("MatMul", b("Mul", "x", "column_gain"), b("DequantizeLinear", "weight", "power", axis=1))
+    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
+        product = b("MatMul", b("Mul", "x", "column_gain"), _float_weight(b, "power", nested, axis=1))
         return b("Mul", b.fp32(product), "scale")
 
 
@@ -107,15 +109,22 @@ class _Int4Weights(Form):
             "scale": rest,
         }
 
-    def _product(self, b: Body, packed: Packed, element_type: int) -> str:
+    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         size, groups = int(packed.options["group_size"]), packed.arrays["groups"].shape[1]
         z = b("Mul", "x", "column_gain")
         if padding := _padding(packed):
             z = b("Pad", z, [0, padding], "", [-1])
-        product = b("MatMul", z, b("DequantizeLinear", "weight", "step", axis=0, block_size=size))
+        product = b("MatMul", z, _float_weight(b, "step", nested, axis=0, block_size=size))
         grouped = b("Reshape", b.fp32(z), b("Concat", b("Shape", z, end=-1), [groups, size], axis=0), allowzero=1)
         offsets = b("MatMul", b.reduce("ReduceSum", grouped, -1, keepdims=False), b.fp32("offset"))
         return b("Mul", b("Add", b.fp32(product), offsets), "scale")
+
+
+def _float_weight(b: Body, scale: str, nested: bool, **options: int) -> str:
+    weight = b("DequantizeLinear", "weight", scale, **options)
+    # Flatten does nothing to a matrix. It hides the pattern from ONNX Runtime's MatMulNBits fusion, which fails to
+    # load a model whose weight is in an outer scope.
+    return b("Flatten", weight) if nested else weight
 
 
 def _split(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

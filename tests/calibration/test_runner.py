@@ -45,6 +45,14 @@ def test_collectors_get_each_layers_real_input_however_the_model_is_cut(tmp_path
             np.testing.assert_allclose(staged.outputs(sample)["logits"], logits, atol=0.03)
 
 
+def test_a_quantized_model_gives_what_the_stock_runtime_does():
+    quantized = mixq_onnx.quantize(chain(1, 256), calib=samples(9, 256), outliers=4).model
+    model = prepare(load_model(quantized))
+    feeds = load_feeds(samples(5, 256, count=1, seed=2), model.inputs)
+    staged = StagedRun(model, feeds, keep=1).run()
+    np.testing.assert_allclose(staged.outputs(0)["y0"], run(quantized, feeds)[0][0], atol=1e-5)
+
+
 def test_a_sample_that_the_model_rejects_is_named(tmp_path):
     path = generate(tmp_path, Shape(blocks=1, width=64, hidden=96, heads=2, vocabulary=100), samples=2, tokens=7)
     np.savez(tmp_path / "calib" / "bad.npz", input_ids=np.array([[100]]))

@@ -1,10 +1,12 @@
 """Saving statistics and using them again."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.graphs import chain, samples
+from onnx import numpy_helper
+from support.graphs import Builder, chain, samples
 
 import mixq_onnx
 from mixq_onnx import MixQError
@@ -29,6 +31,21 @@ def test_with_saved_statistics_samples_only_measure_the_error(stats):
     result = mixq_onnx.quantize(chain(), stats=stats, calib=samples(9, 64, seed=5), outliers=5)
     assert result.model == mixq_onnx.quantize(chain(), calib=FEEDS, outliers=5).model
     assert 30 < result.outputs["y2"].snr_db < 60
+
+
+def test_a_file_of_version_1_is_still_read():
+    """It was saved from `sines()` and samples whose columns 3 and 11 are 50 times larger than the rest."""
+    result = mixq_onnx.quantize(sines(), stats=Path(__file__).with_name("version-1.stats"), outliers=2)
+    (index,) = (tensor for tensor in result.model.graph.initializer if "outlier_index" in tensor.name)
+    assert numpy_helper.to_array(index).tolist() == [3, 11]
+
+
+def sines():
+    b = Builder()
+    b.op(
+        "MatMul", "x", b.constant(np.sin(np.arange(128)).round(2).reshape(16, 8).astype(np.float32)), name="fc", out="y"
+    )
+    return b.model({"x": ["rows", 16]}, {"y": ["rows", 8]})
 
 
 def test_the_file_is_the_same_every_time(stats, tmp_path, monkeypatch):
