@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.dynamic import with_spare_slots
+from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, Int4Grid
 from mixq_onnx.ops.weights import Grid
 
@@ -23,18 +24,25 @@ class Case:
     def inputs(self, *rows: int, unseen: int = 0, seed: int = 1) -> np.ndarray:
         """Normal values, 20 times larger in the outlier columns and 100 times in `unseen` other ones."""
         random, k = np.random.default_rng(seed), self.weight.shape[1]
-        x = random.standard_normal((*rows, k), np.float32)
+        x = random.standard_normal((*rows, k * fusion_of(self.op).prologue.width), np.float32)
         x[..., self.packed.arrays["outlier_index"]] *= 20
         others = np.flatnonzero(self.packed.arrays["column_gain"])
         x[..., random.permutation(others)[:unseen]] *= 100
         return x.astype(self.packed.dtype)
+
+    def feed(self, *rows: int, unseen: int = 0) -> dict[str, np.ndarray]:
+        """Every input that isn't stored."""
+        random, (n, k) = np.random.default_rng(2), self.weight.shape
+        widths = {name: width for name, width in (("addend", k), ("residual", n)) if name in self.op.inputs}
+        others = {name: random.standard_normal((*rows, w)).astype(self.packed.dtype) for name, w in widths.items()}
+        return {"x": self.inputs(*rows, unseen=unseen), **others}
 
 
 def random_case(
     op: Linear, n: int, k: int, outliers: int, dtype: DTypeLike = np.float16, group_size: int = DEFAULT_GROUP_SIZE
 ) -> Case:
     random = np.random.default_rng(0)
-    weight, bias = random.standard_normal((n, k), np.float32) * 0.02, random.standard_normal(n, np.float32)
+    weight, bias = random.standard_normal((n, k), np.float32) * 0.02, random.standard_normal(n, np.float32) * 0.1
     columns = np.sort(random.permutation(k)[:outliers])
 
     def in_groups(units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
@@ -42,5 +50,8 @@ def random_case(
         return grid, grid.nearest(units), kept
 
     gain, rounder = random.uniform(0.7, 1, k), in_groups if op.grid is Int4Grid else None
-    packed = op.pack(weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder)
+    packed = Linear(op.name, op.grid, op.rows).pack(weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder)
+    prologue = fusion_of(op).prologue
+    arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in prologue.stored}
+    packed = Packed({**packed.arrays, **arrays}, {**packed.options, **dict.fromkeys(prologue.options, 2.0**-10)})
     return Case(op, with_spare_slots(packed, _THRESHOLD) if "threshold" in op.options else packed, weight, bias)

@@ -3,6 +3,7 @@
 from mixq_onnx.ops.activations import E4M3_ROWS, INT8_ROWS
 from mixq_onnx.ops.body import DOMAIN, FORMAT_VERSION, NAMESPACE
 from mixq_onnx.ops.dynamic import DynamicLinear
+from mixq_onnx.ops.fused import FUSIONS, FusedLinear, Fusion
 from mixq_onnx.ops.int4 import Int4Grid
 from mixq_onnx.ops.linear import Linear, Packed
 from mixq_onnx.ops.weights import Fp8Grid, Int8Grid
@@ -19,7 +20,14 @@ DYNAMIC: dict[str, Linear] = {
 }
 """The schemes that quantize activations, with spare slots for outliers found at run time."""
 
+FUSED: dict[tuple[str, Fusion], FusedLinear] = {
+    (scheme, fusion): FusedLinear(f"{op.name}_{fusion.name}", op.grid, op.rows, fusion)
+    for scheme, op in SCHEMES.items()
+    for fusion in FUSIONS
+}
+"""The schemes together with neighbours from the graph."""
+
 OPS: dict[str, Linear] = {op.name: op for op in (*SCHEMES.values(), *DYNAMIC.values())}
 """By op type."""
 
-__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "NAMESPACE", "OPS", "SCHEMES", "Linear", "Packed"]
+__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "SCHEMES", "Linear", "Packed"]

@@ -46,6 +46,10 @@ class Body:
     def fp32(self, value: str) -> str:
         return self("Cast", value, to=TensorProto.FLOAT)
 
+    def narrow(self, value: str) -> str:
+        """To the node's own float type."""
+        return self("Cast", value, to=Ref("dtype"))
+
     def reduce(self, op: str, value: str, axis: int, *, keepdims: bool = True) -> str:
         if self.opset >= 18:
             return self(op, value, [axis], keepdims=int(keepdims))

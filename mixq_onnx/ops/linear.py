@@ -12,7 +12,7 @@ import numpy as np
 from onnx import FunctionProto, helper
 
 from mixq_onnx.ops.activations import Rows
-from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body, Ref
+from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
@@ -55,8 +55,16 @@ class Linear:
 
     @property
     def stored(self) -> tuple[str, ...]:
-        """The node's inputs after x."""
+        """The initializers, which follow x among the node's inputs."""
         return (*_STORED, *self.grid.extra_inputs)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("x", *self.stored)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y",)
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -113,14 +121,24 @@ class Linear:
         total += x[..., stored["outlier_index"]].astype(np.float64) @ stored["outlier_weight"].astype(np.float64).T
         return total * stored["scale"] + stored["bias"]
 
+    def evaluate(
+        self, inputs: dict[str, np.ndarray], packed: Packed, *, weight_only: bool = False
+    ) -> dict[str, np.ndarray]:
+        """The reference of the whole node, from and to its values by name."""
+        return {"y": self.reference(inputs["x"], packed, weight_only=weight_only)}
+
     def function(self, opset: int) -> FunctionProto:
         b = Body(opset)
-        x = b.fp32("x")
+        return b.function(self.name, self.inputs, self._body(b), ["dtype", *self.options])
+
+    def _body(self, b: Body) -> list[str]:
+        return [b.narrow(self._layer_body(b, b.fp32("x")))]
+
+    def _layer_body(self, b: Body, x: str) -> str:
         product = self._product_body(b, b("Mul", x, b.fp32("column_gain")), self.grid.levels_body(b))
         kept = b("Transpose", b.fp32("outlier_weight"), perm=[1, 0])
         total = b("Add", product, b("MatMul", b("Gather", x, "outlier_index", axis=-1), kept))
-        y = b("Cast", b("Add", b("Mul", total, "scale"), "bias"), to=Ref("dtype"))
-        return b.function(self.name, ["x", *self.stored], [y], ["dtype", *self.options])
+        return b("Add", b("Mul", total, "scale"), "bias")
 
     def _round_to_nearest(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         grid = self.grid.fit(units)

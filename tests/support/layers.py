@@ -4,16 +4,19 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from mixq_onnx.ops import DOMAIN
+from mixq_onnx.plugins.layer import LayerSpec
 
 
 def node_model(op, packed, shape=("batch", "rows"), opset=None):
     opset = opset or max(op.min_opset, 13)
     kind, stored = helper.np_dtype_to_tensor_dtype(packed.dtype), packed.arrays
+    widths = LayerSpec.of(op, packed).widths()
+    values = {name: helper.make_tensor_value_info(name, kind, [*shape, width]) for name, width in widths.items()}
     graph = helper.make_graph(
-        [helper.make_node(op.name, ["x", *stored], ["y"], "fc", domain=DOMAIN, **op.attributes(packed))],
+        [helper.make_node(op.name, op.inputs, op.outputs, "fc", domain=DOMAIN, **op.attributes(packed))],
         "layer",
-        [helper.make_tensor_value_info("x", kind, [*shape, len(stored["column_gain"])])],
-        [helper.make_tensor_value_info("y", kind, [*shape, len(stored["scale"])])],
+        [values[name] for name in op.inputs if name in values],
+        [values[name] for name in op.outputs],
         [numpy_helper.from_array(array, name) for name, array in stored.items()],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]

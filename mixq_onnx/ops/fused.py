@@ -1,0 +1,90 @@
+"""A linear layer together with its neighbours, which TensorRT can't fuse across a plugin:
+
+    sum = x + addend
+    transformed = prologue(sum)
+    y = layer(transformed) + residual
+
+Each of the three is rounded to the layer's float type. `addend` has the shape of x, and `residual` that of y.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.linear import Linear, Packed
+from mixq_onnx.ops.prologues import GELU, GELU_TANH, LAYER_NORM, PLAIN, RMS_NORM, SWIGLU, Prologue
+
+
+@dataclass(frozen=True)
+class Fusion:
+    prologue: Prologue = PLAIN
+    addend: bool = False
+    emits: Literal["sum", "transformed"] | None = None
+    """A second output, for a value that the rest of the graph reads too."""
+    residual: bool = False
+
+    @property
+    def name(self) -> str:
+        emits = f"Emits{self.emits.title()}" if self.emits else ""
+        return "Add" * self.addend + self.prologue.name + emits + "Residual" * self.residual
+
+
+UNFUSED = Fusion()
+FUSIONS: tuple[Fusion, ...] = (
+    *(Fusion(norm, addend) for norm in (RMS_NORM, LAYER_NORM) for addend in (False, True)),
+    *(Fusion(norm, addend, "transformed") for norm in (RMS_NORM, LAYER_NORM) for addend in (False, True)),
+    *(Fusion(norm, True, "sum") for norm in (RMS_NORM, LAYER_NORM)),
+    *(Fusion(activation, residual=residual) for activation in (GELU, GELU_TANH, SWIGLU) for residual in (False, True)),
+    Fusion(residual=True),
+)
+
+
+@dataclass(frozen=True)
+class FusedLinear(Linear):
+    """Its Packed is that of the plain op, with the prologue's arrays and options added."""
+
+    fusion: Fusion
+
+    @property
+    def min_opset(self) -> int:
+        return max(super().min_opset, 13)
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        return (*super().stored, *self.fusion.prologue.stored)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*super().inputs, *["addend"] * self.fusion.addend, *["residual"] * self.fusion.residual)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y", self.fusion.emits) if self.fusion.emits else ("y",)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (*super().options, *self.fusion.prologue.options)
+
+    def evaluate(
+        self, inputs: dict[str, np.ndarray], packed: Packed, *, weight_only: bool = False
+    ) -> dict[str, np.ndarray]:
+        wide = {name: array.astype(np.float64) for name, array in inputs.items()}
+        total = (wide["x"] + wide.get("addend", 0)).astype(packed.dtype)
+        transformed = self.fusion.prologue.reference(total.astype(np.float64), packed).astype(packed.dtype)
+        y = self.reference(transformed, packed, weight_only=weight_only) + wide.get("residual", 0)
+        values = {"y": y, "sum": total.astype(np.float64), "transformed": transformed.astype(np.float64)}
+        return {name: values[name] for name in self.outputs}
+
+    def _body(self, b: Body) -> list[str]:
+        fusion, x = self.fusion, b.fp32("x")
+        values = {"sum": b.narrow(b("Add", x, b.fp32("addend")) if fusion.addend else x)}
+        values["transformed"] = b.narrow(fusion.prologue.body(b, b.fp32(values["sum"])))
+        y = self._layer_body(b, b.fp32(values["transformed"]))
+        values["y"] = b.narrow(b("Add", y, b.fp32("residual")) if fusion.residual else y)
+        return [values[name] for name in self.outputs]
+
+
+def fusion_of(op: Linear) -> Fusion:
+    return op.fusion if isinstance(op, FusedLinear) else UNFUSED

@@ -1,0 +1,81 @@
+"""Norms and activation functions that can run in a layer's quantizing pass."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import AttributeProto
+
+from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.linear import Packed
+
+
+@dataclass(frozen=True)
+class Prologue:
+    name: str
+    reference: Callable[[np.ndarray, Packed], np.ndarray]
+    """In float64."""
+    body: Callable[[Body, str], str]
+    """In fp32."""
+    stored: tuple[str, ...] = ()
+    """[K] in the layer's float type."""
+    options: tuple[str, ...] = ()
+    width: int = 1
+    """Columns of x for each column of the layer."""
+
+
+def _rms_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
+    deviation = np.sqrt(np.mean(x * x, -1, keepdims=True) + packed.options["epsilon"])
+    return x / deviation * packed.arrays["gamma"].astype(np.float64)
+
+
+def _rms_norm_body(b: Body, x: str) -> str:
+    epsilon = b("Constant", value_float=Ref("epsilon", AttributeProto.FLOAT))
+    deviation = b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", x, x), -1), epsilon))
+    return b("Mul", b("Div", x, deviation), b.fp32("gamma"))
+
+
+def _layer_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
+    return _rms_norm(x - x.mean(-1, keepdims=True), packed) + packed.arrays["beta"].astype(np.float64)
+
+
+def _layer_norm_body(b: Body, x: str) -> str:
+    return b("Add", _rms_norm_body(b, b("Sub", x, b.reduce("ReduceMean", x, -1))), b.fp32("beta"))
+
+
+def _gelu(x: np.ndarray, packed: Packed) -> np.ndarray:
+    return x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
+
+
+def _gelu_body(b: Body, x: str) -> str:
+    return b("Mul", b("Mul", x, 0.5), b("Add", b("Erf", b("Div", x, math.sqrt(2))), 1.0))
+
+
+def _gelu_tanh(x: np.ndarray, packed: Packed) -> np.ndarray:
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _gelu_tanh_body(b: Body, x: str) -> str:
+    inner = b("Mul", b("Add", x, b("Mul", b("Mul", b("Mul", x, x), x), 0.044715)), math.sqrt(2 / math.pi))
+    return b("Mul", b("Mul", x, 0.5), b("Add", b("Tanh", inner), 1.0))
+
+
+def _swiglu(x: np.ndarray, packed: Packed) -> np.ndarray:
+    gate, up = np.split(x, 2, axis=-1)
+    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+
+
+def _swiglu_body(b: Body, x: str) -> str:
+    k = b("Shape", "column_gain")
+    gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
+    return b("Mul", b("Mul", gate, b("Sigmoid", gate)), up)
+
+
+PLAIN = Prologue("", lambda x, packed: x, lambda b, x: x)
+RMS_NORM = Prologue("RmsNorm", _rms_norm, _rms_norm_body, ("gamma",), ("epsilon",))
+LAYER_NORM = Prologue("LayerNorm", _layer_norm, _layer_norm_body, ("gamma", "beta"), ("epsilon",))
+GELU = Prologue("Gelu", _gelu, _gelu_body)
+GELU_TANH = Prologue("GeluTanh", _gelu_tanh, _gelu_tanh_body)
+SWIGLU = Prologue("SwiGlu", _swiglu, _swiglu_body, width=2)
+"""x holds the gate, then what it multiplies."""

@@ -1,0 +1,138 @@
+// Types, loads and launch ordering for every kernel. NVRTC has no headers, so 16-bit floats are handled as bits.
+// DTYPE is the layer's float type, GRID its weights' format, and ROWS the format that activations are rounded to.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define FLOAT16 1
+#define BFLOAT16 2
+#define FLOAT32 3
+#define UNROUNDED 4
+#define INT8 5
+#define E4M3 6
+#define INT4 7
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// Unlike __byte_perm, a selector of 8 or more gives that byte's sign, repeated.
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
+  u32 r;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(low), "r"(high), "r"(selectors));
+  return r;
+}
+
+DEVICE float2 unpack_half(u32 pair) {
+  float2 r;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(r.x), "=f"(r.y) : "r"(pair));
+  return r;
+}
+
+// T is one value of the layer's type, and Pair two neighbours.
+#if DTYPE == FLOAT32
+typedef float T;
+typedef float2 Pair;
+#define OPERAND "tf32"
+DEVICE float2 unpack(Pair pair) { return pair; }
+DEVICE Pair pack(float a, float b) { return make_float2(a, b); }
+DEVICE float widen(T value) { return value; }
+DEVICE T narrow(float value) { return value; }
+DEVICE Pair pair_of(T a, T b) { return make_float2(a, b); }
+// The tensor cores would cut the low bits off instead of rounding.
+DEVICE float for_tensor_cores(float value) {
+  u32 r;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(value));
+  return __uint_as_float(r);
+}
+#else
+typedef u16 T;
+typedef u32 Pair;
+#if DTYPE == FLOAT16
+#define OPERAND "f16"
+DEVICE float2 unpack(Pair pair) { return unpack_half(pair); }
+#else
+#define OPERAND "bf16"
+DEVICE float2 unpack(Pair pair) { return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)); }
+#endif
+DEVICE Pair pack(float a, float b) {
+  Pair r;
+  asm("cvt.rn." OPERAND "x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b));
+  return r;
+}
+DEVICE float widen(T value) { return unpack(value).x; }
+DEVICE T narrow(float value) { return (T)pack(value, 0); }
+DEVICE Pair pair_of(T a, T b) { return a | (u32)b << 16; }
+DEVICE float for_tensor_cores(float value) { return value; }
+#endif
+
+// 16 bytes from `at` in a row of `size` bytes, with zeros past its end. WHOLE rows start and end at multiples of 16.
+// No load uses the read-only path, since the compiler may move such a load above wait_for_inputs().
+template <bool WHOLE, bool READ_ONCE = false>
+DEVICE uint4 fetch(const void* row, int at, int size) {
+  const u8* from = (const u8*)row + at;
+  u32 v[4] = {};
+  if (WHOLE && READ_ONCE) {
+    if (at < size)
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
+  } else if (WHOLE) {
+    if (at < size)
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
+  } else {
+    UNROLL for (int i = 0; i < 16; i++) if (at + i < size) v[i / 4] |= (u32)from[i] << i % 4 * 8;
+  }
+  return make_uint4(v[0], v[1], v[2], v[3]);
+}
+
+struct alignas(16) Eight {
+  Pair pair[4];
+};
+
+template <bool WHOLE>
+DEVICE Eight fetch_eight(const T* row, int column, int columns) {
+  union { Eight values; uint4 bits[sizeof(Eight) / 16]; } r;
+  UNROLL for (int i = 0; i < sizeof(Eight) / 16; i++)
+    r.bits[i] = fetch<WHOLE>(row, column * sizeof(T) + 16 * i, columns * sizeof(T));
+  return r.values;
+}
+
+// On Hopper a launch starts while the one before it is finishing. Until it has waited it may only prefetch.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_launch_start() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Into L2, the whole 16-byte units of a range.
+DEVICE void prefetch(const void* start, int size) {
+#if __CUDA_ARCH__ == 900
+  u64 first = ((u64)start + 15) & ~15ull, end = ((u64)start + size) & ~15ull;
+  if (first < end) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"((u32)(end - first)));
+#endif
+}
+
+#if __CUDA_ARCH__ == 900
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DEVICE void cluster_arrive_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE u32 in_block(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+#endif

@@ -1,0 +1,228 @@
+// The product for sm_90. Persistent blocks compute BM x BN tiles: one thread feeds a ring of STAGES blocks of K through
+// the copy engine, and a warpgroup for every 64 rows multiplies them. The DOWN x ACROSS blocks of a cluster each load
+// a slice of the operands that they share.
+//
+// A finished tile waits in registers as 16-bit pairs and leaves in boxes of BOX columns during the next tile's
+// products. Otherwise every SM would stall on its stores at the same moment. BOX is 0 where the copy engine can't
+// write y, and threads then store it themselves.
+#include "hopper.cuh"
+#include "product.cuh"
+
+struct Params {
+  TensorMap codes, levels, kept, outlier_weight, y;
+  Product product;
+  const u8 *stored_levels, *stored_outliers;
+  int prefetch_bytes;
+};
+
+constexpr int CONSUMERS = 2 * BM, WARPS = CONSUMERS / 32, CLUSTER = DOWN * ACROSS;
+constexpr int STAGE_BYTES = (BM + BN) * BLOCK_BYTES, BOX_BYTES = 16 * 2 * BOX;
+// Shared memory, from an address that is a multiple of 1,024:
+constexpr int BOXES_AT = STAGES * STAGE_BYTES;                       // [WARPS][BUFFERS] boxes of 16 rows
+constexpr int CHANNELS_AT = BOXES_AT + WARPS * BUFFERS * BOX_BYTES;  // [warpgroups][2][BN / 2] of 2 scales, 2 biases
+constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * BN * 8;      // [STAGES] of full, empty
+
+struct Ring {
+  u32 memory, stage = 0, phase = 0;
+
+  DEVICE u32 data() const { return memory + stage * STAGE_BYTES; }
+  DEVICE u32 full() const { return memory + BARRIERS_AT + 16 * stage; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// This block's tiles. A cluster's blocks all run as many, also past the edge of y.
+struct Tiles {
+  int down, across, band, at = blockIdx.x / CLUSTER;
+
+  DEVICE Tiles(const Product& p) : down(ceil_div(p.m, BM * DOWN)), across(ceil_div(p.n, BN * ACROSS)), band(p.band) {}
+  DEVICE bool remain() const { return at < down * across; }
+  DEVICE void advance() { at += gridDim.x / CLUSTER; }
+  DEVICE int2 corner() const {
+    const int2 tile = tile_at(at, down, across, band);
+    const int rank = blockIdx.x % CLUSTER;
+    return make_int2((tile.x * DOWN + rank % DOWN) * BM, (tile.y * ACROSS + rank / DOWN) * BN);
+  }
+};
+
+DEVICE void produce(const Params& params, Ring ring) {
+  const Product& p = params.product;
+  const int row = blockIdx.x % DOWN, column = blockIdx.x % CLUSTER / DOWN;
+  const int a_slice = column * (BM / ACROSS), b_slice = row * (BN / DOWN);
+  u16 same_rows = 0, same_columns = ((1 << DOWN) - 1) << DOWN * column;
+  UNROLL for (int j = 0; j < ACROSS; j++) same_rows |= 1 << (row + DOWN * j);
+  for (Tiles tiles(p); tiles.remain(); tiles.advance()) {
+    const int2 corner = tiles.corner();
+    auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
+      for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
+        barrier_wait(ring.empty(), ring.phase ^ 1);
+        barrier_expect(ring.full(), STAGE_BYTES);
+        load_box<DOWN>(ring.data() + (BM + b_slice) * BLOCK_BYTES, b, at, corner.y + b_slice, ring.full(), same_columns);
+        load_box<ACROSS>(ring.data() + a_slice * BLOCK_BYTES, a, at, corner.x + a_slice, ring.full(), same_rows);
+      }
+    };
+    stream(params.codes, params.levels, p.k_bytes);
+    stream(params.kept, params.outlier_weight, p.kept_bytes);
+  }
+}
+
+// One warp's 16 rows of a finished tile.
+struct Outbox {
+  static constexpr int COUNT = BOX ? BN / (BOX ? BOX : 1) : 0;
+  u32 pairs[BN / 4];  // for every 8 columns: row lane / 4, and 8 rows on
+  u32 memory, buffer = 0;
+  int top, left, sent = COUNT;
+
+  // Naming C in the instruction keeps the branches apart. Merged, they would index `pairs`, and so move it to memory.
+  template <int C>
+  DEVICE void fill(u32 row_address, u32 swizzle) {
+    if constexpr (C < COUNT) {
+      if (C != sent) return fill<C + 1>(row_address, swizzle);
+      UNROLL for (int unit = 0; unit < BOX / 8; unit += 2) {
+        const u32* four = pairs + C * BOX / 4 + 2 * unit;
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; /* box %5 */"
+                     ::"r"(row_address + (unit ^ swizzle) * 16), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]),
+                     "n"(C) : "memory");
+      }
+    }
+  }
+
+  DEVICE void send_next(const TensorMap& y) {
+    if (sent == COUNT) return;
+    const int lane = threadIdx.x % 32, row = lane % 16;
+    const u32 box = memory + buffer * BOX_BYTES, swizzle = BOX == 64 ? row % 8 : row / 2 % 4;
+    if (lane == 0) wait_for_stores<BUFFERS - 1>();
+    __syncwarp();
+    fill<0>(box + row * 2 * BOX, lane / 16 ^ swizzle);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if (lane == 0) store_box(y, 2 * (left + sent * BOX), top, box);
+    sent++, buffer = (buffer + 1) % BUFFERS;
+  }
+
+  DEVICE void send_all(const TensorMap& y) {
+    while (sent < COUNT) send_next(y);
+  }
+};
+
+template <int FORMAT, typename Meanwhile>
+DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, bool add, Meanwhile meanwhile) {
+  auto release = [](u32 barrier) {
+    if (threadIdx.x % 32 >= CLUSTER) return;
+    if (CLUSTER == 1) barrier_arrive(barrier);
+    else barrier_arrive_in(barrier, threadIdx.x % 32);
+  };
+  u32 previous = 0;
+  _Pragma("unroll 1") for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
+    const u64 a = matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES), b = matrix_at(ring.data() + BM * BLOCK_BYTES);
+    barrier_wait(ring.full(), ring.phase);
+    wgmma_begin();
+    UNROLL for (int i = 0; i < 4; i++) wgmma<FORMAT>(sums, a + 2 * i, b + 2 * i, add || at || i);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (at) release(previous);
+    previous = ring.empty();
+    meanwhile();
+  }
+  wgmma_wait<0>();
+  if (bytes) release(previous);
+  UNROLL for (int i = 0; i < BN / 2; i++) asm volatile("" : "+r"(sums[i])::"memory");  // not to be read any earlier
+}
+
+DEVICE void request_channels(const Product& p, u32 to, int left) {
+  for (int j = threadIdx.x % 128; j < BN; j += 128) {
+    const int channel = min(left + j, p.n - 1);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + 8], [%2], 4;"
+                 ::"r"(to + j / 2 * 16 + j % 2 * 4), "l"(p.scale + channel), "l"(p.bias + channel) : "memory");
+  }
+}
+
+DEVICE void consume(const Params& params, Ring ring) {
+  const Product& p = params.product;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
+  Outbox outbox;
+  outbox.memory = ring.memory + BOXES_AT + warp * BUFFERS * BOX_BYTES;
+  u32 sums[BN / 2], turn = 0;
+  for (Tiles tiles(p); tiles.remain(); tiles.advance(), turn ^= 1) {
+    const int2 corner = tiles.corner();
+    [[maybe_unused]] const int row = corner.x + 16 * warp + lane / 4, column = corner.y + lane % 4 * 2;
+    const u32 channels = ring.memory + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
+    request_channels(p, channels, corner.y);
+    const float row_scale[2] = {row_scale_of(p, row), row_scale_of(p, row + 8)};
+
+    multiply<ROWS>(sums, ring, warpgroup, p.k_bytes, false, [&] { outbox.send_next(params.y); });
+    outbox.send_all(params.y);
+#if BOX && RESIDUAL
+    UNROLL for (int i = 0; i < BN / 4; i++) {
+      const T* from = p.residual + (i64)min(row + i % 2 * 8, p.m - 1) * p.n + column + i / 2 * 8;
+      if (column + i / 2 * 8 < p.n) asm volatile("ld.global.b32 %0, [%1];" : "=r"(outbox.pairs[i]) : "l"(from));
+    }
+#endif
+    UNROLL for (int i = 0; i < BN / 2; i++) {
+      sums[i] = rescaled(sums[i], row_scale[i / 2 % 2]);
+      asm volatile("" : "+r"(sums[i])::"memory");
+    }
+    multiply<UNROUNDED>(sums, ring, warpgroup, p.kept_bytes, true, [] {});
+
+    asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+    const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(channels) + lane % 4;
+    UNROLL for (int i = 0; i < BN / 4; i++) {
+      const float4 c = scale_and_bias[i / 2 * 4];
+      const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z), b = fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w);
+#if BOX && RESIDUAL
+      outbox.pairs[i] = pack(a + unpack(outbox.pairs[i]).x, b + unpack(outbox.pairs[i]).y);
+#elif BOX
+      outbox.pairs[i] = pack(a, b);
+#else
+      store_pair(p, row + i % 2 * 8, column + i / 2 * 8, a, b);
+#endif
+    }
+    outbox.top = corner.x + 16 * warp, outbox.left = corner.y, outbox.sent = 0;
+  }
+  outbox.send_all(params.y);
+  if (lane == 0) wait_for_stores<0>();
+}
+
+// The first tile's weights can be on their way while the tokens are still being quantized.
+DEVICE void prefetch_weights(const Params& params) {
+  const Product& p = params.product;
+  const int2 corner = Tiles(p).corner();
+  const int channels = min(BN, p.n - corner.y);
+  if (corner.x || channels <= 0) return;
+  if (params.stored_levels)
+    for (int j = threadIdx.x; j < channels; j += CONSUMERS)
+      prefetch(params.stored_levels + (i64)(corner.y + j) * p.k_bytes, min(p.k_bytes, params.prefetch_bytes));
+  if (params.stored_outliers && threadIdx.x == 0)
+    prefetch(params.stored_outliers + (i64)corner.y * p.kept_bytes, channels * p.kept_bytes);
+}
+
+// Wide tiles need more registers than an even share, and take them from a whole producer warpgroup.
+extern "C" __global__ void __launch_bounds__(CONSUMERS + (WIDE ? 128 : 32), 1)
+hopper(const __grid_constant__ Params params) {
+  extern __shared__ u8 memory[];
+  const Ring ring = {(shared_address(memory) + 1023) & ~1023u};
+  if (threadIdx.x < CONSUMERS) {
+    prefetch_weights(params);
+  } else if (threadIdx.x == CONSUMERS) {
+    prefetch_map(params.codes), prefetch_map(params.levels);
+    if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
+    if (BOX) prefetch_map(params.y);
+    for (Ring r = ring; !r.phase; r.advance()) barrier_init(r.full(), 1), barrier_init(r.empty(), WARPS * CLUSTER);
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  __syncthreads();
+  if (CLUSTER > 1) cluster_arrive_unordered(), cluster_wait();
+  wait_for_inputs();
+  let_next_launch_start();
+  if (threadIdx.x >= CONSUMERS) {
+    if (WIDE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == CONSUMERS) produce(params, ring);
+    __syncwarp();
+  } else {
+    if (WIDE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(params, ring);
+  }
+  if (CLUSTER > 1) cluster_arrive_unordered(), cluster_wait();  // the others still signal this block's barriers
+}

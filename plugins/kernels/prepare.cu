@@ -1,0 +1,193 @@
+// Everything that the product needs, in one launch.
+//
+// Each of the first M blocks holds one token in registers, CHUNKS times 8 values a thread. It applies the prologue,
+// gathers the outlier columns, and rounds the rest: codes = round(z * (limit / peak)), z = x * gain, peak = max |z|.
+// Any further block copies one channel's weights, where the tensor cores can't read them as they are stored.
+// Without OPERANDS only the prologue runs.
+#include "prologue.cuh"
+#include "weights.cuh"
+
+struct Params {
+  const T *x, *second, *gamma, *beta;
+  T *sum, *transformed;  // the norm's input and the prologue's result, where they are wanted
+  const T *gain, *stored_gain;
+  const int *index, *found;  // `found` has the spare slots' columns, or -1
+  u8* codes;
+  float* row_scale;
+  T* kept;
+  const u8* weight;
+  const u16 *groups, *outlier_weight;
+  u8* weight_copy;
+  T* outlier_copy;
+  int m, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
+  float epsilon;
+};
+
+#if CHUNKS <= 8
+#define EACH_CHUNK UNROLL for (int c = 0, column = 8 * threadIdx.x; c < CHUNKS; c++, column += 8 * THREADS)
+#else  // so long a row goes to local memory
+#define EACH_CHUNK _Pragma("unroll 1") for (int c = 0, column = 8 * threadIdx.x; c < CHUNKS; c++, column += 8 * THREADS)
+#endif
+#define EACH_VALUE UNROLL for (int j = 0; j < 8; j++)
+
+constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1;
+
+DEVICE float value_of(const Eight& eight, int j) {
+  float2 pair = unpack(eight.pair[j / 2]);
+  return j % 2 ? pair.y : pair.x;
+}
+
+template <bool WHOLE>
+DEVICE void store_eight(T* row, int column, int columns, const float (&v)[8]) {
+  if (!WHOLE) {
+    EACH_VALUE if (column + j < columns) row[column + j] = narrow(v[j]);
+  } else if (column < columns) {
+    *(Eight*)(row + column) = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+  }
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Each USE has its own shared memory, which saves a second barrier.
+template <int USE, typename Merge>
+DEVICE float over_block(float value, Merge merge) {
+  __shared__ float by_warp[THREADS / 32];
+  UNROLL for (int step = 16; step; step /= 2) value = merge(value, __shfl_xor_sync(~0u, value, step));
+  if (THREADS == 32) return value;
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = by_warp[0];
+  UNROLL for (int w = 1; w < THREADS / 32; w++) value = merge(value, by_warp[w]);
+  return value;
+}
+
+DEVICE Moments moments_of(const Params& p, const float (&v)[CHUNKS][8]) {
+  auto add = [](float a, float b) { return a + b; };
+  float mean = 0, squares = 0;
+  if (PROLOGUE == LAYER_NORM) {
+    EACH_CHUNK EACH_VALUE mean += v[c][j];
+    mean = over_block<0>(mean, add) / p.k;
+  }
+  EACH_CHUNK EACH_VALUE if (PROLOGUE == RMS_NORM || column + j < p.k) squares += (v[c][j] - mean) * (v[c][j] - mean);
+  return {mean, rsqrtf(over_block<1>(squares, add) / p.k + p.epsilon)};
+}
+
+DEVICE u32 four_codes(const float* z, float factor) {
+  float v[4];
+  UNROLL for (int j = 0; j < 4; j++) v[j] = __fmul_rn(z[j], factor);
+#if ROWS == E4M3
+  u16 half[2];
+  UNROLL for (int j = 0; j < 2; j++)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(half[j]) : "f"(v[2 * j]), "f"(v[2 * j + 1]));
+  return half[0] | (u32)half[1] << 16;
+#else
+  u32 bits[4];  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  UNROLL for (int j = 0; j < 4; j++) bits[j] = __float_as_uint(v[j] + 12582912.0f);
+  return permute(permute(bits[0], bits[1], 0x40), permute(bits[2], bits[3], 0x40), 0x5410);
+#endif
+}
+
+DEVICE void prepare_token(const Params& p, i64 row) {
+  const T *x = p.x + row * p.x_pitch, *second = p.second + row * p.x_pitch;
+  int next_index = OPERANDS && threadIdx.x < p.outliers ? p.index[threadIdx.x] : 0;
+  Eight first[CHUNKS], other[CHUNKS] = {}, gain[CHUNKS];
+  EACH_CHUNK {
+    first[c] = fetch_eight<ALIGNED>(x, column, p.k);
+    if (TWO_INPUTS) other[c] = fetch_eight<ALIGNED>(second, column, p.k);
+    if (OPERANDS && PROLOGUE == PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
+  }
+  float v[CHUNKS][8];
+  EACH_CHUNK {
+    EACH_VALUE v[c][j] = combine(value_of(first[c], j), value_of(other[c], j));
+    if (ADD && p.sum) store_eight<ALIGNED>(p.sum + row * p.k, column, p.k, v[c]);
+  }
+  const Moments moments = NORM ? moments_of(p, v) : Moments();
+  EACH_CHUNK {
+    if (NORM) {
+      Eight gamma = fetch_eight<ALIGNED>(p.gamma, column, p.k), beta = {};
+      if (PROLOGUE == LAYER_NORM) beta = fetch_eight<ALIGNED>(p.beta, column, p.k);
+      EACH_VALUE v[c][j] = moments.normalize(v[c][j], value_of(gamma, j), value_of(beta, j));
+    }
+    if (PROLOGUE != PLAIN && p.transformed) store_eight<ALIGNED>(p.transformed + row * p.k, column, p.k, v[c]);
+  }
+  if (!OPERANDS) return;
+
+  auto value_at = [&](int k) {
+    float value = combine(widen(x[k]), TWO_INPUTS ? widen(second[k]) : 0);
+    return NORM ? moments.normalize(value, widen(p.gamma[k]), PROLOGUE == LAYER_NORM ? widen(p.beta[k]) : 0) : value;
+  };
+  T* kept = p.kept + row * p.kept_pitch;
+  for (int slot = threadIdx.x; slot < p.outliers; slot += THREADS) {
+    kept[slot] = narrow(for_tensor_cores(value_at(next_index)));
+    if (slot + THREADS < p.outliers) next_index = p.index[slot + THREADS];
+  }
+  for (int slot = threadIdx.x; slot < SPARE; slot += THREADS) {
+    int k = p.found[slot];
+    kept[p.outliers + slot] = narrow(k < 0 ? 0 : for_tensor_cores(value_at(k) * widen(p.stored_gain[k])));
+  }
+
+  float peak = 1e-30f;
+  EACH_CHUNK {
+    if (PROLOGUE != PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
+    EACH_VALUE peak = max_or_nan(peak, fabsf(v[c][j] *= value_of(gain[c], j)));
+  }
+  u8* codes = p.codes + row * p.pitch * CODE_BYTES;
+  if (ROWS == UNROUNDED) {
+    EACH_CHUNK {
+      EACH_VALUE v[c][j] = for_tensor_cores(v[c][j]);
+      store_eight<true>((T*)codes, column, p.k, v[c]);
+    }
+    return;
+  }
+  constexpr float LIMIT = ROWS == E4M3 ? 448 : 127;
+  peak = over_block<2>(peak, [](float a, float b) { return max_or_nan(a, b); });
+  if (threadIdx.x == 0) p.row_scale[row] = peak / LIMIT;
+  const float factor = LIMIT / peak;
+  EACH_CHUNK if (column < p.k) *(uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
+}
+
+DEVICE void copy_channel(const Params& p, i64 channel) {
+  const int row_bytes = weight_row_bytes(p.k);
+  const u8* weight = p.weight + channel * row_bytes;
+  auto group_of = [&](int k) -> u32 {
+    return GRID == INT4 ? p.groups[channel * (((p.k - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
+  };
+  auto level = [](const uint4& stored, int i, u32 group) {
+    float2 pair = unpack(level_pair(stored, i, group));
+    return pack(pair.x * LEVEL_UNIT, pair.y * LEVEL_UNIT);
+  };
+  for (int k = PER_FETCH * threadIdx.x; COPY_WEIGHTS && k < p.k; k += PER_FETCH * THREADS) {
+    const uint4 stored = fetch<ALIGNED, true>(weight, k / (PER_FETCH / 16), row_bytes);
+    const u32 group = group_of(k);
+    u8* to = p.weight_copy + (channel * p.pitch + k) * CODE_BYTES;
+    if (ROWS == UNROUNDED) {
+      UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
+        ((Eight*)to)[i / 4] = {level(stored, i, group), level(stored, i + 1, group), level(stored, i + 2, group),
+                               level(stored, i + 3, group)};
+    } else if (GRID == INT4) {
+      auto four = [&](int i) { return int4_levels(word(stored, i / 2), i % 2, group); };
+      UNROLL for (int i = 0; i < 8; i += 4) ((uint4*)to)[i / 4] = {four(i), four(i + 1), four(i + 2), four(i + 3)};
+    } else {
+      *(uint4*)to = stored;
+    }
+  }
+  if (!COPY_OUTLIERS) return;
+  T* to = p.outlier_copy + channel * p.kept_pitch;
+  for (int slot = threadIdx.x; slot < p.outliers; slot += THREADS)
+    to[slot] = narrow(unpack(from_stored(p.outlier_weight[channel * p.outliers + slot])).x);
+  for (int slot = threadIdx.x; slot < SPARE; slot += THREADS) {
+    int k = max(p.found[slot], 0);
+    u32 code = GRID == INT4 ? weight[k / 2] >> k % 2 * 4 : weight[k];
+    to[p.outliers + slot] = narrow(unpack(level({code, 0, 0, 0}, 0, group_of(k))).x);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Params p) {
+  wait_for_inputs();
+  let_next_launch_start();
+  if (!(COPY_WEIGHTS || COPY_OUTLIERS) || blockIdx.x < p.m) prepare_token(p, blockIdx.x);
+  else copy_channel(p, blockIdx.x - p.m);
+}

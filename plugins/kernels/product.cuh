@@ -1,0 +1,41 @@
+// What the two product kernels share:
+//   y = scale * (row_scale * (codes @ levels.T) + kept @ outlier_weight.T) + bias + residual
+// Both walk K in blocks of 128 bytes, first the codes and then the outlier columns, with one set of accumulators.
+#pragma once
+#include "common.cuh"
+
+constexpr int BLOCK_BYTES = 128;
+
+struct Product {
+  const float *row_scale, *scale, *bias;
+  const T* residual;
+  T* y;
+  int m, n, k_bytes, kept_bytes;
+  int band, unused;
+};
+
+// Tiles go down a band of tile rows before they move right, so that those in flight share operands in L2.
+DEVICE int2 tile_at(int tile, int down, int across, int band) {
+  int first = tile / (band * across) * band, height = min(band, down - first), within = tile - first * across;
+  return make_int2(first + within % height, within / height);
+}
+
+DEVICE float row_scale_of(const Product& p, int row) { return ROWS == UNROUNDED ? 1 : p.row_scale[min(row, p.m - 1)]; }
+
+// An accumulator after the codes, as the float that the outlier columns are added to.
+DEVICE u32 rescaled(u32 sum, float row_scale) {
+  return __float_as_uint((ROWS == INT8 ? (float)(int)sum : __uint_as_float(sum)) * row_scale);
+}
+
+// Two neighbours in a row; `column` is even.
+DEVICE void store_pair(const Product& p, int row, int column, float a, float b) {
+  if (row >= p.m || column >= p.n) return;
+  const i64 at = (i64)row * p.n + column;
+  if (p.n % 2 == 0) {
+    float2 added = RESIDUAL ? unpack(*(const Pair*)(p.residual + at)) : float2{};
+    *(Pair*)(p.y + at) = pack(a + added.x, b + added.y);
+    return;
+  }
+  p.y[at] = narrow(a + (RESIDUAL ? widen(p.residual[at]) : 0));
+  if (column + 1 < p.n) p.y[at + 1] = narrow(b + (RESIDUAL ? widen(p.residual[at + 1]) : 0));
+}

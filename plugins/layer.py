@@ -1,0 +1,113 @@
+"""What the kernels need to know about one node."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from onnx import TensorProto, helper
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.ops import FUSED, OPS, Linear, Packed
+from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+
+ALL_OPS: dict[str, Linear] = OPS | {op.name: op for op in FUSED.values()}
+_TYPES: dict[int, str] = {
+    TensorProto.FLOAT16: "FLOAT16",
+    TensorProto.BFLOAT16: "BFLOAT16",
+    TensorProto.FLOAT: "FLOAT32",
+}
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    op_type: str
+    dtype: int
+    """ONNX's number for it."""
+    n: int
+    k: int
+    outliers: int
+    group_size: int = DEFAULT_GROUP_SIZE
+    spare_slots: int = 0
+    threshold: float = 0.0
+    epsilon: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _TYPES:
+            raise MixQError(f"a {self.op_type} takes fp16, bf16 or fp32, not ONNX type {self.dtype}")
+        if self.group_size not in GROUP_SIZES:
+            raise MixQError(f"a {self.op_type} has groups of one of {GROUP_SIZES} columns, not {self.group_size}")
+
+    @classmethod
+    def of(cls, op: Linear, packed: Packed) -> Self:
+        (n, outliers), k = packed.arrays["outlier_weight"].shape, len(packed.arrays["column_gain"])
+        options: Mapping = packed.options
+        return cls(op.name, helper.np_dtype_to_tensor_dtype(packed.dtype), n, k, outliers, **options)
+
+    @property
+    def op(self) -> Linear:
+        return ALL_OPS[self.op_type]
+
+    @property
+    def fusion(self) -> Fusion:
+        return fusion_of(self.op)
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.dtype == TensorProto.FLOAT else 2
+
+    @property
+    def code_bytes(self) -> int:
+        """Of one operand of the main product."""
+        return 1 if self.op.rows else self.item_bytes
+
+    @property
+    def packs_nibbles(self) -> bool:
+        return self.op.grid.name == "int4"
+
+    @property
+    def group_shift(self) -> int:
+        return self.group_size.bit_length() - 1
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every row of x and of the weights starts at a multiple of 16 bytes."""
+        return self.k % (32 if self.packs_nibbles else 16) == 0
+
+    @property
+    def converts_weights(self) -> bool:
+        """Whether the tensor cores need the weights in another type than the stored one."""
+        return self.packs_nibbles or not self.op.rows
+
+    @property
+    def copies_weights(self) -> bool:
+        return self.converts_weights or not self.aligned
+
+    @property
+    def copies_outliers(self) -> bool:
+        return bool(self.spare_slots or self.outliers % 8 or (self.outliers and self.item_bytes == 4))
+
+    @property
+    def weight_only_rows(self) -> int:
+        """Up to this many tokens, activations stay float and the weights are read once, as stored."""
+        return 64 if self.converts_weights else 16
+
+    def widths(self) -> dict[str, int]:
+        """The last dimension of each input and output that has a row for every token."""
+        widths = {"x": self.k * self.fusion.prologue.width, "y": self.n, "residual": self.n}
+        return {
+            name: widths.get(name, self.k) for name in (*self.op.inputs, *self.op.outputs) if name not in self.op.stored
+        }
+
+    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Of x, and of an addend or residual, which are never broadcast."""
+        for name, shape in shapes.items():
+            if tuple(shape) != (expected := (*tuple(shapes["x"])[:-1], self.widths()[name])):
+                raise MixQError(f"the {name} of a {self.op_type} must have the shape {expected}, not {tuple(shape)}")
+
+    @cached_property
+    def defines(self) -> dict[str, str]:
+        """The macros of common.cuh."""
+        rows = self.op.rows.name.upper() if self.op.rows else "UNROUNDED"
+        return {"DTYPE": _TYPES[self.dtype], "GRID": self.op.grid.name.upper(), "ROWS": rows}

@@ -1,0 +1,176 @@
+"""The kernels against the NumPy reference. Outputs and the workspace start out as NaN."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.gpu import assert_matches, needs_gpu, skip_unless
+
+from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops.fused import FUSIONS
+from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.driver import Buffer, Graph, Stream, call, cu, current_gpu
+from mixq_onnx.plugins.kernels.decode import Decode
+from mixq_onnx.plugins.kernels.product import Hopper, Portable
+from mixq_onnx.plugins.program import Program
+from mixq_onnx.plugins.resident import ResidentLayer
+from mixq_onnx.plugins.tactics import ROW_BOUNDS, candidates
+
+pytestmark = needs_gpu
+
+DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32]
+# N, K, outliers: whole tiles; nothing aligned; the smallest; K ends inside a block and a group, with many outliers.
+SHAPES = [(256, 512, 128), (77, 333, 5), (1, 1, 0), (200, 1184, 296)]
+
+
+def check(case, rows, tactic=None, unseen=0):
+    if case.op.grid.name == "e4m3":
+        skip_unless(89)
+    layer, feed = ResidentLayer(case.op, case.packed), case.feed(*rows, unseen=unseen)
+    assert_matches(case, feed, layer.run(feed, tactic), np.prod(rows) <= layer.spec.weight_only_rows)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_on_edge_shapes(scheme, shape, dtype):
+    case = random_case(SCHEMES[scheme], *shape, dtype, group_size=64)
+    for rows in [(), (0,), (3, 5), (17,), (2, 65)]:
+        check(case, rows)
+    check(case, (130,), Portable(64, 64))
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8"])
+def test_group_sizes(scheme, group_size):
+    case = random_case(SCHEMES[scheme], 96, 576, 16, group_size=group_size)
+    for m in (2, 64, 65):
+        check(case, (m,))
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+@pytest.mark.parametrize("m", ROW_BOUNDS[:9])
+def test_every_candidate_tactic(scheme, m):
+    case, gpu = random_case(SCHEMES[scheme], 1096, 2336, 72), current_gpu()
+    spec = ResidentLayer(case.op, case.packed).spec
+    for tactic in {
+        tactic for arch in (80, gpu.capability) for tactic in candidates(spec, m, arch, gpu.multiprocessors)
+    }:
+        check(case, (m - 3,), tactic)
+
+
+@pytest.mark.parametrize("k", [16, 128, 640, 2048])
+@pytest.mark.parametrize(
+    "tactic", [Hopper(128, 256, 2), Hopper(128, 224, 1, 2), Hopper(64, 32, 1, 2), Hopper(128, 128)], ids=str
+)
+def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, k):
+    skip_unless(90, exactly=True)
+    check(random_case(SCHEMES["w8a8"], 4104, k, 8), (2700,), tactic)
+
+
+def test_a_cluster_that_splits_k():
+    skip_unless(90, exactly=True)
+    check(random_case(SCHEMES["w8a8"], 100, 4112, 40), (13,), Decode(2, 2, 4, 3, split=4))
+
+
+def test_a_row_too_long_for_registers():
+    case = random_case(SCHEMES["w8a8"], 24, 70000, 16)
+    check(case, (3,))
+    check(case, (20,))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(256, 2048, 16), (77, 333, 5), (8, 3, 0)], ids=str)
+@pytest.mark.parametrize("scheme", DYNAMIC)
+def test_outliers_found_at_run_time(scheme, shape, dtype):
+    case = random_case(DYNAMIC[scheme], *shape, dtype)
+    for unseen in (0, 3, 40):
+        check(case, (150,), unseen=unseen)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "dtype"),
+    [
+        ("w8a8", (256, 1024, 32), np.float16),
+        ("w8a8", (77, 333, 5), np.float32),
+        ("w4a16", (200, 576, 16), ml_dtypes.bfloat16),
+    ],
+)
+@pytest.mark.parametrize("fusion", FUSIONS, ids=lambda fusion: fusion.name)
+def test_fused_neighbours(fusion, scheme, shape, dtype):
+    case = random_case(FUSED[scheme, fusion], *shape, dtype)
+    check(case, (1, 7))
+    check(case, (2, 65))
+    check(case, (130,), Portable(64, 64))
+
+
+@pytest.mark.parametrize("m", [4, 40])
+@pytest.mark.parametrize(("dtype", "gain"), [(np.float16, 500), (np.float16, 1e-4), (np.float32, 1e28)])
+def test_extreme_and_vanishing_tokens(dtype, gain, m):
+    case = random_case(SCHEMES["w8a8"], 64, 256, 8, dtype)
+    feed = {"x": (case.inputs(m).astype(np.float64) * gain).astype(dtype)}
+    feed["x"][1] = 0
+    assert_matches(case, feed, ResidentLayer(case.op, case.packed).run(feed), m <= 16)
+
+
+@pytest.mark.parametrize("m", [4, 40])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
+    case = random_case(SCHEMES["w8a8"], 64, 256, 0)
+    x = case.inputs(m)
+    x[2, 100] = value
+    finite = np.isfinite(ResidentLayer(case.op, case.packed).run({"x": x})["y"])
+    assert not finite[2].any()
+    assert np.delete(finite, 2, axis=0).all()
+
+
+@pytest.mark.parametrize("op", [SCHEMES["w8a8"], DYNAMIC["w8a8"]], ids=lambda op: op.name)
+@pytest.mark.parametrize("m", [5, 300])
+def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
+    case, stream = random_case(op, 256, 512, 16), Stream()
+    layer = ResidentLayer(op, case.packed)
+    buffers, program = layer.buffers(case.feed(m)), Program.for_rows(layer.spec, m)
+    *addresses, workspace = (buffer.address for buffer in buffers.values())
+    graph = Graph(stream, lambda: program.run(m, tuple(addresses), workspace, stream.handle))
+    for seed in (5, 6):
+        x = case.inputs(m, unseen=2, seed=seed)
+        buffers["x"].write(x)
+        graph.replay()
+        stream.synchronize()
+        assert_matches(case, {"x": x}, layer.outputs(buffers, (m,)), m <= 16)
+        for name, array in {"x": x, **case.packed.arrays}.items():
+            assert buffers[name].read(array.shape, array.dtype).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("m", [5, 300])
+def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
+    case, stream = random_case(SCHEMES["w8a8"], 2048, 2048, 16), Stream()
+    layer, feed = ResidentLayer(case.op, case.packed), case.feed(m)
+    buffers, program = layer.buffers(feed), Program.for_rows(layer.spec, m)
+    x, *stored, y, workspace = (buffer.address for buffer in buffers.values())
+    chain = [(x, *stored, y), (y, *stored, x)] * 4 + [(x, *stored, y)]
+    Graph(stream, lambda: [program.run(m, step, workspace, stream.handle) for step in chain]).replay()
+    stream.synchronize()
+    for _ in chain:
+        feed = {"x": layer.run(feed)["y"]}
+    np.testing.assert_array_equal(layer.outputs(buffers, (m,))["y"], feed["x"])
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_offsets_past_32_bits(portable):
+    case, m, tail, stream = random_case(SCHEMES["w8a8"], 4096, 4096, 8), 2**20 + 200, 200, Stream()
+    if call(cu.cuMemGetInfo)[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    layer, feed = ResidentLayer(case.op, case.packed), case.feed(tail)
+    x, y, workspace = (Buffer(m * size) for size in (8192, 8192, 4200))
+    x.fill(0)
+    y.fill(0xFF)
+    start = (m - tail) * 8192
+    call(cu.cuMemcpyHtoD, x.address + start, feed["x"].ctypes.data, feed["x"].nbytes)
+    call(cu.cuCtxSynchronize)
+    addresses = (x.address, *(buffer.address for buffer in layer.stored.values()), y.address)
+    program = Program.for_rows(layer.spec, m, Portable(128, 128) if portable else None)
+    program.run(m, addresses, workspace.address, stream.handle)
+    stream.synchronize()
+    actual = np.empty((tail, 4096), np.float16)
+    call(cu.cuMemcpyDtoH, actual.ctypes.data, y.address + start, actual.nbytes)
+    assert_matches(case, feed, {"y": actual}, weight_only=False)
