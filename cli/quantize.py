@@ -1,6 +1,8 @@
 """`mixq quantize`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -8,6 +10,7 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.metrics import show_metrics
+from mixq_onnx.errors import BudgetError
 
 if TYPE_CHECKING:
     from mixq_onnx.result import Quantization
@@ -41,6 +44,18 @@ def quantize(
     dynamic_outliers: Annotated[
         bool, typer.Option("--dynamic-outliers", help="Also look for outlier columns at run time.")
     ] = False,
+    effort: Annotated[
+        Literal["normal", "high"] | None,
+        typer.Option(help="high is slower and more exact: it smooths, and rounds with error compensation."),
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", help="Pick each layer's scheme, for the least cost within this KL.")
+    ] = None,
+    min_cosine: Annotated[float | None, typer.Option(metavar="X", help="The same for the outputs' cosine.")] = None,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Quantize as this plan says.")] = None,
+    save_plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the plan. Default: OUT.plan.json, under a budget only.")
+    ] = None,
     dtype: Annotated[
         Literal["fp16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
     ] = None,
@@ -56,7 +71,7 @@ def quantize(
     from mixq_onnx import pipeline
 
     count: Any = int(outliers) if outliers.isdecimal() else outliers
-    with display.progress_bars() as progress:
+    with _exit_if_over_budget(), display.progress_bars() as progress:
         result = pipeline.quantize(
             model,
             output,
@@ -68,6 +83,11 @@ def quantize(
             outliers=count,
             group_size=group_size,
             dynamic_outliers=dynamic_outliers,
+            effort=effort,
+            max_kl=max_kl,
+            min_cosine=min_cosine,
+            plan=plan,
+            save_plan=save_plan,
             dtype=dtype,
             include=include,
             exclude=exclude,
@@ -77,6 +97,18 @@ def quantize(
             progress=progress,
         )
     show_summary(result)
+    if max_kl is not None or min_cosine is not None:
+        display.say("The budget is met.", "bold green")
+
+
+@contextmanager
+def _exit_if_over_budget() -> Iterator[None]:
+    """That is a failed check and no bad input."""
+    try:
+        yield
+    except BudgetError as error:
+        display.fail(error)
+        raise typer.Exit(1) from error
 
 
 def show_summary(result: "Quantization") -> None:
@@ -98,18 +130,19 @@ def show_summary(result: "Quantization") -> None:
         display.say(f"Note: {note}")
     if result.samples:
         display.say("")
-        display.say(f"Error against the source on {counted(result.samples, 'calibration sample')}:")
+        kind = "held-out sample" if result.held_out else "calibration sample"
+        display.say(f"Error against the source on {counted(result.samples, kind)}:")
         show_metrics(result.outputs.values())
         display.say("")
     else:
         display.say("The error was not measured, which takes --calib.")
-    if result.files:
-        display.say(f"Wrote {' and '.join(map(str, result.files))}")
+    if written := [*result.files, *filter(None, [result.plan])]:
+        display.say(f"Wrote {' and '.join(map(str, written))}")
     if result.warnings:
         display.warn("POOR ACCURACY. Don't use this model before checking it with `mixq compare`.")
         for warning in result.warnings[:_MOST_WARNINGS]:
             display.warn(warning)
-        display.warn("Try more --outliers, --exclude for sensitive layers, or samples that are more like real input.")
+        display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
 
 
 def counted(number: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mixq_onnx.errors import BudgetError as BudgetError
 from mixq_onnx.errors import MixQError as MixQError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _PUBLIC = {
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.pipeline",
 }
-__all__ = ["MixQError", *_PUBLIC]
+__all__ = ["BudgetError", "MixQError", *_PUBLIC]
 
 
 def __getattr__(name: str) -> Any:

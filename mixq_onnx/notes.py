@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mixq_onnx.calibration.statistics import Statistics
+from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import opset_of
@@ -32,6 +33,12 @@ def notes(
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
     if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
         yield f"Converted from opset {before} to {after}, which the MixQ functions need."
+
+
+def warnings(errors: Sequence[OutputMetrics], recipes: Recipes) -> tuple[str, ...]:
+    """By what can be expected of the coarsest scheme in use."""
+    coarsest = min((recipe.choice.traits for recipe in recipes.values()), key=lambda traits: traits.bits)
+    return coarsest.poor.failures(errors)
 
 
 def fp16_overflows(layers: Sequence[Layer], statistics: Statistics) -> list[tuple[str, float]]:

@@ -1,15 +1,14 @@
 """`quantize`: load, find layers, calibrate, plan, pack, rewrite, measure and save."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, calibrate, measure
+from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
 from mixq_onnx.calibration.saved import load_statistics, save_statistics
 from mixq_onnx.calibration.statistics import Statistics
-from mixq_onnx.data import DataSource, load_feeds
+from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
@@ -18,22 +17,20 @@ from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.graph.rewrite import rewrite
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.notes import fp16_overflows, notes
-from mixq_onnx.packing import pack_layer
-from mixq_onnx.planning import make_recipes
+from mixq_onnx.notes import fp16_overflows, notes, warnings
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.result import Quantization
-from mixq_onnx.scratch import Scratch
 from mixq_onnx.selection import Patterns, select
-from mixq_onnx.tuning.choice import Choice, Outliers
+from mixq_onnx.tuning.budget import hold_out
+from mixq_onnx.tuning.choice import Outliers
 from mixq_onnx.tuning.groups import find_groups
-from mixq_onnx.tuning.schemes import DEFAULT_SCHEME
+from mixq_onnx.tuning.job import Job
+from mixq_onnx.tuning.plan import load_plan, write_plan
+from mixq_onnx.tuning.request import Request, check_data
+from mixq_onnx.tuning.search import meet_budget
 from mixq_onnx.tuning.target import Target
-
-T = TypeVar("T")
 
 
 def quantize(
@@ -48,6 +45,11 @@ def quantize(
     outliers: Outliers = "auto",
     group_size: int | None = None,
     dynamic_outliers: bool = False,
+    effort: str | None = None,
+    max_kl: float | None = None,
+    min_cosine: float | None = None,
+    plan: StrPath | None = None,
+    save_plan: StrPath | None = None,
     dtype: Literal["fp16"] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -60,61 +62,82 @@ def quantize(
 
     `model` is a path or a ModelProto, and is never changed. `calib` is a path or any iterable of feeds.
     The result is written to `output` if that is given, and is also at hand as `.model`.
+    A budget that can't be met raises `BudgetError`.
     """
-    choice = Choice(DEFAULT_SCHEME if scheme is None else scheme, outliers, group_size, dynamic_outliers)
-    choice.check()
+    request = Request(scheme, outliers, group_size, dynamic_outliers, effort, max_kl, min_cosine)
+    budget = request.budget
+    if plan is not None:
+        request.refuse_beside_plan(include=include, exclude=exclude, quantize_head=quantize_head)
     if dtype not in (None, "fp16"):
         raise MixQError(f"--dtype can only be fp16, not {dtype!r}; without it the model keeps its own type")
-    if calib is None and stats is None and (choice.op.rows or save_stats):
-        raise MixQError("calibration needs samples of real input: pass --calib DATA, or --stats FILE")
+    if save_stats is not None and calib is stats is None:
+        raise MixQError("--save-stats needs samples of real input: pass --calib DATA")
     loaded = load_model(model)
-    _check_outputs([output, save_stats], [*loaded.files, *data_files(calib, tokenizer), *filter(None, [stats])])
+    inputs = [*loaded.files, *data_files(calib, tokenizer), *filter(None, [stats, plan])]
+    _check_outputs([output, save_stats, save_plan], inputs)
+    if budget and save_plan is None and output is not None:
+        _check_outputs([output, save_stats, save_plan := Path(output).with_suffix(".plan.json")], inputs)
     folder = None if output is None else existing_folder(Path(output))  # it has room, which /tmp may not
 
     source = pruned(prepare(loaded))
     found = find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
-    found = select(found, source.name, include=include, exclude=exclude, quantize_head=quantize_head)
+    if plan is None:
+        found = select(found, source.name, include=include, exclude=exclude, quantize_head=quantize_head)
+        asked = request.plan_for([layer.key for layer in found if isinstance(layer, Layer)])
+    else:
+        asked = load_plan(Path(plan), candidates, source.name)
+        found = asked.select(found)
     layers = [layer for layer in found if isinstance(layer, Layer)]
     skipped = [layer for layer in found if isinstance(layer, Skipped)]
     if not layers:
         raise _nothing_to_do(source, skipped)
+    check_data(asked, budget, has_samples=calib is not None, has_statistics=stats is not None)
     target = Target(source, layers, dtype)
-    target.holding([choice])
+    target.holding(asked.choices.values())  # a failed conversion shows before the long work
 
-    statistics = {} if stats is None else load_statistics(Path(stats), candidates, source.name)
+    statistics = None if stats is None else load_statistics(Path(stats), candidates, source.name)
+    feeds, check = Feeds((), ()), None
     if calib is not None:
         feeds = load_feeds(calib, source.inputs, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
-        if stats is None:
+        if asked.hold_out:
+            feeds, held_out = hold_out(feeds)
+            check = Check.of(source, held_out, folder, progress)
+            if budget:
+                budget.check_applies(check.itself(source), source.name)
+        if statistics is None:
             # Saved statistics cover every layer, so that they serve any filter later.
-            statistics, run = calibrate(source, candidates if save_stats else layers, feeds, folder, progress)
-        else:
-            _, run = calibrate(source, (), feeds[:CHECKED_SAMPLES], folder, progress)
+            watched, sample_rows = candidates if save_stats else layers, bool(budget) or asked.high_effort
+            statistics, seen = calibrate(source, watched, feeds, folder, progress, sample_rows=sample_rows)
+            check = check or seen
+        check = check or Check.of(source, feeds[:CHECKED_SAMPLES], folder, progress)
     if save_stats is not None:
-        save_statistics(Path(save_stats), statistics, candidates)
-    if dtype:
+        save_statistics(Path(save_stats), statistics or {}, candidates)
+    if dtype and statistics:
         _check_range(source, layers, statistics)
 
-    recipes = make_recipes(find_groups(layers), {layer.key: choice for layer in layers}, statistics)
-    converted, found_again = target.holding(recipe.choice for recipe in recipes.values())
-    packed = (pack_layer(found_again[layer.key], recipes[layer.key]) for layer in layers)
-    quantized, replaced = rewrite(converted, _counted(packed, "Quantizing", len(layers), progress), Scratch(folder))
-    quantized = replace(quantized, name=f"the quantized form of {source.name}")
-
-    checked = None if calib is None else feeds[:CHECKED_SAMPLES]
-    errors = measure(quantized, run, checked, folder, progress) if checked else ()
-    files = () if output is None else save_model(quantized, Path(output), progress)
+    job = Job(source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress)
+    if budget and check:
+        built, errors = meet_budget(job, budget, request.allowed, list(asked.choices), check.measure)
+    else:
+        built = job.build(asked.choices)
+        errors = check.measure(built.model) if check else ()
+    files = () if output is None else save_model(built.model, Path(output), progress)
+    if save_plan is not None:
+        write_plan(Path(save_plan), asked, built.recipes, candidates)
     return Quantization(
         files=files,
-        layers=tuple(replaced),
+        plan=None if save_plan is None else Path(save_plan),
+        layers=built.layers,
         skipped=tuple(skipped),
         source_bytes=sum(file.stat().st_size for file in loaded.files) or loaded.size,
-        output_bytes=sum(file.stat().st_size for file in files) or quantized.size,
-        samples=len(checked or ()),
+        output_bytes=sum(file.stat().st_size for file in files) or built.model.size,
+        samples=len(check.feeds) if check else 0,
+        held_out=bool(check) and asked.hold_out,
         outputs={metrics.name: metrics for metrics in errors},
-        notes=tuple(notes(source, quantized, layers, None if calib is stats is None else statistics, recipes)),
-        warnings=choice.traits.poor.failures(errors) if checked else (),
-        _model=quantized,
+        notes=tuple(notes(source, built.model, layers, statistics, built.recipes)),
+        warnings=warnings(errors, built.recipes) if check and not budget else (),
+        _model=built.model,
     )
 
 
@@ -139,10 +162,3 @@ def _nothing_to_do(source: Model, skipped: Sequence[Skipped]) -> MixQError:
     listed = "; ".join(f"{reason}: {count}" for reason, count in reasons.items())
     state = "is already quantized, and has no other layer" if ALREADY_QUANTIZED in reasons else "has no layer"
     return MixQError(f"{source.name} {state} to quantize ({listed or 'it has no MatMul or Gemm'})")
-
-
-def _counted(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
-    progress(stage, 0, total)
-    for done, item in enumerate(items, 1):
-        yield item
-        progress(stage, done, total)

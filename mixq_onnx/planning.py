@@ -8,8 +8,18 @@ import numpy as np
 
 from mixq_onnx.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
+from mixq_onnx.progress import Progress, counted
+from mixq_onnx.tuning.allocation import upgrades
 from mixq_onnx.tuning.choice import Choice, Columns
-from mixq_onnx.tuning.columns import count_that_pays, rank_by_input, rank_by_weight
+from mixq_onnx.tuning.columns import (
+    count_that_pays,
+    first_columns,
+    most_bits,
+    possible_counts,
+    rank_by_input,
+    rank_by_weight,
+)
+from mixq_onnx.tuning.estimate import Estimator
 from mixq_onnx.tuning.groups import Group, group_stats
 
 
@@ -26,39 +36,81 @@ Recipes = dict[str, Recipe]
 """By layer key."""
 
 
-def make_recipes(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: Statistics) -> Recipes:
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """The layers of a group that are to store their weights in the same way. Only an edited plan splits a group."""
+
+    layers: Group
+    choice: Choice
+    stats: ColumnStats | None
+
+
+def make_recipes(
+    groups: Sequence[Group],
+    choices: Mapping[str, Choice],
+    statistics: Statistics | None,
+    high_effort: bool,
+    progress: Progress,
+) -> Recipes:
+    """`statistics` is None if there is no data."""
+    parts = _parts(groups, choices, statistics or {})
+    shared = _share_outliers(parts, progress) if high_effort else {}
     recipes = {}
-    for group, choice in _alike(groups, choices):
-        stats = group_stats(group, statistics)
-        recipe = Recipe(choice, _columns(group, choice, stats))
-        if stats and choice.dynamic_outliers:
-            recipe = replace(recipe, threshold=_threshold(stats, recipe))
-        unreached = replace(recipe, choice=choice.in_scheme(choice.traits.weight_only))
-        recipes |= {layer.key: recipe if layer.key in statistics else unreached for layer in group}
+    for part in counted(parts, "Choosing columns", len(parts), progress):
+        recipe = _recipe(replace(part, choice=shared.get(part, part.choice)), high_effort)
+        for layer in part.layers:
+            choice, unreached = choices[layer.key], statistics is not None and layer.key not in statistics
+            recipes[layer.key] = replace(recipe, choice=choice.weight_only() if unreached else choice)
     return recipes
 
 
-def _alike(groups: Sequence[Group], choices: Mapping[str, Choice]) -> list[tuple[Group, Choice]]:
-    """The groups, split where a plan asks different things of one group's layers."""
-    parts = defaultdict(list)
+def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: Statistics) -> list[_Part]:
+    alike = defaultdict(list)
     for index, group in enumerate(groups):
         for layer in group:
-            parts[index, choices[layer.key]].append(layer)
-    return [(tuple(part), choice) for (_, choice), part in parts.items()]
+            choice = choices[layer.key]
+            alike[index, choice.op.grid, choice.outliers, choice.group_size].append(layer)
+    parts = []
+    for layers in map(tuple, alike.values()):
+        leader = max(layers, key=lambda layer: layer.key in statistics)
+        parts.append(_Part(layers, choices[leader.key], group_stats(layers, statistics)))
+    return parts
 
 
-def _columns(group: Group, choice: Choice, stats: ColumnStats | None) -> Columns:
-    if isinstance(choice.outliers, tuple):
-        return choice.outliers
-    if stats is None and choice.outliers in ("auto", 0):
-        return ()
-    ranked = rank_by_input(stats) if stats else rank_by_weight(group)
-    count = count_that_pays(group, choice, stats, ranked) if stats and choice.outliers == "auto" else choice.outliers
-    return tuple(sorted(ranked[: min(int(count), len(ranked) - 1)].tolist()))
+def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, Choice]:
+    """Pool the bits that `auto` allows each part, and spend them where they cut the most error."""
+    pooled = [(part, part.stats) for part in parts if part.stats and part.choice.outliers == "auto"]
+    menus = [
+        Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
+        for part, stats in counted(pooled, "Sharing out the outliers", len(pooled), progress)
+    ]
+    allowed, shared = sum(most_bits(part.layers, part.choice) for part, _ in pooled), {}
+    for options in upgrades(menus):
+        if sum(option.cost for option in options) <= allowed:
+            shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
+    return shared
 
 
-def _threshold(stats: ColumnStats, recipe: Recipe) -> float:
-    """Calibration itself would fill at most half of the slots. The very largest peak would let one freak token hide
-    every outlier that is smaller."""
-    peaks = np.sort(np.delete(stats.peak * recipe.gain, recipe.columns))[::-1]
-    return float(peaks[min(SPARE_SLOTS // 2, len(peaks) // 2)])
+def _recipe(part: _Part, high_effort: bool) -> Recipe:
+    choice, stats = part.choice, part.stats
+    estimator = Estimator(part.layers, stats, high_effort=True) if stats and high_effort else None
+    columns = _columns(part, estimator)
+    gain = estimator.best_gain(choice, np.array(columns, np.intp)) if estimator else 1.0
+    return Recipe(choice, columns, gain, _threshold(np.delete(stats.peak * gain, columns)) if stats else 0.0)
+
+
+def _columns(part: _Part, estimator: Estimator | None) -> Columns:
+    asked = part.choice.outliers
+    if isinstance(asked, tuple):
+        return asked
+    if part.stats is None:
+        return first_columns(rank_by_weight(part.layers), asked) if asked != "auto" and asked else ()
+    ranked = estimator.ranking(part.choice)[0] if estimator else rank_by_input(part.stats)
+    count = count_that_pays(part.layers, part.choice, part.stats, ranked) if asked == "auto" else asked
+    return first_columns(ranked, count)
+
+
+def _threshold(peaks: np.ndarray) -> float:
+    """Calibration itself would fill at most half of the spare slots. With the very largest peak, one freak token would
+    hide every outlier that is smaller."""
+    return float(np.sort(peaks)[::-1][min(SPARE_SLOTS // 2, len(peaks) // 2)])

@@ -1,6 +1,9 @@
 """How long work reports to whoever displays it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
 """Called with the stage's name, the steps done and the steps in all."""
@@ -8,3 +11,12 @@ Progress = Callable[[str, int, int], None]
 
 def silent(stage: str, done: int, total: int) -> None:
     """Show nothing."""
+
+
+def counted(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
+    """The items, with a step reported as each is done with."""
+    if total:
+        progress(stage, 0, total)
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(stage, done, total)

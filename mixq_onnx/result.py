@@ -18,12 +18,16 @@ class Quantization:
 
     files: tuple[Path, ...]
     """The model file, then its external data if it has any. Empty if no output was named."""
+    plan: Path | None
+    """The plan file, if one was written."""
     layers: tuple[QuantizedLayer, ...] = field(repr=False)
     skipped: tuple[Skipped, ...] = field(repr=False)
     source_bytes: int
     output_bytes: int
     samples: int
-    """How many calibration samples `outputs` was measured on."""
+    """How many samples `outputs` was measured on."""
+    held_out: bool
+    """Whether those were kept out of calibration."""
     outputs: dict[str, OutputMetrics]
     """The error against the source."""
     notes: tuple[str, ...]

@@ -1,10 +1,13 @@
 """Running statistics of a layer's input columns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 import numpy as np
+
+_SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,8 @@ class ColumnStats:
     """The largest magnitude."""
     share: np.ndarray
     share_squared: np.ndarray
+    sampled: tuple[Callable[[], np.ndarray], ...] = ()
+    """Readers of a few rows of length 1, if those were asked for. They are not saved."""
 
     def __add__(self, other: "ColumnStats") -> "ColumnStats":
         return ColumnStats(
@@ -30,6 +35,7 @@ class ColumnStats:
             np.maximum(self.peak, other.peak),
             self.share + other.share,
             self.share_squared + other.share_squared,
+            self.sampled + other.sampled,
         )
 
     @staticmethod
@@ -59,3 +65,28 @@ class ColumnCollector:
         np.square(size, out=size)
         size /= size.sum(axis=1, keepdims=True)
         self.stats += ColumnStats(len(size), bad_rows, peak, size.sum(axis=0), np.einsum("mk,mk->k", size, size))
+
+
+class SamplingCollector(ColumnCollector):
+    """Also keeps a uniform sample of the rows: those that drew the lowest lots."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__(k)
+        self.rows = np.zeros((0, k), np.float32)
+        self._lots, self._random = np.zeros(0), np.random.default_rng(0)
+
+    def add(self, rows: np.ndarray) -> None:
+        super().add(rows)
+        rows = np.concatenate([self.rows, unit_rows(rows)])
+        lots = np.concatenate([self._lots, self._random.random(len(rows) - len(self._lots))])
+        drawn = np.argsort(lots)[:_SAMPLED_ROWS]
+        self.rows, self._lots = rows[drawn], lots[drawn]
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Each row scaled to length 1, without those that are zero or hold NaN or infinity."""
+    largest = np.abs(rows).max(axis=1, keepdims=True)
+    usable = (np.isfinite(largest) & (largest > 0))[:, 0]
+    rows = rows[usable] / largest[usable]
+    rows /= np.sqrt(np.einsum("mk,mk->m", rows, rows))[:, None]
+    return rows

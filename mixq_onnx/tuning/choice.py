@@ -1,5 +1,6 @@
 """What is asked for one layer, by flags or in a plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Literal, TypeGuard
@@ -41,6 +42,9 @@ class Choice:
         other = Choice(scheme, self.outliers, None, self.dynamic_outliers and scheme in DYNAMIC)
         return replace(other, group_size=self.group_size) if other.grouped else other
 
+    def weight_only(self) -> "Choice":
+        return self.in_scheme(self.traits.weight_only)
+
     def grid_options(self, k: int) -> dict[str, int]:
         default = GROUP_SIZES[-1] if k >= _LARGE_MODEL_K else GROUP_SIZES[0]
         return {"group_size": int(self.group_size or default)} if self.grouped else {}
@@ -51,24 +55,17 @@ class Choice:
         channel = 8 * -(-self.traits.bits * layer.k // 8) + (16 * -(-layer.k // size) if size else 0)
         return layer.n * (channel + 16 * outliers + 64) + 32 * outliers + 8 * layer.dtype.itemsize * layer.k
 
-    def check(self, prefix: str = "--") -> None:
-        """Messages name an option as its flag, or with an empty `prefix` as its field."""
-        scheme, outliers, group_size, dynamic = (
-            prefix + (name.replace("_", "-") if prefix else name)
-            for name in ("scheme", "outliers", "group_size", "dynamic_outliers")
-        )
+    def check_values(self, spell: Callable[[str], str]) -> None:
+        """`spell` gives what a message calls each field."""
         if not (isinstance(self.scheme, str) and self.scheme in SCHEMES):
-            raise MixQError(f"{scheme} is one of {', '.join(SCHEMES)}, not {self.scheme!r}")
-        if not (is_count(self.outliers) or self.outliers == "auto" or (not prefix and type(self.outliers) is tuple)):
-            raise MixQError(f"{outliers} is a number of columns from 0 up, or auto, not {self.outliers!r}")
+            raise MixQError(f"{spell('scheme')} is one of {', '.join(SCHEMES)}, not {self.scheme!r}")
+        if not (is_count(self.outliers) or self.outliers == "auto"):
+            raise MixQError(f"{spell('outliers')} is a number of columns from 0 up, or auto, not {self.outliers!r}")
         if self.group_size is not None and not (is_count(self.group_size) and self.group_size in GROUP_SIZES):
-            raise MixQError(f"{group_size} is one of {', '.join(map(str, GROUP_SIZES))}, not {self.group_size!r}")
-        if self.group_size is not None and not self.grouped:
-            raise MixQError(f"{group_size} applies only to the 4-bit schemes, not to {self.scheme}")
+            sizes = ", ".join(map(str, GROUP_SIZES))
+            raise MixQError(f"{spell('group_size')} is one of {sizes}, not {self.group_size!r}")
         if self.dynamic_outliers not in (True, False):
-            raise MixQError(f"{dynamic} is true or false, not {self.dynamic_outliers!r}")
-        if self.dynamic_outliers and self.scheme not in DYNAMIC:
-            raise MixQError(f"{dynamic} applies only to {', '.join(DYNAMIC)}: {self.scheme} keeps activations in float")
+            raise MixQError(f"{spell('dynamic_outliers')} is true or false, not {self.dynamic_outliers!r}")
 
 
 def is_count(value: object) -> TypeGuard[int]:

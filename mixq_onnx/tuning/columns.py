@@ -3,7 +3,7 @@
 import numpy as np
 
 from mixq_onnx.calibration.statistics import ColumnStats
-from mixq_onnx.tuning.choice import Choice
+from mixq_onnx.tuning.choice import Choice, Columns
 from mixq_onnx.tuning.groups import Group, finite_weight
 
 _STEP, _MOST = 16, 128  # what the kernels' tiles take best
@@ -32,6 +32,11 @@ def rank_by_weight(group: Group) -> np.ndarray:
         size /= np.maximum(size.max(1, keepdims=True), np.finfo(np.float32).tiny)
         harm += np.power(size, 4, out=size).sum(0)
     return rank_columns(harm)
+
+
+def first_columns(ranked: np.ndarray, count: int) -> Columns:
+    """At least one column is left to quantize."""
+    return tuple(sorted(ranked[: min(count, len(ranked) - 1)].tolist()))
 
 
 def possible_counts(k: int) -> list[int]:

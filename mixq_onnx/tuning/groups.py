@@ -36,13 +36,14 @@ def find_groups(layers: Sequence[Layer]) -> list[Group]:
     return [tuple(group) for group in groups.values()]
 
 
-def readers(group: Group) -> list[Layer]:
-    """One layer for each input that the group reads."""
-    return list({Tap.of(layer): layer for layer in group}.values())
+def readers(group: Group, statistics: Statistics) -> list[Layer]:
+    """One layer for each stream of rows that reaches the group. Two branches get different rows of the same value."""
+    reached = [layer for layer in group if layer.key in statistics]
+    return list({(Tap.of(layer), statistics[layer.key].share.tobytes()): layer for layer in reached}.values())
 
 
 def group_stats(group: Group, statistics: Statistics) -> ColumnStats | None:
-    seen = [statistics[layer.key] for layer in readers(group) if layer.key in statistics]
+    seen = [statistics[layer.key] for layer in readers(group, statistics)]
     return ColumnStats.merged(seen) if seen else None
 
 

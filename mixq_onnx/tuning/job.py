@@ -1,0 +1,53 @@
+"""One calibrated model, which can be quantized in any number of ways."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mixq_onnx.calibration.statistics import Statistics
+from mixq_onnx.data import Feeds
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.rewrite import PackedLayer, QuantizedLayer, rewrite
+from mixq_onnx.packing import pack_layer
+from mixq_onnx.planning import Recipes, make_recipes
+from mixq_onnx.progress import Progress, counted
+from mixq_onnx.scratch import Scratch
+from mixq_onnx.tuning.choice import Choice
+from mixq_onnx.tuning.groups import Group
+from mixq_onnx.tuning.second_pass import pack_compensated
+from mixq_onnx.tuning.target import Target
+
+
+@dataclass(frozen=True)
+class Built:
+    model: Model
+    layers: tuple[QuantizedLayer, ...]
+    recipes: Recipes
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Model
+    target: Target
+    groups: Sequence[Group]
+    statistics: Statistics | None
+    """None if there is no data."""
+    feeds: Feeds
+    """What calibration ran on."""
+    high_effort: bool
+    folder: Path | None
+    progress: Progress
+
+    def build(self, choices: Mapping[str, Choice]) -> Built:
+        """`choices` has every layer of the groups, in the order for the result."""
+        recipes = make_recipes(self.groups, choices, self.statistics, self.high_effort, self.progress)
+        model, targets = self.target.holding(recipe.choice for recipe in recipes.values())
+        packed: Iterator[PackedLayer] = (pack_layer(targets[key], recipes[key]) for key in choices)
+        if self.high_effort and self.statistics:
+            packed = pack_compensated(
+                self.source, self.feeds, self.groups, self.statistics, recipes, targets, self.folder
+            )
+        model, layers = rewrite(model, counted(packed, "Quantizing", len(choices), self.progress), Scratch(self.folder))
+        by_key = {layer.key: layer for layer in layers}
+        model = replace(model, name=f"the quantized form of {self.source.name}")
+        return Built(model, tuple(by_key[key] for key in choices), recipes)
