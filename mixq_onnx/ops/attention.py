@@ -1,0 +1,112 @@
+"""Attention, for three layouts of Q, K and V:
+
+y = softmax(scale * q.k + bias, over the visible keys) @ v        zeros where no key is visible
+
+separate   q [B,H,Sq,D], k and v [B,Hkv,Sk,D]                     y [B,Sq,H*D]
+packed     qkv [B,S,(H+2*Hkv)*D]: all Q heads, then K, then V     y [B,S,H*D]
+varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to T         y [T,H*D]
+
+bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or past a sequence's length are hidden,
+and so, where `causal` is set, are the keys after i + Sk - Sq from query i.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from onnx import FunctionProto, helper
+
+from mixq_onnx.ops.activations import INT8_ROWS
+from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
+from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE
+
+LARGEST_HEAD = 256
+
+Layout = Literal["separate", "packed", "varlen"]
+Mask = Literal["bias", "lengths"] | None
+
+_OPERANDS = {"separate": ("q", "k", "v"), "packed": ("qkv",), "varlen": ("qkv", "offsets")}
+_NAMES = {"separate": "", "packed": "Packed", "varlen": "Varlen"}
+
+
+@dataclass(frozen=True)
+class Attention:
+    layout: Layout
+    mask: Mask = None
+    int8: bool = False
+    """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
+    outputs: ClassVar[tuple[str, ...]] = ("y",)
+    options: ClassVar[tuple[str, ...]] = ("heads", "kv_heads", "head_size", "scale", "causal")
+    min_opset: ClassVar[int] = 13
+
+    @property
+    def name(self) -> str:
+        return f"MixQAttention{_NAMES[self.layout]}{(self.mask or '').title()}{'Int8' * self.int8}"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return _OPERANDS[self.layout] + ((self.mask,) if self.mask else ())
+
+    def attributes(self, options: Mapping[str, float], dtype: np.dtype) -> dict[str, Any]:
+        return {
+            "plugin_namespace": NAMESPACE,
+            "plugin_version": FORMAT_VERSION,
+            "dtype": helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
+            **{name: (float if name == "scale" else int)(options[name]) for name in self.options},
+        }
+
+    def reference(self, inputs: dict[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
+        """In float64, but for the rounding to INT8 and the sum with the bias, where a huge bias swallows q.k."""
+        if self.layout == "varlen":
+            sequences = [inputs["qkv"][None, start:end] for start, end in pairwise(inputs["offsets"])]
+            return np.concatenate([self._attend(*_split(qkv, options), {}, options)[0] for qkv in sequences])
+        q, k, v = _split(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
+        return self._attend(q, k, v, inputs, options)
+
+    def function(self, opset: int) -> FunctionProto:
+        b = AttentionBody(opset, self.mask, self.int8)
+        y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
+        return b.function(self.name, self.inputs, [b.narrow(y)], ["dtype", *self.options])
+
+    def _attend(
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, masks: dict[str, np.ndarray], options: Mapping[str, float]
+    ) -> np.ndarray:
+        (batch, heads, queries, size), keys = q.shape, k.shape[2]
+        if self.int8:
+            q, k = _rounded(q.astype(np.float32), k.astype(np.float32))
+        k, v = (np.repeat(x.astype(np.float64), heads // x.shape[1], axis=1) for x in (k, v))
+        scores = q.astype(np.float64) @ k.swapaxes(2, 3) * options["scale"]
+        if self.mask == "bias":
+            scores = (scores.astype(np.float32) + masks["bias"].astype(np.float32)).astype(np.float64)
+        if self.mask == "lengths":
+            scores = np.where(np.arange(keys) < masks["lengths"].reshape(-1, 1, 1, 1), scores, -np.inf)
+        if options["causal"]:
+            scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min))
+        y = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
+        return y.swapaxes(1, 2).reshape(batch, queries, heads * size)
+
+
+def _split(qkv: np.ndarray, options: Mapping[str, float]) -> list[np.ndarray]:
+    heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
+    by_head = qkv.reshape(*qkv.shape[:2], heads + 2 * kv_heads, size).swapaxes(1, 2)
+    return np.split(by_head, [heads, heads + kv_heads], axis=1)
+
+
+def _rounded(q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """q and k on their INT8 grids. What all keys share moves a row's scores together, which softmax ignores."""
+    codes, scale = INT8_ROWS.quantize(q)
+    k, blocks = k - k[:, :, :KEY_BLOCK].mean(2, keepdims=True), []
+    for block in np.split(k, range(KEY_BLOCK, k.shape[2], KEY_BLOCK), axis=2):
+        block_codes, block_scale = INT8_ROWS.quantize(block.reshape(*block.shape[:2], -1))
+        blocks.append((block_codes * block_scale.astype(np.float64)).reshape(block.shape))
+    return codes * scale.astype(np.float64), np.concatenate(blocks, axis=2)
+
+
+_MASKS: dict[Layout, tuple[Mask, ...]] = {"separate": (None, "bias"), "packed": (None, "bias", "lengths")}
+_OPS = [Attention(layout, mask, int8) for layout, masks in _MASKS.items() for mask in masks for int8 in (False, True)]
+
+ATTENTION: dict[str, Attention] = {op.name: op for op in (*_OPS, Attention("varlen"))}
+"""By op type."""

@@ -1,0 +1,104 @@
+"""The attention ops in standard ONNX ops, computed in fp32."""
+
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, TensorProto
+
+from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
+from mixq_onnx.ops.body import Body, Ref
+
+KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
+
+_LOWEST = float(np.finfo(np.float32).min)
+_HEADS_FIRST = [0, 2, 1, 3]
+
+
+class AttentionBody(Body):
+    """Each public method adds the nodes of one layout and gives y. A size is a tensor of shape [1]."""
+
+    def __init__(self, opset: int, mask: str | None, int8: bool) -> None:
+        super().__init__(opset)
+        self._mask, self._int8 = mask, int8
+        self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
+
+    def separate(self) -> str:
+        return self._attend(self.fp32("q"), self.fp32("k"), self.fp32("v"), None)
+
+    def packed(self) -> str:
+        lengths = self("Cast", "lengths", to=TensorProto.INT64) if self._mask == "lengths" else None
+        return self._attend(*self._split(self.fp32("qkv")), lengths)
+
+    def varlen(self) -> str:
+        """Pads the sequences to the longest, since one [T,T] matrix of scores would grow with the batch squared."""
+        offsets = self("Cast", "offsets", to=TensorProto.INT64)
+        starts = self("Slice", offsets, [0], [-1])
+        lengths = self("Sub", self("Slice", offsets, [1], self("Shape", offsets)), starts)
+        positions = self._range(self.reduce("ReduceMax", lengths, 0))
+        real = self("Less", positions, self("Unsqueeze", lengths, [1]))
+        rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
+        y = self._attend(*self._split(self("Gather", self.fp32("qkv"), rows)), lengths)
+        return self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
+
+    def _split(self, qkv: str) -> tuple[str, str, str]:
+        counts = self._shape(self._heads, self._kv_heads, self._kv_heads)
+        by_head = self("Reshape", qkv, self._shape([0, 0, -1], self._head_size))
+        q, k, v = self.several(3, "Split", self("Transpose", by_head, perm=_HEADS_FIRST), counts, axis=1)
+        return q, k, v
+
+    def _attend(self, q: str, k: str, v: str, lengths: str | None) -> str:
+        queries, keys = self._size(q, 2), self._size(k, 2)
+        # The query heads that share a KV head become more rows, so that K and V are not repeated.
+        q = self("Reshape", q, self._shape([0], self._kv_heads, [-1], self._head_size))
+        product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
+        scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
+        scores = self("Mul", scores, self("Constant", value_float=Ref("scale", AttributeProto.FLOAT)))
+        if self._mask == "bias":
+            scores = self("Add", scores, self.fp32("bias"))
+        scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
+        weights = self("Exp", self("Sub", scores, self("Max", self.reduce("ReduceMax", scores, -1), _LOWEST)))
+        total = self("Max", self("ReduceSum", weights, [-1]), 1.0)  # under 1 only where no key is visible
+        y = self("MatMul", self("Reshape", weights, self("Shape", product)), v)
+        y = self("Div", self("Reshape", y, self._shape([0], self._heads, queries, self._head_size)), total)
+        width = self("Mul", self._heads, self._head_size)
+        return self("Reshape", self("Transpose", y, perm=_HEADS_FIRST), self._shape([0, 0], width))
+
+    def _visible(self, queries: str, keys: str, lengths: str | None) -> str:
+        ahead = self("Sub", keys, self("Mul", self._option("causal"), queries))
+        positions = self._range(keys)
+        visible = self("LessOrEqual", positions, self("Unsqueeze", self("Add", self._range(queries), ahead), [1]))
+        if lengths is None:
+            return visible
+        return self("And", visible, self("Less", positions, self("Reshape", lengths, [-1, 1, 1, 1])))
+
+    def _product(self, q: str, k: str) -> str:
+        return self("MatMul", q, self("Transpose", k, perm=[0, 1, 3, 2]))
+
+    def _int8_product(self, q: str, k: str, keys: str) -> str:
+        """The codes stay fp32, in which sums of up to 256 products of INT8 values are exact."""
+        k = self("Sub", k, self.reduce("ReduceMean", self("Slice", k, [0], [KEY_BLOCK], [2]), 2))
+        spare = self("Mod", self("Neg", keys), [KEY_BLOCK])
+        blocks = self("Reshape", self("Pad", self._peaks(k), self._shape([0] * 6, spare, [0])), [0, 0, -1, KEY_BLOCK])
+        block_of_key = self("Div", self._range(keys), KEY_BLOCK)
+        q, q_scale = self._quantize(q, self._peaks(q))
+        k, k_scale = self._quantize(k, self("Gather", self.reduce("ReduceMax", blocks, -1), block_of_key, axis=2))
+        return self("Mul", self("Mul", self._product(q, k), q_scale), self("Transpose", k_scale, perm=[0, 1, 3, 2]))
+
+    def _peaks(self, x: str) -> str:
+        return self("Max", self.reduce("ReduceMax", self("Abs", x), -1), SMALLEST_PEAK)
+
+    def _quantize(self, x: str, peak: str) -> tuple[str, str]:
+        codes = self("Round", self("Mul", x, self("Div", INT8_ROWS.limit, peak)))
+        return codes, self("Div", peak, INT8_ROWS.limit)
+
+    def _option(self, name: str) -> str:
+        return self("Unsqueeze", self("Constant", value_int=Ref(name)), [0])
+
+    def _size(self, x: str, axis: int) -> str:
+        return self("Gather", self("Shape", x), [axis])
+
+    def _shape(self, *sizes: Any) -> str:
+        return self("Concat", *sizes, axis=0)
+
+    def _range(self, size: str) -> str:
+        return self("Range", 0, self("Squeeze", size, [0]), 1)
