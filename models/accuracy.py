@@ -30,6 +30,12 @@ HIGH_EFFORT_WINDOWS = 32
 _OURS: list[dict[str, Any]] = [
     {"outliers": 0},
     {},
+    {"effort": "high"},
+    {"scheme": "w8a16"},
+    {"scheme": "fp8"},
+    {"scheme": "w4a16"},
+    {"scheme": "w4a16", "effort": "high"},
+    {"scheme": "w4a8", "effort": "high"},
 ]
 
 
@@ -56,8 +62,9 @@ def measure(
         progress(f"Exporting {name}", 0, 1)
         write_model(name, source)
     read = partial(load_feeds, inputs=load_model(source).inputs, tokenizer=REPOSITORIES[name], window=WINDOW)
-    held_out = read(evaluation, samples=WINDOWS)
-    seen = {count: read(calibration, samples=count) for count in (WINDOWS, HIGH_EFFORT_WINDOWS)}
+    with _hushed():
+        held_out = read(evaluation, samples=WINDOWS)
+        seen = {count: read(calibration, samples=count) for count in (WINDOWS, HIGH_EFFORT_WINDOWS)}
     layers = peers.body_layers(source)
     weights = sum(layer.n * layer.k for layer in layers)
     other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
@@ -104,7 +111,7 @@ def _tensor_bytes(path: Path) -> int:
 
 @contextmanager
 def _hushed() -> Iterator[None]:
-    """ONNX Runtime's quantizers log a line for every node, and print to stdout, where the table goes."""
+    """ONNX Runtime's quantizers turn on every library's log, and print to stdout, where the table goes."""
     logging.disable(logging.WARNING)
     try:
         with redirect_stdout(sys.stderr):

@@ -40,7 +40,8 @@ def trials() -> Iterator[Trial]:
         yield Trial("ONNX Runtime dynamic INT8", setting, partial(_dynamic, per_channel, seven_bit))
     for method in ("MinMax", "Percentile"):  # Entropy, at its default of 128 bins, picks the ranges of MinMax.
         yield Trial("ONNX Runtime static INT8", f"per channel, {method}", partial(_static, method))
-    for algorithm in ("symmetric", "asymmetric", "HQQ", "k-quant", "GPTQ"):
+    # Its GPTQ reads the zero half of a triangular factor, so it takes far longer to give the asymmetric weights.
+    for algorithm in ("symmetric", "asymmetric", "HQQ", "k-quant"):
         yield Trial("ONNX Runtime INT4", f"block {_BLOCK}, {algorithm}", partial(_int4, algorithm))
 
 
@@ -97,7 +98,6 @@ def _int4(algorithm: str, source: Path, output: Path, feeds: Feeds) -> None:
     configurations = {
         "HQQ": nbits.HQQWeightOnlyQuantConfig(block_size=_BLOCK),
         "k-quant": nbits.KQuantWeightOnlyQuantConfig(),
-        "GPTQ": nbits.GPTQWeightOnlyQuantConfig(_Reader(feeds), block_size=_BLOCK),
     }
     quantizer = nbits.MatMulNBitsQuantizer(
         model,
