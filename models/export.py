@@ -18,6 +18,8 @@ def export(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "dynam
     """Write one of `FAMILIES` to `path`. `tiny` gives a small, seeded random model and downloads nothing."""
     family = FAMILIES[name]
     model = _load(family, tiny).to(_DTYPES[dtype])
+    if (exporter, dtype) == ("torchscript", "fp16"):
+        model.set_attn_implementation("eager")  # This exporter gives fused attention an fp32 mask, which is invalid.
     inputs, outputs = _signature(family, model.config)
     examples = tuple(_example(name, axes, _DTYPES[dtype]) for name, axes in inputs.items())
     options: dict[str, Any]
