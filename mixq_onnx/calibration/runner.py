@@ -14,8 +14,7 @@ from mixq_onnx.calibration.taps import add_taps
 from mixq_onnx.data import Feeds
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
-from mixq_onnx.graph.prepare import is_mixq
-from mixq_onnx.graph.walk import all_graphs, assign, is_op
+from mixq_onnx.graph.walk import all_graphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.scratch import Scratch
@@ -50,7 +49,6 @@ class StagedRun:
         With layers, the model runs in fp32. Without, fp16 stays fp16, so that an overflow shows.
         """
         self._model = widen(model, [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
-        _multiply_in_fp32(self._model.proto)
         self._layers = {layer.product: layer for layer in layers}
         self._feeds, self._keep, self._folder = feeds, keep, folder
         self._cutter = Cutter(self._model, self._layers, stage_bytes)
@@ -172,20 +170,6 @@ class StagedRun:
             else self._values[sample][name]()
             for name in names
         }
-
-
-def _multiply_in_fp32(proto: ModelProto) -> None:
-    """In the MixQ functions. The runtime's signed MatMulInteger takes four times as long, for the same sums."""
-    for function in (function for function in proto.functions if is_mixq(function.name)):
-        nodes = []
-        for node in function.node:
-            if is_op(node, "MatMulInteger") and len(node.input) == 2:
-                wide = [f"{node.output[0]}_{side}" for side in "ab"]
-                for name, output in zip(node.input, wide, strict=True):
-                    nodes.append(helper.make_node("Cast", [name], [output], to=TensorProto.FLOAT))
-                node = helper.make_node("MatMul", wide, node.output)  # its reader is a Cast to fp32
-            nodes.append(node)
-        assign(function.node, nodes)
 
 
 class _Ignore:

@@ -75,7 +75,7 @@ class _Tapper:
         for branch, other in (branches, branches[::-1]):
             for name, group in self.tap(branch).items():
                 branch.output.append(_rows_type(name, group))
-                other.output.append(_rows_type(self._no_rows(other.node, group), group))
+                other.output.append(_rows_type(self._no_rows_in_branch(other.node, node.input[0], group), group))
                 node.output.append(self._names.fresh("rows"))
                 rows[node.output[-1]] = group
         return rows
@@ -133,3 +133,11 @@ class _Tapper:
 
     def _no_rows(self, nodes: Any, group: Sequence[Layer]) -> str:
         return self._constant(nodes, np.empty((0, group[0].k), np.float32))
+
+    def _no_rows_in_branch(self, nodes: Any, condition: str, group: Sequence[Layer]) -> str:
+        """Of a size known only at run time. Before opset 11, an If takes one branch's 0 for the size in both."""
+        never = self._node(nodes, "Xor", condition, condition)
+        never = self._node(nodes, "Reshape", never, self._constant(nodes, np.array([1], np.int64)))
+        return self._node(
+            nodes, "Compress", self._constant(nodes, np.zeros((1, group[0].k), np.float32)), never, axis=0
+        )

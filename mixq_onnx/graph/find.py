@@ -94,7 +94,7 @@ class _Finder:
         modules = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
         layer = Layer(
             key=key,
-            aliases=(self.weight_name(node) or weight, *re.findall(r"'([^']+)'", "".join(modules))),
+            aliases=(self.weight_name(node) or weight, *filter(None, re.findall(r"'([^']*)'", "".join(modules)))),
             op_type=node.op_type,
             product=node.output[0],
             input=x,

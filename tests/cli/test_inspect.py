@@ -43,6 +43,15 @@ def test_a_float_model_shows_what_quantize_would_do(inspect):
     assert "3 to be quantized" in inspect(source(), "--quantize-head").out
 
 
+def test_a_filter_matches_the_module_path_that_pytorch_records(inspect):
+    model = source()
+    model.graph.node[0].metadata_props.add(
+        key="pkg.torch.onnx.name_scopes", value="['', 'net', 'net.0.q_proj', 'linear']"
+    )
+    rows = inspect(model, "--include", r"^net\.0\.q_proj$").rows
+    assert ("to be quantized" in rows["first"], "to be quantized" in rows["w2"]) == (True, False)
+
+
 def test_a_quantized_model_shows_its_layers_beside_the_float_ones(inspect):
     done = inspect(mixq_onnx.quantize(source(), calib=samples(5, K), outliers=3, exclude="w2").model)
     assert done.rows["first"] == ["MixQLinearW8A8", "w8a8", "40", "48", "3"]

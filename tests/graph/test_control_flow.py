@@ -181,3 +181,20 @@ def test_each_call_of_a_function_has_its_own_weights_and_attributes(model_opset,
     result = check(model, samples(9, K), layers=3, tolerance=0.05)
     assert len({layer.key for layer in result.layers}) == 3
     assert "Gemm" not in op_types(result.model)
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_branch_in_a_branch_at_opset_9(flag):
+    def branch(b, then, otherwise, out=None):
+        graphs = [s.graph({}, {build(s): [None, K]}) for build, s in ((then, b.scope()), (otherwise, b.scope()))]
+        return b.op("If", "flag", then_branch=graphs[0], else_branch=graphs[1], out=out)
+
+    def layer(s):
+        return s.linear("x", K, K)
+
+    def plain(s):
+        return s.op("Neg", "x")
+
+    b = Builder()
+    branch(b, lambda s: branch(s, layer, plain), lambda s: branch(s, plain, layer), out="y")
+    check(b.model({"x": [None, K]} | FLAG, {"y": [None, K]}, 9), samples(5, K, flag=flag), layers=2)
