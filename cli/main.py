@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mixq_onnx.cli import compare, demo, display, export, inspect, quantize
+from mixq_onnx.cli import build, compare, demo, display, export, inspect, quantize
 from mixq_onnx.errors import MixQError
 
 BAD_INPUT = 2
@@ -15,6 +15,7 @@ INTERNAL_ERROR = 3
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize.quantize)
 app.command()(compare.compare)
+app.command()(build.build)
 app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(demo.demo)

@@ -51,11 +51,11 @@ def architecture_for(capability: int) -> int:
     return _OLDEST if _OLDEST <= capability < _OLDEST_WITH_FP8 else capability
 
 
-def check_support(grid: str, architecture: int) -> None:
-    """Refuse a GPU that is too old for a layer with these weights."""
+def check_support(architecture: int, needs_fp8: bool) -> None:
+    """Refuse a GPU that is too old for a node."""
     if architecture < _OLDEST:
         raise MixQError(f"the MixQ kernels need sm_{_OLDEST} (Ampere) or later, not sm_{architecture}")
-    if grid == "e4m3" and architecture < _OLDEST_WITH_FP8:
+    if needs_fp8 and architecture < _OLDEST_WITH_FP8:
         raise MixQError(
             f"FP8 layers need sm_{_OLDEST_WITH_FP8} (Ada) or later, and sm_{architecture} has no FP8 tensor cores; "
             "quantize with --scheme w8a8 instead"

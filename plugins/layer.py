@@ -1,6 +1,6 @@
 """What the kernels need to know about one node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -99,12 +99,6 @@ class LayerSpec:
         return {
             name: widths.get(name, self.k) for name in (*self.op.inputs, *self.op.outputs) if name not in self.op.stored
         }
-
-    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Of x, and of an addend or residual, which are never broadcast."""
-        for name, shape in shapes.items():
-            if tuple(shape) != (expected := (*tuple(shapes["x"])[:-1], self.widths()[name])):
-                raise MixQError(f"the {name} of a {self.op_type} must have the shape {expected}, not {tuple(shape)}")
 
     @cached_property
     def defines(self) -> dict[str, str]:

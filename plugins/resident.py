@@ -1,45 +1,59 @@
-"""A layer with its weights on the GPU, run on NumPy arrays."""
+"""A node with its stored tensors on the GPU, run on NumPy arrays."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
+from onnx import helper
 
-from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.plugins.driver import Buffer, Stream
-from mixq_onnx.plugins.kernels.workspace import workspace_bytes
-from mixq_onnx.plugins.layer import LayerSpec
+from mixq_onnx.plugins.node import Node, Tactic
 from mixq_onnx.plugins.program import Program
-from mixq_onnx.plugins.tactics import Tactic
 
 _POISON = 0xFF  # NaN in every float type
 
 
-class ResidentLayer:
-    def __init__(self, op: Linear, packed: Packed) -> None:
-        self.spec, self.dtype = LayerSpec.of(op, packed), packed.dtype
-        self.stored = {name: Buffer.of(array) for name, array in packed.arrays.items()}
+@dataclass(frozen=True)
+class Placed:
+    """One feed on the GPU."""
 
-    def buffers(self, feed: Mapping[str, np.ndarray]) -> dict[str, Buffer]:
-        """The node's inputs, then its outputs and its workspace, which are poisoned."""
-        spec, m = self.spec, math.prod(feed["x"].shape[:-1])
-        spec.check_shapes({name: array.shape for name, array in feed.items()})
-        inputs = self.stored | {name: Buffer.of(array.astype(self.dtype, copy=False)) for name, array in feed.items()}
-        written = {name: Buffer(m * spec.widths()[name] * spec.item_bytes) for name in spec.op.outputs}
-        written["workspace"] = Buffer(workspace_bytes(spec, m))
-        for buffer in written.values():
+    size: Any
+    buffers: dict[str, Buffer]
+    """The node's inputs, then its outputs."""
+    workspace: Buffer
+    output_shapes: dict[str, tuple[int, ...]]
+    dtype: np.dtype
+
+    def launch(self, program: Program, stream: Stream, replacing: Mapping[str, Buffer] | None = None) -> None:
+        addresses = tuple(buffer.address for buffer in {**self.buffers, **(replacing or {})}.values())
+        program.run(self.size, addresses, self.workspace.address, stream.handle)
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return {name: self.buffers[name].read(shape, self.dtype) for name, shape in self.output_shapes.items()}
+
+
+class Resident:
+    def __init__(self, node: Node, stored: Mapping[str, np.ndarray]) -> None:
+        self.node, self._shapes = node, {name: array.shape for name, array in stored.items()}
+        self.stored = {name: Buffer.of(array) for name, array in stored.items()}
+
+    def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
+        """Outputs and the workspace are poisoned, so that a value that was never written shows."""
+        node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
+        size, dtype = node.size(shapes), helper.tensor_dtype_to_np_dtype(node.spec.dtype)
+        dims = node.output_shapes(node.op.name, asdict(node.spec), shapes, int)
+        output_shapes = dict(zip(node.op.outputs, map(tuple, dims), strict=True))
+        outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
+        workspace = Buffer(node.workspace_bytes(size))
+        for buffer in (*outputs.values(), workspace):
             buffer.fill(_POISON)
-        return {name: inputs[name] for name in spec.op.inputs} | written
-
-    def outputs(self, buffers: Mapping[str, Buffer], rows: tuple[int, ...]) -> dict[str, np.ndarray]:
-        return {
-            name: buffers[name].read((*rows, self.spec.widths()[name]), self.dtype) for name in self.spec.op.outputs
-        }
+        inputs = {name: self.stored.get(name) or Buffer.of(feed[name]) for name in node.op.inputs}
+        return Placed(size, inputs | outputs, workspace, output_shapes, dtype)
 
     def run(self, feed: Mapping[str, np.ndarray], tactic: Tactic | None = None) -> dict[str, np.ndarray]:
-        rows, buffers, stream = feed["x"].shape[:-1], self.buffers(feed), Stream()
-        *addresses, workspace = (buffer.address for buffer in buffers.values())
-        m = math.prod(rows)
-        Program.for_rows(self.spec, m, tactic).run(m, tuple(addresses), workspace, stream.handle)
+        placed, stream = self.place(feed), Stream()
+        placed.launch(Program.for_size(self.node, placed.size, tactic), stream)
         stream.synchronize()
-        return self.outputs(buffers, rows)
+        return placed.outputs()

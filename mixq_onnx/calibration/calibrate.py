@@ -17,6 +17,8 @@ from mixq_onnx.scratch import Scratch
 CHECKED_SAMPLES = 4
 """The summary's error is measured on at most this many, unless samples are held out for it."""
 
+_STAGE_BYTES = 64 << 20  # The runtime widens all of a stage's FP8 weights to fp32 at once.
+
 
 @dataclass(frozen=True)
 class Check:
@@ -67,4 +69,6 @@ def calibrate(
 
 
 def _outputs(model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str) -> StagedRun:
-    return StagedRun(model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title).run()
+    keep = len(feeds)
+    run = StagedRun(model, feeds, keep=keep, folder=folder, progress=progress, title=title, stage_bytes=_STAGE_BYTES)
+    return run.run()

@@ -66,11 +66,16 @@ def load_plan(path: Path, layers: Sequence[Layer], model_name: str) -> Plan:
     with reading(path, "a plan in JSON"):
         if path.stat().st_size > _MOST_BYTES:
             raise MixQError(f"{path} is over {_MOST_BYTES >> 20} MiB, so it is not a plan")
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_number)
     try:
         return _plan(document, layers, model_name)
     except MixQError as error:
         raise MixQError(f"{path}: {error}") from error
+
+
+def _number(text: str) -> float:
+    """JSON doesn't tell 32.0 from 32."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

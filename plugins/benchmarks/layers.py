@@ -12,13 +12,14 @@ import torch
 from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.plugins.benchmarks.timing import copies_for, microseconds
+from mixq_onnx.plugins.cases import PER_CHANNEL
 from mixq_onnx.plugins.kernels.workspace import workspace_bytes
 from mixq_onnx.plugins.layer import LayerSpec
+from mixq_onnx.plugins.linear_node import LinearNode
+from mixq_onnx.plugins.node import Tactic
 from mixq_onnx.plugins.program import Program
-from mixq_onnx.plugins.tactics import Tactic
 
 POOL = 512
-_PER_CHANNEL = ("weight", "scale", "outlier_weight", "bias", "groups")
 _TOLERANCE = 0.02  # of a row's largest value
 
 
@@ -34,7 +35,7 @@ def drawn(pool: int, count: int) -> torch.Tensor:
 
 
 def launch(program: Program, tensors: dict[str, torch.Tensor], workspace: torch.Tensor) -> None:
-    op = program.spec.op
+    op = program.node.op
     addresses = tuple(tensors[name].data_ptr() for name in (*op.inputs, *op.outputs))
     program.run(len(tensors["x"]), addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
 
@@ -50,7 +51,7 @@ class RotatedLayer:
         self._op, self._pool, self.spec = op, pool, replace(LayerSpec.of(op, pool), n=n)
         self._channels = drawn(len(pool.arrays["scale"]), n)
         stored = {name: on_gpu(array) for name, array in pool.arrays.items()}
-        stored |= {name: stored[name][self._channels] for name in _PER_CHANNEL if name in stored}
+        stored |= {name: stored[name][self._channels] for name in PER_CHANNEL if name in stored}
         self._copies = [{name: t.clone() for name, t in stored.items()} for _ in range(copies_for(n * self.spec.k))]
 
     def problem(self, tokens: np.ndarray, m: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -62,7 +63,7 @@ class RotatedLayer:
 
     def microseconds(self, x: torch.Tensor, expected: torch.Tensor, tactic: Tactic | None = None) -> float:
         """Fails unless the timed launches gave `expected`."""
-        program, workspace = Program.for_rows(self.spec, len(x), tactic), workspace_for(self.spec, len(x))
+        program, workspace = Program.for_size(LinearNode(self.spec), len(x), tactic), workspace_for(self.spec, len(x))
         y = torch.full(expected.shape, torch.nan, dtype=x.dtype, device="cuda")
         time = microseconds(lambda i: launch(program, self._copies[i] | {"x": x, "y": y}, workspace), len(self._copies))
         check(y, expected, _TOLERANCE, f"{self.spec.op_type} at M={len(x)}, N={self.spec.n}, K={self.spec.k}")

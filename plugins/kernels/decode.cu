@@ -1,9 +1,9 @@
 // A few tokens, in one launch: y = scale * ((x * gain) @ levels.T + x[:, index] @ outlier_weight.T) + bias.
 //
-// The time goes into reading the weights. A block takes 16 * TILES channels and 8 * OCTETS tokens. Its WARPS warps, and
-// the SPLIT blocks of a cluster, take turns along K in runs of 128 bytes, and each warp keeps STAGES runs on their way
-// into a ring of its own. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so
-// a thread converts 16 neighbouring bytes and reads x in the same order.
+// The time goes into reading the weights. A block streams them, with x and the gains, through STAGES buffers. Its warps
+// are ACROSS groups of 16 * TILES channels, by ALONG shares of each buffer's columns, for 8 * OCTETS tokens.
+// Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread converts 16
+// neighbouring bytes, DEPTH times a buffer, and reads x in the same order.
 #include "mma.cuh"
 #include "weights.cuh"
 
@@ -17,9 +17,12 @@ struct Params {
   int m, n, k, outliers, group_shift, prefetch_bytes;
 };
 
-constexpr int CHANNELS = 16 * TILES, TOKENS = 8 * OCTETS, PITCH = CHANNELS + 4;
-constexpr int RUN = 8 * PER_FETCH, STAGE_BYTES = CHANNELS * 128;
-constexpr int WARP_BYTES = STAGES * STAGE_BYTES > 4 * TOKENS * PITCH ? STAGES * STAGE_BYTES : 4 * TOKENS * PITCH;
+constexpr int THREADS = 32 * ACROSS * ALONG, CHANNELS = 16 * TILES * ACROSS, TOKENS = 8 * OCTETS;
+// A buffer, in units of 16 bytes: [CHANNELS][UNITS] of weights, then [1 + TOKENS][X_UNITS] of the gains and x.
+// Odd rows swap the halves of every 128 bytes, so that two rows never meet in a bank.
+constexpr int UNITS = 4 * DEPTH * ALONG, SPREAD = PER_FETCH * sizeof(T) / 16, X_UNITS = UNITS * SPREAD;
+constexpr int COLUMNS = UNITS * PER_FETCH, STAGE_UNITS = CHANNELS * UNITS + (1 + TOKENS) * X_UNITS;
+constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][TOKENS][PITCH]
 
 typedef u32 Sums[TILES][OCTETS][4];
 
@@ -43,210 +46,186 @@ DEVICE Pair times(Pair a, Pair b) {
 #endif
 }
 
-// Rows past the end repeat the last one, and their results are dropped.
-struct Rows {
-  int channel[2 * TILES];
-  const T* x[OCTETS];
+// 16 bytes from `at` in a row of `size` bytes, with zeros past its end.
+DEVICE void copy_unit(uint4* to, const void* row, int at, int size) {
+  if (ALIGNED)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"((const u8*)row + at), "r"(at < size ? 16 : 0));
+  else
+    *to = fetch<false>(row, at, size);
+}
 
-  DEVICE Rows(const Params& p, int first_channel, int first_token) {
-    int row = threadIdx.x % 32 / 4;
-    UNROLL for (int i = 0; i < 2 * TILES; i++) channel[i] = min(first_channel + 8 * i + row, p.n - 1);
-    UNROLL for (int o = 0; o < OCTETS; o++) x[o] = p.x + (i64)min(first_token + 8 * o + row, p.m - 1) * p.k;
+// What a block works on. Rows past the end of x or of the weights hold anything, and their results are dropped.
+struct Block {
+  const Params& p;
+  uint4* buffers;
+  float* scale_and_bias;  // [2][CHANNELS]
+  u16* groups;            // [CHANNELS][group_count]
+  int first_channel = blockIdx.x * CHANNELS, channels = min(CHANNELS, p.n - first_channel);
+  int first_token = blockIdx.y * TOKENS, tokens = min(TOKENS, p.m - first_token);
+  int row_bytes = weight_row_bytes(p.k), group_count = ((p.k - 1) >> p.group_shift) + 1;
+  int share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row;  // this thread's first, within the block
+  const u8* weight = p.weight + (i64)first_channel * row_bytes;
+  const u16* outlier_weight = p.outlier_weight + (i64)first_channel * p.outliers;
+  const u16* stored_groups = p.groups + (i64)first_channel * group_count;
+  const T* x = p.x + (i64)first_token * p.k;
+
+  // Keeps memory busy while the launch before this one drains.
+  DEVICE void prefetch_weights() const {
+    for (int c = threadIdx.x; c < channels; c += THREADS)
+      prefetch(weight + (i64)c * row_bytes, min(row_bytes, p.prefetch_bytes));
+    if (threadIdx.x != THREADS - 1) return;
+    if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
+    prefetch(outlier_weight, 2 * channels * p.outliers);
+    if (first_channel == 0) prefetch(p.gain, p.k * sizeof(T)), prefetch(p.index, 4 * p.outliers);
   }
-};
 
-// Odd rows swap the halves of their 128 bytes, so that two rows never meet in a bank.
-struct Ring {
-  uint4* memory;
-  const u8* next;  // this thread's piece of the next run
-  int row_bytes, at, rows_left, filling = 0, reading = 0;
-
-  DEVICE Ring(const Params& p, u8* warp_memory, int first_channel, int share)
-      : memory((uint4*)warp_memory), row_bytes(weight_row_bytes(p.k)), at(128 * share + threadIdx.x % 8 * 16) {
-    const int channel = first_channel + threadIdx.x % 32 / 8;
-    rows_left = p.n - channel, next = p.weight + (i64)channel * row_bytes + at;
+  DEVICE void request_channels() const {
+    for (int c = threadIdx.x; c < channels; c += THREADS)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + %3], [%2], 4;"
+                   ::"r"(shared_address(scale_and_bias + c)), "l"(p.scale + first_channel + c),
+                   "l"(p.bias + first_channel + c), "n"(4 * CHANNELS));
+    const int count = STAGE_GROUPS ? channels * group_count : 0;
+    for (int i = 8 * threadIdx.x; i < count; i += 8 * THREADS)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   ::"r"(shared_address(groups + i)), "l"(stored_groups + i), "r"(2 * min(count - i, 8)));
   }
 
-  // Pieces past the end keep what the ring held before. Their gain is 0, and only FP8 has bits that mean NaN.
-  DEVICE void request() {
-    const int lane = threadIdx.x % 32;
-    uint4* to = memory + filling * 8 * CHANNELS + (lane ^ lane / 8 % 2 * 4);
-    UNROLL for (int row = 0; row < CHANNELS; row += 4) {
-      const u8* from = next + (i64)row * row_bytes;
-      if (at >= row_bytes || row >= rows_left) {
-        if (GRID == E4M3) to[8 * row] = {};
-      } else if (ALIGNED) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to + 8 * row)), "l"(from));
-      } else {
-        to[8 * row] = fetch<false>(from, 0, row_bytes - at);
+  DEVICE void request(int step, uint4* buffer) const {
+    if (step * COLUMNS < p.k) {
+      constexpr int AT_ONCE = THREADS / UNITS;
+      const int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS, at = 16 * (step * UNITS + unit);
+      uint4* to = buffer + (threadIdx.x ^ first % 2 * 4);
+      const u8* from = weight + (i64)first * row_bytes;
+      UNROLL for (int c = 0; c < CHANNELS; c += AT_ONCE, from += (i64)AT_ONCE * row_bytes)
+        copy_unit(to + c * UNITS, from, at, first + c < channels ? row_bytes : 0);
+      // The SPREAD units that go with one thread's weights lie 4 apart, so that four threads read neighbours.
+      constexpr int WIDTH = THREADS % X_UNITS ? UNITS : X_UNITS;
+      UNROLL for (u32 left = 0; left < X_UNITS; left += WIDTH) {
+        const u32 u = left + threadIdx.x % WIDTH, placed = u - u % (4 * SPREAD) + u % SPREAD * 4 + u / SPREAD % 4;
+        UNROLL for (u32 top = 0; top <= TOKENS; top += THREADS / WIDTH) {
+          const int r = top + threadIdx.x / WIDTH;
+          if (r > tokens) break;
+          copy_unit(buffer + CHANNELS * UNITS + r * X_UNITS + (placed ^ r % 2 * 4), r ? x + (i64)(r - 1) * p.k : p.gain,
+                    16 * (step * X_UNITS + u), p.k * sizeof(T));
+        }
       }
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
-    at += 128 * SPLIT * WARPS, next += 128 * SPLIT * WARPS, filling = filling + 1 == STAGES ? 0 : filling + 1;
   }
 
-  DEVICE void wait() const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
-    __syncwarp();
-  }
-
-  DEVICE uint4 read(int octet, int half) const {
-    const int row = threadIdx.x % 32 / 4;
-    return memory[(reading * CHANNELS + 8 * octet + row) * 8 + (half ^ row % 2) * 4 + threadIdx.x % 4];
-  }
-
-  DEVICE void advance() {
-    __syncwarp();
-    reading = reading + 1 == STAGES ? 0 : reading + 1;
-    request();
-  }
-};
-
-// What a thread needs beside one fetch of each of its channels.
-struct Inputs {
-  Eight gain[PER_FETCH / 8], x[PER_FETCH / 8][OCTETS];
-  u32 group[2 * TILES];
-
-  DEVICE void load(const Params& p, const Rows& rows, int column) {
-    const int inside = column < p.k ? column : 0, groups = ((p.k - 1) >> p.group_shift) + 1;
-    UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
-      gain[e] = fetch_eight<ALIGNED>(p.gain + 8 * e, column, ALIGNED ? p.k : p.k - 8 * e);
-      UNROLL for (int o = 0; o < OCTETS; o++)
-        x[e][o] = ALIGNED ? ((const Eight*)(rows.x[o] + inside))[e] : fetch_eight<false>(rows.x[o], column + 8 * e, p.k);
+  DEVICE Eight eight_of(const uint4* buffer, int r, int fetch_number, int e) const {
+    union { Eight values; uint4 bits[sizeof(Eight) / 16]; } eight;
+    UNROLL for (int i = 0; i < sizeof(Eight) / 16; i++) {
+      const int placed = 4 * (fetch_number * SPREAD + e * sizeof(Eight) / 16 + i) + quarter;
+      eight.bits[i] = buffer[CHANNELS * UNITS + r * X_UNITS + (placed ^ r % 2 * 4)];
     }
-    UNROLL for (int i = 0; i < 2 * TILES; i++)
-      group[i] = GRID == INT4 ? p.groups[(i64)rows.channel[i] * groups + (inside >> p.group_shift)] : 0;
+    return eight.values;
   }
 
-  DEVICE void multiply_by(const Ring& ring, int half, Sums& sums) {
-    UNROLL for (int e = 0; e < PER_FETCH / 8; e++)
-      UNROLL for (int o = 0; o < OCTETS; o++)
-        UNROLL for (int j = 0; j < 4; j++) x[e][o].pair[j] = times(x[e][o].pair[j], gain[e].pair[j]);
-    UNROLL for (int t = 0; t < TILES; t++) {
-      const uint4 stored[2] = {ring.read(2 * t, half), ring.read(2 * t + 1, half)};
-      UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
-        Pair levels[2][2];
-        UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, group[2 * t + j / 2]);
-        UNROLL for (int o = 0; o < OCTETS; o++) multiply(sums[t][o], levels[0], levels[1], x[i / 4][o].pair + i % 4);
+  DEVICE u32 group_of(int c, int column) const {
+    if (GRID != INT4) return 0;
+    const int group = min(column >> p.group_shift, group_count - 1);
+    return STAGE_GROUPS ? groups[c * group_count + group] : stored_groups[(i64)min(c, channels - 1) * group_count + group];
+  }
+
+  DEVICE void sum_levels(int step, const uint4* buffer, Sums& sums) const {
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+      const int fetch_number = share * DEPTH + d, unit = 4 * fetch_number + quarter;
+      Eight z[PER_FETCH / 8][OCTETS];
+      UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
+        const Eight gain = eight_of(buffer, 0, fetch_number, e);
+        UNROLL for (int o = 0; o < OCTETS; o++) {
+          z[e][o] = eight_of(buffer, 1 + 8 * o + row, fetch_number, e);
+          UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
+        }
       }
-    }
-  }
-};
-
-// Each half of a run loads the other half's inputs before it multiplies.
-DEVICE void sum_levels(const Params& p, const Rows& rows, Ring& ring, int share, Inputs& first, Sums& sums) {
-  Inputs second;
-  _Pragma("unroll 1") for (int run = share * RUN; run < p.k; run += SPLIT * WARPS * RUN) {
-    const int column = run + threadIdx.x % 4 * PER_FETCH;
-    second.load(p, rows, column + RUN / 2);
-    ring.wait();
-    first.multiply_by(ring, 0, sums);
-    first.load(p, rows, column + SPLIT * WARPS * RUN);
-    second.multiply_by(ring, 1, sums);
-    ring.advance();
-  }
-}
-
-DEVICE void sum_outliers(const Params& p, const Rows& rows, int share, Sums& sums) {
-  for (int run = 32 * share; run < p.outliers; run += 32 * SPLIT * WARPS) {
-    int slot = run + 8 * (threadIdx.x % 4);
-    uint4 index[2], stored[2 * TILES];
-    UNROLL for (int i = 0; i < 2; i++) index[i] = fetch<OUTLIERS_ALIGNED>(p.index, 4 * slot + 16 * i, 4 * p.outliers);
-    UNROLL for (int i = 0; i < 2 * TILES; i++)
-      stored[i] = fetch<OUTLIERS_ALIGNED, true>(p.outlier_weight + (i64)rows.channel[i] * p.outliers, 2 * slot, 2 * p.outliers);
-    UNROLL for (int o = 0; o < OCTETS; o++) {
-      T x[8];
-      UNROLL for (int j = 0; j < 8; j++) x[j] = slot + j < p.outliers ? rows.x[o][word(index[j / 4], j % 4)] : 0;
-      UNROLL for (int j = 0; j < 4; j += 2) {
-        Pair kept[2] = {pair_of(x[2 * j], x[2 * j + 1]), pair_of(x[2 * j + 2], x[2 * j + 3])};
-        UNROLL for (int t = 0; t < TILES; t++) {
-          Pair upper[2] = {from_stored(word(stored[2 * t], j)), from_stored(word(stored[2 * t], j + 1))};
-          Pair lower[2] = {from_stored(word(stored[2 * t + 1], j)), from_stored(word(stored[2 * t + 1], j + 1))};
-          multiply(sums[t][o], upper, lower, kept);
+      UNROLL for (int t = 0; t < TILES; t++) {
+        uint4 stored[2];
+        u32 group[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+          stored[h] = buffer[(channel + 16 * t + 8 * h) * UNITS + (unit ^ row % 2 * 4)];
+          group[h] = group_of(channel + 16 * t + 8 * h, step * COLUMNS + unit * PER_FETCH);
+        }
+        UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
+          Pair levels[2][2];
+          UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, group[j / 2]);
+          UNROLL for (int o = 0; o < OCTETS; o++) multiply(sums[t][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
         }
       }
     }
   }
-}
 
-// Keeps memory busy while the launch before this one drains.
-DEVICE void prefetch_block(const Params& p, int first_channel, int rank) {
-  const int channels = min(CHANNELS, p.n - first_channel), row_bytes = weight_row_bytes(p.k);
-  const i64 first = first_channel, groups = ((p.k - 1) >> p.group_shift) + 1;
-  const int channel = threadIdx.x * SPLIT + rank;
-  if (channel < channels) prefetch(p.weight + (first + channel) * row_bytes, min(row_bytes, p.prefetch_bytes));
-  if (threadIdx.x == 32 * WARPS - 1 && rank == 0) {
-    if (GRID == INT4) prefetch(p.groups + first * groups, 2 * channels * groups);
-    prefetch(p.outlier_weight + first * p.outliers, 2 * channels * p.outliers);
-    prefetch(p.scale + first, 4 * channels);
-    prefetch(p.bias + first, 4 * channels);
-    if (first == 0) prefetch(p.gain, p.k * sizeof(T)), prefetch(p.index, 4 * p.outliers);
+  // Straight from memory, while the first buffers fill.
+  DEVICE void sum_outliers(Sums& sums) const {
+    for (int run = 32 * share; run < p.outliers; run += 32 * ALONG) {
+      const int slot = run + 8 * quarter;
+      uint4 index[2], stored[2 * TILES];
+      UNROLL for (int i = 0; i < 2; i++) index[i] = fetch<OUTLIERS_ALIGNED>(p.index, 4 * slot + 16 * i, 4 * p.outliers);
+      UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        const u16* from = outlier_weight + (i64)min(channel + 8 * i, channels - 1) * p.outliers;
+        stored[i] = fetch<OUTLIERS_ALIGNED, true>(from, 2 * slot, 2 * p.outliers);
+      }
+      UNROLL for (int o = 0; o < OCTETS; o++) {
+        const T* token = x + (i64)min(8 * o + row, tokens - 1) * p.k;
+        T v[8];
+        UNROLL for (int j = 0; j < 8; j++) v[j] = slot + j < p.outliers ? token[word(index[j / 4], j % 4)] : 0;
+        UNROLL for (int j = 0; j < 4; j += 2) {
+          const Pair kept[2] = {pair_of(v[2 * j], v[2 * j + 1]), pair_of(v[2 * j + 2], v[2 * j + 3])};
+          UNROLL for (int t = 0; t < TILES; t++) {
+            const Pair upper[2] = {from_stored(word(stored[2 * t], j)), from_stored(word(stored[2 * t], j + 1))};
+            const Pair lower[2] = {from_stored(word(stored[2 * t + 1], j)), from_stored(word(stored[2 * t + 1], j + 1))};
+            multiply(sums[t][o], upper, lower, kept);
+          }
+        }
+      }
+    }
+    UNROLL for (int i = 0; i < TILES * OCTETS * 4; i++) {
+      u32& sum = sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+      sum = __float_as_uint(__uint_as_float(sum) * (1 / LEVEL_UNIT));
+    }
   }
-}
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) decode(const __grid_constant__ Params p) {
-  // For each warp its ring, and later its sums as [TOKENS][PITCH]. Then, in a cluster, [SPLIT][TOKENS][CHANNELS].
-  extern __shared__ __align__(128) u8 memory[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x % SPLIT, share = rank * WARPS + warp;
-  const int first_channel = blockIdx.x / SPLIT * CHANNELS, first_token = blockIdx.y * TOKENS;
-#if SPLIT > 1
-  cluster_arrive_unordered();
-#endif
-  prefetch_block(p, first_channel, rank);
-  const Rows rows(p, first_channel, first_token);
-  Ring ring(p, memory + warp * WARP_BYTES, first_channel, share);
+  DEVICE void finish(const Sums& sums) const {
+    float* partial = (float*)buffers;
+    __syncthreads();
+    UNROLL for (int t = 0; t < TILES; t++)
+      UNROLL for (int o = 0; o < OCTETS; o++)
+        UNROLL for (int j = 0; j < 4; j++)
+          partial[(share * TOKENS + 8 * o + 2 * quarter + j % 2) * PITCH + channel + 16 * t + j / 2 * 8] =
+              __uint_as_float(sums[t][o][j]);
+    __syncthreads();
+    _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += THREADS) {
+      const int token = i / CHANNELS, c = i % CHANNELS;
+      if (c >= channels) continue;
+      const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
+      float total = 0;
+      UNROLL for (int s = 0; s < ALONG; s++) total += partial[(s * TOKENS + token) * PITCH + c];
+      total = fmaf(total * LEVEL_UNIT, scale_and_bias[c], scale_and_bias[CHANNELS + c]);
+      p.y[at] = narrow(total + (RESIDUAL ? widen(p.residual[at]) : 0));
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __grid_constant__ Params p) {
+  extern __shared__ uint4 memory[];
+  float* after_buffers = (float*)(memory + STAGES * STAGE_UNITS);
+  const Block block = {p, memory, after_buffers, (u16*)(after_buffers + 2 * CHANNELS)};
+  block.prefetch_weights();
   wait_for_inputs();
-  if (EARLY) let_next_launch_start();
-
-  UNROLL for (int stage = 0; stage < STAGES; stage++) ring.request();
-  Inputs inputs;
-  inputs.load(p, rows, share * RUN + lane % 4 * PER_FETCH);
-  const int column = threadIdx.x % CHANNELS, channel = first_channel + column;
-  const float scale = p.scale[min(channel, p.n - 1)] * LEVEL_UNIT, bias = p.bias[min(channel, p.n - 1)];
+  let_next_launch_start();
+  block.request_channels();
+  _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) block.request(step, memory + step * STAGE_UNITS);
   Sums sums = {};
-  sum_outliers(p, rows, SPLIT * WARPS - 1 - share, sums);  // the last warps have the fewest runs
-  UNROLL for (int i = 0; i < TILES * OCTETS * 4; i++) {
-    u32& sum = sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-    sum = __float_as_uint(__uint_as_float(sum) * (1 / LEVEL_UNIT));
+  block.sum_outliers(sums);
+  int reading = 0, filling = STAGES - 1;
+  _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    __syncthreads();
+    block.request(step + STAGES - 1, memory + filling * STAGE_UNITS);
+    block.sum_levels(step, memory + reading * STAGE_UNITS, sums);
+    filling = reading, reading = reading + 1 == STAGES ? 0 : reading + 1;
   }
-  sum_levels(p, rows, ring, share, inputs, sums);
-  if (!EARLY) let_next_launch_start();
-
-  auto partial = [&](int of_warp, int token) { return (float*)(memory + of_warp * WARP_BYTES) + token * PITCH; };
-  __syncwarp();
-  UNROLL for (int t = 0; t < TILES; t++)
-    UNROLL for (int o = 0; o < OCTETS; o++)
-      UNROLL for (int j = 0; j < 4; j++)
-        partial(warp, 8 * o + lane % 4 * 2 + j % 2)[16 * t + j / 2 * 8 + lane / 4] = __uint_as_float(sums[t][o][j]);
-  __syncthreads();
-
-  auto block_total = [&](int token) {
-    float total = 0;
-    UNROLL for (int w = 0; w < WARPS; w++) total += partial(w, token)[column];
-    return total;
-  };
-  const int tokens = channel < p.n ? min(TOKENS, p.m - first_token) : 0;
-#define EACH_TOKEN \
-  _Pragma("unroll 1") for (int token = threadIdx.x / CHANNELS; token < tokens; token += 32 * WARPS / CHANNELS)
-#if SPLIT > 1
-  float* gathered = partial(WARPS, 0) + column;
-  cluster_wait();  // the first block has started, so its memory can be written
-  EACH_TOKEN {
-    u32 address = in_block(shared_address(gathered + (rank * TOKENS + token) * CHANNELS), 0);
-    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(block_total(token)) : "memory");
-  }
-  cluster_arrive();
-  cluster_wait();
-  if (rank) return;
-#endif
-  EACH_TOKEN {
-#if SPLIT > 1
-    float total = 0;
-    UNROLL for (int r = 0; r < SPLIT; r++) total += gathered[(r * TOKENS + token) * CHANNELS];
-#else
-    float total = block_total(token);
-#endif
-    i64 at = (i64)(first_token + token) * p.n + channel;
-    p.y[at] = narrow(fmaf(total, scale, bias) + (RESIDUAL ? widen(p.residual[at]) : 0));
-  }
+  block.finish(sums);
 }

@@ -213,7 +213,7 @@ hopper(const __grid_constant__ Params params) {
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
-  if (CLUSTER > 1) cluster_arrive_unordered(), cluster_wait();
+  if (CLUSTER > 1) cluster_meet();
   wait_for_inputs();
   let_next_launch_start();
   if (threadIdx.x >= CONSUMERS) {
@@ -224,5 +224,5 @@ hopper(const __grid_constant__ Params params) {
     if (WIDE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(params, ring);
   }
-  if (CLUSTER > 1) cluster_arrive_unordered(), cluster_wait();  // the others still signal this block's barriers
+  if (CLUSTER > 1) cluster_meet();  // the others still signal this block's barriers
 }

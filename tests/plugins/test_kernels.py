@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import assert_matches, needs_gpu, skip_unless
+from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.fused import FUSIONS
@@ -11,9 +11,8 @@ from mixq_onnx.plugins.cases import random_case
 from mixq_onnx.plugins.driver import Buffer, Graph, Stream, call, cu, current_gpu
 from mixq_onnx.plugins.kernels.decode import Decode
 from mixq_onnx.plugins.kernels.product import Hopper, Portable
+from mixq_onnx.plugins.linear_node import LinearNode
 from mixq_onnx.plugins.program import Program
-from mixq_onnx.plugins.resident import ResidentLayer
-from mixq_onnx.plugins.tactics import ROW_BOUNDS, candidates
 
 pytestmark = needs_gpu
 
@@ -25,8 +24,8 @@ SHAPES = [(256, 512, 128), (77, 333, 5), (1, 1, 0), (200, 1184, 296)]
 def check(case, rows, tactic=None, unseen=0):
     if case.op.grid.name == "e4m3":
         skip_unless(89)
-    layer, feed = ResidentLayer(case.op, case.packed), case.feed(*rows, unseen=unseen)
-    assert_matches(case, feed, layer.run(feed, tactic), np.prod(rows) <= layer.spec.weight_only_rows)
+    layer, feed = resident(case), case.feed(*rows, unseen=unseen)
+    assert_matches(case, feed, layer.run(feed, tactic), np.prod(rows) <= layer.node.spec.weight_only_rows)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -48,12 +47,12 @@ def test_group_sizes(scheme, group_size):
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-@pytest.mark.parametrize("m", ROW_BOUNDS[:9])
+@pytest.mark.parametrize("m", LinearNode.row_bounds[:9])
 def test_every_candidate_tactic(scheme, m):
     case, gpu = random_case(SCHEMES[scheme], 1096, 2336, 72), current_gpu()
-    spec = ResidentLayer(case.op, case.packed).spec
+    node = resident(case).node
     for tactic in {
-        tactic for arch in (80, gpu.capability) for tactic in candidates(spec, m, arch, gpu.multiprocessors)
+        tactic for arch in (80, gpu.capability) for tactic in node.candidates(m, arch, gpu.multiprocessors)
     }:
         check(case, (m - 3,), tactic)
 
@@ -67,9 +66,8 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
     check(random_case(SCHEMES["w8a8"], 4104, k, 8), (2700,), tactic)
 
 
-def test_a_cluster_that_splits_k():
-    skip_unless(90, exactly=True)
-    check(random_case(SCHEMES["w8a8"], 100, 4112, 40), (13,), Decode(2, 2, 4, 3, split=4))
+def test_groups_too_many_for_shared_memory():
+    check(random_case(SCHEMES["w4a16"], 100, 9000, 40, group_size=32), (13,), Decode(2, 2, 2, 2))
 
 
 def test_a_row_too_long_for_registers():
@@ -109,7 +107,7 @@ def test_extreme_and_vanishing_tokens(dtype, gain, m):
     case = random_case(SCHEMES["w8a8"], 64, 256, 8, dtype)
     feed = {"x": (case.inputs(m).astype(np.float64) * gain).astype(dtype)}
     feed["x"][1] = 0
-    assert_matches(case, feed, ResidentLayer(case.op, case.packed).run(feed), m <= 16)
+    assert_matches(case, feed, resident(case).run(feed), m <= 16)
 
 
 @pytest.mark.parametrize("m", [4, 40])
@@ -118,7 +116,7 @@ def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
     case = random_case(SCHEMES["w8a8"], 64, 256, 0)
     x = case.inputs(m)
     x[2, 100] = value
-    finite = np.isfinite(ResidentLayer(case.op, case.packed).run({"x": x})["y"])
+    finite = np.isfinite(resident(case).run({"x": x})["y"])
     assert not finite[2].any()
     assert np.delete(finite, 2, axis=0).all()
 
@@ -127,16 +125,15 @@ def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
 @pytest.mark.parametrize("m", [5, 300])
 def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
     case, stream = random_case(op, 256, 512, 16), Stream()
-    layer = ResidentLayer(op, case.packed)
-    buffers, program = layer.buffers(case.feed(m)), Program.for_rows(layer.spec, m)
-    *addresses, workspace = (buffer.address for buffer in buffers.values())
-    graph = Graph(stream, lambda: program.run(m, tuple(addresses), workspace, stream.handle))
+    layer = resident(case)
+    placed, program = layer.place(case.feed(m)), Program.for_size(layer.node, m)
+    buffers, graph = placed.buffers, Graph(stream, lambda: placed.launch(program, stream))
     for seed in (5, 6):
         x = case.inputs(m, unseen=2, seed=seed)
         buffers["x"].write(x)
         graph.replay()
         stream.synchronize()
-        assert_matches(case, {"x": x}, layer.outputs(buffers, (m,)), m <= 16)
+        assert_matches(case, {"x": x}, placed.outputs(), m <= 16)
         for name, array in {"x": x, **case.packed.arrays}.items():
             assert buffers[name].read(array.shape, array.dtype).tobytes() == array.tobytes()
 
@@ -144,15 +141,15 @@ def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
 @pytest.mark.parametrize("m", [5, 300])
 def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
     case, stream = random_case(SCHEMES["w8a8"], 2048, 2048, 16), Stream()
-    layer, feed = ResidentLayer(case.op, case.packed), case.feed(m)
-    buffers, program = layer.buffers(feed), Program.for_rows(layer.spec, m)
-    x, *stored, y, workspace = (buffer.address for buffer in buffers.values())
-    chain = [(x, *stored, y), (y, *stored, x)] * 4 + [(x, *stored, y)]
-    Graph(stream, lambda: [program.run(m, step, workspace, stream.handle) for step in chain]).replay()
+    layer, feed = resident(case), case.feed(m)
+    placed, program = layer.place(feed), Program.for_size(layer.node, m)
+    chain = [{}, {"x": placed.buffers["y"], "y": placed.buffers["x"]}] * 4 + [{}]
+    graph = Graph(stream, lambda: [placed.launch(program, stream, step) for step in chain])
+    graph.replay()
     stream.synchronize()
     for _ in chain:
         feed = {"x": layer.run(feed)["y"]}
-    np.testing.assert_array_equal(layer.outputs(buffers, (m,))["y"], feed["x"])
+    np.testing.assert_array_equal(placed.outputs()["y"], feed["x"])
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -160,7 +157,7 @@ def test_offsets_past_32_bits(portable):
     case, m, tail, stream = random_case(SCHEMES["w8a8"], 4096, 4096, 8), 2**20 + 200, 200, Stream()
     if call(cu.cuMemGetInfo)[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
-    layer, feed = ResidentLayer(case.op, case.packed), case.feed(tail)
+    layer, feed = resident(case), case.feed(tail)
     x, y, workspace = (Buffer(m * size) for size in (8192, 8192, 4200))
     x.fill(0)
     y.fill(0xFF)
@@ -168,7 +165,7 @@ def test_offsets_past_32_bits(portable):
     call(cu.cuMemcpyHtoD, x.address + start, feed["x"].ctypes.data, feed["x"].nbytes)
     call(cu.cuCtxSynchronize)
     addresses = (x.address, *(buffer.address for buffer in layer.stored.values()), y.address)
-    program = Program.for_rows(layer.spec, m, Portable(128, 128) if portable else None)
+    program = Program.for_size(layer.node, m, Portable(128, 128) if portable else None)
     program.run(m, addresses, workspace.address, stream.handle)
     stream.synchronize()
     actual = np.empty((tail, 4096), np.float16)

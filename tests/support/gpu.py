@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from mixq_onnx.plugins.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.linear_node import LinearNode
+from mixq_onnx.plugins.resident import Resident
 
 needs_gpu = pytest.mark.skipif(why_no_gpu() is not None, reason=why_no_gpu() or "")
 
@@ -12,6 +14,10 @@ def skip_unless(capability, exactly=False):
     actual = current_gpu().capability
     if actual < capability or (exactly and actual != capability):
         pytest.skip(f"needs sm_{capability}, and this GPU is sm_{actual}")
+
+
+def resident(case):
+    return Resident(LinearNode.packed(case.op, case.packed), case.packed.arrays)
 
 
 def assert_matches(case, feed, actual, weight_only):

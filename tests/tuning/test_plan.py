@@ -45,6 +45,7 @@ def test_any_run_can_save_a_plan_that_gives_the_same_model(tmp_path, effort):
     [
         ("w4a8", "w8a8", ("w8a8", 2)),
         ("[3, 40]", "7", ("w4a8", 7)),
+        ("[3, 40]", "7.0", ("w4a8", 7)),
         ("[3, 40]", "[40, 3, 9]", ("w4a8", 3)),
         (', "group_size": 64, "outliers": [3, 40]', "", ("w4a8", 0)),
         ("w4a8", "float", ("w8a8", 0)),

@@ -1,0 +1,52 @@
+"""Arithmetic on dimensions that are only known at run time. Equal results prove equal sizes."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+Dim = int | str
+"""A size, or a symbol from `Sizes`."""
+
+
+class Sizes:
+    def __init__(self) -> None:
+        self._symbols: dict[Hashable, str] = {}
+        self._products: dict[Dim, tuple[int, Counter[str]]] = {}
+        self._broadcasts: dict[Dim, frozenset[Dim]] = {}
+
+    def symbol(self, meaning: Hashable) -> str:
+        return self._symbols.setdefault(meaning, f"#{len(self._symbols)}")
+
+    def broadcast(self, dims: Iterable[Dim]) -> Dim:
+        """Order and repetition don't matter to broadcasting, so the result is known by the set of what went into it."""
+        members = frozenset(member for dim in dims for member in self._broadcasts.get(dim, [dim])) - {1}
+        if fixed := [member for member in members if isinstance(member, int)]:
+            return fixed[0]
+        if len(members) < 2:
+            return next(iter(members), 1)
+        self._broadcasts[self.symbol(members)] = members
+        return self.symbol(members)
+
+    def product(self, dims: Iterable[Dim]) -> Dim:
+        return self._joined(*self._factored(dims))
+
+    def quotient(self, dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
+        """Of two products, if it is whole."""
+        (top, above), (bottom, below) = self._factored(dividend), self._factored(divisor)
+        return self._joined(top // bottom, above - below) if bottom and not top % bottom and below <= above else None
+
+    def _factored(self, dims: Iterable[Dim]) -> tuple[int, Counter[str]]:
+        parts = [
+            (dim, Counter[str]()) if isinstance(dim, int) else self._products.get(dim, (1, Counter([dim])))
+            for dim in dims
+        ]
+        return math.prod(number for number, _ in parts), sum((symbols for _, symbols in parts), Counter[str]())
+
+    def _joined(self, number: int, symbols: Counter[str]) -> Dim:
+        if not symbols or not number:
+            return number
+        if number == symbols.total() == 1:
+            return next(iter(symbols))
+        symbol = self.symbol((number, frozenset(symbols.items())))
+        self._products[symbol] = number, symbols
+        return symbol

@@ -1,0 +1,191 @@
+"""The real plugin class, with TensorRT's own registry, fields and descriptors."""
+
+import json
+import logging
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from io import BytesIO
+
+import numpy as np
+import pytest
+from support.gpu import assert_matches, needs_gpu, resident
+
+from mixq_onnx import MixQError
+from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.prologues import LAYER_NORM
+from mixq_onnx.plugins import binding, compiler, state, tensorrt_library, tuning
+from mixq_onnx.plugins.benchmarks.plugin_host import arguments, configured, reloaded
+from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.driver import Buffer, Stream
+from mixq_onnx.plugins.execution import GraphedEngine
+from mixq_onnx.plugins.linear_node import LinearNode
+from mixq_onnx.plugins.state import State, Targets, make_state
+
+OPS = [*SCHEMES.values(), DYNAMIC["w8a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]]
+
+
+def shapes_of(case, feed):
+    return [(case.packed.arrays | feed)[name].shape for name in case.op.inputs]
+
+
+def built(case, *rows, targets=None):
+    tensorrt_library.load()
+    from mixq_onnx.plugins.plugin import building
+
+    with building(targets or Targets(tune=False)):
+        return configured(case.op.name, case.op.attributes(case.packed), shapes_of(case, case.feed(*rows)))
+
+
+def enqueued(plugin, workspace_bytes, case, feed):
+    placed, stream = replace(resident(case).place(feed), workspace=Buffer(workspace_bytes)), Stream()
+    placed.workspace.fill(0xFF)
+    given = arguments(placed, shapes_of(case, feed), stream.handle)
+    plugin.on_shape_change(*given[:2])
+    plugin.enqueue(*given)
+    stream.synchronize()
+    return placed.outputs()
+
+
+def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_launch():
+    case = random_case(DYNAMIC["w8a8"], 64, 128, 8)
+    (field,) = built(case, 2, 12, targets=Targets((86,)))[0].get_fields_to_serialize()
+    content = field.data.tobytes()
+    stored, node = State(content), LinearNode.packed(case.op, case.packed)
+    assert stored.node == node
+    tactics = stored.tactics(80, multiprocessors=1)
+    assert list(tactics) == [8, 16, 32]
+    needed = {launch.source.digest(80) for launch in node.every_launch(tactics)}
+    assert set(zipfile.ZipFile(BytesIO(content)).namelist()) == {"node.json", *needed}
+
+
+def rewritten(content, **changes):
+    description, result = json.loads(zipfile.ZipFile(BytesIO(content)).read("node.json")), BytesIO()
+    with zipfile.ZipFile(result, "w") as archive:
+        archive.writestr("node.json", json.dumps(description | changes))
+    return result.getvalue()
+
+
+def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_refused():
+    case = random_case(SCHEMES["w8a8"], 64, 128, 8)
+    node = LinearNode.packed(case.op, case.packed)
+    content = make_state(node, 8, Targets((80,)))
+    older = State(rewritten(content, kernel_version="older", tactics={"80": [[8, "Gone", {}]]}))
+    assert older.tactics(80, 108) == {8: node.candidates(8, 80, 108)[0]}
+    with pytest.raises(MixQError, match="later mixq-onnx"):
+        State(rewritten(content, version=2))
+    with pytest.raises(MixQError, match="damaged"):
+        State(content[:100])
+
+
+@needs_gpu
+@pytest.mark.parametrize("serialized", [False, True])
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_enqueue(op, serialized):
+    case = random_case(op, 200, 320, 16)
+    plugin, workspace_bytes = built(case, 3, 50)
+    plugin = reloaded(plugin) if serialized else plugin.clone()
+    for rows in [(3, 50), (1, 1), (2, 20), (0, 4), (3, 50)]:
+        feed = case.feed(*rows, unseen=2)
+        weight_only = np.prod(rows) <= LinearNode.packed(op, case.packed).spec.weight_only_rows
+        assert_matches(case, feed, enqueued(plugin, workspace_bytes, case, feed), weight_only)
+
+
+@needs_gpu
+def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path))
+    case, timed, fastest = random_case(SCHEMES["w8a8"], 512, 256, 16), [], tuning.fastest
+    monkeypatch.setattr(tuning, "fastest", lambda node, rows, options: timed.append(rows) or fastest(node, rows, options))
+
+    def build():
+        state.make_state.cache_clear()
+        timed.clear()
+        plugin, workspace_bytes = built(case, 64, targets=Targets())
+        plugin.get_fields_to_serialize()
+        return plugin, workspace_bytes
+
+    build()
+    assert 64 in timed
+    build()
+    assert not timed
+    next((tmp_path / "tactics").iterdir()).write_bytes(b"damaged")
+    plugin, workspace_bytes = build()
+    assert len(timed) == 1
+
+    monkeypatch.setattr(binding, "_modules", {})
+    monkeypatch.setattr(binding, "_functions", {})
+    monkeypatch.setattr(compiler, "compiled", None)
+    monkeypatch.setattr(tuning, "fastest", None)
+    with caplog.at_level(logging.WARNING):
+        feed = case.feed(64)
+        assert_matches(case, feed, enqueued(reloaded(plugin), workspace_bytes, case, feed), weight_only=False)
+    assert not caplog.records
+
+
+@needs_gpu
+def test_two_contexts_on_two_streams_at_once():
+    case = random_case(SCHEMES["w8a8"], 1024, 1024, 16)
+    plugin, _ = built(case, 600)
+    contexts = [(reloaded(plugin), case.feed(rows)) for rows in (600, 333)]
+
+    def work(context, feed):
+        placed, stream = resident(case).place(feed), Stream()
+        given = arguments(placed, shapes_of(case, feed), stream.handle)
+        context.on_shape_change(*given[:2])
+        for _ in range(2000):
+            context.enqueue(*given)
+        stream.synchronize()
+        return placed.outputs()
+
+    with ThreadPoolExecutor(2) as pool:
+        for (_, feed), outputs in zip(contexts, pool.map(work, *zip(*contexts, strict=True)), strict=True):
+            assert_matches(case, feed, outputs, weight_only=False)
+
+
+class OnePluginEngine:
+    """Stands in for an engine and its context, where TensorRT can't make one."""
+
+    num_io_tensors = 2
+
+    def __init__(self, case, plugin, enqueues):
+        self.case, self.plugin, self.enqueues, self.at = case, plugin, enqueues, {}
+
+    def create_execution_context(self):
+        return OnePluginEngine(self.case, reloaded(self.plugin), self.enqueues)
+
+    def get_tensor_name(self, index):
+        return "xy"[index]
+
+    def get_tensor_dtype(self, name):
+        return tensorrt_library.load().float16
+
+    def is_shape_inference_io(self, name):
+        return False
+
+    def set_input_shape(self, name, shape):
+        self.feed = self.case.feed(*shape[:-1])
+        self.placed = resident(self.case).place(self.feed)
+        return True
+
+    def get_tensor_shape(self, name):
+        return self.feed["x"].shape if name == "x" else self.placed.output_shapes[name]
+
+    def set_tensor_address(self, name, address):
+        self.at[name] = address
+
+    def execute_async_v3(self, stream):
+        described, outputs, inputs, _, workspace, _ = arguments(self.placed, shapes_of(self.case, self.feed), stream)
+        self.plugin.enqueue(described, outputs, [self.at["x"], *inputs[1:]], [self.at["y"]], workspace, stream)
+        self.enqueues.append(len(self.feed["x"]))
+        return True
+
+
+@needs_gpu
+def test_the_runner_captures_one_graph_for_each_shape_and_replays_it():
+    case, enqueues = random_case(SCHEMES["w8a8"], 64, 128, 8), []
+    engine = GraphedEngine(OnePluginEngine(case, built(case, 40)[0], enqueues))
+    for seed, rows in enumerate([40, 3] * 4):
+        feed = {"x": case.inputs(rows, seed=seed)}
+        assert_matches(case, feed, engine.run(feed), weight_only=rows == 3)
+    assert enqueues == [40, 3, 40, 3]
