@@ -8,9 +8,11 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
-from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, OPS, SCHEMES, Linear, Packed
+from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
+from mixq_onnx.ops.fused import UNFUSED, fusion_of
 
 _SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
+_SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,11 @@ class QuantizedNode:
     @property
     def scheme(self) -> str:
         return _SCHEME_OF[self.op.name]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has taken in no norm, activation or Add."""
+        return fusion_of(self.op) == UNFUSED
 
     @property
     def n(self) -> int:

@@ -68,7 +68,7 @@ def rewrite(model: Model, layers: Iterable[PackedLayer], scratch: Scratch) -> tu
     # An initializer that is also an input may be overridden, which would no longer reach the layer.
     assign(graph.input, [value for value in graph.input if value.name not in folded])
     operate(graph, replacements)
-    _define_ops(model.proto)
+    define_ops(model.proto)
     return model, replaced
 
 
@@ -96,7 +96,7 @@ def _nodes(
     return nodes
 
 
-def _define_ops(proto: ModelProto) -> None:
+def define_ops(proto: ModelProto) -> None:
     """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
     used = {node.op_type for node in all_nodes(proto.graph) if node.domain == DOMAIN}
     ours = {op.name: op.function(opset_of(proto)) for op in OPS.values() if op.name in used}

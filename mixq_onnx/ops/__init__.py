@@ -27,7 +27,7 @@ FUSED: dict[tuple[str, Fusion], FusedLinear] = {
 }
 """The schemes together with neighbours from the graph."""
 
-OPS: dict[str, Linear] = {op.name: op for op in (*SCHEMES.values(), *DYNAMIC.values())}
+OPS: dict[str, Linear] = {op.name: op for op in (*SCHEMES.values(), *DYNAMIC.values(), *FUSED.values())}
 """By op type."""
 
 __all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "SCHEMES", "Linear", "Packed"]
