@@ -24,7 +24,8 @@ from mixq_onnx.progress import Progress, silent
 MODELS = ("gpt2", "smollm2", "minilm")
 WINDOW = 256
 WINDOWS = 8
-HIGH_EFFORT_WINDOWS = 32
+MORE_WINDOWS = 32
+_WITH_MORE_WINDOWS = re.compile("--effort high|fp8")
 
 # Our rows, by the options of `quantize`.
 _OURS: list[dict[str, Any]] = [
@@ -64,7 +65,7 @@ def measure(
     read = partial(load_feeds, inputs=load_model(source).inputs, tokenizer=REPOSITORIES[name], window=WINDOW)
     with _hushed():
         held_out = read(evaluation, samples=WINDOWS)
-        seen = {count: read(calibration, samples=count) for count in (WINDOWS, HIGH_EFFORT_WINDOWS)}
+        seen = {count: read(calibration, samples=count) for count in (WINDOWS, MORE_WINDOWS)}
     layers = peers.body_layers(source)
     weights = sum(layer.n * layer.k for layer in layers)
     other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
@@ -73,7 +74,7 @@ def measure(
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             output = Path(scratch, "quantized.onnx")
             with _hushed():
-                trial.write(source, output, seen[HIGH_EFFORT_WINDOWS if "--effort high" in trial.row else WINDOWS])
+                trial.write(source, output, seen[MORE_WINDOWS if _WITH_MORE_WINDOWS.search(trial.row) else WINDOWS])
             (metrics,) = mixq_onnx.compare(source, output, held_out).outputs.values()
             error = metrics.kl if metrics.pooled_cosine is None else 1 - metrics.pooled_cosine
             yield Score(name, trial.row, trial.setting, error, 8 * (_tensor_bytes(output) - other_bytes) / weights)
