@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from mixq_onnx.comparison.thresholds import Thresholds
-from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.graph.quantized import SCHEME_OF
 from mixq_onnx.tuning.schemes import TRAITS
 
 
 def default_thresholds(op_types: Collection[str]) -> Thresholds:
     """Those of the coarsest scheme among a model's ops."""
-    used = [TRAITS[scheme] for scheme, op in (*SCHEMES.items(), *DYNAMIC.items()) if op.name in op_types]
+    used = [TRAITS[scheme] for op_type, scheme in SCHEME_OF.items() if op_type in op_types]
     return min(used, key=lambda traits: traits.bits).poor if used else Thresholds()

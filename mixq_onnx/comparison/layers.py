@@ -15,6 +15,7 @@ from mixq_onnx.comparison.sums import ErrorSums
 from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
+from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, byte_size
@@ -57,7 +58,7 @@ class LayerComparison:
     """Made before any long work, since it refuses models that don't belong together."""
 
     def __init__(self, source: Model, quantized: Model) -> None:
-        self._source, self._quantized = pruned(prepare(source)), prepare(quantized)
+        self._source, self._quantized = pruned(prepare(source)), unfuse(prepare(quantized))
         self._layers = {layer.key: layer for layer in find_layers(self._source) if isinstance(layer, Layer)}
         nodes = quantized_nodes(self._quantized)
         shapes = {key: (layer.n, layer.k) for key, layer in self._layers.items()}

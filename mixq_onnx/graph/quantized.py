@@ -11,8 +11,8 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 
-_SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
-_SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
+SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
+SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class QuantizedNode:
 
     @property
     def scheme(self) -> str:
-        return _SCHEME_OF[self.op.name]
+        return SCHEME_OF[self.op.name]
 
     @property
     def is_plain(self) -> bool:
