@@ -62,6 +62,9 @@ def quantize(
     include: Include = None,
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
+    fuse: Annotated[
+        bool, typer.Option(help="Merge layers that read one input, and take in norms, activations and residual Adds.")
+    ] = True,
     stats: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use saved statistics instead of new ones.")
     ] = None,
@@ -92,6 +95,7 @@ def quantize(
             include=include,
             exclude=exclude,
             quantize_head=quantize_head,
+            fuse=fuse,
             stats=stats,
             save_stats=save_stats,
             progress=progress,
@@ -119,6 +123,8 @@ def show_summary(result: "Quantization") -> None:
         f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight",
         "bold",
     )
+    if result.fusions:
+        display.say(f"Fused {result.fusions}")
     reasons = defaultdict(list)
     for layer in result.skipped:
         reasons[layer.reason].append(layer.key)

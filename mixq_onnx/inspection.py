@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mixq_onnx.fusion.parts import parts_of
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
@@ -43,15 +44,16 @@ def inspect_model(
     found = find_layers(model)
     chosen = select(found, model.name, include=include, exclude=exclude, quantize_head=quantize_head)
     rows = [
-        _quantized_row(quantized[layer.key]) if layer.key in quantized else _float_row(layer, choice)
+        row
         for layer, choice in zip(found, chosen, strict=True)
+        for row in (_quantized_rows(quantized[layer.key]) if layer.key in quantized else [_float_row(layer, choice)])
     ]
     return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto))
 
 
-def _quantized_row(node: QuantizedNode) -> Row:
+def _quantized_rows(node: QuantizedNode) -> list[Row]:
     state = f"{node.scheme} with dynamic outliers" if node.op in DYNAMIC.values() else node.scheme
-    return Row(node.key, node.op.name, state, n=node.n, k=node.k, outliers=node.outliers)
+    return [Row(key, node.op.name, state, n=n, k=node.k, outliers=node.outliers) for key, n in parts_of(node)]
 
 
 def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:

@@ -12,6 +12,7 @@ from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
+from mixq_onnx.fusion.fuse import Fusions
 from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
@@ -54,6 +55,7 @@ def quantize(
     include: Patterns = None,
     exclude: Patterns = None,
     quantize_head: bool = False,
+    fuse: bool = True,
     stats: StrPath | None = None,
     save_stats: StrPath | None = None,
     progress: Progress = silent,
@@ -116,7 +118,7 @@ def quantize(
     if dtype and statistics:
         _check_range(source, layers, statistics)
 
-    job = Job(source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress)
+    job = Job(source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress, fuse)
     if budget and check:
         built, errors = meet_budget(job, budget, request.allowed, list(asked.choices), check.measure)
     else:
@@ -130,12 +132,13 @@ def quantize(
         plan=None if save_plan is None else Path(save_plan),
         layers=built.layers,
         skipped=tuple(skipped),
+        fusions=Fusions.of(built.model),
         source_bytes=sum(file.stat().st_size for file in loaded.files) or loaded.size,
         output_bytes=sum(file.stat().st_size for file in files) or built.model.size,
         samples=len(check.feeds) if check else 0,
         held_out=bool(check) and asked.hold_out,
         outputs={metrics.name: metrics for metrics in errors},
-        notes=tuple(notes(source, built.model, layers, statistics, built.recipes)),
+        notes=(*notes(source, built.model, layers, statistics, built.recipes), *built.notes),
         warnings=warnings(errors, built.recipes) if check and not budget else (),
         _model=built.model,
     )

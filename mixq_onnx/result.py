@@ -7,6 +7,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from mixq_onnx.comparison.metrics import OutputMetrics
+from mixq_onnx.fusion.fuse import Fusions
 from mixq_onnx.graph.layer import Skipped
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.rewrite import QuantizedLayer
@@ -22,6 +23,7 @@ class Quantization:
     """The plan file, if one was written."""
     layers: tuple[QuantizedLayer, ...] = field(repr=False)
     skipped: tuple[Skipped, ...] = field(repr=False)
+    fusions: Fusions
     source_bytes: int
     output_bytes: int
     samples: int

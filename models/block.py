@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 _EPSILON = 1e-5
 
@@ -12,21 +12,20 @@ _EPSILON = 1e-5
 def llama_block(hidden: int = 4096, intermediate: int = 11008, dtype: DTypeLike = np.float16) -> ModelProto:
     """A float model with seeded random weights, spelled as PyTorch exports it. The defaults are Llama-2-7B's.
 
-    The input `x` gives the outputs `q`, `k` and `v`. The input `context` stands for what attention makes of them, and
-    together with `x` gives the output `y`. All are [batch, tokens, hidden].
+    The input `x` gives the output `qkv`, which is [batch, tokens, 3 * hidden]. The input `context` stands for what
+    attention makes of that, and together with `x` gives the output `y`. These three are [batch, tokens, hidden].
     """
     b = _Builder(np.dtype(dtype))
     normed = b.norm("x", hidden)
-    for name in "qkv":
-        b.linear(f"{name}_proj", normed, hidden, hidden, output=name)
+    b.op("Concat", *(b.linear(f"{name}_proj", normed, hidden, hidden) for name in "qkv"), output="qkv", axis=-1)
     stream = b.op("Add", "x", b.linear("o_proj", "context", hidden, hidden))
     normed = b.norm(stream, hidden)
     gate = b.linear("gate_proj", normed, hidden, intermediate)
     silu = b.op("Mul", gate, b.op("Sigmoid", gate))
     gated = b.op("Mul", silu, b.linear("up_proj", normed, hidden, intermediate))
     b.op("Add", stream, b.linear("down_proj", gated, intermediate, hidden), output="y")
-    for values, names in ((b.graph.input, ["x", "context"]), (b.graph.output, ["y", "q", "k", "v"])):
-        values.extend(helper.make_tensor_value_info(name, b.kind, ["batch", "tokens", hidden]) for name in names)
+    b.graph.input.extend([b.value("x", hidden), b.value("context", hidden)])
+    b.graph.output.extend([b.value("y", hidden), b.value("qkv", 3 * hidden)])
     return b.model
 
 
@@ -45,10 +44,13 @@ class _Builder:
         normal = self.op("Cast", self.op("Mul", wide, self.op("Reciprocal", root)), to=self.kind)
         return self.op("Mul", self.constant(self._random.uniform(0.5, 1.5, width).astype(self.dtype)), normal)
 
-    def linear(self, name: str, x: str, k: int, n: int, output: str = "") -> str:
+    def linear(self, name: str, x: str, k: int, n: int) -> str:
         weight = self._random.standard_normal((k, n), np.float32)
         weight *= k**-0.5
-        return self.op("MatMul", x, self.constant(weight.astype(self.dtype), f"{name}.weight"), name=name, output=output)
+        return self.op("MatMul", x, self.constant(weight.astype(self.dtype), f"{name}.weight"), name=name)
+
+    def value(self, name: str, width: int) -> ValueInfoProto:
+        return helper.make_tensor_value_info(name, self.kind, ["batch", "tokens", width])
 
     def constant(self, value: Any, name: str = "") -> str:
         name = name or f"constant_{len(self.graph.initializer)}"

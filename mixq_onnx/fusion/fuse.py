@@ -1,6 +1,5 @@
 """Running the passes, and counting what they did."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx import helper
@@ -17,7 +16,7 @@ from mixq_onnx.fusion.residuals import fuse_residuals
 from mixq_onnx.fusion.shapes import Shapes
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
-from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import all_graphs, assign, is_op, opset_of
@@ -39,7 +38,8 @@ class Fusions:
     additions: int
 
     @classmethod
-    def of(cls, nodes: Sequence[QuantizedNode]) -> "Fusions":
+    def of(cls, model: Model) -> "Fusions":
+        nodes = quantized_nodes(model)
         fusions = [fusion_of(node.op) for node in nodes]
         norms = sum("gamma" in fusion.prologue.stored for fusion in fusions)
         return cls(
@@ -49,6 +49,17 @@ class Fusions:
             activations=sum(fusion.prologue != PLAIN for fusion in fusions) - norms,
             additions=sum(fusion.addend + fusion.residual for fusion in fusions),
         )
+
+    def __bool__(self) -> bool:
+        return any((self.layers > self.nodes, self.norms, self.activations, self.additions))
+
+    def __str__(self) -> str:
+        taken = {"layer": self.layers, "norm": self.norms, "activation": self.activations, "Add": self.additions}
+        return f"{', '.join(_counted(*item) for item in taken.items() if item[1])} into {_counted('node', self.nodes)}"
+
+
+def _counted(noun: str, number: int) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def fuse(model: Model) -> tuple[Model, tuple[str, ...]]:
@@ -64,7 +75,7 @@ def fuse(model: Model) -> tuple[Model, tuple[str, ...]]:
     for run in _PASSES:
         run(editor)
         editor.settle()
-    if Fusions.of(editor.layers()) == Fusions.of(quantized_nodes(model)):
+    if Fusions.of(editor.model) == Fusions.of(model):
         return model, ()
     define_ops(editor.model.proto)
     return editor.model, ()

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from mixq_onnx.fusion.activations import gated_operands
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.fusion.parts import COMMON, Part, concatenated, parts_of, record_parts
 from mixq_onnx.fusion.terms import Terms
 from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.walk import attributes, is_op
 
 MOST_LAYERS = 8
 """In one node, whose weight must fit in memory. Every cross-attention of a decoder reads the encoder's output."""
@@ -80,9 +81,17 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
     editor.shapes[whole] = editor.shapes[outputs[0]].with_width(sum(part.n for part in parts))
     for layer in group[1:]:
         editor.connect(layer.node, layer.node.input[:], [editor.names.fresh("unused")])
-    editor.connect(node, [node.input[0], *stored], [whole])
+    concat = _concat_of(editor, outputs)
+    editor.connect(node, [node.input[0], *stored], [whole := concat.output[0] if concat else whole])
     node.name = key
     record_parts(node, parts)
     widths = editor.store(f"{key}.widths", np.array([part.n for part in parts], np.int64))
     split = helper.make_node("Split", [whole, widths], outputs, editor.names.fresh(f"{key}/Split"), axis=-1)
     editor.insert_after(node, split)
+
+
+def _concat_of(editor: Editor, outputs: Sequence[str]) -> NodeProto | None:
+    """A node that packs the layers' outputs just as the merged node does."""
+    node = editor.flow.only_reader(outputs[0])
+    packs = node and is_op(node, "Concat") and list(node.input) == outputs
+    return node if node and packs and editor.shapes.is_last_axis(attributes(node)["axis"], outputs[0]) else None

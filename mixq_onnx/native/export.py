@@ -8,6 +8,7 @@ from onnx import NodeProto
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
+from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.find import PART_OF_A_LAYER
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -37,7 +38,7 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     """Write a model that `quantize` made as one of standard ops, with no MixQ node and no function."""
     loaded = load_model(model)
     check_writable(output, loaded.files)
-    source = pruned(prepare(loaded))
+    source = unfuse(pruned(prepare(loaded)))
     layers = quantized_nodes(source)
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers; export the output of `mixq quantize`")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixq_onnx.calibration.statistics import Statistics
 from mixq_onnx.data import Feeds
+from mixq_onnx.fusion.fuse import fuse
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.rewrite import PackedLayer, QuantizedLayer, rewrite
 from mixq_onnx.packing import pack_layer
@@ -23,6 +24,7 @@ class Built:
     model: Model
     layers: tuple[QuantizedLayer, ...]
     recipes: Recipes
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Job:
     high_effort: bool
     folder: Path | None
     progress: Progress
+    fused: bool
 
     def build(self, choices: Mapping[str, Choice]) -> Built:
         """`choices` has every layer of the groups, in the order for the result."""
@@ -50,4 +53,5 @@ class Job:
         model, layers = rewrite(model, counted(packed, "Quantizing", len(choices), self.progress), Scratch(self.folder))
         by_key = {layer.key: layer for layer in layers}
         model = replace(model, name=f"the quantized form of {self.source.name}")
-        return Built(model, tuple(by_key[key] for key in choices), recipes)
+        model, notes = fuse(model) if self.fused else (model, ())
+        return Built(model, tuple(by_key[key] for key in choices), recipes, notes)
