@@ -42,7 +42,7 @@ def test_a_norm_stays_fp32_from_its_square_to_its_root(nested):
     else:
         b.linear(rms_norm(b, large), out="y")
     source = b.model({"x": ["rows", K], "flag": info("flag", [], bool)}, {"y": ["rows", N]})
-    model = check(source, samples(9, K, flag=True), layers=2 + nested, dtype="fp16").model
+    model = check(source, samples(9, K, flag=True), layers=2 + nested, dtype="fp16", fuse=False).model
     producers = {name: node.op_type for node in all_nodes(model.graph) for name in node.output}
     assert {producers[node.input[0]] for node in all_nodes(model.graph) if node.op_type == "ReduceMean"} == {"Pow"}
     assert input_types(model, "Pow") == input_types(model, "Sqrt") == {TensorProto.FLOAT}

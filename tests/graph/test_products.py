@@ -26,7 +26,7 @@ def test_gemm_with_every_transposition(on_left, trans_a, trans_b):
 def test_gemm_with_every_bias_shape(shape, beta):
     b = Builder()
     b.op("Gemm", "x", b.weight(K, N), b.constant(b.values(*shape) + np.float32(2)), beta=beta, out="y")
-    result = check(b.model({"x": [M, K]}, {"y": [M, N]}), samples(M, K))
+    result = check(b.model({"x": [M, K]}, {"y": [M, N]}), samples(M, K), fuse=False)
     assert ("Add" in op_types(result.model)) == (M in shape and beta != 0)
 
 
@@ -108,7 +108,7 @@ def test_residuals_and_second_biases_stay():
     second = b.op("Add", b.linear(first, K, K), "x")
     third = b.linear(second, K, K)
     b.op("Add", third, third, out="y")
-    result = check(b.model({"x": [M, K]}, {"y": [M, K]}), samples(M, K), layers=3)
+    result = check(b.model({"x": [M, K]}, {"y": [M, K]}), samples(M, K), layers=3, fuse=False)
     assert op_types(result.model).count("Add") == 3
 
 

@@ -127,7 +127,8 @@ def check(source, calib, unseen=None, *, layers=1, tolerance=0.03, reference=Non
         feeds = calib if unseen is None else unseen
         assert error(run(reference or source, feeds), run(path, feeds)) < tolerance
         assert len(result.layers) == layers
-        assert sum(op.startswith("MixQ") for op in op_types(onnx.load(path))) >= layers
+        merged = result.fusions.layers - result.fusions.nodes
+        assert sum(op.startswith("MixQ") for op in op_types(onnx.load(path))) >= layers - merged
     return result
 
 
