@@ -82,7 +82,7 @@ def quantize(
             tokenizer=tokenizer,
             samples=samples,
             window=window,
-            scheme=scheme,
+            scheme=scheme and scheme.lower(),
             outliers=count,
             group_size=group_size,
             dynamic_outliers=dynamic_outliers,

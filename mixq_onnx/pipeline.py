@@ -74,6 +74,8 @@ def quantize(
         raise MixQError(f"--dtype can only be fp16, not {dtype!r}; without it the model keeps its own type")
     if save_stats is not None and calib is stats is None:
         raise MixQError("--save-stats needs samples of real input: pass --calib DATA")
+    if calib is None and any(option is not None for option in (tokenizer, samples, window)):
+        raise MixQError("--tokenizer, --samples and --window say how to read the samples: pass --calib DATA too")
     loaded = load_model(model)
     inputs = [*loaded.files, *data_files(calib, tokenizer), *filter(None, [stats, plan])]
     _check_outputs([output, save_stats, save_plan], inputs)

@@ -59,7 +59,7 @@ class Budget:
 def hold_out(feeds: Feeds) -> tuple[Feeds, Feeds]:
     """The samples to calibrate on, and the evenly spaced ones that are kept out."""
     if len(feeds) < 2:
-        raise MixQError("a budget is confirmed on samples kept out of calibration, so --calib needs 2 or more")
+        raise MixQError("a budget, and its plan, keep some samples out of calibration, so --calib needs 2 or more")
     count = min(max(1, len(feeds) // _HELD_OUT_EVERY), _MOST_HELD_OUT)
     out = [(index + 1) * len(feeds) // count - 1 for index in range(count)]
     rest = [sample for index, sample in enumerate(feeds.samples) if index not in out]

@@ -61,8 +61,8 @@ class Request:
 def check_data(plan: Plan, budget: Budget | None, *, has_samples: bool, has_statistics: bool) -> None:
     """Refuse data that is too little for what is asked."""
     if (budget or plan.high_effort) and (has_statistics or not has_samples):
-        instead = ", which --stats can't stand in for" if has_statistics else ""
-        raise MixQError(f"{budget or '--effort high'} runs the model on samples{instead}: pass --calib DATA alone")
+        instead, alone = (", which --stats can't stand in for", " alone") if has_statistics else ("", "")
+        raise MixQError(f"{budget or 'high effort'} runs the model on samples{instead}: pass --calib DATA{alone}")
     for choice in plan.choices.values():
         needs_data = choice.dynamic_outliers or (choice.op.rows and not isinstance(choice.outliers, tuple))
         if needs_data and not (has_samples or has_statistics):

@@ -52,6 +52,10 @@ def test_filters(mixq, options, count):
     assert f"Replaced {count} layer" in mixq("--calib", "calib", *options.split()).out
 
 
+def test_a_scheme_may_be_spelled_in_capitals(mixq):
+    assert "(3 w4a16)" in mixq("--scheme", "W4A16").out
+
+
 def test_statistics_are_saved_and_used(mixq, tmp_path):
     assert mixq("--calib", "calib", "--save-stats", "s.npz", "--outliers", "3").code == 0
     first = (tmp_path / "q.onnx").read_bytes()
@@ -63,6 +67,7 @@ def test_statistics_are_saved_and_used(mixq, tmp_path):
     ("options", "message"),
     [
         ("", "pass --calib"),
+        ("--scheme w8a16 --samples 3", "pass --calib DATA too"),
         ("--calib calib --include attention", "--include 'attention' matches no layer of m.onnx"),
         ("--calib calib --exclude fc0 --exclude attention", "--exclude 'attention' matches no layer"),
         ("--calib calib --exclude fc", "m.onnx has no layer to quantize (matches --exclude: 3)"),
