@@ -9,6 +9,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
+from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
@@ -56,7 +57,8 @@ class QuantizedNode:
 def quantized_nodes(model: Model) -> list[QuantizedNode]:
     """Those of a prepared model, at any depth and in the order of the graph. No weight is read."""
     stored = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
-    return [_checked(node, stored, model) for node in all_nodes(model.proto.graph) if is_mixq(node.op_type)]
+    nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in ATTENTION]
+    return [_checked(node, stored, model) for node in nodes]
 
 
 def _checked(node: NodeProto, stored: dict[str, TensorProto], model: Model) -> QuantizedNode:

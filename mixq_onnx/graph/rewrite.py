@@ -15,6 +15,7 @@ from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import Replacement, Tensors, operate
 from mixq_onnx.graph.walk import Names, all_nodes, assign, opset_of
 from mixq_onnx.ops import DOMAIN, OPS, SCHEMES, Linear, Packed
+from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.scratch import Scratch
 
 _FUNCTIONS_IR_VERSION = 8
@@ -99,7 +100,7 @@ def _nodes(
 def define_ops(proto: ModelProto) -> None:
     """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
     used = {node.op_type for node in all_nodes(proto.graph) if node.domain == DOMAIN}
-    ours = {op.name: op.function(opset_of(proto)) for op in OPS.values() if op.name in used}
+    ours = {name: op.function(opset_of(proto)) for name, op in (OPS | ATTENTION).items() if name in used}
     others = [function for function in proto.functions if not (function.domain == DOMAIN and function.name in ours)]
     assign(proto.functions, [*others, *ours.values()])
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
