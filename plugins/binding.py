@@ -34,7 +34,8 @@ def load(launches: Sequence[Launch], gpu: Gpu, cubins: Mapping[str, bytes] | Non
         if (gpu.context, launch.source, launch.entry) not in _functions:
             function = call(cu.cuModuleGetFunction, _modules[gpu.context, launch.source], launch.entry.encode())
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(cu.cuFuncSetAttribute, function, limit, launch.shared_bytes)
+            if launch.shared_bytes:  # other launches of this kernel may ask for more
+                call(cu.cuFuncSetAttribute, function, limit, gpu.shared_bytes)
             _functions[gpu.context, launch.source, launch.entry] = function
 
 
@@ -79,15 +80,17 @@ def _encoded(tensor_map: TensorMap | None) -> bytes:
     if tensor_map is None or not tensor_map.matrix.row_bytes:
         return bytes(_MAP_BYTES)
     matrix = tensor_map.matrix
+    sizes, strides = zip((matrix.row_bytes, 1), (matrix.rows, matrix.pitch), *tensor_map.outer, strict=True)
+    box = (tensor_map.box_bytes, tensor_map.box_rows, tensor_map.box_layers, 1)[: len(sizes)]
     encoded = call(
         cu.cuTensorMapEncodeTiled,
         cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        2,
+        len(sizes),
         matrix.address,
-        [cu.cuuint64_t(matrix.row_bytes), cu.cuuint64_t(matrix.rows)],
-        [cu.cuuint64_t(matrix.pitch)],
-        [cu.cuuint32_t(tensor_map.box_bytes), cu.cuuint32_t(tensor_map.box_rows)],
-        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        [*map(cu.cuuint64_t, sizes)],
+        [*map(cu.cuuint64_t, strides[1:])],
+        [*map(cu.cuuint32_t, box)],
+        [cu.cuuint32_t(1)] * len(sizes),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.box_bytes}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -29,6 +29,8 @@ class Gpu:
     capability: int
     """90 for 9.0."""
     multiprocessors: int
+    shared_bytes: int
+    """The most that a block can have."""
     context: int
 
 
@@ -52,12 +54,13 @@ def current_gpu() -> Gpu:
 @cache
 def _describe(context: int) -> Gpu:
     device = call(cu.cuCtxGetDevice)
-    major, minor, multiprocessors = (
+    names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+    major, minor, multiprocessors, shared_bytes = (
         call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        for name in names.split()
     )
     name = call(cu.cuDeviceGetName, 128, device).split(b"\0")[0].decode()
-    return Gpu(name, 10 * major + minor, multiprocessors, context)
+    return Gpu(name, 10 * major + minor, multiprocessors, shared_bytes, context)
 
 
 class Buffer:

@@ -25,6 +25,10 @@ class TensorMap:
     matrix: Matrix
     box_rows: int
     box_bytes: int = 128
+    outer: tuple[tuple[int, int], ...] = ()
+    """Further dimensions, each as its size and its stride in bytes."""
+    box_layers: int = 1
+    """A box's extent in the first of them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,7 +82,7 @@ DEVICE uint4 fetch(const void* row, int at, int size) {
   u32 v[4] = {};
   if (WHOLE && READ_ONCE) {
     if (at < size)
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+      asm volatile("ld.global.cs.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
   } else if (WHOLE) {
     if (at < size)
@@ -94,15 +94,20 @@ DEVICE uint4 fetch(const void* row, int at, int size) {
   return make_uint4(v[0], v[1], v[2], v[3]);
 }
 
+// `size` bytes into 16 of shared memory, and zeros after them.
+DEVICE void copy_async(u32 to, const void* from, int size) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+}
+
 struct alignas(16) Eight {
   Pair pair[4];
 };
 
-template <bool WHOLE>
+template <bool WHOLE, bool READ_ONCE = false>
 DEVICE Eight fetch_eight(const T* row, int column, int columns) {
   union { Eight values; uint4 bits[sizeof(Eight) / 16]; } r;
   UNROLL for (int i = 0; i < sizeof(Eight) / 16; i++)
-    r.bits[i] = fetch<WHOLE>(row, column * sizeof(T) + 16 * i, columns * sizeof(T));
+    r.bits[i] = fetch<WHOLE, READ_ONCE>(row, column * sizeof(T) + 16 * i, columns * sizeof(T));
   return r.values;
 }
 

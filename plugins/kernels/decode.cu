@@ -1,32 +1,47 @@
 // A few tokens, in one launch: y = scale * ((x * gain) @ levels.T + x[:, index] @ outlier_weight.T) + bias.
 //
-// The time goes into reading the weights. A block streams them, with x and the gains, through STAGES buffers. Its warps
-// are ACROSS groups of 16 * TILES channels, by ALONG shares of each buffer's columns, for 8 * OCTETS tokens.
-// Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread converts 16
-// neighbouring bytes, DEPTH times a buffer, and reads x in the same order.
+// The time goes into reading the weights. Producer warps stream them, with x and the gains, through STAGES buffers.
+// The other warps are ACROSS groups of 16 * TILES channels, by ALONG shares of each buffer's columns, for 8 * OCTETS
+// tokens. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread converts
+// 16 neighbouring bytes, DEPTH times a buffer, and reads x in the same order.
+#include "copy_engine.cuh"
 #include "mma.cuh"
 #include "weights.cuh"
 
 struct Params {
+  TensorMap weight_map, x_map;
   const T *x, *gain, *residual;
   const u8* weight;
   const u16 *groups, *outlier_weight;
   const int* index;
   const float *scale, *bias;
   T* y;
-  int m, n, k, outliers, group_shift, prefetch_bytes;
+  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
 };
 
-constexpr int THREADS = 32 * ACROSS * ALONG, CHANNELS = 16 * TILES * ACROSS, TOKENS = 8 * OCTETS;
-// A buffer, in units of 16 bytes: [CHANNELS][UNITS] of weights, then [1 + TOKENS][X_UNITS] of the gains and x.
-// Odd rows swap the halves of every 128 bytes, so that two rows never meet in a bank.
-constexpr int UNITS = 4 * DEPTH * ALONG, SPREAD = PER_FETCH * sizeof(T) / 16, X_UNITS = UNITS * SPREAD;
-constexpr int COLUMNS = UNITS * PER_FETCH, STAGE_UNITS = CHANNELS * UNITS + (1 + TOKENS) * X_UNITS;
+constexpr int CONSUMERS = 32 * ACROSS * ALONG, PRODUCERS = COPY_ENGINE ? 32 : 128;
+constexpr int CHANNELS = 16 * TILES * ACROSS, TOKENS = 8 * OCTETS;
+// A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
+// Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
+constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = DEPTH * ALONG / 2, X_BOXES = BOXES * SPREAD;
+constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 ? 2 : 0);
+constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
+constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
 constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][TOKENS][PITCH]
+static_assert(4 * ALONG * TOKENS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
 
+typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef u32 Sums[TILES][OCTETS][4];
 
-// Four columns a thread: `upper` is channel lane / 4, `lower` 8 channels on, and `x` token lane / 4.
+// The offset of 16 bytes in boxes of `rows` lines, with the copy engine's swizzle.
+DEVICE u32 swizzled(u32 rows, u32 row, u32 unit) {
+  const u32 line = unit / 8 * rows + row;
+  return 128 * line + (unit ^ line) % 8 * 16;
+}
+
+DEVICE uint4& unit_at(u32 address) { return *(uint4*)__cvta_shared_to_generic(address); }
+
+// Four columns a thread: `upper` and `lower` are two channels, and `x` is token lane / 4.
 DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const Pair* x) {
 #if DTYPE == FLOAT32
   auto bits = [](float value) { return __float_as_uint(value); };
@@ -46,26 +61,12 @@ DEVICE Pair times(Pair a, Pair b) {
 #endif
 }
 
-// 16 bytes from `at` in a row of `size` bytes, with zeros past its end.
-DEVICE void copy_unit(uint4* to, const void* row, int at, int size) {
-  if (ALIGNED)
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"((const u8*)row + at), "r"(at < size ? 16 : 0));
-  else
-    *to = fetch<false>(row, at, size);
-}
-
 // What a block works on. Rows past the end of x or of the weights hold anything, and their results are dropped.
 struct Block {
   const Params& p;
-  uint4* buffers;
-  float* scale_and_bias;  // [2][CHANNELS]
-  u16* groups;            // [CHANNELS][group_count]
   int first_channel = blockIdx.x * CHANNELS, channels = min(CHANNELS, p.n - first_channel);
   int first_token = blockIdx.y * TOKENS, tokens = min(TOKENS, p.m - first_token);
   int row_bytes = weight_row_bytes(p.k), group_count = ((p.k - 1) >> p.group_shift) + 1;
-  int share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-  int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row;  // this thread's first, within the block
   const u8* weight = p.weight + (i64)first_channel * row_bytes;
   const u16* outlier_weight = p.outlier_weight + (i64)first_channel * p.outliers;
   const u16* stored_groups = p.groups + (i64)first_channel * group_count;
@@ -73,85 +74,101 @@ struct Block {
 
   // Keeps memory busy while the launch before this one drains.
   DEVICE void prefetch_weights() const {
-    for (int c = threadIdx.x; c < channels; c += THREADS)
+    if (threadIdx.x == CONSUMERS - 1) {
+      if (first_channel == 0) prefetch(p.index, 4 * p.outliers), prefetch(p.gain, p.k * sizeof(T));
+      prefetch(outlier_weight, 2 * channels * p.outliers);
+      if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
+      prefetch(p.scale + first_channel, 4 * channels), prefetch(p.bias + first_channel, 4 * channels);
+    }
+    for (int c = threadIdx.x; c < channels; c += CONSUMERS)
       prefetch(weight + (i64)c * row_bytes, min(row_bytes, p.prefetch_bytes));
-    if (threadIdx.x != THREADS - 1) return;
-    if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
-    prefetch(outlier_weight, 2 * channels * p.outliers);
-    if (first_channel == 0) prefetch(p.gain, p.k * sizeof(T)), prefetch(p.index, 4 * p.outliers);
   }
 
+  // UNITS of 16 bytes from each of `rows` rows of `size` bytes, with zeros past their ends.
+  template <int UNITS, typename Place>
+  DEVICE void copy(const void* first_row, int rows, int size, int step, Place place) const {
+    _Pragma("unroll 4") for (u32 i = threadIdx.x - CONSUMERS; i < rows * UNITS; i += PRODUCERS) {
+      const u8* row = (const u8*)first_row + (i64)(i / UNITS) * size;
+      const int at = 16 * (step * UNITS + i % UNITS);
+      if (ALIGNED) copy_async(place(i / UNITS, i % UNITS), row + at, at < size ? 16 : 0);
+      else unit_at(place(i / UNITS, i % UNITS)) = fetch<false>(row, at, size);
+    }
+  }
+
+  DEVICE void produce(Ring ring) const {
+    const int x_bytes = p.k * sizeof(T);
+    _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
+      const u32 to = ring.data();
+      ring.wait_until_empty();
+#if COPY_ENGINE
+      const int gain_bytes = min(128 * X_BOXES, x_bytes - 128 * X_BOXES * step);
+      barrier_expect(ring.full(), GAIN_AT + gain_bytes);
+      load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full());
+      load_box(to + X_AT, p.x_map, 0, first_token, {step * X_BOXES, 0}, ring.full());
+      load_bytes(to + GAIN_AT, p.gain + step * COLUMNS, gain_bytes, ring.full());
+#else
+      copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
+      copy<8 * X_BOXES>(x, tokens, x_bytes, step, [&](u32 r, u32 u) { return to + X_AT + swizzled(X_ROWS, r, u); });
+      copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + GAIN_AT + 16 * u; });
+      asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(ring.full()) : "memory");
+      barrier_arrive(ring.full());
+#endif
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+};
+
+struct Consumer : Block {
+  float* scale_and_bias;  // [2][CHANNELS]
+  u16* groups;            // [CHANNELS][group_count]
+  u32 share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  // This thread's first, within the block. Neighbouring rows take channels 4 apart, whose swizzles differ the most.
+  int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
+
   DEVICE void request_channels() const {
-    for (int c = threadIdx.x; c < channels; c += THREADS)
+    for (int c = threadIdx.x; c < channels; c += CONSUMERS)
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + %3], [%2], 4;"
                    ::"r"(shared_address(scale_and_bias + c)), "l"(p.scale + first_channel + c),
                    "l"(p.bias + first_channel + c), "n"(4 * CHANNELS));
     const int count = STAGE_GROUPS ? channels * group_count : 0;
-    for (int i = 8 * threadIdx.x; i < count; i += 8 * THREADS)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   ::"r"(shared_address(groups + i)), "l"(stored_groups + i), "r"(2 * min(count - i, 8)));
+    for (int i = 8 * threadIdx.x; i < count; i += 8 * CONSUMERS)
+      copy_async(shared_address(groups + i), stored_groups + i, 2 * min(count - i, 8));
   }
 
-  DEVICE void request(int step, uint4* buffer) const {
-    if (step * COLUMNS < p.k) {
-      constexpr int AT_ONCE = THREADS / UNITS;
-      const int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS, at = 16 * (step * UNITS + unit);
-      uint4* to = buffer + (threadIdx.x ^ first % 2 * 4);
-      const u8* from = weight + (i64)first * row_bytes;
-      UNROLL for (int c = 0; c < CHANNELS; c += AT_ONCE, from += (i64)AT_ONCE * row_bytes)
-        copy_unit(to + c * UNITS, from, at, first + c < channels ? row_bytes : 0);
-      // The SPREAD units that go with one thread's weights lie 4 apart, so that four threads read neighbours.
-      constexpr int WIDTH = THREADS % X_UNITS ? UNITS : X_UNITS;
-      UNROLL for (u32 left = 0; left < X_UNITS; left += WIDTH) {
-        const u32 u = left + threadIdx.x % WIDTH, placed = u - u % (4 * SPREAD) + u % SPREAD * 4 + u / SPREAD % 4;
-        UNROLL for (u32 top = 0; top <= TOKENS; top += THREADS / WIDTH) {
-          const int r = top + threadIdx.x / WIDTH;
-          if (r > tokens) break;
-          copy_unit(buffer + CHANNELS * UNITS + r * X_UNITS + (placed ^ r % 2 * 4), r ? x + (i64)(r - 1) * p.k : p.gain,
-                    16 * (step * X_UNITS + u), p.k * sizeof(T));
-        }
-      }
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  DEVICE Eight eight_of(const uint4* buffer, int r, int fetch_number, int e) const {
+  // The e-th eight values of those that start at `address`.
+  DEVICE Eight eight_at(u32 address, int e) const {
     union { Eight values; uint4 bits[sizeof(Eight) / 16]; } eight;
-    UNROLL for (int i = 0; i < sizeof(Eight) / 16; i++) {
-      const int placed = 4 * (fetch_number * SPREAD + e * sizeof(Eight) / 16 + i) + quarter;
-      eight.bits[i] = buffer[CHANNELS * UNITS + r * X_UNITS + (placed ^ r % 2 * 4)];
-    }
+    UNROLL for (int i = 0; i < sizeof(Eight) / 16; i++) eight.bits[i] = unit_at(address ^ e * sizeof(Eight) + 16 * i);
     return eight.values;
   }
 
-  DEVICE u32 group_of(int c, int column) const {
+  DEVICE u32 group_of(int c, int group) const {
     if (GRID != INT4) return 0;
-    const int group = min(column >> p.group_shift, group_count - 1);
     return STAGE_GROUPS ? groups[c * group_count + group] : stored_groups[(i64)min(c, channels - 1) * group_count + group];
   }
 
-  DEVICE void sum_levels(int step, const uint4* buffer, Sums& sums) const {
+  DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
     UNROLL for (int d = 0; d < DEPTH; d++) {
-      const int fetch_number = share * DEPTH + d, unit = 4 * fetch_number + quarter;
+      const u32 unit = 4 * (share * DEPTH + d) + quarter;
+      if (first_column + (unit - quarter) * PER_FETCH >= p.k) break;
+      const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
+      const u32 levels_at = buffer + swizzled(CHANNELS, channel, unit);
+      const u32 x_at = buffer + X_AT + swizzled(X_ROWS, row, unit * SPREAD);
       Eight z[PER_FETCH / 8][OCTETS];
       UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
-        const Eight gain = eight_of(buffer, 0, fetch_number, e);
+        const Eight gain = eight_at(buffer + GAIN_AT + 16 * SPREAD * unit + e * sizeof(Eight), 0);
         UNROLL for (int o = 0; o < OCTETS; o++) {
-          z[e][o] = eight_of(buffer, 1 + 8 * o + row, fetch_number, e);
+          z[e][o] = eight_at(x_at + 1024 * o, e);
           UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
         }
       }
-      UNROLL for (int t = 0; t < TILES; t++) {
-        uint4 stored[2];
-        u32 group[2];
-        UNROLL for (int h = 0; h < 2; h++) {
-          stored[h] = buffer[(channel + 16 * t + 8 * h) * UNITS + (unit ^ row % 2 * 4)];
-          group[h] = group_of(channel + 16 * t + 8 * h, step * COLUMNS + unit * PER_FETCH);
-        }
+      UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
+        const uint4 stored[2] = {unit_at(levels_at + 1024 * t), unit_at(levels_at + 1024 * t + 1024)};
+        const u32 steps[2] = {group_of(channel + 8 * t, group), group_of(channel + 8 * t + 8, group)};
         UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
           Pair levels[2][2];
-          UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, group[j / 2]);
-          UNROLL for (int o = 0; o < OCTETS; o++) multiply(sums[t][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
+          UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, steps[j / 2]);
+          UNROLL for (int o = 0; o < OCTETS; o++) multiply(sums[t / 2][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
         }
       }
     }
@@ -187,16 +204,15 @@ struct Block {
     }
   }
 
-  DEVICE void finish(const Sums& sums) const {
-    float* partial = (float*)buffers;
-    __syncthreads();
+  DEVICE void finish(const Sums& sums, float* partial) const {
+    meet(1, CONSUMERS);
     UNROLL for (int t = 0; t < TILES; t++)
       UNROLL for (int o = 0; o < OCTETS; o++)
         UNROLL for (int j = 0; j < 4; j++)
           partial[(share * TOKENS + 8 * o + 2 * quarter + j % 2) * PITCH + channel + 16 * t + j / 2 * 8] =
               __uint_as_float(sums[t][o][j]);
-    __syncthreads();
-    _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += THREADS) {
+    meet(1, CONSUMERS);
+    _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += CONSUMERS) {
       const int token = i / CHANNELS, c = i % CHANNELS;
       if (c >= channels) continue;
       const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
@@ -206,26 +222,43 @@ struct Block {
       p.y[at] = narrow(total + (RESIDUAL ? widen(p.residual[at]) : 0));
     }
   }
+
+  // The next launch starts near the end of this one, so that its prefetch fills the gap between the two.
+  DEVICE void consume(Ring ring) const {
+    request_channels();
+    Sums sums = {};
+    sum_outliers(sums);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    if (STAGE_GROUPS) meet(1, CONSUMERS);
+    _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
+      ring.wait_until_full();
+      if (column + COLUMNS + p.last_columns >= p.k) let_next_launch_start();
+      sum_levels(column, ring.data(), sums);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+    }
+    finish(sums, (float*)__cvta_shared_to_generic(ring.buffers));
+  }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __grid_constant__ Params p) {
-  extern __shared__ uint4 memory[];
-  float* after_buffers = (float*)(memory + STAGES * STAGE_UNITS);
-  const Block block = {p, memory, after_buffers, (u16*)(after_buffers + 2 * CHANNELS)};
-  block.prefetch_weights();
-  wait_for_inputs();
-  let_next_launch_start();
-  block.request_channels();
-  _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) block.request(step, memory + step * STAGE_UNITS);
-  Sums sums = {};
-  block.sum_outliers(sums);
-  int reading = 0, filling = STAGES - 1;
-  _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-    __syncthreads();
-    block.request(step + STAGES - 1, memory + filling * STAGE_UNITS);
-    block.sum_levels(step, memory + reading * STAGE_UNITS, sums);
-    filling = reading, reading = reading + 1 == STAGES ? 0 : reading + 1;
+extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) decode(const __grid_constant__ Params p) {
+  extern __shared__ u8 memory[];  // the buffers, their barriers, scales and biases, groups
+  const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
+  const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
+  float* scale_and_bias = (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES);
+  const Block block = {p};
+  if (threadIdx.x < CONSUMERS) {
+    block.prefetch_weights();
+  } else if (threadIdx.x == CONSUMERS) {
+    ring.init(COPY_ENGINE ? 1 : PRODUCERS, CONSUMERS / 32);
+#if COPY_ENGINE
+    prefetch_map(p.weight_map), prefetch_map(p.x_map);
+    publish_stores();
+#endif
   }
-  block.finish(sums);
+  __syncthreads();
+  wait_for_inputs();
+  if (p.last_columns >= p.k) let_next_launch_start();
+  if (threadIdx.x < CONSUMERS) Consumer{block, scale_and_bias, (u16*)(scale_and_bias + 2 * CHANNELS)}.consume(ring);
+  else if (!COPY_ENGINE || threadIdx.x == CONSUMERS) block.produce(ring);
 }

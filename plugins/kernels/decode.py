@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.compiler import Source
 from mixq_onnx.plugins.kernels.prepare import prepare
-from mixq_onnx.plugins.launch import Launch, Pointers, ceil_div, round_up
+from mixq_onnx.plugins.launch import Launch, Matrix, Pointers, TensorMap, ceil_div, round_up
 from mixq_onnx.plugins.layer import LayerSpec
 
-
+_LINE = 128
 _MOST_GROUP_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
 class Decode:
-    """The kernel's opening comment explains the fields. `along * depth` is a power of two, from 2 up."""
+    """The kernel's opening comment explains the first five fields. `along * depth` is even."""
 
     octets: int
     tiles: int
@@ -23,21 +23,34 @@ class Decode:
     along: int
     depth: int = 1
     kibibytes: int = 99
-    """Of shared memory, which sets the number of buffers and of blocks on an SM."""
-    prefetch: int = 8
+    """Of shared memory, which limits the number of buffers and of blocks on an SM."""
+    most_stages: int = 4
+    prefetch: int = 4
     """MiB of weights that are requested before x is ready."""
+    lead: int = 3
+    """MiB of weights that are still unread when the next launch may start."""
+    copy_engine: bool = False
+    """Needs Hopper. It is used where the rows of weights are whole lines."""
 
     @property
     def channels(self) -> int:
         return 16 * self.tiles * self.across
 
-    def stages(self, spec: LayerSpec) -> int:
-        """The tactic needs 2 or more."""
-        return min((1024 * self.kibibytes - self._other_bytes(spec)) // self._stage_bytes(spec), 12)
+    def fits(self, spec: LayerSpec) -> bool:
+        sums = 4 * self.along * 8 * self.octets * (self.channels + 4)
+        return self._stages(spec) >= 2 and sums <= self._stages(spec) * self._stage_bytes(spec)
+
+    def _stages(self, spec: LayerSpec) -> int:
+        return min((1024 * self.kibibytes - self._other_bytes(spec)) // self._stage_bytes(spec), self.most_stages)
+
+    def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
+        """Those of weights in a buffer, those of x, and the rows of the latter."""
+        boxes, spread = self.depth * self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
+        return boxes, boxes * spread, 8 * self.octets + (2 if spread > 2 else 0)
 
     def _stage_bytes(self, spec: LayerSpec) -> int:
-        spread = spec.item_bytes * (2 if spec.packs_nibbles else 1)
-        return 64 * self.depth * self.along * (self.channels + (1 + 8 * self.octets) * spread)
+        boxes, x_boxes, x_rows = self._boxes(spec)
+        return round_up(_LINE * (boxes * self.channels + x_boxes * (x_rows + 1)), 1024)
 
     def _group_bytes(self, spec: LayerSpec) -> int:
         """0 where the groups are too many to keep in shared memory."""
@@ -45,13 +58,17 @@ class Decode:
         return size if size <= _MOST_GROUP_BYTES else 0
 
     def _other_bytes(self, spec: LayerSpec) -> int:
-        return 8 * self.channels + round_up(self._group_bytes(spec), 1024)
+        """Room to align, barriers, scales and biases, groups."""
+        return 1024 + 16 * self.most_stages + 8 * self.channels + self._group_bytes(spec)
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
         before = []
         if spec.fusion.prologue is not PLAIN:
             at = {"transformed": at["scratch"], **at}
             before, at = [prepare(spec, m, at, 1, operands=False)], {**at, "x": at["transformed"]}
+        per_byte = 2 if spec.packs_nibbles else 1
+        copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
+        threads = 32 * self.across * self.along + (32 if copy_engine else 128)
         source = Source.of(
             "decode.cu",
             {**spec.defines, "ROWS": "UNROUNDED"},
@@ -60,24 +77,38 @@ class Decode:
             ACROSS=self.across,
             ALONG=self.along,
             DEPTH=self.depth,
-            STAGES=self.stages(spec),
-            RESIDENT=max(1, min(228 // (self.kibibytes + 1), 16 // (self.across * self.along))),
+            STAGES=self._stages(spec),
+            RESIDENT=2 if self.kibibytes <= 113 and threads * (40 + 8 * self.tiles * self.octets) <= 2**15 else 1,
+            COPY_ENGINE=copy_engine,
             STAGE_GROUPS=self._group_bytes(spec) > 0,
             ALIGNED=spec.aligned,
             OUTLIERS_ALIGNED=spec.outliers % 8 == 0,
             RESIDUAL=spec.fusion.residual,
         )
+        boxes, x_boxes, x_rows = self._boxes(spec)
+        maps = (
+            _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
+            _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
+        )
         names = "x", "column_gain", "residual", "weight", "groups", "outlier_weight", "outlier_index", "scale", "bias"
-        sizes = m, spec.n, spec.k, spec.outliers, spec.group_shift, prefetch_per_channel(spec, self.prefetch)
+        sizes = m, spec.n, spec.k, spec.outliers, spec.group_shift
+        ahead = prefetch_per_channel(spec, self.prefetch), (self.lead << 20) * per_byte // spec.n
         launch = Launch(
             source=source,
             entry="decode",
             grid=(ceil_div(spec.n, self.channels), ceil_div(m, 8 * self.octets)),
-            threads=32 * self.across * self.along,
-            params=struct.pack("10Q6i", *(at.get(name, 0) for name in names), at["y"], *sizes),
+            threads=threads,
+            maps=maps if copy_engine else (None, None),
+            params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
             shared_bytes=1024 * self.kibibytes,
         )
         return [*before, launch]
+
+
+def _in_lines(address: int, rows: int, row_bytes: int, box_rows: int, boxes: int) -> TensorMap:
+    """One copy moves several boxes that lie side by side."""
+    outer = (row_bytes // _LINE, _LINE), (1, _LINE)
+    return TensorMap(Matrix(address, rows, _LINE, row_bytes), box_rows, outer=outer, box_layers=boxes)
 
 
 def prefetch_per_channel(spec: LayerSpec, mebibytes: int) -> int:

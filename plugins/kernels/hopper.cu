@@ -5,8 +5,9 @@
 // A finished tile waits in registers as 16-bit pairs and leaves in boxes of BOX columns during the next tile's
 // products. Otherwise every SM would stall on its stores at the same moment. BOX is 0 where the copy engine can't
 // write y, and threads then store it themselves.
-#include "hopper.cuh"
+#include "copy_engine.cuh"
 #include "product.cuh"
+#include "wgmma.cuh"
 
 struct Params {
   TensorMap codes, levels, kept, outlier_weight, y;
@@ -22,16 +23,7 @@ constexpr int BOXES_AT = STAGES * STAGE_BYTES;                       // [WARPS][
 constexpr int CHANNELS_AT = BOXES_AT + WARPS * BUFFERS * BOX_BYTES;  // [warpgroups][2][BN / 2] of 2 scales, 2 biases
 constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * BN * 8;      // [STAGES] of full, empty
 
-struct Ring {
-  u32 memory, stage = 0, phase = 0;
-
-  DEVICE u32 data() const { return memory + stage * STAGE_BYTES; }
-  DEVICE u32 full() const { return memory + BARRIERS_AT + 16 * stage; }
-  DEVICE u32 empty() const { return full() + 8; }
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
-};
+typedef RingOf<STAGES, STAGE_BYTES> Ring;
 
 // This block's tiles. A cluster's blocks all run as many, also past the edge of y.
 struct Tiles {
@@ -57,7 +49,7 @@ DEVICE void produce(const Params& params, Ring ring) {
     const int2 corner = tiles.corner();
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
-        barrier_wait(ring.empty(), ring.phase ^ 1);
+        ring.wait_until_empty();
         barrier_expect(ring.full(), STAGE_BYTES);
         load_box<DOWN>(ring.data() + (BM + b_slice) * BLOCK_BYTES, b, at, corner.y + b_slice, ring.full(), same_columns);
         load_box<ACROSS>(ring.data() + a_slice * BLOCK_BYTES, a, at, corner.x + a_slice, ring.full(), same_rows);
@@ -96,7 +88,7 @@ struct Outbox {
     if (lane == 0) wait_for_stores<BUFFERS - 1>();
     __syncwarp();
     fill<0>(box + row * 2 * BOX, lane / 16 ^ swizzle);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_stores();
     __syncwarp();
     if (lane == 0) store_box(y, 2 * (left + sent * BOX), top, box);
     sent++, buffer = (buffer + 1) % BUFFERS;
@@ -117,7 +109,7 @@ DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, 
   u32 previous = 0;
   _Pragma("unroll 1") for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
     const u64 a = matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES), b = matrix_at(ring.data() + BM * BLOCK_BYTES);
-    barrier_wait(ring.full(), ring.phase);
+    ring.wait_until_full();
     wgmma_begin();
     UNROLL for (int i = 0; i < 4; i++) wgmma<FORMAT>(sums, a + 2 * i, b + 2 * i, add || at || i);
     wgmma_commit();
@@ -128,7 +120,7 @@ DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, 
   }
   wgmma_wait<0>();
   if (bytes) release(previous);
-  UNROLL for (int i = 0; i < BN / 2; i++) asm volatile("" : "+r"(sums[i])::"memory");  // not to be read any earlier
+  pin(sums);
 }
 
 DEVICE void request_channels(const Product& p, u32 to, int left) {
@@ -143,12 +135,12 @@ DEVICE void consume(const Params& params, Ring ring) {
   const Product& p = params.product;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
   Outbox outbox;
-  outbox.memory = ring.memory + BOXES_AT + warp * BUFFERS * BOX_BYTES;
+  outbox.memory = ring.buffers + BOXES_AT + warp * BUFFERS * BOX_BYTES;
   u32 sums[BN / 2], turn = 0;
   for (Tiles tiles(p); tiles.remain(); tiles.advance(), turn ^= 1) {
     const int2 corner = tiles.corner();
     [[maybe_unused]] const int row = corner.x + 16 * warp + lane / 4, column = corner.y + lane % 4 * 2;
-    const u32 channels = ring.memory + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
+    const u32 channels = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
     request_channels(p, channels, corner.y);
     const float row_scale[2] = {row_scale_of(p, row), row_scale_of(p, row + 8)};
 
@@ -160,10 +152,8 @@ DEVICE void consume(const Params& params, Ring ring) {
       if (column + i / 2 * 8 < p.n) asm volatile("ld.global.b32 %0, [%1];" : "=r"(outbox.pairs[i]) : "l"(from));
     }
 #endif
-    UNROLL for (int i = 0; i < BN / 2; i++) {
-      sums[i] = rescaled(sums[i], row_scale[i / 2 % 2]);
-      asm volatile("" : "+r"(sums[i])::"memory");
-    }
+    UNROLL for (int i = 0; i < BN / 2; i++) sums[i] = rescaled(sums[i], row_scale[i / 2 % 2]);
+    pin(sums);
     multiply<UNROUNDED>(sums, ring, warpgroup, p.kept_bytes, true, [] {});
 
     asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
@@ -202,14 +192,15 @@ DEVICE void prefetch_weights(const Params& params) {
 extern "C" __global__ void __launch_bounds__(CONSUMERS + (WIDE ? 128 : 32), 1)
 hopper(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
-  const Ring ring = {(shared_address(memory) + 1023) & ~1023u};
+  const u32 start = (shared_address(memory) + 1023) & ~1023u;
+  const Ring ring = {start, start + BARRIERS_AT};
   if (threadIdx.x < CONSUMERS) {
     prefetch_weights(params);
   } else if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
     if (BOX) prefetch_map(params.y);
-    for (Ring r = ring; !r.phase; r.advance()) barrier_init(r.full(), 1), barrier_init(r.empty(), WARPS * CLUSTER);
+    ring.init(1, WARPS * CLUSTER);
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();

@@ -15,3 +15,14 @@ DEVICE void mma(u32 (&sum)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   else if constexpr (DTYPE == FLOAT32) MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
   else MMA("m16n8k16.row.col.f32." OPERAND "." OPERAND ".f32");
 }
+
+#define LOAD_MATRICES(order)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory")
+
+// Four matrices of 8 rows of 16 bytes. Each lane names one row.
+template <bool TRANSPOSED = false>
+DEVICE void load_matrices(u32 (&r)[4], u32 address) {
+  if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+}

@@ -24,14 +24,8 @@ DEVICE void copy_block(u32 to, const Operand& from, int first_row, int rows, int
   UNROLL for (int i = 0; i < COUNT / 32; i++) {
     const int row = 32 * i + threadIdx.x / 8, size = first_row + row < rows ? max(min(row_bytes - at, 16), 0) : 0;
     const u8* source = from.start + (size ? (first_row + row) * from.pitch + at : 0);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + swizzled(row, unit)), "l"(source), "r"(size)
-                 : "memory");
+    copy_async(to + swizzled(row, unit), source, size);
   }
-}
-
-DEVICE void load_matrices(u32 (&r)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 
 template <int FORMAT>

@@ -1,9 +1,9 @@
 // Everything that the product needs, in one launch.
 //
-// Each of the first M blocks holds one token in registers, CHUNKS times 8 values a thread. It applies the prologue,
+// A team of THREADS holds one token in registers, CHUNKS times 8 values a thread. It applies the prologue,
 // gathers the outlier columns, and rounds the rest: codes = round(z * (limit / peak)), z = x * gain, peak = max |z|.
-// Any further block copies one channel's weights, where the tensor cores can't read them as they are stored.
-// Without OPERANDS only the prologue runs.
+// Any team after the M-th copies one channel's weights, where the tensor cores can't read them as they are stored.
+// Without OPERANDS only the prologue runs. A team is a whole block, or one of its TEAMS warps.
 #include "prologue.cuh"
 #include "weights.cuh"
 
@@ -19,14 +19,15 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int m, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
+  int m, teams, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
   float epsilon;
 };
 
+#define THREAD (threadIdx.x % THREADS)
 #if CHUNKS <= 8
-#define EACH_CHUNK UNROLL for (int c = 0, column = 8 * threadIdx.x; c < CHUNKS; c++, column += 8 * THREADS)
+#define EACH_CHUNK UNROLL for (int c = 0, column = 8 * THREAD; c < CHUNKS; c++, column += 8 * THREADS)
 #else  // so long a row goes to local memory
-#define EACH_CHUNK _Pragma("unroll 1") for (int c = 0, column = 8 * threadIdx.x; c < CHUNKS; c++, column += 8 * THREADS)
+#define EACH_CHUNK _Pragma("unroll 1") for (int c = 0, column = 8 * THREAD; c < CHUNKS; c++, column += 8 * THREADS)
 #endif
 #define EACH_VALUE UNROLL for (int j = 0; j < 8; j++)
 
@@ -57,7 +58,7 @@ DEVICE float over_block(float value, Merge merge) {
   __shared__ float by_warp[THREADS / 32];
   UNROLL for (int step = 16; step; step /= 2) value = merge(value, __shfl_xor_sync(~0u, value, step));
   if (THREADS == 32) return value;
-  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
+  if (THREAD % 32 == 0) by_warp[THREAD / 32] = value;
   __syncthreads();
   value = by_warp[0];
   UNROLL for (int w = 1; w < THREADS / 32; w++) value = merge(value, by_warp[w]);
@@ -92,10 +93,10 @@ DEVICE u32 four_codes(const float* z, float factor) {
 
 DEVICE void prepare_token(const Params& p, i64 row) {
   const T *x = p.x + row * p.x_pitch, *second = p.second + row * p.x_pitch;
-  int next_index = OPERANDS && threadIdx.x < p.outliers ? p.index[threadIdx.x] : 0;
+  int next_index = OPERANDS && THREAD < p.outliers ? p.index[THREAD] : 0;
   Eight first[CHUNKS], other[CHUNKS] = {}, gain[CHUNKS];
   EACH_CHUNK {
-    first[c] = fetch_eight<ALIGNED>(x, column, p.k);
+    first[c] = fetch_eight<ALIGNED, EVICT>(x, column, p.k);
     if (TWO_INPUTS) other[c] = fetch_eight<ALIGNED>(second, column, p.k);
     if (OPERANDS && PROLOGUE == PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
   }
@@ -120,11 +121,11 @@ DEVICE void prepare_token(const Params& p, i64 row) {
     return NORM ? moments.normalize(value, widen(p.gamma[k]), PROLOGUE == LAYER_NORM ? widen(p.beta[k]) : 0) : value;
   };
   T* kept = p.kept + row * p.kept_pitch;
-  for (int slot = threadIdx.x; slot < p.outliers; slot += THREADS) {
+  for (int slot = THREAD; slot < p.outliers; slot += THREADS) {
     kept[slot] = narrow(for_tensor_cores(value_at(next_index)));
     if (slot + THREADS < p.outliers) next_index = p.index[slot + THREADS];
   }
-  for (int slot = threadIdx.x; slot < SPARE; slot += THREADS) {
+  for (int slot = THREAD; slot < SPARE; slot += THREADS) {
     int k = p.found[slot];
     kept[p.outliers + slot] = narrow(k < 0 ? 0 : for_tensor_cores(value_at(k) * widen(p.stored_gain[k])));
   }
@@ -144,7 +145,7 @@ DEVICE void prepare_token(const Params& p, i64 row) {
   }
   constexpr float LIMIT = ROWS == E4M3 ? 448 : 127;
   peak = over_block<2>(peak, [](float a, float b) { return max_or_nan(a, b); });
-  if (threadIdx.x == 0) p.row_scale[row] = peak / LIMIT;
+  if (THREAD == 0) p.row_scale[row] = peak / LIMIT;
   const float factor = LIMIT / peak;
   EACH_CHUNK if (column < p.k) *(uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
 }
@@ -159,7 +160,7 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
     float2 pair = unpack(level_pair(stored, i, group));
     return pack(pair.x * LEVEL_UNIT, pair.y * LEVEL_UNIT);
   };
-  for (int k = PER_FETCH * threadIdx.x; COPY_WEIGHTS && k < p.k; k += PER_FETCH * THREADS) {
+  for (int k = PER_FETCH * THREAD; COPY_WEIGHTS && k < p.k; k += PER_FETCH * THREADS) {
     const uint4 stored = fetch<ALIGNED, true>(weight, k / (PER_FETCH / 16), row_bytes);
     const u32 group = group_of(k);
     u8* to = p.weight_copy + (channel * p.pitch + k) * CODE_BYTES;
@@ -176,18 +177,19 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
   }
   if (!COPY_OUTLIERS) return;
   T* to = p.outlier_copy + channel * p.kept_pitch;
-  for (int slot = threadIdx.x; slot < p.outliers; slot += THREADS)
+  for (int slot = THREAD; slot < p.outliers; slot += THREADS)
     to[slot] = narrow(unpack(from_stored(p.outlier_weight[channel * p.outliers + slot])).x);
-  for (int slot = threadIdx.x; slot < SPARE; slot += THREADS) {
+  for (int slot = THREAD; slot < SPARE; slot += THREADS) {
     int k = max(p.found[slot], 0);
     u32 code = GRID == INT4 ? weight[k / 2] >> k % 2 * 4 : weight[k];
     to[p.outliers + slot] = narrow(unpack(level({code, 0, 0, 0}, 0, group_of(k))).x);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __grid_constant__ Params p) {
   wait_for_inputs();
   let_next_launch_start();
-  if (!(COPY_WEIGHTS || COPY_OUTLIERS) || blockIdx.x < p.m) prepare_token(p, blockIdx.x);
-  else copy_channel(p, blockIdx.x - p.m);
+  const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
+  if (team < p.m) prepare_token(p, BACKWARDS ? p.m - 1 - team : team);
+  else if ((COPY_WEIGHTS || COPY_OUTLIERS) && team < p.teams) copy_channel(p, team - p.m);
 }

@@ -13,10 +13,11 @@ _PROLOGUES = {
 }
 
 
-def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: bool = True) -> Launch:
+def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: bool = True, trial: int = 0) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written."""
     fusion, width = spec.fusion, spec.fusion.prologue.width
     threads = min(round_up(ceil_div(spec.k, 8 * chunks), 32), 1024)
+    per_block = 4 if threads == 32 else 1
     weights, outliers = operands and spec.copies_weights, operands and spec.copies_outliers
     source = Source.of(
         "prepare.cu",
@@ -29,15 +30,19 @@ def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: boo
         SPARE=spec.spare_slots,
         ALIGNED=spec.aligned,
         THREADS=threads,
+        TEAMS=per_block,
+        BACKWARDS=trial & 1,
+        EVICT=trial >> 1,
         CHUNKS=ceil_div(spec.k, 8 * threads),
     )
     at = {"gain": at["column_gain"], "addend": at["x"] + spec.k * spec.item_bytes, **at}
     names = "x addend gamma beta sum transformed gain column_gain outlier_index found codes row_scale kept"
     names += " weight groups outlier_weight weight_copy outlier_copy"
-    sizes = m, spec.k, spec.k * width, pitch(spec), spec.outliers, kept_pitch(spec), spec.group_shift
-    params = struct.pack("18Q7if", *(at.get(name, 0) for name in names.split()), *sizes, spec.epsilon)
-    blocks = m + spec.n * (weights or outliers)
-    return Launch(source=source, entry="prepare", grid=(blocks, 1), threads=threads, params=params)
+    teams = m + spec.n * (weights or outliers)
+    sizes = m, teams, spec.k, spec.k * width, pitch(spec), spec.outliers, kept_pitch(spec), spec.group_shift
+    params = struct.pack("18Q8if", *(at.get(name, 0) for name in names.split()), *sizes, spec.epsilon)
+    grid = ceil_div(teams, per_block), 1
+    return Launch(source=source, entry="prepare", grid=grid, threads=threads * per_block, params=params)
 
 
 def detect(spec: LayerSpec, m: int, at: Pointers) -> list[Launch]:

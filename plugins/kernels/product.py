@@ -60,6 +60,7 @@ class Hopper:
     prefetch: int = 8
     """MiB of weights that are requested while the tokens are being quantized."""
     most_stages: int = 16
+    trial: int = 0
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.down * self.across
@@ -101,7 +102,7 @@ class Hopper:
             shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
             cluster=cluster,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
+        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks, trial=self.trial), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
         return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), self.most_stages)

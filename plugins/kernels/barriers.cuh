@@ -1,0 +1,41 @@
+// Barriers in shared memory, through which the threads that fill buffers and those that read them hand them over.
+#pragma once
+#include "common.cuh"
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_POLL "try_wait"
+#else
+#define BARRIER_POLL "test_wait"
+#endif
+
+DEVICE void barrier_wait(u32 barrier, u32 phase) {
+  asm volatile("{.reg .pred done; again: mbarrier." BARRIER_POLL ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
+               ::"r"(barrier), "r"(phase) : "memory");
+}
+
+// A place in a ring of COUNT buffers. Each has two barriers: full, then empty.
+template <int COUNT, int BYTES>
+struct RingOf {
+  u32 buffers, barriers, stage = 0, phase = 0;
+
+  DEVICE u32 data() const { return buffers + stage * BYTES; }
+  DEVICE u32 full() const { return barriers + 16 * stage; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE void wait_until_full() const { barrier_wait(full(), phase); }
+  DEVICE void wait_until_empty() const { barrier_wait(empty(), phase ^ 1); }
+  DEVICE void advance() {
+    if (++stage == COUNT) stage = 0, phase ^= 1;
+  }
+  DEVICE void init(int fillers, int readers) const {
+    for (RingOf r = *this; !r.phase; r.advance()) barrier_init(r.full(), fillers), barrier_init(r.empty(), readers);
+  }
+};
+
+// A barrier for some of a block's warps.
+DEVICE void meet(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }

@@ -1,0 +1,54 @@
+// Hopper's tensor copy engine (TMA), and barriers across a cluster.
+#pragma once
+#include "barriers.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// After ordinary stores to shared memory that the copy engine or the tensor cores touch next.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_arrive_in(u32 barrier, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+#define LOAD(kind) "cp.async.bulk" kind ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+DEVICE void load_bytes(u32 to, const void* from, int size, u32 barrier) {
+  asm volatile(LOAD("") " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(size), "r"(barrier) : "memory");
+}
+
+// With several RECEIVERS, the box lands at the same address in each block of `mask`.
+template <int RECEIVERS>
+DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier, u16 mask) {
+  if (RECEIVERS == 1)
+    asm volatile(LOAD(".tensor.2d") " [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
+  else
+    asm volatile(LOAD(".tensor.2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"(mask) : "memory");
+}
+
+// From a map with two more dimensions.
+DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer, u32 barrier) {
+  asm volatile(LOAD(".tensor.4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(outer.x), "r"(outer.y), "r"(barrier) : "memory");
+}
+
+DEVICE void store_box(const TensorMap& map, int byte, int row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(byte), "r"(row), "r"(from) : "memory");
+}
+
+template <int UNREAD>
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(UNREAD) : "memory"); }
