@@ -49,11 +49,10 @@ def _fuse_swiglu(terms: Terms) -> None:
     halves, split = [terms.boundary(name) for name in operands], terms.node(region.x, "Split")
     if not split or list(split.output) != halves:
         return
-    whole = split.input[0]
-    if editor.shapes.is_last_axis(attributes(split).get("axis", 0), whole):
-        if editor.shapes.width(whole) == 2 * terms.layer.k:
-            editor.freeze(region.nodes)
-            editor.convert(terms.layer, Fusion(SWIGLU), {"x": whole}, {})
+    whole, axis = split.input[0], attributes(split).get("axis", 0)
+    if editor.shapes.is_last_axis(axis, whole) and editor.shapes.width(whole) == 2 * terms.layer.k:
+        editor.freeze(region.nodes)
+        editor.convert(terms.layer, Fusion(SWIGLU), {"x": whole}, {})
 
 
 def _fuse_gelu(terms: Terms) -> None:

@@ -1,10 +1,10 @@
 """A quantized model while it is being fused: what is known of its values, and the edits that passes make."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from mixq_onnx.fusion.shapes import Shapes
 from mixq_onnx.graph.constants import Constants
@@ -56,6 +56,10 @@ class Editor:
             node.output[0] not in ignored and node.output[0] not in self.constants and not is_op(node, "Shape")
             for node in self.flow.readers[name]
         )
+
+    def is_residual(self, add: NodeProto) -> bool:
+        """Whether it adds two activations of one shape."""
+        return is_op(add, "Add") and self.shapes.same(*add.input) and not any(x in self.constants for x in add.input)
 
     def reroute(self, name: str, other: str) -> None:
         """Let every node that reads `name` read `other`, which is equal to it."""
@@ -117,8 +121,13 @@ class Editor:
         if not self._edited:
             return
         if self._following:
-            for graph in reversed(list(all_graphs(self._graph))):  # inner graphs first, as replacing nodes copies them
-                assign(graph.node, [n for node in graph.node for n in (node, *self._following.pop(node.output[0], []))])
+            splice(self._graph, lambda node: [node, *self._following.pop(node.output[0], [])])
         sort_nodes(self._graph)
         operate(self._graph, {})
         self.flow, self._edited = Flow(self._graph), False
+
+
+def splice(top: GraphProto, replacement: Callable[[NodeProto], Iterable[NodeProto]]) -> None:
+    """Put other nodes in the place of each, at any depth."""
+    for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing nodes copies them
+        assign(graph.node, [new for node in graph.node for new in replacement(node)])

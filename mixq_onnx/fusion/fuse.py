@@ -68,7 +68,7 @@ def fuse(model: Model) -> tuple[Model, tuple[str, ...]]:
     If nothing fuses, the model is returned as it is, in its own opset.
     """
     try:
-        converted = _with_opset(model)
+        converted = with_opset(model)
     except MixQError:
         return model, (f"Nothing is fused: that needs opset {_OPSET}, to which ONNX can't convert this model.",)
     editor = Editor(converted)
@@ -81,7 +81,7 @@ def fuse(model: Model) -> tuple[Model, tuple[str, ...]]:
     return editor.model, ()
 
 
-def _with_opset(model: Model) -> Model:
+def with_opset(model: Model) -> Model:
     """ONNX's converter wraps each Softmax in Reshapes unless it knows the rank, so it is told."""
     if opset_of(model.proto) >= _OPSET:
         return model

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import helper
 
 from mixq_onnx.fusion.activations import gated_operands
 from mixq_onnx.fusion.editor import Editor
@@ -77,12 +77,12 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
         if role not in COMMON and names not in joined:
             joined[names] = editor.add_tensor(concatenated(weights, editor.names.fresh(f"{key}.{role}"), tensors))
         stored.append(names[0] if role in COMMON else joined[names])
-    outputs, whole = [layer.node.output[0] for layer in group], editor.names.fresh(f"{key}/output")
+    outputs = [layer.node.output[0] for layer in group]
+    whole = _concatenation_of(editor, outputs) or editor.names.fresh(f"{key}/output")
     editor.shapes[whole] = editor.shapes[outputs[0]].with_width(sum(part.n for part in parts))
     for layer in group[1:]:
         editor.connect(layer.node, layer.node.input[:], [editor.names.fresh("unused")])
-    concat = _concat_of(editor, outputs)
-    editor.connect(node, [node.input[0], *stored], [whole := concat.output[0] if concat else whole])
+    editor.connect(node, [node.input[0], *stored], [whole])
     node.name = key
     record_parts(node, parts)
     widths = editor.store(f"{key}.widths", np.array([part.n for part in parts], np.int64))
@@ -90,8 +90,9 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
     editor.insert_after(node, split)
 
 
-def _concat_of(editor: Editor, outputs: Sequence[str]) -> NodeProto | None:
-    """A node that packs the layers' outputs just as the merged node does."""
+def _concatenation_of(editor: Editor, outputs: list[str]) -> str | None:
+    """A value of the model's own that packs the layers' outputs just as the merged node does."""
     node = editor.flow.only_reader(outputs[0])
-    packs = node and is_op(node, "Concat") and list(node.input) == outputs
-    return node if node and packs and editor.shapes.is_last_axis(attributes(node)["axis"], outputs[0]) else None
+    if node and is_op(node, "Concat") and list(node.input) == outputs:
+        return node.output[0] if editor.shapes.is_last_axis(attributes(node)["axis"], outputs[0]) else None
+    return None

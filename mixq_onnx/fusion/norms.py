@@ -44,7 +44,7 @@ def _fuse(editor: Editor, layer: QuantizedNode, norm: _Norm, region: Region, arr
     emits: Literal["sum", "transformed"] | None = "transformed" if editor.is_needed(node.input[0], [node]) else None
     add = editor.made_by(region.x, node, "Add")
     sum_is_needed = editor.is_needed(region.x, region.nodes)
-    if add and editor.shapes.same(*add.input) and not (emits and sum_is_needed):  # a node has one spare output
+    if add and editor.is_residual(add) and not (emits and sum_is_needed):  # a node has one spare output
         values["x"], values["addend"] = add.input
         emits = "sum" if sum_is_needed else emits
         editor.stand_in(region.x, values["x"])
@@ -126,7 +126,7 @@ def _mean_of(terms: Terms, name: str) -> str | None:
 def _uncentred(terms: Terms, name: str) -> tuple[str, bool]:
     """x and True for x - mean(x). Otherwise the value itself and False."""
     difference = terms.node(name, "Sub")
-    if difference and (x := _mean_of(terms, difference.input[1])):
-        if terms.origin(x) == terms.origin(difference.input[0]):
-            return x, True
+    x = difference and _mean_of(terms, difference.input[1])
+    if difference and x and terms.origin(x) == terms.origin(difference.input[0]):
+        return x, True
     return name, False

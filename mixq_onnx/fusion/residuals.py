@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from mixq_onnx.fusion.editor import Editor
-from mixq_onnx.graph.walk import is_op
 from mixq_onnx.ops.fused import FUSIONS, fusion_of
 
 
@@ -11,8 +10,7 @@ def fuse_residuals(editor: Editor) -> None:
     for layer in editor.fusable_layers():
         y, before = layer.node.output[0], fusion_of(layer.op)
         add, fusion = editor.flow.only_reader(y), replace(before, residual=True)
-        if not add or not is_op(add, "Add") or before.residual or fusion not in FUSIONS:
+        if not add or before.residual or fusion not in FUSIONS or not editor.is_residual(add):
             continue
-        taken = add.output[0] not in editor.flow.producer  # by the layer behind its other operand
-        if not taken and editor.shapes.same(*add.input):
+        if add.output[0] in editor.flow.producer:  # or else the layer behind its other operand has taken it
             editor.convert(layer, fusion, {"residual": add.input[add.input[0] == y], "y": add.output[0]}, {})

@@ -17,6 +17,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.types import rank
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
 from mixq_onnx.ops import OPS
+from mixq_onnx.ops.attention import ATTENTION
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Equal", "Less", "Greater", "Min", "Max")
 _PRESERVING = (
@@ -48,8 +49,8 @@ class Shapes:
 
     def __init__(self, model: Model, types: Mapping[str, TypeProto]) -> None:
         self._types, self._opset = types, opset_of(model.proto)
-        self._sizes = Sizes()
-        self._integers = Integers(model, self._sizes)
+        self.sizes = Sizes()
+        self.integers = Integers(model, self.sizes)
         self._known: dict[str, Shape] = {}
         for node in all_nodes(model.proto.graph):
             self._visit(node)
@@ -79,30 +80,30 @@ class Shapes:
 
     def _declared(self, name: str) -> Shape:
         if rank(self._types.get(name)) is None:
-            return Shape((self._sizes.symbol((name, -1)),), name)
+            return Shape((self.sizes.symbol((name, -1)),), name)
         dims = enumerate(self._types[name].tensor_type.shape.dim)
         return Shape(tuple(self._declared_dim(dim, (name, axis)) for axis, dim in dims))
 
     def _declared_dim(self, dim: onnx.TensorShapeProto.Dimension, place: tuple[str, int]) -> Dim:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
-        return self._sizes.symbol(place if dim.dim_param in _ANONYMOUS else dim.dim_param)
+        return self.sizes.symbol(place if dim.dim_param in _ANONYMOUS else dim.dim_param)
 
     def _visit(self, node: NodeProto) -> None:
         if is_op(node, "Constant"):
-            self._integers.visit(node, None)
+            self.integers.visit(node, None)
             return
         inputs = [self[name] for name in node.input if name]
         if not inputs or not node.output or any(subgraphs(node)):
             return
-        self._integers.visit(node, None if inputs[0].stem else inputs[0].dims)
+        self.integers.visit(node, None if inputs[0].stem else inputs[0].dims)
         if shape := self._by_rows(node, inputs):
             self[node.output[0]] = shape
             return
         for name, dims in self._by_axes(node, inputs).items():
             declared = self._declared(name)
             spare = declared.dims if not declared.stem and len(declared.dims) == len(dims) else None
-            gaps = spare or [self._sizes.symbol((name, axis)) for axis in range(len(dims))]
+            gaps = spare or [self.sizes.symbol((name, axis)) for axis in range(len(dims))]
             self[name] = Shape(tuple(gap if dim is None else dim for dim, gap in zip(dims, gaps, strict=True)))
 
     def _by_rows(self, node: NodeProto, inputs: list[Shape]) -> Shape | None:
@@ -115,6 +116,11 @@ class Shapes:
             for name in node.output[1:]:
                 self[name] = inputs[0]
             return inputs[0].with_width(inputs[1].dims[0])
+        if op := ATTENTION.get(node.op_type):
+            q, options = inputs[0], attributes(node)
+            if op.layout == "separate":  # [batch, heads, queries, head size]
+                q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
+            return q.with_width(options["heads"] * options["head_size"])
         if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
             return inputs[0].with_width(inputs[1].dims[1])
         if is_op(node, "ReduceMean") and self.reduces_last_axis(node):
@@ -124,12 +130,12 @@ class Shapes:
     def reduces_last_axis(self, node: NodeProto) -> bool:
         """Whether a reduction takes that axis alone, and keeps it."""
         options = attributes(node)
-        axes = (self._integers.numbers(node.input[1]) if node.input[1:] else options.get("axes")) or ()
+        axes = (self.integers.numbers(node.input[1]) if node.input[1:] else options.get("axes")) or ()
         return bool(options.get("keepdims", 1)) and len(axes) == 1 and self.is_last_axis(axes[0], node.input[0])
 
     def _broadcast(self, inputs: Sequence[Shape], result: str) -> Shape:
         axes = zip_longest(*(reversed(shape.dims) for shape in inputs), fillvalue=1)
-        dims = tuple(map(self._sizes.broadcast, axes))[::-1]
+        dims = tuple(map(self.sizes.broadcast, axes))[::-1]
         if not (stems := {shape.stem for shape in inputs if shape.stem}):
             return Shape(dims)
         if len(stems) == len(dims) == 1:
@@ -143,7 +149,7 @@ class Shapes:
         if is_op(node, "ConstantOfShape") and (target := self._target(node.input[0])) is not None:
             return {node.output[0]: target}
         if is_op(node, "Range"):
-            start, limit, step = map(self._integers.get, node.input)
+            start, limit, step = map(self.integers.get, node.input)
             if limit and (start, step) == ((0,), (1,)):
                 return {node.output[0]: limit}
         if not is_op(node, node.op_type) or any(shape.stem for shape in inputs):
@@ -152,13 +158,24 @@ class Shapes:
             batch = self._broadcast([Shape(shape.dims[:-2]) for shape in inputs], node.output[0])
             return {node.output[0]: (*batch.dims, inputs[0].dims[-2], inputs[1].dims[-1])}
         if is_op(node, "Expand") and (target := self._target(node.input[1])) is not None:
-            wanted = [self._sizes.symbol((node.input[1], i)) if dim is None else dim for i, dim in enumerate(target)]
+            wanted = [self.sizes.symbol((node.input[1], i)) if dim is None else dim for i, dim in enumerate(target)]
             return {node.output[0]: self._broadcast([inputs[0], Shape(tuple(wanted))], node.output[0]).dims}
+        if is_op(node, "Slice") and (dims := self._first_entries(node, inputs[0].dims)):
+            return {node.output[0]: dims}
         return self._by_onnx(node)
+
+    def _first_entries(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
+        """table[:, :length], as for positions."""
+        starts, ends, axes, steps = map(self.integers.get, [*node.input[1:], "", "", "", ""][:4])
+        if starts != (0,) or not ends or not isinstance(ends[0], str) or not axes or not isinstance(axes[0], int):
+            return None
+        if any(node.input[4:]) and steps != (1,):
+            return None
+        return [self.sizes.at_most(ends[0], d) if axes[0] in (i, i - len(dims)) else d for i, d in enumerate(dims)]
 
     def _target(self, name: str) -> _Dims | None:
         """The shape that a vector holds, if at least its length is known."""
-        if (elements := self._integers.get(name)) is not None:
+        if (elements := self.integers.get(name)) is not None:
             return elements
         length = self.width(name)
         return None if length is None or length > _HIGHEST_RANK else [None] * length
@@ -167,7 +184,7 @@ class Shapes:
         copied = dict(enumerate(() if source.stem else source.dims))
         dims = [copied.get(axis) if dim == 0 and not allow_zero else dim for axis, dim in enumerate(target)]
         given = [dim for dim in dims if dim is not None and dim != -1]
-        rest = self._sizes.quotient(source.dims, given) if len(given) == len(dims) - 1 and not source.stem else None
+        rest = self.sizes.quotient(source.dims, given) if len(given) == len(dims) - 1 and not source.stem else None
         return [rest if dim in (None, -1) else dim for dim in dims]
 
     def _by_onnx(self, node: NodeProto) -> Mapping[str, _Dims]:
@@ -176,9 +193,11 @@ class Shapes:
         if not all(elements.values()):
             return {}
         types = {name: helper.make_tensor_type_proto(elements[name], self[name].dims) for name in names}
-        data = {name: self._integers.tensors[name] for name in names if name in self._integers.tensors}
+        data = {name: self.integers.tensors[name] for name in names if name in self.integers.tensors}
         try:
-            found = shape_inference.infer_node_outputs(onnx.defs.get_schema(node.op_type, self._opset), node, types, data)
+            found = shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op_type, self._opset), node, types, data
+            )
         except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
             return {}  # as for ONNX Runtime's own ops in the standard domain
         shapes = {name: kind.tensor_type.shape.dim for name, kind in found.items() if rank(kind) is not None}

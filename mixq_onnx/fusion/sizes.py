@@ -13,13 +13,21 @@ class Sizes:
         self._symbols: dict[Hashable, str] = {}
         self._products: dict[Dim, tuple[int, Counter[str]]] = {}
         self._broadcasts: dict[Dim, frozenset[Dim]] = {}
+        self._uncapped: dict[Dim, Dim] = {}
 
     def symbol(self, meaning: Hashable) -> str:
         return self._symbols.setdefault(meaning, f"#{len(self._symbols)}")
 
+    def at_most(self, dim: Dim, cap: Dim) -> Dim:
+        if dim == cap:
+            return dim
+        self._uncapped[symbol := self.symbol(("min", dim, cap))] = dim
+        return symbol
+
     def broadcast(self, dims: Iterable[Dim]) -> Dim:
         """Order and repetition don't matter to broadcasting, so the result is known by the set of what went into it."""
         members = frozenset(member for dim in dims for member in self._broadcasts.get(dim, [dim])) - {1}
+        members -= {member for member in members if self._uncapped.get(member) in members}  # n with min(n, c) is n
         if fixed := [member for member in members if isinstance(member, int)]:
             return fixed[0]
         if len(members) < 2:

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from onnx import GraphProto, NodeProto, helper
 
+from mixq_onnx.fusion.editor import splice
 from mixq_onnx.fusion.parts import COMMON, parts_of, sliced
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
@@ -12,7 +13,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.surgery import operate
-from mixq_onnx.graph.walk import Names, all_graphs, assign, attributes, is_op, opset_of
+from mixq_onnx.graph.walk import Names, assign, attributes, is_op, opset_of
 from mixq_onnx.ops import SCHEMES
 from mixq_onnx.ops.body import Body
 from mixq_onnx.ops.fused import fusion_of
@@ -35,8 +36,7 @@ def unfuse(model: Model) -> Model:
 
 def _replace(top: GraphProto, replacements: Mapping[str, Sequence[NodeProto]]) -> None:
     """Nodes are named by their first outputs."""
-    for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing nodes copies them
-        assign(graph.node, [new for node in graph.node for new in replacements.get(node.output[0], [node])])
+    splice(top, lambda node: replacements.get(next(iter(node.output), ""), [node]))
 
 
 def _with_neighbours(layer: QuantizedNode, names: Names) -> Iterator[NodeProto]:

@@ -13,7 +13,7 @@ from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import Replacement, Tensors, operate
-from mixq_onnx.graph.walk import Names, all_nodes, assign, opset_of
+from mixq_onnx.graph.walk import Names, assign, model_nodes, opset_of
 from mixq_onnx.ops import DOMAIN, OPS, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.scratch import Scratch
@@ -99,9 +99,9 @@ def _nodes(
 
 def define_ops(proto: ModelProto) -> None:
     """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
-    used = {node.op_type for node in all_nodes(proto.graph) if node.domain == DOMAIN}
+    used = {node.op_type for node in model_nodes(proto) if node.domain == DOMAIN}
     ours = {name: op.function(opset_of(proto)) for name, op in (OPS | ATTENTION).items() if name in used}
-    others = [function for function in proto.functions if not (function.domain == DOMAIN and function.name in ours)]
+    others = [f for f in proto.functions if not (f.domain == DOMAIN and f.name in OPS | ATTENTION)]
     assign(proto.functions, [*others, *ours.values()])
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
