@@ -26,7 +26,7 @@ class Drawn:
     def __init__(self, draw):
         self.draw = draw
         self.width = self.pick(7, 24, 33, 64)
-        self.opset = self.pick(9, 11, 12, 13, 17, 18, 21)
+        self.opset = self.pick(9, 10, 11, 12, 13, 17, 18, 21, 23)
         self.top = Builder(self.pick(np.float32, np.float16), draw(st.integers(0, 99)))
         self.layers, self.functions, self.weights = 0, [], []
 
@@ -43,12 +43,32 @@ class Drawn:
         return b.model(inputs, {x: ["rows", self.width]}, self.opset, 10, self.functions)
 
     def block(self, b, x, depth):
-        build = self.pick(self.matmul, self.gemm, self.function, *[self.branch, self.loop, self.scan] * (depth > 0))
-        return b.op("Add", x, b.op("Tanh", build(b, x, depth - 1)), name=self.pick("", "twin"))
+        flat = (self.matmul, self.gemm, self.function, self.feed_forward, self.gated)
+        build = self.pick(*flat, *[self.branch, self.loop, self.scan] * (depth > 0))
+        y = self.neighbour(b, build(b, self.neighbour(b, x), depth - 1))
+        return b.op("Add", x, y, name=self.pick("", "twin"))
+
+    def neighbour(self, b, x):
+        """What fusion takes into a layer, or must leave beside it."""
+        kind = self.pick("Tanh", "none", "layer norm", "rms norm", *["LayerNormalization"] * (self.opset >= 17))
+        if kind == "LayerNormalization":
+            return b.op(kind, x, b.weight(self.width), b.weight(self.width))
+        if "norm" in kind:
+            return b.norm(x, self.width, self.opset, centred=kind == "layer norm")
+        return x if kind == "none" else b.op(kind, x)
+
+    def feed_forward(self, b, x, depth):
+        x = self.matmul(b, x, depth)
+        gate = b.op("Add", b.op("Erf", b.op("Div", x, b.number(2**0.5))), b.number(1))
+        return self.matmul(b, b.op("Mul", b.op("Mul", x, gate), b.number(0.5)), depth)
+
+    def gated(self, b, x, depth):
+        gate, up = self.matmul(b, x, depth), self.matmul(b, x, depth)
+        return self.matmul(b, b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", gate)), up), depth)
 
     def weight(self, b):
         self.layers += 1
-        values = (b.values(self.width, self.width, dtype=np.float32) * (4 / self.width**0.5)).astype(b.dtype)
+        values = (b.values(self.width, self.width, dtype=np.float32) * (3 / self.width**0.5)).astype(b.dtype)
         home = self.pick("outer", "local", "node", *["shared"] * bool(self.weights))
         if home == "outer":
             self.weights.append(self.top.constant(values))
@@ -125,6 +145,7 @@ def test_generated_graphs(data):
     unseen = [samples(rows, drawn.width, dtype=dtype, seed=2, flag=rows == 4)[0] for rows in (4, 9)]
     scheme = drawn.pick("w8a8", *SCHEMES)
     options = {"scheme": scheme, "outliers": drawn.pick("auto", 0, 3), "dtype": drawn.pick(None, "fp16")}
+    options["fuse"] = drawn.pick(True, True, False)
     tolerance = TOLERANCES[scheme]
     reference = copied(source)
     for node in all_nodes(reference.graph):

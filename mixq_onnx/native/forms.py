@@ -43,7 +43,7 @@ class Form(ABC):
         y = b("Add", self._product(b, packed, nested), "bias")
         y = b("Cast", y, to=helper.np_dtype_to_tensor_dtype(packed.dtype))
         if not len(packed.arrays["outlier_index"]):
-            return y
+            return b("Concat", y, axis=0)  # as in the op's function, a Cast must not come last
         return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
 
     @abstractmethod

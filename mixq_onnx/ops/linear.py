@@ -129,7 +129,9 @@ class Linear:
 
     def function(self, opset: int) -> FunctionProto:
         b = Body(opset)
-        return b.function(self.name, self.inputs, self._body(b), ["dtype", *self.options])
+        # Concat only copies. ONNX Runtime would merge a final Cast into a spelled-out LayerNorm, and then fail to load.
+        outputs = [b("Concat", value, axis=0) for value in self._body(b)]
+        return b.function(self.name, self.inputs, outputs, ["dtype", *self.options])
 
     def _body(self, b: Body) -> list[str]:
         return [b.narrow(self._layer_body(b, b.fp32("x")))]

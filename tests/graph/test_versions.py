@@ -89,6 +89,17 @@ def test_nodes_without_a_name_or_with_one_name(name, dtype):
     assert len({layer.key for layer in result.layers}) == 3
 
 
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_stock_runtime_loads_a_layer_before_a_spelled_out_layer_norm(tmp_path, residual):
+    """From opset 17 on, it turns the norm into one op, whose inputs must all have one type."""
+    b = Builder(np.float16)
+    x = b.linear("x", K, K)
+    y = b.norm(b.op("Add", x, "x") if residual else x, K, 17, centred=True)
+    source, feeds = b.model({"x": ["rows", K]}, {y: ["rows", K]}), samples(9, K, dtype=np.float16)
+    mixq_onnx.export_native(check(source, feeds, outliers=0).model, tmp_path / "native.onnx")
+    assert error(run(source, feeds), run(tmp_path / "native.onnx", feeds)) < 0.03
+
+
 def test_nodes_out_of_order_and_dead_layers():
     source = chain()
     dead = helper.make_node("MatMul", ["x", "w0"], ["unused"])

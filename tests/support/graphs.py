@@ -55,6 +55,21 @@ class Builder:
     def linear(self, x, k=K, n=N, **options):
         return self.op("MatMul", x, self.weight(k, n), **options)
 
+    def number(self, value):
+        return self.constant(np.array(value, self.dtype))
+
+    def norm(self, x, width, opset, *, centred):
+        """LayerNorm or RMSNorm, spelled out."""
+
+        def mean(value):
+            axes = ([self.ints([-1])], {}) if opset >= 18 else ([], {"axes": [-1]})
+            return self.op("ReduceMean", value, *axes[0], **axes[1])
+
+        x = self.op("Sub", x, mean(x)) if centred else x
+        root = self.op("Sqrt", self.op("Add", mean(self.op("Pow", x, self.number(2))), self.number(1e-5)))
+        y = self.op("Mul", self.op("Div", x, root), self.weight(width))
+        return self.op("Add", y, self.weight(width)) if centred else y
+
     def graph(self, inputs, outputs):
         """Each is a dict from name to shape, or to a ValueInfoProto where the type isn't the builder's."""
         ends = [
