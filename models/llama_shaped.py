@@ -40,9 +40,10 @@ def generate(folder: Path, shape: Shape, samples: int = 8, tokens: int = 256, pr
 
 
 def _random(seed: int, dims: tuple[int, int], deviation: float) -> np.ndarray:
-    values = np.random.default_rng(seed).standard_normal(dims, np.float32)
-    values *= deviation
-    return as_bytes(values.astype(np.float16))
+    """Picking from a pool of normal values is several times faster than drawing each one."""
+    random = np.random.default_rng(seed)
+    pool = random.normal(0, deviation, 1 << 16).astype(np.float16)
+    return as_bytes(pool[random.integers(len(pool), size=dims, dtype=np.uint16)])
 
 
 class _Builder:

@@ -63,8 +63,8 @@ def test_a_sample_that_the_model_rejects_is_named(tmp_path):
 def peak_bytes(model, data, stage_bytes):
     """Of a fresh process. VmHWM starts anew at exec, which ru_maxrss doesn't."""
     code = (
-        "import sys, mixq_onnx, mixq_onnx.calibration.stages as stages;"
-        f"stages.STAGE_BYTES = {stage_bytes};"
+        "import sys, mixq_onnx; from mixq_onnx.calibration import calibrate, stages;"
+        f"stages.STAGE_BYTES, calibrate._STAGE_BYTES = {stage_bytes}, {stage_bytes // 4};"
         "mixq_onnx.quantize(sys.argv[1], sys.argv[1] + '.out', calib=sys.argv[2]);"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
