@@ -28,6 +28,8 @@ def show_layers(layers: tuple["LayerError", ...]) -> None:
     from mixq_onnx.comparison.figures import percent
     from mixq_onnx.comparison.result import ranked
 
+    if not layers:
+        display.warn("the second model has no MixQ linear layers, so there are none to rank")
     for error in ("own", "accumulated"):
         if worst := ranked(layers, f"{error}_error")[:_MOST_ROWS]:
             display.say(f"The {len(worst)} of {len(layers)} layers with the most {error} error", "bold")

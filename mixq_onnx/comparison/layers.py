@@ -46,8 +46,10 @@ class _Pair:
         if (bias := self.layer.read_bias()) is not None:
             expected += bias
         self.own.add(expected, alone[keep])
-        if in_model.shape == alone.shape:
+        if len(in_model) == len(x):
             self.accumulated.add(expected, in_model[keep])
+        elif len(in_model) == len(rows):  # The quantized model has removed the padding.
+            self.accumulated.add(expected, in_model)
         else:  # As after a choice among experts.
             self.problem = "the two models send it different rows"
         self.peaks = np.maximum(self.peaks, np.nan_to_num(np.abs(rows), posinf=0).max(0, initial=0))
@@ -63,13 +65,13 @@ class LayerComparison:
         nodes = quantized_nodes(self._quantized)
         shapes = {key: (layer.n, layer.k) for key, layer in self._layers.items()}
         self._nodes = [node for node in nodes if shapes.get(node.key) == (node.n, node.k)]
-        if not nodes:
-            raise MixQError(f"{quantized.name} has no MixQ nodes, so it has no layers to compare")
-        if not self._nodes:
+        if nodes and not self._nodes:
             raise MixQError(f"no layer of {quantized.name} is in {source.name}; name the model that it was made from")
 
     def measure(self, feeds: Feeds, progress: Progress) -> tuple[LayerError, ...]:
         """In the order of the graph."""
+        if not self._nodes:
+            return ()
         progress("Comparing layers", 0, len(feeds))
         pairs = [_Pair(self._layers[node.key], node, np.zeros(node.k, np.float32)) for node in self._nodes]
         outputs = [output_of(pair.node, pair.layer) for pair in pairs]

@@ -13,6 +13,7 @@ from support.feeds import declared
 from support.graphs import BF16, Builder, K, info, samples
 
 import mixq_onnx
+from mixq_onnx.models.block import llama_block
 
 WIDTH, LOUD = 64, 5
 HARD = "[/x]<script>alert(1)</script>\"'&"
@@ -83,9 +84,25 @@ def test_layers_inside_a_branch_are_measured_where_a_sample_takes_it(dtype):
     assert (layers["else"].own_error, layers["else"].problem) == (None, "no sample reaches it")
 
 
-def test_a_model_without_mixq_nodes_is_refused():
-    with pytest.raises(mixq_onnx.MixQError, match="has no MixQ nodes"):
-        mixq_onnx.compare(chain(), chain(), [FEED], layers=True)
+def test_a_model_made_from_another_source_is_refused():
+    other = chain()
+    for node in other.graph.node:
+        node.name += "_other"
+    with pytest.raises(mixq_onnx.MixQError, match="name the model that it was made from"):
+        mixq_onnx.compare(other, quantized(0), [FEED], layers=True)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_fusion_changes_neither_the_layers_errors_nor_the_thresholds(scheme):
+    source = llama_block(WIDTH, 2 * WIDTH, np.float32)
+    feeds = [{"x": FEED["v0"], "context": FEED["v0"][:, ::-1]}]
+    plain, fused = (mixq_onnx.quantize(source, calib=feeds, scheme=scheme, fuse=fuse) for fuse in (False, True))
+    assert fused.fusions.nodes < len(fused.layers)
+    expected, actual = (mixq_onnx.compare(source, x.model, feeds, layers=True) for x in (plain, fused))
+    assert actual.thresholds == expected.thresholds
+    for error in ("own_error", "accumulated_error", "quantized_bytes"):
+        by_name = [{layer.name: getattr(layer, error) for layer in x.layers} for x in (actual, expected)]
+        assert by_name[0] == pytest.approx(by_name[1], rel=0.02)
 
 
 class Page(HTMLParser):
@@ -118,6 +135,16 @@ def test_the_command_ranks_layers_and_writes_a_page_that_stands_alone(tmp_path, 
     targets = {f"#{attributes['id']}" for tag, attributes in page.tags if tag == "figure"}
     assert len(targets) == 3
     assert {attributes["href"] for _, attributes in page.tags if "href" in attributes} == targets
+
+
+def test_a_model_without_mixq_layers_gets_a_warning_and_a_page(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain(), "a.onnx")
+    np.savez("data.npz", **FEED)
+    outcome = run_mixq(capsys, "compare", "a.onnx", "a.onnx", "--data", "data.npz", "--layers", "--html", "page.html")
+    assert outcome.code == 0
+    assert "no MixQ linear layers" in outcome.err
+    assert "Passed" in Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts
 
 
 def test_the_page_marks_the_outlier_column():
