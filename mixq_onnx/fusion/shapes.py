@@ -160,6 +160,9 @@ class Shapes:
         if is_op(node, "Expand") and (target := self._target(node.input[1])) is not None:
             wanted = [self.sizes.symbol((node.input[1], i)) if dim is None else dim for i, dim in enumerate(target)]
             return {node.output[0]: self._broadcast([inputs[0], Shape(tuple(wanted))], node.output[0]).dims}
+        if is_op(node, "Tile") and (counts := self.integers.get(node.input[1])):
+            pairs = zip(inputs[0].dims, counts, strict=False)
+            return {node.output[0]: [None if count is None else self.sizes.product([d, count]) for d, count in pairs]}
         if is_op(node, "Slice") and (dims := self._first_entries(node, inputs[0].dims)):
             return {node.output[0]: dims}
         return self._by_onnx(node)
