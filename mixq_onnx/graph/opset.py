@@ -1,13 +1,22 @@
-"""Raising a model's opset by converting its nodes."""
+"""Raising a model's opset by converting its nodes.
+
+ONNX's converter drops metadata, renames dynamic dimensions, and gives new values in a subgraph names that the outer
+graph has too. So it sees only the nodes, of all scopes in one list, with stand-ins for everything else.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import onnx
-from onnx import ModelProto, helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.graph.model import Model, is_lazy
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all, make_unique
-from mixq_onnx.graph.types import inferred
-from mixq_onnx.graph.walk import all_nodes, assign, opset_of, subgraphs
+from mixq_onnx.graph.types import value_types
+from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, defined, is_op, opset_of, stored_names, subgraphs
+
+_STAND_IN = "mixq.stand_in"  # the converter leaves other domains alone
+_STABLE_SCAN = 9  # If, Loop and Scan have kept their meaning since
 
 
 def raise_opset(model: Model, opset: int) -> Model:
@@ -16,31 +25,66 @@ def raise_opset(model: Model, opset: int) -> Model:
     if current >= opset:
         return model
     model = inline_all(model)  # the converter doesn't look inside functions
+    proto = model.proto
+    failure = (
+        f"{model.name}: can't convert opset {current} to {opset}, which the quantized layers need; "
+        f"export the model again at opset {opset} or later."
+    )
+    if current < _STABLE_SCAN and any(is_op(node, "Scan") for node in all_nodes(proto.graph)):
+        raise MixQError(f"{failure} Scan had another form before opset {_STABLE_SCAN}.")
     try:
-        converted = version_converter.convert_version(inferred(model), opset)
+        converted = version_converter.convert_version(_flattened(model), opset).graph
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise MixQError(
-            f"{model.name}: can't convert opset {current} to {opset}, which the quantized layers need; "
-            f"export the model again at opset {opset} or later. {error}"
-        ) from error
-    _take_nodes(model.proto, converted, opset)
-    return model
-
-
-def _take_nodes(proto: ModelProto, converted: ModelProto, opset: int) -> None:
-    """Take over only nodes and small constants, since the converter drops metadata and renames dynamic dimensions."""
-    originals = {tuple(node.output): node for node in all_nodes(proto.graph)}
-    for node in all_nodes(converted.graph):
-        if original := originals.get(tuple(node.output)):
-            assign(node.metadata_props, original.metadata_props)
-            for inner, before in zip(subgraphs(node), subgraphs(original), strict=False):
-                del inner.value_info[:]
-                assign(inner.metadata_props, before.metadata_props)
-    graph = proto.graph
-    assign(graph.node, converted.graph.node)
-    assign(graph.initializer, [*filter(is_lazy, graph.initializer), *converted.graph.initializer])
+        raise MixQError(f"{failure} {error}") from error
+    nodes = iter(converted.node)
+    scopes = [(graph, list(_next_scope(nodes))) for graph in all_graphs(proto.graph)]
+    for graph, scope in reversed(scopes):  # inner graphs first, as replacing a graph's nodes copies them
+        _take_nodes(graph, scope)
+    proto.graph.initializer.extend(converted.initializer)
     for entry in proto.opset_import:
         if entry.domain in ("", "ai.onnx"):
             entry.version = opset
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    make_unique(graph)
+    make_unique(proto.graph)
+    return model
+
+
+def _flattened(model: Model) -> ModelProto:
+    """Each scope is a Begin that gives its inputs and initializers, its nodes, and an End that takes its outputs."""
+    flat, types = GraphProto(name="flat"), value_types(model)
+    for graph in all_graphs(model.proto.graph):
+        given = dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph)])
+        flat.node.add(op_type="Begin", domain=_STAND_IN, input=[""], output=given)
+        for node in graph.node:
+            if any(subgraphs(node)):
+                flat.node.add(op_type="Nested", domain=_STAND_IN, input=node.input, output=node.output)
+            else:
+                flat.node.append(node)
+        flat.node.add(op_type="End", domain=_STAND_IN, input=[value.name for value in graph.output])
+        flat.value_info.extend(helper.make_value_info(name, types[name]) for name in defined(graph) if name in types)
+    opsets = [*model.proto.opset_import, helper.make_opsetid(_STAND_IN, 1)]
+    return ModelProto(ir_version=model.proto.ir_version, opset_import=opsets, graph=flat)
+
+
+def _next_scope(nodes: Iterator[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        if (node.domain, node.op_type) == (_STAND_IN, "End"):
+            return
+
+
+def _take_nodes(graph: GraphProto, scope: Sequence[NodeProto]) -> None:
+    """An operator that the converter replaces, such as Scatter, gets a new name for its output."""
+    originals = {tuple(node.output): node for node in graph.node}
+    nodes = []
+    for node in scope:
+        original = originals.get(tuple(node.output))
+        if node.domain != _STAND_IN:
+            assign(node.metadata_props, original.metadata_props if original else [])
+            nodes.append(node)
+        elif original:
+            original.input[:] = node.input
+            nodes.append(original)
+    pairs = {value.name: name for value, name in zip(graph.output, scope[-1].input, strict=True)}
+    nodes += [helper.make_node("Identity", [name], [output]) for output, name in pairs.items() if name != output]
+    assign(graph.node, nodes)

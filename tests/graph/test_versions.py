@@ -89,6 +89,33 @@ def test_nodes_without_a_name_or_with_one_name(name, dtype):
     assert len({layer.key for layer in result.layers}) == 3
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
+def test_operators_that_conversion_replaces_in_every_scope(scheme):
+    def changed(b, x):
+        x = b.op("Clip", b.op("Sub", x, b.op("ReduceMean", x, axes=[-1])), min=-2.0, max=2.0)
+        return b.op("Scatter", x, b.ints([[1]]), b.weight(1, 1), axis=1)
+
+    b = Builder()
+    x = b.linear("x", K, K)
+    for _ in range(4):  # enough new values for the names in two scopes to meet
+        x, then, otherwise = changed(b, x), b.scope(), b.scope()
+        inner = x
+        for _ in range(8):
+            inner = changed(then, inner)
+        then = then.graph({}, {inner: ["rows", K]})
+        x = b.op("If", "flag", then_branch=then, else_branch=otherwise.graph({}, {otherwise.op("Neg", x): ["rows", K]}))
+    x = changed(b, x)
+    source = b.model({"x": ["rows", K], "flag": info("flag", [], bool)}, {x: ["rows", K]}, 9)
+    check(source, samples(9, K, flag=True) + samples(9, K, flag=False), scheme=scheme, tolerance=0.06)
+
+
+def test_conversion_needs_no_declared_shapes():
+    b = Builder()
+    b.linear(b.op("Softmax", "x", axis=1), out="y")
+    source, feeds = b.model({"x": None}, {"y": None}, 9), samples(2, 3, K)
+    assert error(run(source, feeds), run(mixq_onnx.quantize(source, calib=feeds, scheme="fp8").model, feeds)) < 0.1
+
+
 @pytest.mark.parametrize("residual", [False, True])
 def test_the_stock_runtime_loads_a_layer_before_a_spelled_out_layer_norm(tmp_path, residual):
     """From opset 17 on, it turns the norm into one op, whose inputs must all have one type."""
