@@ -21,13 +21,14 @@ _Group = list[QuantizedNode]
 
 def merge_layers(editor: Editor) -> None:
     joined: dict[tuple[str, ...], str] = {}
-    for group in _without_copies(list(_groups(editor)), editor.layers()):
+    layers = editor.layers()
+    for group in _without_copies(list(_groups(editor, layers)), layers):
         _merge(editor, group, joined)
 
 
-def _groups(editor: Editor) -> Iterator[_Group]:
+def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     """A gate and its up projection come alone and in that order, so that SwiGLU can take their output whole."""
-    layers = {layer.node.output[0]: layer for layer in editor.layers() if layer.is_plain and len(parts_of(layer)) == 1}
+    layers = {layer.node.output[0]: layer for layer in every if layer.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
     for down in editor.fusable_layers():
         terms = Terms(editor, down)

@@ -85,4 +85,6 @@ def _shapes_agree(found: QuantizedNode) -> bool:
         all(len(shapes[role]) == 1 for role in ("scale", "column_gain", "outlier_index"))
         and shapes["weight"][:-1] == shapes["bias"] == (found.n,)
         and shapes["outlier_weight"] == (found.n, found.outliers)
+        and all(shapes[role] == (found.k,) for role in fusion_of(found.op).prologue.stored)
+        and (len(found.node.input), len(found.node.output)) == (len(found.op.inputs), len(found.op.outputs))
     )
