@@ -13,8 +13,8 @@ from mixq_onnx.fusion.terms import Terms
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
 
-MOST_LAYERS = 8
-"""In one node, whose weight must fit in memory. Every cross-attention of a decoder reads the encoder's output."""
+MOST_LAYERS, MOST_WEIGHTS = 8, 2**28
+"""In one node, whose output and weight must fit in memory. Every cross-attention reads the encoder's output."""
 
 _Group = list[QuantizedNode]
 
@@ -41,7 +41,17 @@ def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     for output, kind in kinds.items():
         alike[kind].append(layers[output])
     for group in alike.values():
-        yield from (group[start : start + MOST_LAYERS] for start in range(0, len(group), MOST_LAYERS))
+        yield from _within_limits(group)
+
+
+def _within_limits(layers: _Group) -> Iterator[_Group]:
+    group: _Group = []
+    for layer in layers:
+        if len(group) == MOST_LAYERS or sum(other.n for other in (*group, layer)) * layer.k > MOST_WEIGHTS:
+            yield group
+            group = []
+        group.append(layer)
+    yield group
 
 
 def _kind(editor: Editor, layer: QuantizedNode) -> Hashable:

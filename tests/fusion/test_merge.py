@@ -4,7 +4,7 @@ from support.fusing import X, Y, feed_for, fused_ops, layer_norm
 from support.graphs import Builder, K, N, error, op_types, run
 
 import mixq_onnx
-from mixq_onnx.fusion.merge import MOST_LAYERS
+from mixq_onnx.fusion import merge
 
 WIDTHS = {"q": N, "k": 7, "v": 12}
 
@@ -69,8 +69,13 @@ def test_a_concat_of_the_outputs_needs_no_split(order, axis, expected):
 
 def test_a_node_holds_a_limited_number_of_layers():
     b = Builder()
-    outputs = {b.linear("x"): Y for _ in range(MOST_LAYERS + 1)}
+    outputs = {b.linear("x"): Y for _ in range(merge.MOST_LAYERS + 1)}
     assert fused_ops(b.model({"x": X}, outputs)) == ["Q", "Split", "Q"]
+
+
+def test_a_node_holds_a_limited_number_of_weights(monkeypatch):
+    monkeypatch.setattr(merge, "MOST_WEIGHTS", K * (WIDTHS["k"] + WIDTHS["v"]))
+    assert fused_ops(qkv(Builder())) == ["Q", "Q", "Split"]
 
 
 @pytest.mark.parametrize(("second", "expected"), [("ab", ["Q", "Split"] * 2), ("a", ["Q"] * 3), ("ac", ["Q"] * 4)])
