@@ -1,30 +1,21 @@
-"""What the kernels need to know about one node."""
+"""What the kernels need to know about one linear node."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from onnx import TensorProto, helper
+from onnx import helper
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.ops import FUSED, OPS, Linear, Packed
+from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.ops.fused import Fusion, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
-
-ALL_OPS: dict[str, Linear] = OPS | {op.name: op for op in FUSED.values()}
-_TYPES: dict[int, str] = {
-    TensorProto.FLOAT16: "FLOAT16",
-    TensorProto.BFLOAT16: "BFLOAT16",
-    TensorProto.FLOAT: "FLOAT32",
-}
+from mixq_onnx.plugins.spec import Spec
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    op_type: str
-    dtype: int
-    """ONNX's number for it."""
+class LayerSpec(Spec):
     n: int
     k: int
     outliers: int
@@ -34,8 +25,7 @@ class LayerSpec:
     epsilon: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.dtype not in _TYPES:
-            raise MixQError(f"a {self.op_type} takes fp16, bf16 or fp32, not ONNX type {self.dtype}")
+        super().__post_init__()
         if self.group_size not in GROUP_SIZES:
             raise MixQError(f"a {self.op_type} has groups of one of {GROUP_SIZES} columns, not {self.group_size}")
 
@@ -47,15 +37,11 @@ class LayerSpec:
 
     @property
     def op(self) -> Linear:
-        return ALL_OPS[self.op_type]
+        return OPS[self.op_type]
 
     @property
     def fusion(self) -> Fusion:
         return fusion_of(self.op)
-
-    @property
-    def item_bytes(self) -> int:
-        return 4 if self.dtype == TensorProto.FLOAT else 2
 
     @property
     def code_bytes(self) -> int:
@@ -104,4 +90,4 @@ class LayerSpec:
     def defines(self) -> dict[str, str]:
         """The macros of common.cuh."""
         rows = self.op.rows.name.upper() if self.op.rows else "UNROUNDED"
-        return {"DTYPE": _TYPES[self.dtype], "GRID": self.op.grid.name.upper(), "ROWS": rows}
+        return {"DTYPE": self.type_name, "GRID": self.op.grid.name.upper(), "ROWS": rows}

@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from onnx import helper
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.ops import Linear, Packed
+from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.plugins import tactics
 from mixq_onnx.plugins.cases import PER_CHANNEL, random_case
 from mixq_onnx.plugins.kernels import workspace
 from mixq_onnx.plugins.kernels.decode import Decode
 from mixq_onnx.plugins.kernels.product import Hopper, Portable
-from mixq_onnx.plugins.layer import ALL_OPS, LayerSpec
+from mixq_onnx.plugins.layer import LayerSpec
 from mixq_onnx.plugins.node import Node, Shapes, Tactic
 
 _MOST_ROWS = 2**31 - 2**24  # a grid's size and a tile's coordinates are 32-bit
@@ -23,7 +22,7 @@ _EXAMPLE_ROWS = 61  # of tokens and of channels, which are then repeated
 
 class LinearNode(Node):
     spec: LayerSpec
-    spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Portable), ALL_OPS
+    spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Portable), OPS
     row_bounds = tuple(2**power for power in range(3, 15))
 
     @classmethod
@@ -63,18 +62,18 @@ class LinearNode(Node):
     def example_size(self, rows: int) -> int:
         return rows
 
-    def workspace_bytes(self, size: int) -> int:
-        return workspace.workspace_bytes(self.spec, size)
+    def workspace_parts(self, size: int) -> dict[str, int]:
+        return workspace.parts(self.spec, size)
 
-    def laid_out(self, size: int, address: int) -> dict[str, int]:
-        return workspace.laid_out(self.spec, size, address)
+    def workspace_bytes(self, size: int) -> int:
+        return max(super().workspace_bytes(size), super().workspace_bytes(min(size, self.spec.weight_only_rows)))
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         return tactics.candidates(self.spec, rows, architecture, multiprocessors)
 
     def example(self, rows: int) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        spec, dtype = self.spec, helper.tensor_dtype_to_np_dtype(self.spec.dtype)
-        case = random_case(spec.op, _EXAMPLE_ROWS, spec.k, spec.outliers, dtype, spec.group_size)
+        spec = self.spec
+        case = random_case(spec.op, _EXAMPLE_ROWS, spec.k, spec.outliers, spec.numpy_type, spec.group_size)
         stored = {
             name: np.resize(array, (spec.n, *array.shape[1:])) if name in PER_CHANNEL else array
             for name, array in case.packed.arrays.items()

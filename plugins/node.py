@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from mixq_onnx.plugins.launch import Launch, Pointers
+from mixq_onnx.plugins.launch import Launch, Pointers, round_up
+
+_ALIGNMENT = 256
 
 Shapes = Mapping[str, Sequence[int]]
 """By the names of the op's inputs."""
@@ -70,11 +72,8 @@ class Node(ABC):
     def example_size(self, rows: int) -> Any: ...
 
     @abstractmethod
-    def workspace_bytes(self, size: Any) -> int:
-        """Enough for any smaller size too."""
-
-    @abstractmethod
-    def laid_out(self, size: Any, address: int) -> dict[str, int]: ...
+    def workspace_parts(self, size: Any) -> dict[str, int]:
+        """In bytes."""
 
     @abstractmethod
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
@@ -87,6 +86,20 @@ class Node(ABC):
     @property
     def needs_fp8(self) -> bool:
         return False
+
+    def outputs_for(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+        dims = self.output_shapes(self.op.name, asdict(self.spec), shapes, int)
+        return dict(zip(self.op.outputs, map(tuple, dims), strict=True))
+
+    def workspace_bytes(self, size: Any) -> int:
+        """Enough for any smaller size too, at any address."""
+        return sum(round_up(part, _ALIGNMENT) for part in self.workspace_parts(size).values()) + _ALIGNMENT
+
+    def laid_out(self, size: Any, workspace: int) -> dict[str, int]:
+        addresses, at = {}, round_up(workspace, _ALIGNMENT)
+        for name, part in self.workspace_parts(size).items():
+            addresses[name], at = at, at + round_up(part, _ALIGNMENT)
+        return addresses
 
     def bounds(self, most_rows: int) -> list[int]:
         """The ranges of rows that can occur."""

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from mixq_onnx.plugins.driver import Buffer, Stream
 from mixq_onnx.plugins.node import Node, Tactic
@@ -42,9 +41,7 @@ class Resident:
     def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
         """Outputs and the workspace are poisoned, so that a value that was never written shows."""
         node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
-        size, dtype = node.size(shapes), helper.tensor_dtype_to_np_dtype(node.spec.dtype)
-        dims = node.output_shapes(node.op.name, asdict(node.spec), shapes, int)
-        output_shapes = dict(zip(node.op.outputs, map(tuple, dims), strict=True))
+        size, dtype, output_shapes = node.size(shapes), node.spec.numpy_type, node.outputs_for(shapes)
         outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
         workspace = Buffer(node.workspace_bytes(size))
         for buffer in (*outputs.values(), workspace):

@@ -21,6 +21,7 @@ typedef long long i64;
 
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE uint4& unit_at(u32 shared) { return *(uint4*)__cvta_shared_to_generic(shared); }
 DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Unlike __byte_perm, a selector of 8 or more gives that byte's sign, repeated.
@@ -102,6 +103,11 @@ DEVICE void copy_async(u32 to, const void* from, int size) {
 struct alignas(16) Eight {
   Pair pair[4];
 };
+
+DEVICE float value_of(const Eight& eight, int j) {
+  float2 pair = unpack(eight.pair[j / 2]);
+  return j % 2 ? pair.y : pair.x;
+}
 
 template <bool WHOLE, bool READ_ONCE = false>
 DEVICE Eight fetch_eight(const T* row, int column, int columns) {

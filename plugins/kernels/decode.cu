@@ -16,7 +16,7 @@ struct Params {
   const int* index;
   const float *scale, *bias;
   T* y;
-  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
+  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns, first_stages;
 };
 
 constexpr int CONSUMERS = 32 * ACROSS * ALONG, PRODUCERS = COPY_ENGINE ? 32 : 128;
@@ -24,7 +24,7 @@ constexpr int CHANNELS = 16 * TILES * ACROSS, TOKENS = 8 * OCTETS;
 // A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
 constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = DEPTH * ALONG / 2, X_BOXES = BOXES * SPREAD;
-constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 ? 2 : 0);
+constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = XR;
 constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
 constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][TOKENS][PITCH]
@@ -38,8 +38,6 @@ DEVICE u32 swizzled(u32 rows, u32 row, u32 unit) {
   const u32 line = unit / 8 * rows + row;
   return 128 * line + (unit ^ line) % 8 * 16;
 }
-
-DEVICE uint4& unit_at(u32 address) { return *(uint4*)__cvta_shared_to_generic(address); }
 
 // Four columns a thread: `upper` and `lower` are two channels, and `x` is token lane / 4.
 DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const Pair* x) {
@@ -99,6 +97,7 @@ struct Block {
     const int x_bytes = p.k * sizeof(T);
     _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
       const u32 to = ring.data();
+      if (step == p.first_stages) barrier_wait(ring.barriers + 16 * STAGES, 0);
       ring.wait_until_empty();
 #if COPY_ENGINE
       const int gain_bytes = min(128 * X_BOXES, x_bytes - 128 * X_BOXES * step);
@@ -228,6 +227,7 @@ struct Consumer : Block {
     request_channels();
     Sums sums = {};
     sum_outliers(sums);
+    if (threadIdx.x == 0) barrier_arrive(ring.barriers + 16 * STAGES);
     asm volatile("cp.async.wait_all;" ::: "memory");
     if (STAGE_GROUPS) meet(1, CONSUMERS);
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
@@ -245,11 +245,12 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) de
   extern __shared__ u8 memory[];  // the buffers, their barriers, scales and biases, groups
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
-  float* scale_and_bias = (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES);
+  float* scale_and_bias = (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES + 16);
   const Block block = {p};
   if (threadIdx.x < CONSUMERS) {
     block.prefetch_weights();
   } else if (threadIdx.x == CONSUMERS) {
+    barrier_init(ring.barriers + 16 * STAGES, 1);
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, CONSUMERS / 32);
 #if COPY_ENGINE
     prefetch_map(p.weight_map), prefetch_map(p.x_map);

@@ -31,6 +31,8 @@ class Decode:
     """MiB of weights that are still unread when the next launch may start."""
     copy_engine: bool = False
     """Needs Hopper. It is used where the rows of weights are whole lines."""
+    first_stages: int = 99
+    x_rows: int = 0
 
     @property
     def channels(self) -> int:
@@ -46,7 +48,7 @@ class Decode:
     def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
         """Those of weights in a buffer, those of x, and the rows of the latter."""
         boxes, spread = self.depth * self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
-        return boxes, boxes * spread, 8 * self.octets + (2 if spread > 2 else 0)
+        return boxes, boxes * spread, self.x_rows or 8 * self.octets + (2 if spread > 2 else 0)
 
     def _stage_bytes(self, spec: LayerSpec) -> int:
         boxes, x_boxes, x_rows = self._boxes(spec)
@@ -59,7 +61,7 @@ class Decode:
 
     def _other_bytes(self, spec: LayerSpec) -> int:
         """Room to align, barriers, scales and biases, groups."""
-        return 1024 + 16 * self.most_stages + 8 * self.channels + self._group_bytes(spec)
+        return 1040 + 16 * self.most_stages + 8 * self.channels + self._group_bytes(spec)
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
         before = []
@@ -79,6 +81,7 @@ class Decode:
             DEPTH=self.depth,
             STAGES=self._stages(spec),
             RESIDENT=2 if self.kibibytes <= 113 and threads * (40 + 8 * self.tiles * self.octets) <= 2**15 else 1,
+            XR=self._boxes(spec)[2],
             COPY_ENGINE=copy_engine,
             STAGE_GROUPS=self._group_bytes(spec) > 0,
             ALIGNED=spec.aligned,
@@ -99,7 +102,7 @@ class Decode:
             grid=(ceil_div(spec.n, self.channels), ceil_div(m, 8 * self.octets)),
             threads=threads,
             maps=maps if copy_engine else (None, None),
-            params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
+            params=struct.pack("10Q8i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead, self.first_stages),
             shared_bytes=1024 * self.kibibytes,
         )
         return [*before, launch]

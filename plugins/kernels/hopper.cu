@@ -75,8 +75,7 @@ struct Outbox {
       UNROLL for (int unit = 0; unit < BOX / 8; unit += 2) {
         const u32* four = pairs + C * BOX / 4 + 2 * unit;
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; /* box %5 */"
-                     ::"r"(row_address + (unit ^ swizzle) * 16), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]),
-                     "n"(C) : "memory");
+                     ::"r"(row_address + (unit ^ swizzle) * 16), FOUR(four), "n"(C) : "memory");
       }
     }
   }
@@ -98,6 +97,14 @@ struct Outbox {
     while (sent < COUNT) send_next(y);
   }
 };
+
+template <int FORMAT>
+DEVICE void wgmma(u32 (&sums)[BN / 2], u64 a, u64 b, int add) {
+  if constexpr (FORMAT == INT8) WGMMA(TILE, "k32.s32.s8.s8", "", "l"(a), "l"(b), "r"(add));
+  else if constexpr (FORMAT == E4M3) WGMMA(TILE, "k32.f32.e4m3.e4m3", ", 1, 1", "l"(a), "l"(b), "r"(add));
+  else if constexpr (DTYPE == FLOAT32) WGMMA(TILE, "k8.f32.tf32.tf32", ", 1, 1", "l"(a), "l"(b), "r"(add));
+  else WGMMA(TILE, FLOATS, ", 1, 1, 0, 0", "l"(a), "l"(b), "r"(add));
+}
 
 template <int FORMAT, typename Meanwhile>
 DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, bool add, Meanwhile meanwhile) {

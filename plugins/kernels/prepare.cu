@@ -4,6 +4,7 @@
 // gathers the outlier columns, and rounds the rest: codes = round(z * (limit / peak)), z = x * gain, peak = max |z|.
 // Any team after the M-th copies one channel's weights, where the tensor cores can't read them as they are stored.
 // Without OPERANDS only the prologue runs. A team is a whole block, or one of its TEAMS warps.
+#include "codes.cuh"
 #include "prologue.cuh"
 #include "weights.cuh"
 
@@ -33,11 +34,6 @@ struct Params {
 
 constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1;
 
-DEVICE float value_of(const Eight& eight, int j) {
-  float2 pair = unpack(eight.pair[j / 2]);
-  return j % 2 ? pair.y : pair.x;
-}
-
 template <bool WHOLE>
 DEVICE void store_eight(T* row, int column, int columns, const float (&v)[8]) {
   if (!WHOLE) {
@@ -47,48 +43,15 @@ DEVICE void store_eight(T* row, int column, int columns, const float (&v)[8]) {
   }
 }
 
-DEVICE float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-// Each USE has its own shared memory, which saves a second barrier.
-template <int USE, typename Merge>
-DEVICE float over_block(float value, Merge merge) {
-  __shared__ float by_warp[THREADS / 32];
-  UNROLL for (int step = 16; step; step /= 2) value = merge(value, __shfl_xor_sync(~0u, value, step));
-  if (THREADS == 32) return value;
-  if (THREAD % 32 == 0) by_warp[THREAD / 32] = value;
-  __syncthreads();
-  value = by_warp[0];
-  UNROLL for (int w = 1; w < THREADS / 32; w++) value = merge(value, by_warp[w]);
-  return value;
-}
-
 DEVICE Moments moments_of(const Params& p, const float (&v)[CHUNKS][8]) {
   auto add = [](float a, float b) { return a + b; };
   float mean = 0, squares = 0;
   if (PROLOGUE == LAYER_NORM) {
     EACH_CHUNK EACH_VALUE mean += v[c][j];
-    mean = over_block<0>(mean, add) / p.k;
+    mean = over_team<THREADS, 0>(mean, add) / p.k;
   }
   EACH_CHUNK EACH_VALUE if (PROLOGUE == RMS_NORM || column + j < p.k) squares += (v[c][j] - mean) * (v[c][j] - mean);
-  return {mean, rsqrtf(over_block<1>(squares, add) / p.k + p.epsilon)};
-}
-
-DEVICE u32 four_codes(const float* z, float factor) {
-  float v[4];
-  UNROLL for (int j = 0; j < 4; j++) v[j] = __fmul_rn(z[j], factor);
-#if ROWS == E4M3
-  u16 half[2];
-  UNROLL for (int j = 0; j < 2; j++)
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(half[j]) : "f"(v[2 * j]), "f"(v[2 * j + 1]));
-  return half[0] | (u32)half[1] << 16;
-#else
-  u32 bits[4];  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  UNROLL for (int j = 0; j < 4; j++) bits[j] = __float_as_uint(v[j] + 12582912.0f);
-  return permute(permute(bits[0], bits[1], 0x40), permute(bits[2], bits[3], 0x40), 0x5410);
-#endif
+  return {mean, rsqrtf(over_team<THREADS, 1>(squares, add) / p.k + p.epsilon)};
 }
 
 DEVICE void prepare_token(const Params& p, i64 row) {
@@ -96,7 +59,7 @@ DEVICE void prepare_token(const Params& p, i64 row) {
   int next_index = OPERANDS && THREAD < p.outliers ? p.index[THREAD] : 0;
   Eight first[CHUNKS], other[CHUNKS] = {}, gain[CHUNKS];
   EACH_CHUNK {
-    first[c] = fetch_eight<ALIGNED, EVICT>(x, column, p.k);
+    first[c] = fetch_eight<ALIGNED, true>(x, column, p.k);
     if (TWO_INPUTS) other[c] = fetch_eight<ALIGNED>(second, column, p.k);
     if (OPERANDS && PROLOGUE == PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
   }
@@ -130,7 +93,7 @@ DEVICE void prepare_token(const Params& p, i64 row) {
     kept[p.outliers + slot] = narrow(k < 0 ? 0 : for_tensor_cores(value_at(k) * widen(p.stored_gain[k])));
   }
 
-  float peak = 1e-30f;
+  float peak = SMALLEST_PEAK;
   EACH_CHUNK {
     if (PROLOGUE != PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
     EACH_VALUE peak = max_or_nan(peak, fabsf(v[c][j] *= value_of(gain[c], j)));
@@ -143,10 +106,9 @@ DEVICE void prepare_token(const Params& p, i64 row) {
     }
     return;
   }
-  constexpr float LIMIT = ROWS == E4M3 ? 448 : 127;
-  peak = over_block<2>(peak, [](float a, float b) { return max_or_nan(a, b); });
-  if (THREAD == 0) p.row_scale[row] = peak / LIMIT;
-  const float factor = LIMIT / peak;
+  peak = over_team<THREADS, 2>(peak, [](float a, float b) { return max_or_nan(a, b); });
+  if (THREAD == 0) p.row_scale[row] = peak / CODE_LIMIT;
+  const float factor = CODE_LIMIT / peak;
   EACH_CHUNK if (column < p.k) *(uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
 }
 
@@ -190,6 +152,6 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   wait_for_inputs();
   let_next_launch_start();
   const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
-  if (team < p.m) prepare_token(p, BACKWARDS ? p.m - 1 - team : team);
+  if (team < p.m) prepare_token(p, team);
   else if ((COPY_WEIGHTS || COPY_OUTLIERS) && team < p.teams) copy_channel(p, team - p.m);
 }

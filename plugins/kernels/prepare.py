@@ -13,7 +13,7 @@ _PROLOGUES = {
 }
 
 
-def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: bool = True, trial: int = 0) -> Launch:
+def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: bool = True) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written."""
     fusion, width = spec.fusion, spec.fusion.prologue.width
     threads = min(round_up(ceil_div(spec.k, 8 * chunks), 32), 1024)
@@ -31,8 +31,6 @@ def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: boo
         ALIGNED=spec.aligned,
         THREADS=threads,
         TEAMS=per_block,
-        BACKWARDS=trial & 1,
-        EVICT=trial >> 1,
         CHUNKS=ceil_div(spec.k, 8 * threads),
     )
     at = {"gain": at["column_gain"], "addend": at["x"] + spec.k * spec.item_bytes, **at}

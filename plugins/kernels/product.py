@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mixq_onnx.plugins.compiler import Source
 from mixq_onnx.plugins.kernels.decode import prefetch_per_channel
 from mixq_onnx.plugins.kernels.prepare import detect, prepare
+from mixq_onnx.plugins.kernels.wgmma import wgmma_defines
 from mixq_onnx.plugins.kernels.workspace import Operands
 from mixq_onnx.plugins.launch import Launch, Matrix, Pointers, TensorMap, ceil_div
 from mixq_onnx.plugins.layer import LayerSpec
@@ -60,7 +61,6 @@ class Hopper:
     prefetch: int = 8
     """MiB of weights that are requested while the tokens are being quantized."""
     most_stages: int = 16
-    trial: int = 0
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.down * self.across
@@ -71,7 +71,7 @@ class Hopper:
         wide = self.bm == 128 and self.bn > 128
         source = Source.of(
             "hopper.cu",
-            _defines(spec) | _wgmma_defines(self.bn),
+            _defines(spec) | wgmma_defines("TILE", self.bn),
             BM=self.bm,
             BN=self.bn,
             DOWN=self.down,
@@ -102,7 +102,7 @@ class Hopper:
             shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
             cluster=cluster,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks, trial=self.trial), launch]
+        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
         return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), self.most_stages)
@@ -113,13 +113,3 @@ class Hopper:
     def _other_bytes(self, box: int, buffers: int) -> int:
         """Boxes on their way out, scales and biases, and room to align."""
         return self.bm * 2 * box * buffers + self.bm // 64 * 16 * self.bn + 1024
-
-
-def _wgmma_defines(bn: int) -> dict[str, object]:
-    count = bn // 2
-    return {
-        "WGMMA_SHAPE": f'"m64n{bn}"',
-        "WGMMA_OPERANDS": f'"{{{", ".join(f"%{i}" for i in range(count))}}}, %{count}, %{count + 1}"',
-        "WGMMA_FLAG": f'"%{count + 2}"',
-        "WGMMA_SUMS": ", ".join(f'"+r"(sums[{i}])' for i in range(count)),
-    }

@@ -2,12 +2,12 @@
 #pragma once
 #include "common.cuh"
 
-// Rows of WIDTH bytes with the swizzle of that width, in groups of 8. A transposed operand that is wider than one such
+// Rows of BYTES bytes with the swizzle of that width, in groups of 8. A transposed operand that is wider than one such
 // row goes on `next` bytes further.
-template <int WIDTH = 128>
+template <int BYTES = 128>
 DEVICE u64 matrix_at(u32 address, u32 next = 16) {
-  constexpr u64 SWIZZLE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;
-  return SWIZZLE << 62 | (u64)(WIDTH / 2) << 32 | (next >> 4 << 16) + ((address & 0x3ffff) >> 4);
+  constexpr u64 SWIZZLE = BYTES == 128 ? 1 : BYTES == 64 ? 2 : 3;
+  return SWIZZLE << 62 | (u64)(BYTES / 2) << 32 | (next >> 4 << 16) + ((address & 0x3ffff) >> 4);
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -22,16 +22,10 @@ DEVICE void pin(u32 (&registers)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// The launcher spells out the operand lists, which have an entry for every accumulator.
-#define WGMMA(types, options)                                                                                   \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, " WGMMA_FLAG ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE \
-               types " " WGMMA_OPERANDS ", add" options ";}" : WGMMA_SUMS : "l"(a), "l"(b), "r"((int)add))
-
-// a @ b.T, both in shared memory.
-template <int FORMAT>
-DEVICE void wgmma(u32 (&sums)[BN / 2], u64 a, u64 b, bool add) {
-  if constexpr (FORMAT == INT8) WGMMA("k32.s32.s8.s8", "");
-  else if constexpr (FORMAT == E4M3) WGMMA("k32.f32.e4m3.e4m3", ", 1, 1");
-  else if constexpr (DTYPE == FLOAT32) WGMMA("k8.f32.tf32.tf32", ", 1, 1");
-  else WGMMA("k16.f32." OPERAND "." OPERAND, ", 1, 1, 0, 0");
-}
+// One product into `sums`, with the lists that wgmma.py has spelled out under the name OF. The last arguments are the
+// first operand (a descriptor, or FOUR registers), the second one's descriptor, and whether to add to the sums.
+#define WGMMA(OF, types, options, ...)                                                                          \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " OF##_FLAG ", 0; wgmma.mma_async.sync.aligned." OF##_SHAPE \
+               types " " OF##_OPERANDS ", add" options ";}" : OF##_SUMS : __VA_ARGS__)
+#define FOUR(registers) "r"((registers)[0]), "r"((registers)[1]), "r"((registers)[2]), "r"((registers)[3])
+#define FLOATS "k16.f32." OPERAND "." OPERAND

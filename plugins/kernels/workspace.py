@@ -6,8 +6,6 @@ from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch import Matrix, Pointers, round_up
 from mixq_onnx.plugins.layer import LayerSpec
 
-_ALIGNMENT = 256
-
 
 def pitch(spec: LayerSpec) -> int:
     """Values in a row of codes or of copied weights. Rows that start on a cache line load faster."""
@@ -18,7 +16,7 @@ def kept_pitch(spec: LayerSpec) -> int:
     return round_up(spec.outliers + spec.spare_slots, 8)
 
 
-def _parts(spec: LayerSpec, m: int) -> dict[str, int]:
+def parts(spec: LayerSpec, m: int) -> dict[str, int]:
     if m <= spec.weight_only_rows:
         return {"scratch": m * spec.k * spec.item_bytes if spec.fusion.prologue is not PLAIN else 0}
     row, kept = pitch(spec) * spec.code_bytes, kept_pitch(spec) * spec.item_bytes
@@ -27,19 +25,6 @@ def _parts(spec: LayerSpec, m: int) -> dict[str, int]:
     if spec.spare_slots:
         parts |= {"peaks": 4 * spec.k, "gain": spec.k * spec.item_bytes, "found": 4 * spec.spare_slots}
     return parts
-
-
-def workspace_bytes(spec: LayerSpec, most_rows: int) -> int:
-    """Enough for any M up to `most_rows`, at any address."""
-    counts = most_rows, min(most_rows, spec.weight_only_rows)
-    return max(sum(round_up(size, _ALIGNMENT) for size in _parts(spec, m).values()) for m in counts) + _ALIGNMENT
-
-
-def laid_out(spec: LayerSpec, m: int, workspace: int) -> dict[str, int]:
-    addresses, at = {}, round_up(workspace, _ALIGNMENT)
-    for name, size in _parts(spec, m).items():
-        addresses[name], at = at, at + round_up(size, _ALIGNMENT)
-    return addresses
 
 
 @dataclass(frozen=True)

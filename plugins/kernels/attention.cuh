@@ -1,0 +1,183 @@
+// The core of both attention kernels: where a tile of queries lies, and its softmax, BN keys at a time.
+//
+// A warp has 16 of a tile's BM rows. Scores and outputs lie as the tensor cores leave them: value i of a thread is in
+// row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2. Heads of HEAD values are padded
+// with zeros to WIDTH.
+#pragma once
+#include "codes.cuh"
+
+struct Problem {
+  const T *q, *k, *v, *bias;
+  const int* sizes;  // each sequence's length, or with VARLEN the offsets
+  T* y;
+  u8* codes;         // [batch][KV_HEADS][keys][CODE_PITCH]
+  float* key_scale;  // [batch][KV_HEADS][blocks of KEY_BLOCK keys]
+  float* partial;
+  i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
+  int pitch, batch, queries, keys, splits;                                  // with VARLEN, all tokens are queries and keys
+  float scale;
+};
+
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+
+DEVICE float two_to(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+
+template <typename Merge>
+DEVICE float over_row(float value, Merge merge) {
+  value = merge(value, __shfl_xor_sync(~0u, value, 1));
+  return merge(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+// A row is a query of one head. With SHARING above 1, that many heads take turns, since they read the same keys.
+template <int SHARING>
+struct TileOf {
+  int batch = 0, first_token = 0;  // one of them is 0
+  int first_head, top, queries, keys, shift = 0;
+
+  DEVICE static int per_head(const Problem& p) { return ceil_div(p.queries * SHARING, BM); }
+
+  // Sequences of unknown lengths get a tile to spare each, so that a search of the offsets finds a tile's sequence.
+  DEVICE static int count(const Problem& p) {
+    return HEADS / SHARING * (VARLEN ? p.queries * SHARING / BM + p.batch : p.batch * per_head(p));
+  }
+
+  DEVICE TileOf(const Problem& p, int number) {
+    if (VARLEN) {
+      const int place = number / (HEADS / SHARING);
+      auto offset = [&](int sequence) { return clamp(p.sizes[sequence], 0, p.queries); };
+      auto first_place = [&](int sequence) { return offset(sequence) * SHARING / BM + sequence; };
+      int sequence = 0;
+      for (int step = 1 << 31 - __clz(p.batch); step; step /= 2)
+        if (sequence + step < p.batch && first_place(sequence + step) <= place) sequence += step;
+      first_head = number % (HEADS / SHARING) * SHARING, top = max(place - first_place(sequence), 0) * BM;
+      first_token = offset(sequence), queries = keys = offset(sequence + 1) - first_token;
+    } else {
+      const int tiles = per_head(p), head = number / tiles;
+      batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
+      top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
+      queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
+    }
+  }
+
+  DEVICE bool has(int row) const { return top + row < queries * SHARING; }
+  DEVICE int query(int row) const { return min((top + row) / SHARING, queries - 1); }
+  DEVICE int head(int row) const { return first_head + (top + row) % SHARING; }
+  DEVICE int kv_head() const { return first_head / GROUP; }
+  DEVICE int visible(int row) const { return CAUSAL ? clamp(query(row) + shift + 1, 0, keys) : keys; }
+  DEVICE int blocks() const { return ceil_div(visible(BM - 1), BN); }
+
+  // In y, taken as rows of HEAD values.
+  DEVICE i64 place(const Problem& p, int row) const {
+    return ((i64)batch * p.queries + first_token + query(row)) * HEADS + head(row);
+  }
+};
+
+typedef u32 Scores[BN / 2];
+typedef u32 Outputs[WIDTH / 2];
+typedef u32 QueryCodes[WIDTH / 8];
+
+// The weights are exp(score - peak). The peak follows the largest score only when that has grown by much, so that
+// the outputs seldom need rescaling. Without EXACT, scaling and subtracting are one rounded step, which a huge bias
+// would break.
+template <bool EXACT>
+struct SoftmaxOf {
+  static constexpr int PARTS = ROWS == INT8 ? (BN + KEY_BLOCK - 1) / KEY_BLOCK : 1;
+  float peak[2], total[2] = {}, factor[2], correction[2], part_scale[PARTS];
+  int visible[2], unmasked, last_part;
+  const T* bias[2];
+  const float* key_scale;
+
+  template <typename Tile>
+  DEVICE SoftmaxOf(const Problem& p, const Tile& tile, int warp) {
+    UNROLL for (int h = 0; h < 2; h++) {
+      const int row = 16 * warp + threadIdx.x % 32 / 4 + 8 * h;
+      peak[h] = EXACT ? -3.4028235e38f : -1e30f, factor[h] = p.scale;
+      visible[h] = tile.visible(row) - threadIdx.x % 4 * 2;
+      bias[h] = p.bias + tile.batch * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
+                threadIdx.x % 4 * 2;
+    }
+    unmasked = tile.visible(16 * warp), last_part = max(p.keys - 1, 0) / KEY_BLOCK;
+    key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
+  }
+
+  // This warp's queries as the tensor cores' first operand. `pair(row, column)` reads two neighbours.
+  template <typename Read>
+  DEVICE void quantize(QueryCodes& codes, Read pair) {
+    UNROLL for (int h = 0; h < 2; h++) {
+      float z[WIDTH / 4], largest = SMALLEST_PEAK;
+      UNROLL for (int i = 0; i < WIDTH / 4; i += 2) {
+        const float2 two = unpack(pair(threadIdx.x % 32 / 4 + 8 * h, i / 4 * 16 + threadIdx.x % 4 * 4 + i % 4));
+        z[i] = two.x, z[i + 1] = two.y, largest = max_or_nan(largest, max_or_nan(fabsf(two.x), fabsf(two.y)));
+      }
+      largest = over_row(largest, [](float a, float b) { return max_or_nan(a, b); });
+      const float to_codes = CODE_LIMIT / largest;
+      UNROLL for (int i = 0; i < WIDTH / 16; i++) codes[2 * i + h] = four_codes(z + 4 * i, to_codes);
+      factor[h] *= largest / CODE_LIMIT;
+    }
+  }
+
+  // Called early, to hide the loads.
+  DEVICE void expect(int first_key) {
+    UNROLL for (int part = 0; part < PARTS; part++)
+      part_scale[part] = ROWS == INT8 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
+  }
+
+  // Turns products into weights.
+  DEVICE void weigh(Scores& scores, int first_key) {
+    float s[BN / 2], scale[PARTS][2];
+    auto part_of = [](int i) { return PARTS > 1 ? 2 * i / KEY_BLOCK : 0; };
+    UNROLL for (int i = 0; i < 2 * PARTS; i++) {
+      scale[i / 2][i % 2] = factor[i % 2] * part_scale[i / 2];
+      if (ROWS == INT8 && !EXACT) scale[i / 2][i % 2] = max_or_nan(scale[i / 2][i % 2], SMALLEST_PEAK);
+    }
+    UNROLL for (int i = 0; i < BN / 2; i++) {
+      const int h = i / 2 % 2, key = first_key + i / 4 * 8 + i % 2;
+      s[i] = ROWS == INT8 ? (float)(int)scores[i] : __uint_as_float(scores[i]);
+      if (EXACT) s[i] = fmaf(s[i], scale[part_of(i)][h], BIAS && key < visible[h] ? widen(bias[h][key]) : 0);
+    }
+    if (first_key + BN > unmasked) {
+      UNROLL for (int i = 0; i < BN / 2; i++)
+        if (i / 4 * 8 + i % 2 >= visible[i / 2 % 2] - first_key) s[i] = minus_infinity();
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+      float largest[PARTS][2], top = minus_infinity();
+      UNROLL for (int i = 0; i < BN / 2; i += 4) {
+        const bool first = i % (BN / 2 / PARTS) == 0;
+        UNROLL for (int j = 0; j < 2; j++)
+          largest[part_of(i)][j] = first ? s[i + 2 * h + j] : fmaxf(largest[part_of(i)][j], s[i + 2 * h + j]);
+      }
+      UNROLL for (int part = 0; part < PARTS; part++)
+        top = fmaxf(top, fmaxf(largest[part][0], largest[part][1]) * (EXACT ? 1 : scale[part][h]));
+      top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
+      top = top > peak[h] + 4 ? top : peak[h];
+      correction[h] = two_to((peak[h] - top) * LOG2_E), peak[h] = top, total[h] *= correction[h];
+    }
+    UNROLL for (int i = 0; i < BN / 2; i++) {
+      const int h = i / 2 % 2;
+      s[i] = two_to(EXACT ? (s[i] - peak[h]) * LOG2_E : fmaf(s[i], scale[part_of(i)][h] * LOG2_E, -peak[h] * LOG2_E));
+      total[h] += s[i], scores[i] = __float_as_uint(s[i]);
+    }
+  }
+
+  DEVICE void rescale(Outputs& outputs) const {
+    if (__all_sync(~0u, correction[0] == 1 && correction[1] == 1)) return;
+    UNROLL for (int i = 0; i < WIDTH / 2; i++)
+      outputs[i] = __float_as_uint(__uint_as_float(outputs[i]) * correction[i / 2 % 2]);
+  }
+
+  DEVICE float row_total(int h) const { return over_row(total[h], [](float a, float b) { return a + b; }); }
+};
+
+// A row that sees no key gives zeros.
+DEVICE float inverse_or_zero(float total) { return total == 0 ? 0 : __fdividef(1, total); }
+
+DEVICE Pair scaled_pair(const u32* two, float factor = 1) {
+  return pack(__uint_as_float(two[0]) * factor, __uint_as_float(two[1]) * factor);
+}

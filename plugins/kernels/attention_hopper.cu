@@ -1,0 +1,207 @@
+// Attention for sm_90. One thread feeds rings of queries, keys and values through the copy engine, and a warpgroup for
+// every 64 rows of a tile works through the keys from the last block to the first.
+//
+// A block's softmax runs while the tensor cores sum the values of the block before. With TURNS, the warpgroups also
+// start their products in turn, so that one's softmax meets another's products.
+#include "attention.cuh"
+#include "copy_engine.cuh"
+#include "wgmma.cuh"
+
+struct Params {
+  TensorMap q, k, v;
+  Problem problem;
+};
+
+typedef TileOf<1> Tile;
+typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
+
+constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
+// Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
+constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
+
+struct Rings {
+  RingOf<QUERY_STAGES, BM * ROW_BYTES> q;
+  RingOf<STAGES, BN * KEY_BYTES> k;
+  RingOf<STAGES, BN * ROW_BYTES> v;
+
+  DEVICE Rings(u32 start) {
+    q.buffers = start, k.buffers = q.buffers + QUERY_STAGES * BM * ROW_BYTES;
+    v.buffers = k.buffers + STAGES * BN * KEY_BYTES, q.barriers = v.buffers + STAGES * BN * ROW_BYTES;
+    k.barriers = q.barriers + 16 * QUERY_STAGES, v.barriers = k.barriers + 16 * STAGES;
+  }
+};
+
+// This block's tiles. With PAIRS, a long tile and a short one of the same head make up each share of the work.
+template <typename Work>
+DEVICE void for_each_tile(const Problem& p, Work work) {
+  const int tiles = Tile::per_head(p), pairs = (tiles + 1) / 2, shares = PAIRS ? p.batch * HEADS * pairs : Tile::count(p);
+  bool second = false;
+  _Pragma("unroll 1") for (int share = blockIdx.x; share < shares; share += second ? 0 : gridDim.x) {
+    const int near = share % pairs, far = tiles - 1 - near;
+    const Tile tile(p, PAIRS ? share / pairs * tiles + (second ? far : near) : share);
+    second = PAIRS && !second && near != far;
+    if (tile.has(0)) work(tile, max(tile.blocks(), 1));
+  }
+}
+
+template <int COUNT, int BYTES, int BOX, typename Ring>
+DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch) {
+  ring.wait_until_empty();
+  barrier_expect(ring.full(), COUNT * BYTES);
+  UNROLL for (int at = 0; at < BYTES; at += BOX) load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full());
+  ring.advance();
+}
+
+DEVICE void produce(const Params& params, Rings rings) {
+  for_each_tile(params.problem, [&](const Tile& tile, int blocks) {
+    feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
+    _Pragma("unroll 1") for (int row = tile.first_token + blocks * BN; (row -= BN) >= tile.first_token;) {
+      feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
+      feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
+    }
+  });
+}
+
+template <typename Ring>
+DEVICE void release(Ring& ring) {
+  if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+  ring.advance();
+}
+
+// 16 bytes of a row of queries.
+DEVICE u32 query_unit(u32 buffer, int row, int unit) { return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16; }
+
+struct Consumer {
+  const Problem& p;
+  Rings rings;
+  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
+
+  DEVICE void await_turn() const {
+    if (TURNS) meet(1 + warpgroup, 256);
+  }
+
+  DEVICE void pass_turn() const {
+    if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1 == WARPGROUPS ? 1 : 2 + warpgroup) : "memory");
+  }
+
+  DEVICE void start_scores(Scores& sums, const QueryCodes& codes) const {
+    const u64 q = matrix_at(rings.q.data() + warpgroup * 64 * 128), k = matrix_at<KEY_BOX>(rings.k.data());
+    wgmma_begin();
+    UNROLL for (int step = 0; step < KEY_BYTES / 32; step++) {
+      const u64 b = k + step / 4 * BN * 8 + step % 4 * 2;
+#if ROWS == INT8
+      WGMMA(SCORES, "k32.s32.s8.s8", "", FOUR(codes + 4 * step), "l"(b), "r"(step));
+#else
+      WGMMA(SCORES, FLOATS, ", 1, 1, 0, 0", "l"(q + step / 4 * BM * 8 + step % 4 * 2), "l"(b), "r"(step));
+#endif
+    }
+    wgmma_commit();
+  }
+
+  DEVICE void start_values(Outputs& sums, const u32 (&weights)[BN / 4]) const {
+    const u64 v = matrix_at(rings.v.data(), BN * 128);
+    rings.v.wait_until_full();
+    wgmma_begin();
+    UNROLL for (int step = 0; step < BN / 16; step++)
+      WGMMA(OUTPUTS, FLOATS, ", 1, 1, 1", FOUR(weights + 4 * step), "l"(v + 128 * step), "r"(1));
+    wgmma_commit();
+  }
+
+  // Through this warp's rows of the queries' buffer, to leave in whole lines.
+  DEVICE void store(const Tile& tile, const Softmax& softmax, const Outputs& outputs) const {
+    const int lane = threadIdx.x % 32;
+    const float inverse[2] = {inverse_or_zero(softmax.row_total(0)), inverse_or_zero(softmax.row_total(1))};
+    UNROLL for (int unit = 0; unit < WIDTH / 8; unit += 2) {
+      u32 four[4];
+      UNROLL for (int i = 0; i < 4; i++) four[i] = scaled_pair(outputs + 4 * unit + 2 * i, inverse[i % 2]);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(query_unit(rings.q.data(), 16 * warp + lane % 16, unit + lane / 16)), FOUR(four) : "memory");
+    }
+    __syncwarp();
+    const int first = 16 * warp + lane / 8;
+    T* y = p.y + tile.place(p, first) * HEAD;
+    UNROLL for (int r = 0; r < 16; r += 4)
+      UNROLL for (int box = 0; box < WIDTH / 8; box += 8) {
+        const int unit = box + lane % 8;
+        const uint4 eight = unit_at(query_unit(rings.q.data(), first + r, unit));
+        if (tile.has(first + r) && 8 * unit < HEAD) *(uint4*)(y + r * HEADS * HEAD + 8 * unit) = eight;
+      }
+    publish_stores();
+    __syncwarp();
+  }
+
+  DEVICE void attend(const Tile& tile, int blocks) {
+    Softmax softmax(p, tile, warp);
+    QueryCodes codes;
+    Scores scores;
+    Outputs outputs = {};
+    u32 weights[BN / 4];
+    auto narrow_weights = [&] {
+      UNROLL for (int i = 0; i < BN / 4; i++) weights[i] = scaled_pair(scores + 2 * i);
+      pin(weights), pin(outputs);
+    };
+    int key = (blocks - 1) * BN;
+    softmax.expect(key);
+    rings.q.wait_until_full();
+    if (ROWS == INT8) {
+      softmax.quantize(codes, [&](int row, int column) {
+        return ((const Pair*)&unit_at(query_unit(rings.q.data(), 16 * warp + row, column / 8)))[column % 8 / 2];
+      });
+      pin(codes);
+    }
+    rings.k.wait_until_full();
+    start_scores(scores, codes);
+    wgmma_wait<0>(), pin(scores);
+    release(rings.k);
+    softmax.weigh(scores, key);
+    narrow_weights();
+    _Pragma("unroll 1") while ((key -= BN) >= 0) {
+      softmax.expect(key);
+      rings.k.wait_until_full();
+      await_turn();
+      start_scores(scores, codes);
+      start_values(outputs, weights);
+      pass_turn();
+      wgmma_wait<1>(), pin(scores);
+      release(rings.k);
+      softmax.weigh(scores, key);
+      pin(scores), wgmma_wait<0>(), pin(outputs), pin(scores);
+      release(rings.v);
+      softmax.rescale(outputs);
+      narrow_weights();
+    }
+    start_values(outputs, weights);
+    wgmma_wait<0>(), pin(outputs);
+    release(rings.v);
+    store(tile, softmax, outputs);
+    release(rings.q);
+  }
+
+  DEVICE void consume() {
+    if (warpgroup == WARPGROUPS - 1) pass_turn();
+    for_each_tile(p, [&](const Tile& tile, int blocks) { attend(tile, blocks); });
+    if (warpgroup == 0) await_turn();
+  }
+};
+
+// Several warpgroups need more registers than an even share, and take them from a whole producer warpgroup.
+extern "C" __global__ void __launch_bounds__(CONSUMERS + (WARPGROUPS > 1 ? 128 : 32), RESIDENT)
+attend(const __grid_constant__ Params params) {
+  extern __shared__ u8 memory[];
+  const Rings rings((shared_address(memory) + 1023) & ~1023u);
+  if (threadIdx.x == CONSUMERS) {
+    prefetch_map(params.q), prefetch_map(params.k), prefetch_map(params.v);
+    rings.q.init(1, BM / 16), rings.k.init(1, BM / 16), rings.v.init(1, BM / 16);
+    publish_stores();
+  }
+  __syncthreads();
+  wait_for_inputs();
+  let_next_launch_start();
+  if (threadIdx.x >= CONSUMERS) {
+    if (WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
+    if (threadIdx.x == CONSUMERS) produce(params, rings);
+  } else {
+    if (WARPGROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 232 : 160));
+    Consumer{params.problem, rings}.consume();
+  }
+}

@@ -1,0 +1,168 @@
+// Attention for sm_80 and later, with mma.sync. Four warps take a tile, in which the heads that share keys take turns.
+// Values arrive while the scores are computed, and the next keys while the values are summed.
+//
+// A few queries over many keys would leave most SMs idle. So blockIdx.y splits the keys, and `combine` joins the parts.
+#include "attention.cuh"
+#include "mma.cuh"
+
+typedef TileOf<GROUP> Tile;
+
+constexpr int THREADS = 2 * BM, ROW_BYTES = WIDTH * sizeof(T), KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES;
+constexpr int PITCH = ROW_BYTES + 16;  // the padding keeps 8 rows in different banks
+constexpr int PART = WIDTH + 2;        // a row's outputs, peak and total
+
+// COUNT rows of BYTES, of which `size` exist. `row(r)` is null where there is none.
+template <int COUNT, int BYTES, bool WHOLE, typename Row>
+DEVICE void copy_rows(u8* to, const void* any, int size, Row row) {
+  UNROLL for (u32 first = 0; first < COUNT * BYTES / 16; first += THREADS) {
+    const u32 i = first + threadIdx.x, r = i / (BYTES / 16), at = i % (BYTES / 16) * 16;
+    if (r >= COUNT) break;
+    const u8* from = (const u8*)row(r);
+    const bool exists = from && at < size;
+    if (WHOLE) copy_async(shared_address(to + r * PITCH + at), exists ? from + at : any, exists ? 16 : 0);
+    else *(uint4*)(to + r * PITCH + at) = fetch<false>(from, at, exists ? size : 0);
+  }
+}
+
+DEVICE void copies_arrive() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <int COUNT>
+DEVICE u32 (&four_of(u32 (&values)[COUNT], int i))[4] { return *(u32(*)[4])(values + 4 * i); }
+
+template <int COUNT>
+DEVICE void for_product(u32 (&values)[COUNT]) {
+  if (DTYPE != FLOAT32) return;
+  UNROLL for (int i = 0; i < COUNT; i++) values[i] = __float_as_uint(for_tensor_cores(__uint_as_float(values[i])));
+}
+
+DEVICE void score(Scores& scores, QueryCodes& codes, const u8* q, const u8* k) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int step = 0; step < KEY_BYTES / 32; step++) {
+    u32 a[4], b[4];
+    if (ROWS == INT8) {
+      UNROLL for (int i = 0; i < 4; i++) a[i] = codes[(4 * step + i) % (WIDTH / 8)];
+    } else {
+      load_matrices(a, shared_address(q + lane % 16 * PITCH + 32 * step + lane / 16 * 16));
+      for_product(a);
+    }
+    UNROLL for (int j = 0; j < BN / 8; j += 2) {
+      load_matrices(b, shared_address(k + (8 * j + lane / 16 * 8 + lane % 8) * PITCH + 32 * step + lane / 8 % 2 * 16));
+      if (ROWS != INT8) for_product(b);
+      UNROLL for (int i = 0; i < 2; i++) mma<ROWS>(four_of(scores, j + i), a[0], a[1], a[2], a[3], b[2 * i], b[2 * i + 1]);
+    }
+  }
+}
+
+DEVICE void sum_values(Outputs& outputs, Scores& weights, const u8* v) {
+  const int lane = threadIdx.x % 32;
+#if DTYPE == FLOAT32  // a thread's two keys of every eight stand in for the keys lane % 4 and lane % 4 + 4
+  for_product(weights);
+  UNROLL for (int step = 0; step < BN / 8; step++) {
+    const u32* a = weights + 4 * step;
+    const u8* rows = v + (8 * step + lane % 4 * 2) * PITCH + lane / 4 * 4;
+    UNROLL for (int j = 0; j < WIDTH / 8; j++) {
+      u32 b[2] = {*(const u32*)(rows + 32 * j), *(const u32*)(rows + 32 * j + PITCH)};
+      for_product(b);
+      mma<UNROUNDED>(four_of(outputs, j), a[0], a[2], a[1], a[3], b[0], b[1]);
+    }
+  }
+#else
+  UNROLL for (int step = 0; step < BN / 16; step++) {
+    u32 a[4], b[4];
+    UNROLL for (int i = 0; i < 4; i++) a[i] = scaled_pair(weights + 8 * step + 2 * i);
+    UNROLL for (int j = 0; j < WIDTH / 8; j += 2) {
+      load_matrices<true>(b, shared_address(v + (16 * step + lane % 16) * PITCH + 16 * j + lane / 16 * 16));
+      UNROLL for (int i = 0; i < 2; i++)
+        mma<UNROUNDED>(four_of(outputs, j + i), a[0], a[1], a[2], a[3], b[2 * i], b[2 * i + 1]);
+    }
+  }
+#endif
+}
+
+DEVICE void store(const Problem& p, const Tile& tile, const SoftmaxOf<true>& softmax, const Outputs& outputs) {
+  UNROLL for (int h = 0; h < 2; h++) {
+    const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h, column = threadIdx.x % 4 * 2;
+    const float total = softmax.row_total(h), inverse = inverse_or_zero(total);
+    if (!tile.has(row)) continue;
+    const i64 place = tile.place(p, row);
+    u32* part = (u32*)p.partial + (place * p.splits + blockIdx.y) * PART;
+    if (p.splits > 1 && column == 0) *(float2*)(part + WIDTH) = {softmax.peak[h], total};
+    UNROLL for (int j = 0; j < HEAD; j += 8) {
+      const u32* two = outputs + j / 2 + 2 * h;
+      T* to = p.y + place * HEAD + j + column;
+      if (j + column >= HEAD) break;
+      if (p.splits > 1) {
+        *(uint2*)(part + j + column) = {two[0], two[1]};
+      } else if (HEAD % 2 == 0) {
+        *(Pair*)to = scaled_pair(two, inverse);
+      } else {
+        to[0] = narrow(__uint_as_float(two[0]) * inverse);
+        if (j + column + 1 < HEAD) to[1] = narrow(__uint_as_float(two[1]) * inverse);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Problem p) {
+  extern __shared__ __align__(16) u8 memory[];  // [BM] queries, [BN] keys, [BN] values
+  const int warp = threadIdx.x / 32;
+  u8 *q = memory + 16 * warp * PITCH, *k = memory + BM * PITCH, *v = k + BN * PITCH;
+  wait_for_inputs();
+  let_next_launch_start();
+  const Tile tile(p, blockIdx.x);
+  if (!tile.has(0)) return;
+  const int each = ceil_div(tile.blocks(), p.splits), first = blockIdx.y * each, end = min(first + each, tile.blocks());
+  const i64 kv_start = tile.batch * p.kv_batch + tile.kv_head() * p.kv_head + (i64)tile.first_token * p.pitch;
+  auto request = [&](u8* to, const T* from, int block) {
+    copy_rows<BN, ROW_BYTES, ALIGNED>(to, p.q, HEAD * sizeof(T), [&](int r) {
+      return block * BN + r < tile.keys ? from + kv_start + (i64)(block * BN + r) * p.pitch : nullptr;
+    });
+  };
+  auto request_keys = [&](int block) {
+    if (block >= end) return;
+    if (ROWS != INT8) return request(k, p.k, block);
+    const u8* codes = p.codes + (((i64)tile.batch * KV_HEADS + tile.kv_head()) * p.keys + block * BN) * CODE_PITCH;
+    copy_rows<BN, WIDTH, true>(k, p.q, WIDTH, [&](int r) {
+      return block * BN + r < tile.keys ? codes + r * CODE_PITCH : nullptr;
+    });
+  };
+  copy_rows<BM, ROW_BYTES, ALIGNED>(memory, p.q, HEAD * sizeof(T), [&](int r) {
+    const i64 at = tile.batch * p.q_batch + tile.head(r) * p.q_head + (i64)(tile.first_token + tile.query(r)) * p.pitch;
+    return tile.has(r) ? p.q + at : nullptr;
+  });
+  request_keys(first);
+  copies_arrive();
+
+  SoftmaxOf<true> softmax(p, tile, warp);
+  QueryCodes codes;
+  if (ROWS == INT8) softmax.quantize(codes, [&](int r, int column) { return *(Pair*)((T*)(q + r * PITCH) + column); });
+  Outputs outputs = {};
+  const bool working = tile.has(16 * warp);
+  _Pragma("unroll 1") for (int block = first; block < end; block++) {
+    Scores scores = {};
+    request(v, p.v, block);
+    if (working) softmax.expect(block * BN), score(scores, codes, q, k);
+    copies_arrive();
+    request_keys(block + 1);
+    if (working) softmax.weigh(scores, block * BN), softmax.rescale(outputs), sum_values(outputs, scores, v);
+    copies_arrive();
+  }
+  store(p, tile, softmax, outputs);
+}
+
+// A block for each row, and a thread for each column.
+extern "C" __global__ void combine(const __grid_constant__ Problem p) {
+  wait_for_inputs();
+  let_next_launch_start();
+  const float* parts = p.partial + (i64)blockIdx.x * p.splits * PART;
+  float peak = minus_infinity(), total = 0, sum = 0;
+  _Pragma("unroll 8") for (int s = 0; s < p.splits; s++) peak = fmaxf(peak, parts[s * PART + WIDTH]);
+  _Pragma("unroll 8") for (int s = 0; s < p.splits; s++) {
+    const float weight = two_to((parts[s * PART + WIDTH] - peak) * LOG2_E);
+    total += weight * parts[s * PART + WIDTH + 1], sum += weight * parts[s * PART + threadIdx.x];
+  }
+  p.y[(i64)blockIdx.x * HEAD + threadIdx.x] = narrow(sum * inverse_or_zero(total));
+}

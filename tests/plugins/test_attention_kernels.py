@@ -1,0 +1,74 @@
+"""The attention kernels against the float64 reference. Outputs and the workspace start out as NaN."""
+
+from dataclasses import asdict
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.attention_cases import attention_case
+from support.gpu import needs_gpu
+
+from mixq_onnx.ops.attention import ATTENTION, Attention
+from mixq_onnx.plugins.driver import current_gpu
+from mixq_onnx.plugins.resident import Resident
+
+pytestmark = needs_gpu
+
+SEPARATE = Attention("separate")
+
+
+def check(node, feed):
+    """With every kernel that some length would get, on this GPU and on an older one."""
+    gpu, expected = current_gpu(), node.op.reference(feed, asdict(node.spec))
+    tolerance = (1.5e-2 if node.spec.type_name == "BFLOAT16" else 4e-3) + 1.5e-2 * node.op.int8
+    for tactic in {
+        node.candidates(rows, architecture, gpu.multiprocessors)[0]
+        for rows in node.row_bounds
+        for architecture in (80, gpu.capability)
+    }:
+        actual = Resident(node, {}).run(feed, tactic)["y"].astype(np.float64)
+        assert actual.shape == expected.shape
+        excess = np.abs(actual - expected) - tolerance * np.abs(expected).max(-1, keepdims=True)
+        assert excess.max(initial=0) <= 0, f"{tactic} at {np.unravel_index(excess.argmax(), excess.shape)}"
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("op", ATTENTION.values(), ids=lambda op: op.name)
+def test_every_op_on_edge_lengths(op, causal):
+    for batch, length in [(1, 1), (3, 17), (2, 128), (4, 193), (2, 700), (0, 5), (2, 0)]:
+        check(*attention_case(op, batch, length, length, causal=causal))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("head_size", [1, 37, 32, 80, 128, 256])
+def test_head_sizes_and_types(head_size, dtype, int8):
+    check(*attention_case(Attention("packed", int8=int8), 2, 300, 300, head_size=head_size, causal=1, dtype=dtype))
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("op", [op for op in ATTENTION.values() if op.layout == "separate"], ids=lambda op: op.name)
+def test_cross_attention_and_few_tokens_over_a_long_cache(op, causal):
+    for queries, keys in [(1, 5000), (5, 1025), (1, 3), (150, 40), (40, 333), (3, 0)]:
+        check(*attention_case(op, 2, queries, keys, causal=causal))
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("op", [SEPARATE, Attention("varlen")], ids=lambda op: op.name)
+def test_many_tiles_for_each_block(op, causal):
+    check(*attention_case(op, 37, 330, 330, heads=8, kv_heads=8, head_size=16, causal=causal))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 1), (1, 6, 90), (2, 1, 90)], ids=str)
+def test_masks_with_holes_left_padding_and_nothing_visible(shape, dtype):
+    node, feed = attention_case(Attention("separate", "bias"), 2, 90, 600, dtype=dtype)
+    for hidden in (-np.inf, ml_dtypes.finfo(dtype).min):
+        bias = np.where(np.random.default_rng(0).random((*shape, 600)) < 0.3, hidden, 0).astype(dtype)
+        bias[..., :300] = bias[1:, :, :5] = bias[:, :, 50:55] = hidden
+        check(node, feed | {"bias": bias})
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
+def test_scales_that_flatten_reverse_or_sharpen(scale):
+    check(*attention_case(SEPARATE, 1, 200, 500, scale=scale, causal=1))
