@@ -9,7 +9,7 @@ import onnx
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
-from support.graphs import Builder, check, error, info, run, samples
+from support.graphs import BF16, Builder, check, error, info, run, samples
 
 import mixq_onnx
 from mixq_onnx.calibration import stages
@@ -27,7 +27,7 @@ class Drawn:
         self.draw = draw
         self.width = self.pick(7, 24, 33, 64)
         self.opset = self.pick(9, 10, 11, 12, 13, 17, 18, 21, 23)
-        self.top = Builder(self.pick(np.float32, np.float16), draw(st.integers(0, 99)))
+        self.top = Builder(self.pick(np.float32, np.float16, *[BF16] * (self.opset >= 17)), draw(st.integers(0, 99)))
         self.layers, self.functions, self.weights = 0, [], []
 
     def pick(self, *choices):
@@ -144,8 +144,8 @@ def test_generated_graphs(data):
     calib = [feed for flag in flags for feed in samples(5, drawn.width, count=2, dtype=dtype, flag=flag)]
     unseen = [samples(rows, drawn.width, dtype=dtype, seed=2, flag=rows == 4)[0] for rows in (4, 9)]
     scheme = drawn.pick("w8a8", *SCHEMES)
-    options = {"scheme": scheme, "outliers": drawn.pick("auto", 0, 3), "dtype": drawn.pick(None, "fp16")}
-    options["fuse"] = drawn.pick(True, True, False)
+    options = {"scheme": scheme, "outliers": drawn.pick("auto", 0, 3), "fuse": drawn.pick(True, True, False)}
+    options["dtype"] = None if dtype == BF16 else drawn.pick(None, "fp16")
     tolerance = TOLERANCES[scheme]
     reference = copied(source)
     for node in all_nodes(reference.graph):

@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from mixq_onnx.calibration.stages import Branch, Cutter, Stage, Step, count_stages
 from mixq_onnx.calibration.taps import add_taps
+from mixq_onnx.calibration.transposes import fold_transposes
 from mixq_onnx.data import Feeds
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
@@ -145,7 +146,11 @@ class StagedRun:
     def _open(self, graph: GraphProto) -> tuple[ort.InferenceSession, dict[str, ort.OrtValue]]:
         """Weights are fed like inputs. As initializers, the runtime would hold up to three copies of them."""
         source, provider = self._model.proto, best_provider()
-        weights = {}
+        proto = ModelProto(
+            ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
+        )
+        fold_transposes(proto)
+        graph, weights = proto.graph, {}
         for index, tensor in reversed(list(enumerate(graph.initializer))):
             if is_lazy(tensor) and can_feed(tensor):
                 array = self._model.weights.array(tensor)
@@ -154,9 +159,6 @@ class StagedRun:
                 del graph.initializer[index]
             elif is_lazy(tensor):
                 self._model.weights.embed(tensor)
-        proto = ModelProto(
-            ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
-        )
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):

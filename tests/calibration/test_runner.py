@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support.graphs import chain, info, run, samples, save_samples
+from support.graphs import Builder, K, chain, error, info, run, samples, save_samples
 
 import mixq_onnx
 from mixq_onnx import MixQError
@@ -51,6 +51,18 @@ def test_a_quantized_model_gives_what_the_stock_runtime_does():
     feeds = load_feeds(samples(5, 256, count=1, seed=2), model.inputs)
     staged = StagedRun(model, feeds, keep=1).run()
     np.testing.assert_allclose(staged.outputs(0)["y0"], run(quantized, feeds)[0][0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(K,), (0, K), (2, 3, K)])
+def test_a_transposed_weight_gives_what_the_stock_runtime_does(shape, dtype):
+    b = Builder(dtype)
+    flipped = b.op("Transpose", b.weight(K, K))
+    b.op("MatMul", b.op("MatMul", "x", flipped), b.op("Transpose", b.weight(K, K), perm=[0, 1]), out="y")
+    source, feeds = b.model({"x": None}, {"y": None, b.op("Neg", flipped): None}), samples(*shape, count=1, dtype=dtype)
+    model = prepare(load_model(source))
+    outputs = StagedRun(model, load_feeds(feeds, model.inputs), keep=1).run().outputs(0)
+    assert error(run(source, feeds), [outputs.values()]) < 1e-3
 
 
 def test_a_sample_that_the_model_rejects_is_named(tmp_path):
