@@ -33,6 +33,8 @@ class MixQArgs(BaseArgs):
 
         - ModelArgs
         - ComparatorCompareArgs
+        - DataLoaderArgs
+        - TrtConfigArgs
         - TrtLoadNetworkArgs
         - TrtRunnerArgs
     """
@@ -54,6 +56,8 @@ class MixQArgs(BaseArgs):
             # Opt-in in TensorRT 10, which would otherwise run an fp16 model's other layers in fp32.
             self.arg_groups[tool_args.TrtLoadNetworkArgs].strongly_typed = True
             self._register_plugins()
+            if model.model_type == "onnx":
+                self._fit_profile(model.path)
 
     def _fit_tolerances(self, args: argparse.Namespace, op_types: set[str]) -> None:
         """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
@@ -69,6 +73,22 @@ class MixQArgs(BaseArgs):
         snr.snr_threshold = {"": limits["min_snr"], **(snr.snr_threshold or {})}
         self.arg_groups[tool_args.ComparatorCompareArgs].compare_funcs = ["cosine_similarity", "snr"]
         G_LOGGER.info("MixQ model: comparing by cosine_similarity and snr instead of simple. Their options apply.")
+
+    def _fit_profile(self, path: str) -> None:
+        """Told no shapes, Polygraphy sets every dynamic dimension to 1, and the engine refuses the saved inputs."""
+        builder = self.arg_groups[tool_args.TrtConfigArgs]
+        saved = self.arg_groups[tool_args.DataLoaderArgs].load_inputs_paths
+        if builder.profile_dicts or not saved:
+            return
+        from mixq_onnx.data import load_feeds
+        from mixq_onnx.graph.load import load_model
+        from mixq_onnx.plugins.profiles import covering
+
+        try:
+            inputs = load_model(path).inputs
+            builder.profile_dicts = [covering(feed for file in saved for feed in load_feeds(file, inputs))]
+        except MixQError as error:
+            G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 
     def _register_plugins(self) -> None:
         from mixq_onnx.plugins import tensorrt_library

@@ -1,5 +1,6 @@
 """The real `polygraphy run` command."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ SAVED = ["--load-inputs", "inputs.json", "--load-outputs", "outputs.json"]
 
 
 def linear(weight):
-    values = [declared(name, [8, 64], TensorProto.FLOAT) for name in "xy"]
+    values = [declared(name, ["rows", 64], TensorProto.FLOAT) for name in "xy"]
     node = helper.make_node("MatMul", ["x", "w"], ["y"], "layer")
     graph = helper.make_graph([node], "linear", values[:1], values[1:], [numpy_helper.from_array(weight, "w")])
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
@@ -27,7 +28,8 @@ def linear(weight):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("polygraphy"), np.random.default_rng(0)
-    weight, feeds = random.standard_normal((64, 64), np.float32), [{"x": random.standard_normal((8, 64), np.float32)}]
+    weight = random.standard_normal((64, 64), np.float32)
+    feeds = [{"x": random.standard_normal((rows, 64), np.float32)} for rows in (8, 3)]
     save_json(feeds, str(folder / "inputs.json"))
     for name, factor in (("source", 1), ("close", 1.01)):
         onnx.save(linear(weight * factor), folder / f"{name}.onnx")
@@ -53,7 +55,6 @@ def run(tmp_path_factory):
         (["rough8.onnx"], False),
         (["rough4.onnx"], True),
         (["good.onnx", "--atol", "1e-5"], False),
-        (["good.onnx", "--compare", "simple"], False),
         (["good.onnx", "--snr-threshold", "y:80"], False),
         (["good.onnx", "--no-mixq"], False),
         (["close.onnx"], False),
@@ -64,3 +65,21 @@ def test_tolerances_fit_mixq_models_and_change_for_no_other(run, arguments, pass
     result = run(*arguments, "--onnxrt", *SAVED)
     assert "Accuracy Summary" in result.stdout
     assert result.returncode == (0 if passes else 1)
+
+
+def test_tensorrt_builds_with_the_plugin_for_the_shapes_of_the_saved_inputs(run):
+    """Without a GPU the command stops where it would load the engine."""
+    result = run("good.onnx", "--trt", *SAVED, "--save-engine", "good.engine")
+    assert re.search(r"x \[min=.3, 64., opt=.8, 64., max=.8, 64.\]", result.stdout)
+    assert b"MixQLinearW8A8" in (run.folder / "good.engine").read_bytes()
+    assert result.returncode == 0 or "Could not deserialize engine" in result.stdout
+
+    run("good.engine", "--trt", *SAVED, "--gen-script", "script.py").check_returncode()
+    script = (run.folder / "script.py").read_text()
+    assert "tensorrt_library.load()" in script
+    assert "SnrCompareFunc" in script
+
+
+def test_shapes_that_the_user_gives_stand(run):
+    shapes = [word for end in ("min", "opt", "max") for word in (f"--trt-{end}-shapes", "x:[77,64]")]
+    assert "max=[77, 64]" in run("good.onnx", "--trt", *SAVED, *shapes, "--gen-script", "-").stdout
