@@ -46,13 +46,24 @@ def _fuse_swiglu(terms: Terms) -> None:
     editor, operands = terms.editor, gated_operands(terms)
     if not operands or not (region := terms.region(*operands)):
         return
-    halves, split = [terms.boundary(name) for name in operands], terms.node(region.x, "Split")
-    if not split or list(split.output) != halves:
-        return
-    whole, axis = split.input[0], attributes(split).get("axis", 0)
-    if editor.shapes.is_last_axis(axis, whole) and editor.shapes.width(whole) == 2 * terms.layer.k:
+    gate, up = (_half(terms, name) for name in operands)
+    if gate and up and (gate, up) == ((whole := gate[0], 0), (whole, 1)):
         editor.freeze(region.nodes)
         editor.convert(terms.layer, Fusion(SWIGLU), {"x": whole}, {})
+
+
+def _half(terms: Terms, name: str) -> tuple[str, int] | None:
+    """The value whose columns this is half of, and 0 or 1 for which half."""
+    shapes, k, half = terms.editor.shapes, terms.layer.k, terms.boundary(name)
+    if not half or not (node := terms.editor.made_by(half, terms.layer.node, "Split", "Slice")):
+        return None
+    whole = node.input[0]
+    if (shapes.width(half), shapes.width(whole)) != (k, 2 * k):
+        return None
+    if node.op_type == "Split":
+        return (whole, list(node.output).index(half)) if len(node.output) == 2 else None
+    run = shapes.integers.run_of(node)
+    return (whole, int(run[1] != 0)) if run and run[1] in (0, k, -k) else None
 
 
 def _fuse_gelu(terms: Terms) -> None:

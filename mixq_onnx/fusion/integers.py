@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
@@ -10,7 +11,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_graphs, attributes, is_op
 
 _LONGEST = 16
-_TYPES = (TensorProto.INT64, TensorProto.INT32)
+TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 Elements = tuple[Dim | None, ...]
 """None for one that isn't known."""
@@ -22,8 +23,6 @@ class Integers:
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self._sizes = sizes
         self._values: dict[str, Elements] = {}
-        self.tensors: dict[str, TensorProto] = {}
-        """The values that are stored in the graph."""
         overridable = {value.name for value in model.proto.graph.input}
         for tensor in (tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer):
             if tensor.name not in overridable:
@@ -38,6 +37,13 @@ class Integers:
         numbers = tuple(element for element in elements if isinstance(element, int))
         return numbers if len(numbers) == len(elements) else None
 
+    def run_of(self, node: NodeProto) -> tuple[int, Dim | None, Dim | None] | None:
+        """The axis, start and end of a Slice that takes consecutive entries along one axis."""
+        starts, ends, axes, steps = [*node.input[1:], "", "", "", ""][:4]
+        if len(axis := self.numbers(axes) or ()) != 1 or (steps and self.numbers(steps) != (1,)):
+            return None
+        return axis[0], (self.get(starts) or (None,))[0], (self.get(ends) or (None,))[0]
+
     def visit(self, node: NodeProto, dims: Sequence[Dim] | None) -> None:
         """`dims` is the shape of the node's first input, if its rank is known."""
         if is_op(node, "Constant"):
@@ -51,8 +57,7 @@ class Integers:
                 self._values[node.output[0]] = elements
 
     def _store(self, name: str, tensor: TensorProto) -> None:
-        if tensor.data_type in _TYPES and len(tensor.dims) < 2 and math.prod(tensor.dims) <= _LONGEST:
-            self.tensors[name] = tensor
+        if tensor.data_type in TYPES and len(tensor.dims) < 2 and math.prod(tensor.dims) <= _LONGEST:
             self._values[name] = tuple(numpy_helper.to_array(tensor).reshape(-1).tolist())
 
     def _computed(self, node: NodeProto) -> Elements | None:
@@ -62,7 +67,7 @@ class Integers:
             return None
         if is_op(node, "Identity", "Squeeze", "Unsqueeze", "Reshape"):
             return first
-        if is_op(node, "Cast") and attributes(node)["to"] in _TYPES:
+        if is_op(node, "Cast") and attributes(node)["to"] in TYPES:
             return first
         if len(inputs) < len(given):
             return None
@@ -74,13 +79,23 @@ class Integers:
             return tuple(self._element(node.op_type, operands) for operands in columns)
         if is_op(node, "ConstantOfShape") and len(first) == 1 and isinstance(first[0], int) and first[0] <= _LONGEST:
             fill = attributes(node).get("value", TensorProto())
-            return (numpy_helper.to_array(fill).item(),) * first[0] if fill.data_type in _TYPES else None
+            return (numpy_helper.to_array(fill).item(),) * first[0] if fill.data_type in TYPES else None
         numbers = [self.numbers(name) or () for name in node.input[1:]]
+        if is_op(node, "Add", "Div") and len(first) == len(numbers[0]) == 1:
+            result = self._with_number(node.op_type, first[0], numbers[0][0])
+            return None if result is None else (result,)
         if is_op(node, "Gather") and numbers[0] and all(-len(first) <= index < len(first) for index in numbers[0]):
             return tuple(first[index] for index in numbers[0])
         if is_op(node, "Slice") and numbers and all(numbers) and numbers[3:] in ([], [(1,)]):
             return first[numbers[0][0] : numbers[1][0]]
         return None
+
+    def _with_number(self, op_type: str, left: Dim | None, right: int) -> Dim | None:
+        if op_type == "Add":
+            return left + right if isinstance(left, int) else None
+        if left is None or right < 1:
+            return None
+        return int(Fraction(left, right)) if isinstance(left, int) else self._sizes.quotient([left], [right])
 
     def _element(self, op_type: str, operands: Elements) -> Dim | None:
         """A symbol is a size, so never negative. Exporters compare shapes with -1 before an Expand."""

@@ -11,7 +11,7 @@ from itertools import zip_longest
 import onnx
 from onnx import NodeProto, TypeProto, helper, shape_inference
 
-from mixq_onnx.fusion.integers import Integers
+from mixq_onnx.fusion.integers import TYPES, Integers
 from mixq_onnx.fusion.sizes import Dim, Sizes
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.types import rank
@@ -169,12 +169,10 @@ class Shapes:
 
     def _first_entries(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
         """table[:, :length], as for positions."""
-        starts, ends, axes, steps = map(self.integers.get, [*node.input[1:], "", "", "", ""][:4])
-        if starts != (0,) or not ends or not isinstance(ends[0], str) or not axes or not isinstance(axes[0], int):
+        axis, start, end = self.integers.run_of(node) or (None, None, None)
+        if start != 0 or not isinstance(end, str):
             return None
-        if any(node.input[4:]) and steps != (1,):
-            return None
-        return [self.sizes.at_most(ends[0], d) if axes[0] in (i, i - len(dims)) else d for i, d in enumerate(dims)]
+        return [self.sizes.at_most(end, dim) if axis in (i, i - len(dims)) else dim for i, dim in enumerate(dims)]
 
     def _target(self, name: str) -> _Dims | None:
         """The shape that a vector holds, if at least its length is known."""
@@ -196,7 +194,12 @@ class Shapes:
         if not all(elements.values()):
             return {}
         types = {name: helper.make_tensor_type_proto(elements[name], self[name].dims) for name in names}
-        data = {name: self.integers.tensors[name] for name in names if name in self.integers.tensors}
+        data = {
+            name: helper.make_tensor(name, elements[name], [len(numbers)] * len(self[name].dims), numbers)
+            for name in names
+            if elements[name] in TYPES and (numbers := self.integers.numbers(name)) is not None
+            if self.rank(name) in (0, 1)
+        }
         try:
             found = shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, self._opset), node, types, data

@@ -89,6 +89,18 @@ def test_a_models_own_gate_and_up_layer(halves, last):
     assert fused_ops(b.model({"x": X}, {"y": X}))[-1] == last
 
 
+@pytest.mark.parametrize(("shift", "step", "last"), [(0, 1, "Q_SwiGlu"), (-1, 1, "Q"), (0, -1, "Q")])
+def test_halves_that_are_sliced_off(shift, step, last):
+    """As the TorchScript exporter writes `chunk`."""
+    b = Builder()
+    whole, axis = b.linear("x", K, 2 * N), b.ints([-1])
+    half = b.op("Div", b.op("Add", b.op("Gather", b.op("Shape", whole), axis), b.ints([1])), b.ints([2]))
+    gate = b.op("Slice", whole, b.ints([0]), half, axis)
+    up = b.op("Slice", whole, b.ints([N + shift]), b.ints([N + shift + N * step]), axis, b.ints([step]))
+    b.linear(b.op("Mul", up, silu(b, gate)), N, K, out="y")
+    assert fused_ops(b.model({"x": X}, {"y": X}))[-1] == last
+
+
 def test_halves_along_another_axis_stay():
     b = Builder()
     b.op("Split", "x", axis=0, out=["gate", "up"])
