@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import onnx
@@ -35,9 +34,8 @@ def body_layers(path: Path) -> list[Layer]:
 
 
 def trials() -> Iterator[Trial]:
-    for per_channel, seven_bit in product((False, True), repeat=2):
-        setting = f"per {'channel' if per_channel else 'tensor'}, {7 if seven_bit else 8}-bit weights"
-        yield Trial("ONNX Runtime dynamic INT8", setting, partial(_dynamic, per_channel, seven_bit))
+    for bits in (8, 7):  # 7 bits can't saturate on a CPU without VNNI.
+        yield Trial("ONNX Runtime dynamic INT8", f"per channel, {bits}-bit weights", partial(_dynamic, bits))
     for method in ("MinMax", "Percentile"):  # Entropy, at its default of 128 bins, picks the ranges of MinMax.
         yield Trial("ONNX Runtime static INT8", f"per channel, {method}", partial(_static, method))
     # Its GPTQ reads the zero half of a triangular factor, so it takes far longer to give the asymmetric weights.
@@ -63,10 +61,10 @@ def _fair(source: Path) -> tuple[onnx.ModelProto, list[str], list[str]]:
     return model, sorted(names), [name for name in products if name not in names]
 
 
-def _dynamic(per_channel: bool, seven_bit: bool, source: Path, output: Path, feeds: Feeds) -> None:
+def _dynamic(bits: int, source: Path, output: Path, feeds: Feeds) -> None:
     model, chosen, _ = _fair(source)
     quantization.quantize_dynamic(
-        model, output, ["MatMul"], per_channel=per_channel, reduce_range=seven_bit, nodes_to_quantize=chosen
+        model, output, ["MatMul"], per_channel=True, reduce_range=bits == 7, nodes_to_quantize=chosen
     )
 
 
