@@ -34,7 +34,10 @@ def quantize(
     samples: options.Samples = None,
     window: options.Window = None,
     scheme: Annotated[
-        str | None, typer.Option(metavar="NAME", help="w8a8 (the default), w8a16, fp8, w4a16 or w4a8.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="w8a8 (the default), w8a16, fp8, w4a16, w4a8, or none to only fuse attention."
+        ),
     ] = None,
     outliers: Annotated[str, typer.Option(metavar="N|auto", help="Input columns per layer that stay float.")] = "auto",
     group_size: Annotated[
@@ -65,6 +68,18 @@ def quantize(
     fuse: Annotated[
         bool, typer.Option(help="Merge layers that read one input, and take in norms, activations and residual Adds.")
     ] = True,
+    fuse_attention: Annotated[
+        bool, typer.Option("--fuse-attention", help="Replace attention by MixQ nodes. Without --calib, do only that.")
+    ] = False,
+    attention: Annotated[
+        Literal["float", "int8"] | None, typer.Option(help="Fuse attention, and multiply Q and K in this precision.")
+    ] = None,
+    remove_padding: Annotated[
+        bool, typer.Option("--remove-padding", help="Fuse attention, and run an encoder on its real tokens alone.")
+    ] = False,
+    right_padded: Annotated[
+        bool, typer.Option("--right-padded", help="Fuse attention, and trust that padding only follows the tokens.")
+    ] = False,
     stats: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use saved statistics instead of new ones.")
     ] = None,
@@ -96,6 +111,10 @@ def quantize(
             exclude=exclude,
             quantize_head=quantize_head,
             fuse=fuse,
+            fuse_attention=fuse_attention,
+            attention=attention,
+            remove_padding=remove_padding,
+            right_padded=right_padded,
             stats=stats,
             save_stats=save_stats,
             progress=progress,
@@ -116,15 +135,13 @@ def _exit_if_over_budget() -> Iterator[None]:
 
 
 def show_summary(result: "Quantization") -> None:
-    schemes = ", ".join(f"{count} {scheme}" for scheme, count in Counter(x.scheme for x in result.layers).items())
-    columns = " to ".join(map(str, sorted({pick(layer.outliers for layer in result.layers) for pick in (min, max)})))
-    display.say(
-        f"Replaced {counted(len(result.layers), 'layer')} ({schemes}): "
-        f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight",
-        "bold",
-    )
+    from mixq_onnx.attention.report import summary
+
+    display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
     if result.fusions:
         display.say(f"Fused {result.fusions}")
+    for line in summary(result.attention):
+        display.say(line)
     reasons = defaultdict(list)
     for layer in result.skipped:
         reasons[layer.reason].append(layer.key)
@@ -149,6 +166,15 @@ def show_summary(result: "Quantization") -> None:
         for warning in result.warnings[:_MOST_WARNINGS]:
             display.warn(warning)
         display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
+
+
+def _replaced(result: "Quantization") -> str:
+    schemes = ", ".join(f"{count} {scheme}" for scheme, count in Counter(x.scheme for x in result.layers).items())
+    columns = " to ".join(map(str, sorted({pick(layer.outliers for layer in result.layers) for pick in (min, max)})))
+    return (
+        f"Replaced {counted(len(result.layers), 'layer')} ({schemes}): "
+        f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight"
+    )
 
 
 def counted(number: int, noun: str) -> str:

@@ -31,6 +31,10 @@ def notes(
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
+    yield from conversion(source, quantized)
+
+
+def conversion(source: Model, quantized: Model) -> Iterator[str]:
     if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
         yield f"Converted from opset {before} to {after}, which the MixQ functions need."
 

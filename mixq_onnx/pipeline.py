@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from mixq_onnx.attention.alone import fuse_alone
+from mixq_onnx.attention.fuse import check_padding
+from mixq_onnx.attention.options import Options
 from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
 from mixq_onnx.calibration.saved import load_statistics, save_statistics
 from mixq_onnx.calibration.statistics import Statistics
@@ -56,6 +60,10 @@ def quantize(
     exclude: Patterns = None,
     quantize_head: bool = False,
     fuse: bool = True,
+    fuse_attention: bool = False,
+    attention: Literal["float", "int8"] | None = None,
+    remove_padding: bool = False,
+    right_padded: bool = False,
     stats: StrPath | None = None,
     save_stats: StrPath | None = None,
     progress: Progress = silent,
@@ -66,7 +74,16 @@ def quantize(
     The result is written to `output` if that is given, and is also at hand as `.model`.
     A budget that can't be met raises `BudgetError`.
     """
-    request = Request(scheme, outliers, group_size, dynamic_outliers, effort, max_kl, min_cosine)
+    attending = Options(fuse_attention, attention, remove_padding, right_padded)
+    alone = attending.stands_alone(
+        scheme,
+        has_samples=calib is not None,
+        quantizing={"outliers": outliers != "auto", "group_size": group_size, "dynamic_outliers": dynamic_outliers}
+        | {"effort": effort, "max_kl": max_kl, "min_cosine": min_cosine, "plan": plan, "save_plan": save_plan}
+        | {"include": include, "exclude": exclude, "quantize_head": quantize_head}
+        | {"stats": stats, "save_stats": save_stats},
+    )
+    request = Request(None if alone else scheme, outliers, group_size, dynamic_outliers, effort, max_kl, min_cosine)
     budget = request.budget
     if plan is not None:
         request.refuse_beside_plan(include=include, exclude=exclude, quantize_head=quantize_head)
@@ -86,6 +103,10 @@ def quantize(
     source = pruned(prepare(loaded))
     found = find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
+    read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
+    if alone or (attending and not candidates):
+        feeds = Feeds((), ()) if calib is None else read(calib, source.inputs)
+        return fuse_alone(source, output, attending, dtype, feeds, folder, progress)
     if plan is None:
         found = select(found, source.name, include=include, exclude=exclude, quantize_head=quantize_head)
         asked = request.plan_for([layer.key for layer in found if isinstance(layer, Layer)])
@@ -99,11 +120,12 @@ def quantize(
     check_data(asked, budget, has_samples=calib is not None, has_statistics=stats is not None)
     target = Target(source, layers, dtype)
     target.holding(asked.choices.values())  # a failed conversion shows before the long work
+    check_padding(source, attending)
 
     statistics = None if stats is None else load_statistics(Path(stats), candidates, source.name)
     feeds, check = Feeds((), ()), None
     if calib is not None:
-        feeds = load_feeds(calib, source.inputs, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
+        feeds = read(calib, source.inputs)
         if asked.hold_out:
             feeds, held_out = hold_out(feeds)
             check = Check.of(source, held_out, folder, progress)
@@ -120,7 +142,9 @@ def quantize(
     if dtype and statistics:
         _check_range(source, layers, statistics)
 
-    job = Job(source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress, fuse)
+    job = Job(
+        source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress, fuse, attending
+    )
     if budget and check:
         built, errors = meet_budget(job, budget, request.allowed, list(asked.choices), check.measure)
     else:
@@ -135,6 +159,7 @@ def quantize(
         layers=built.layers,
         skipped=tuple(skipped),
         fusions=Fusions.of(built.model),
+        attention=built.attention,
         source_bytes=sum(file.stat().st_size for file in loaded.files) or loaded.size,
         output_bytes=sum(file.stat().st_size for file in files) or built.model.size,
         samples=len(check.feeds) if check else 0,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from mixq_onnx.attention.report import AttentionBlock
 from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.fusion.fuse import Fusions
 from mixq_onnx.graph.layer import Skipped
@@ -24,6 +25,7 @@ class Quantization:
     layers: tuple[QuantizedLayer, ...] = field(repr=False)
     skipped: tuple[Skipped, ...] = field(repr=False)
     fusions: Fusions
+    attention: tuple[AttentionBlock, ...] = field(repr=False)
     source_bytes: int
     output_bytes: int
     samples: int
@@ -41,7 +43,7 @@ class Quantization:
     def bits_per_weight(self) -> float:
         """All that the quantized layers store, scales and biases included, over the number of their weights."""
         weights = sum(layer.n * layer.k for layer in self.layers if not layer.shared)
-        return 8 * sum(layer.stored_bytes for layer in self.layers) / weights
+        return 8 * sum(layer.stored_bytes for layer in self.layers) / max(weights, 1)
 
     @cached_property
     def model(self) -> ModelProto:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mixq_onnx.attention.fuse import fuse_attention
+from mixq_onnx.attention.options import Options
+from mixq_onnx.attention.report import AttentionBlock, attention_notes
 from mixq_onnx.calibration.statistics import Statistics
 from mixq_onnx.data import Feeds
 from mixq_onnx.fusion.fuse import fuse
@@ -25,6 +28,7 @@ class Built:
     layers: tuple[QuantizedLayer, ...]
     recipes: Recipes
     notes: tuple[str, ...]
+    attention: tuple[AttentionBlock, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Job:
     folder: Path | None
     progress: Progress
     fused: bool
+    attention: Options
 
     def build(self, choices: Mapping[str, Choice]) -> Built:
         """`choices` has every layer of the groups, in the order for the result."""
@@ -54,4 +59,6 @@ class Job:
         by_key = {layer.key: layer for layer in layers}
         model = replace(model, name=f"the quantized form of {self.source.name}")
         model, notes = fuse(model) if self.fused else (model, ())
-        return Built(model, tuple(by_key[key] for key in choices), recipes, notes)
+        model, blocks = fuse_attention(model, self.attention)
+        notes += tuple(attention_notes(blocks) if self.attention else ())
+        return Built(model, tuple(by_key[key] for key in choices), recipes, notes, blocks)

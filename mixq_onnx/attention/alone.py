@@ -1,0 +1,59 @@
+"""Fusing attention in a model whose layers stay as they are."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnx import TensorProto
+
+from mixq_onnx.attention.fuse import fuse_attention
+from mixq_onnx.attention.options import Options
+from mixq_onnx.attention.report import attention_notes, listed_reasons
+from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check
+from mixq_onnx.comparison.thresholds import Thresholds
+from mixq_onnx.data import Feeds
+from mixq_onnx.errors import MixQError
+from mixq_onnx.files import StrPath
+from mixq_onnx.fusion.fuse import Fusions
+from mixq_onnx.graph.fp16 import to_fp16
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.widen import uses_type
+from mixq_onnx.notes import conversion
+from mixq_onnx.progress import Progress
+from mixq_onnx.result import Quantization
+
+
+def fuse_alone(
+    source: Model,
+    output: StrPath | None,
+    options: Options,
+    dtype: str | None,
+    feeds: Feeds,
+    folder: Path | None,
+    progress: Progress,
+) -> Quantization:
+    """`source` is prepared. The feeds, if there are any, only measure the error."""
+    if dtype and uses_type(source.proto, TensorProto.BFLOAT16):
+        raise MixQError(f"--dtype fp16 converts fp32 models, but {source.name} is bf16; leave it out")
+    model, blocks = fuse_attention(to_fp16(source) if dtype else source, options)
+    if not any(block.op_type for block in blocks):
+        raise MixQError(f"{source.name} has no attention to fuse ({listed_reasons(blocks)})")
+    model, feeds = replace(model, name=f"the fused form of {source.name}"), feeds[:CHECKED_SAMPLES]
+    errors = Check.of(source, feeds, folder, progress).measure(model) if len(feeds) else ()
+    files = () if output is None else save_model(model, Path(output), progress)
+    return Quantization(
+        files=files,
+        plan=None,
+        layers=(),
+        skipped=(),
+        fusions=Fusions.of(model),
+        attention=blocks,
+        source_bytes=source.size_on_disk,
+        output_bytes=sum(file.stat().st_size for file in files) or model.size,
+        samples=len(feeds),
+        held_out=False,
+        outputs={metrics.name: metrics for metrics in errors},
+        notes=(*conversion(source, model), *attention_notes(blocks)),
+        warnings=Thresholds().failures(errors) if errors else (),
+        _model=model,
+    )

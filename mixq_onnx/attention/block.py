@@ -1,0 +1,53 @@
+"""The neutral form of attention, to which every spelling is reduced: softmax(scale * q.k + bias) @ v."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.attention.expressions import Expression, Step
+from mixq_onnx.fusion.sizes import Dim
+
+Arrangement = Literal["heads", "batched", "tokens", "rows"]
+"""[B,H,S,D], [B*H,S,D], [B,S,H*D] and [B*S,H*D]."""
+
+
+class Declined(Exception):
+    """Why a block stays as it is."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    batch: Dim
+    heads: int
+    queries: Dim
+    keys: Dim
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Q, K and V in one arrangement. The scale includes those factors that they are read without."""
+
+    values: tuple[Expression, ...]
+    kv_heads: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    node: NodeProto
+    """Its Softmax, or its Attention."""
+    dtype: np.dtype
+    extent: Extent
+    by_head: Operands
+    by_token: Operands | None
+    """Values of the graph, if all three are only rearranged on their way here and have the same tokens."""
+    bias: Expression
+    """Elementwise in numbers and terms, which broadcast to [B,H,Sq,Sk]."""
+    results: Mapping[str, Arrangement]
+    """The values that hold its result, the last of the graph first."""
+    caches: Mapping[str, Step] = field(default_factory=dict)
+    """Other outputs of its node."""

@@ -1,0 +1,49 @@
+"""From the neutral form to a MixQ node."""
+
+import math
+from typing import NamedTuple
+
+from mixq_onnx.attention.block import Block, Declined
+from mixq_onnx.attention.expressions import Expression, step
+from mixq_onnx.attention.layouts import from_tokens
+from mixq_onnx.attention.masks import mask_of
+from mixq_onnx.attention.options import Options
+from mixq_onnx.attention.projections import Projections
+from mixq_onnx.attention.writer import Writer
+from mixq_onnx.fusion.editor import Editor
+from mixq_onnx.ops.attention import Attention
+
+
+class Lowered(NamedTuple):
+    output: str
+    real: Expression | None
+    """Which keys aren't padding, if its mask says no more than that."""
+
+
+class Lowering:
+    def __init__(self, editor: Editor, options: Options) -> None:
+        self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
+
+    def lower(self, block: Block) -> Lowered:
+        """The graph is not touched if the block is declined."""
+        options, operands, extent = self._options, block.by_token or block.by_head, block.extent
+        mask = mask_of(block, padding_matters=not (options.right_padded or options.remove_padding))
+        if not 0 < operands.scale < math.inf:
+            raise Declined(f"its scale is {operands.scale:g}")
+        inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
+        if block.by_token and mask.real and options.right_padded:
+            op = Attention("packed", "lengths", options.int8)
+            inputs.append(step("ReduceSum", mask.real, (1,), keepdims=0))
+        else:
+            op = Attention("packed" if block.by_token else "separate", "bias" if mask.bias else None, options.int8)
+            inputs += filter(None, [mask.bias])
+        sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
+        y = step(
+            op.name, *inputs, **op.attributes({**sizes, "scale": operands.scale, "causal": mask.causal}, block.dtype)
+        )
+        values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
+        for name in values:
+            self._writer.release(name)
+        for name, value in values.items():
+            self._writer.define(name, value, block.node)
+        return Lowered(self._writer.write(y, block.node), mask.real)

@@ -1,0 +1,105 @@
+"""Running an encoder on its real tokens alone.
+
+Attention under a mask of keys, and the row-wise nodes around it, form a region. Values are packed where they enter it
+and unpacked, with zeros for padding, where they leave. Positions are already in the embedding, so any mask will do.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.attention.block import Declined
+from mixq_onnx.attention.expressions import Expression, Number, Step, step
+from mixq_onnx.attention.rowwise import RowWise
+from mixq_onnx.attention.writer import Writer
+from mixq_onnx.fusion.editor import Editor
+from mixq_onnx.graph.walk import all_graphs, is_op, reads
+from mixq_onnx.ops.attention import ATTENTION, Attention
+
+_VARLEN = Attention("varlen")
+_FIRST_AXIS = Number(0, np.dtype(np.int64))
+
+
+class Padding:
+    def __init__(self, editor: Editor, masks: Mapping[str, Expression | None]) -> None:
+        """`masks` has the output of every attention block, fused or not, and which keys are real if that is known."""
+        self._editor, self._masks, self._writer = editor, masks, Writer(editor)
+        self._zeroed: set[str] = set()
+        self._edits: list[tuple[Expression, RowWise, list[tuple[NodeProto, list[str]]]]] = []
+
+    def plan(self, real: Expression) -> list[str]:
+        """Prepare to pack the blocks that have this mask. Gives their outputs."""
+        flow = self._editor.flow
+        blocks = [name for name, mask in self._masks.items() if mask == real and is_packed(flow.producer[name])]
+        if len({flow.scope[name] for name in blocks}) > 1:
+            raise Declined("its blocks lie in different subgraphs")
+        nodes = list(all_graphs(self._editor.model.proto.graph))[flow.scope[blocks[0]]].node
+        rows = RowWise(self._editor, blocks[0])
+        inputs = [node.input[:1] if node.output[0] in blocks else rows.token_inputs(node) for node in nodes]
+        region = self._region(list(zip(nodes, inputs, strict=True)), blocks)
+        self._zeroed = self._spread(nodes, region, real)
+        self._edits.append((real, rows, region))
+        return blocks
+
+    def apply(self) -> None:
+        for real, rows, region in self._edits:
+            self._pack(real, rows, region)
+
+    def _region(self, nodes: list[tuple[NodeProto, list[str]]], blocks: list[str]) -> list[tuple[NodeProto, list[str]]]:
+        """The blocks, the row-wise nodes after them, and those before them that serve nothing else."""
+        flow, packed = self._editor.flow, set(blocks)
+        for node, inputs in nodes:
+            if not packed.isdisjoint(inputs):
+                packed.update(filter(None, node.output))
+        for node, inputs in reversed(nodes):
+            readers = [reader for name in node.output if name for reader in flow.readers[name]]
+            if inputs and flow.graph_outputs.isdisjoint(node.output) and all(r.output[0] in packed for r in readers):
+                packed.update(filter(None, node.output))
+        return [(node, inputs) for node, inputs in nodes if node.output[0] in packed]
+
+    def _spread(
+        self, nodes: Sequence[NodeProto], region: list[tuple[NodeProto, list[str]]], real: Expression
+    ) -> set[str]:
+        """The values that depend on zeroed padding. Real tokens would change if any came back to a block."""
+        inside = {name for node, _ in region for name in node.output}
+        zeroed, cause = set(self._zeroed), "another mask's padding"
+        for node in nodes:
+            output = node.output[0]
+            hides_padding = self._masks.get(output) == real  # as a decoder's attention over the encoder does
+            read = zeroed.intersection(node.input[:1] if hides_padding else reads(node))
+            if output in inside:
+                if read - inside or output in zeroed:
+                    raise Declined(f"{cause} between its blocks may mix padding into real tokens")
+            elif not read or is_op(node, "Shape"):
+                continue
+            elif output in self._masks:
+                raise Declined("a later block doesn't hide the same padding")
+            elif read <= inside:
+                cause = f"a {node.op_type}"
+            zeroed.update(filter(None, node.output))
+        return zeroed
+
+    def _pack(self, real: Expression, rows: RowWise, region: list[tuple[NodeProto, list[str]]]) -> None:
+        writer, flat = self._writer, step("Reshape", real, (-1,))
+        kept = step("Reshape", step("NonZero", flat), (-1,))
+        # Counted from 1, so that padding takes a row of zeros in front of the tokens.
+        places = step("Reshape", step("Mul", step("CumSum", flat, _FIRST_AXIS), flat), step("Shape", real))
+        offsets = step("Pad", step("CumSum", step("ReduceSum", real, (1,), keepdims=0), _FIRST_AXIS), (1, 0))
+        packed: dict[str, Expression] = {}
+        for node, inputs in region:
+            outputs = {name: writer.release(name) for name in node.output if name}
+            for name in inputs:
+                packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
+            node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]
+            if node.op_type in ATTENTION:
+                node.op_type, node.input[1] = _VARLEN.name, writer.write(offsets, node)
+            rows.adapt(node)
+            for name, value in outputs.items():
+                unpacked: Step = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
+                writer.define(name, step("Flatten", unpacked, axis=2) if rows.is_flat(name) else unpacked, node)
+            packed |= outputs
+
+
+def is_packed(node: NodeProto) -> bool:
+    return node.op_type in ATTENTION and ATTENTION[node.op_type].layout == "packed"

@@ -1,0 +1,42 @@
+"""Telling what became of each attention block."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mixq_onnx.ops.attention import ATTENTION
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    key: str
+    """The name of its Softmax or Attention node."""
+    op_type: str | None
+    """What it became. None if it stays as it was."""
+    reason: str | None = None
+    """Why it stays as it was, or else why it keeps its padding."""
+
+
+def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
+    made = Counter(block.op_type for block in blocks if block.op_type)
+    kinds = ", ".join(f"{count} {op_type}" for op_type, count in made.items())
+    if blocks:
+        yield f"Attention: fused {made.total()} of {len(blocks)} blocks" + f" ({kinds})" * bool(made)
+    keys = defaultdict(list)
+    for block in blocks:
+        if block.reason:
+            keys["Padding stays in" if block.op_type else "Declined", block.reason].append(block.key)
+    for (verdict, reason), some in keys.items():
+        yield f"{verdict} {len(some)}, {reason}: {some[0]}{', ...' * (len(some) > 1)}"
+
+
+def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
+    if not blocks:
+        yield "Found no attention block to fuse."
+    if any(ATTENTION[block.op_type].layout == "varlen" for block in blocks if block.op_type):
+        yield "Padding is removed: what is computed for padded positions no longer matches the source."
+
+
+def listed_reasons(blocks: Iterable[AttentionBlock]) -> str:
+    counts = Counter(block.reason for block in blocks)
+    return "; ".join(f"{reason}: {count}" for reason, count in counts.items()) or "no Softmax lies between two MatMuls"
