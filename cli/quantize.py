@@ -138,8 +138,11 @@ def show_summary(result: "Quantization") -> None:
     from mixq_onnx.attention.report import summary
 
     display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
-    if result.fusions:
-        display.say(f"Fused {result.fusions}")
+    fused = result.fusions
+    taken = {"layer": fused.layers, "norm": fused.norms, "activation": fused.activations, "Add": fused.additions}
+    if sum(taken.values()) > fused.nodes:
+        listed = ", ".join(counted(number, noun) for noun, number in taken.items() if number)
+        display.say(f"Fused {listed} into {counted(fused.nodes, 'node')}")
     for line in summary(result.attention):
         display.say(line)
     reasons = defaultdict(list)

@@ -16,10 +16,11 @@ from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
-from mixq_onnx.fusion.fuse import Fusions
+from mixq_onnx.fusion.counts import Fusions
 from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.mend import mended
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
@@ -100,7 +101,7 @@ def quantize(
         _check_outputs([output, save_stats, save_plan := Path(output).with_suffix(".plan.json")], inputs)
     folder = None if output is None else existing_folder(Path(output))  # it has room, which /tmp may not
 
-    source = pruned(prepare(loaded))
+    source = mended(pruned(prepare(loaded)))
     found = find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
     read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from mixq_onnx.attention.report import AttentionBlock
 from mixq_onnx.comparison.metrics import OutputMetrics
-from mixq_onnx.fusion.fuse import Fusions
+from mixq_onnx.fusion.counts import Fusions
 from mixq_onnx.graph.layer import Skipped
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.rewrite import QuantizedLayer

@@ -13,7 +13,7 @@ from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath
-from mixq_onnx.fusion.fuse import Fusions
+from mixq_onnx.fusion.counts import Fusions
 from mixq_onnx.graph.fp16 import to_fp16
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
