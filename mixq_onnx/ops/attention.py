@@ -60,7 +60,7 @@ class Attention:
     def reference(self, inputs: dict[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
         """In float64, but for the rounding to INT8 and the sum with the bias, where a huge bias swallows q.k."""
         if self.layout == "varlen":
-            sequences = [inputs["qkv"][None, start:end] for start, end in pairwise(inputs["offsets"])]
+            sequences = [inputs["qkv"][None, start:end] for start, end in pairwise([0, *inputs["offsets"]])]
             return np.concatenate([self._attend(*_split(qkv, options), {}, options)[0] for qkv in sequences])
         q, k, v = _split(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
         return self._attend(q, k, v, inputs, options)
@@ -74,7 +74,7 @@ class Attention:
         self, q: np.ndarray, k: np.ndarray, v: np.ndarray, masks: dict[str, np.ndarray], options: Mapping[str, float]
     ) -> np.ndarray:
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
-        if self.int8:
+        if self.int8 and k.size:
             q, k = _rounded(q.astype(np.float32), k.astype(np.float32))
         k, v = (np.repeat(x.astype(np.float64), heads // x.shape[1], axis=1) for x in (k, v))
         scores = q.astype(np.float64) @ k.swapaxes(2, 3) * options["scale"]
