@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,6 +37,8 @@ def check_writable(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
         folder = existing_folder(path)
         if not folder.is_dir():
             raise MixQError(f"{path}: can't write: {folder} is not a folder")
+        with suppress(FileNotFoundError):
+            _draft_name(folder / path.name).stat()  # fails otherwise if that name is too long
         if not os.access(folder, os.W_OK):
             raise MixQError(f"{path}: can't write: the folder {folder} is read-only")
 
@@ -71,11 +73,15 @@ def draft(path: Path) -> Iterator[Path]:
     """A fresh name beside `path`. Whatever still has that name afterwards is removed."""
     with naming(path, "write"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        name = path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
+        name = _draft_name(path)
         try:
             yield name
         finally:
             name.unlink(missing_ok=True)
+
+
+def _draft_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
 
 
 @contextmanager

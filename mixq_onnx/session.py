@@ -1,21 +1,26 @@
 """Opening ONNX Runtime sessions that compute what the model says."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper
+from onnx.defs import onnx_opset_version
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.rewrite import define_ops
+from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.graph.widen import uses_type, widen
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+_OLD_OPSET = 21  # every supported release runs it
 
 # The runtime's exceptions share no base class but Exception.
 _FAILURES: tuple[type[Exception], ...] = (
@@ -57,7 +62,7 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
     model = source if isinstance(source, Model) else load_model(source)
     if uses_type(model.proto, TensorProto.BFLOAT16):
         model = widen(model, [TensorProto.BFLOAT16])
-    model = prepare(model)
+    model = runnable(prepare(model))
     names, values = [], []
     for tensor in filter(is_lazy, model.proto.graph.initializer):
         if can_feed(tensor):
@@ -72,6 +77,19 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
         return create_session(model.proto.SerializeToString(), options, CPU)
 
 
+def runnable(model: Model) -> Model:
+    """A copy of a prepared model in versions that ONNX Runtime knows. Its releases trail those of onnx."""
+    opset = _newest_opset()
+    if opset_of(model.proto) > opset:
+        purpose = f"the newest that onnxruntime {ort.__version__} runs; upgrade that, or export at opset {opset}"
+        model = convert_opset(model, opset, purpose)
+        define_ops(model.proto)
+    else:
+        model = model.copy()
+    model.proto.ir_version = min(model.proto.ir_version, _probe(opset).ir_version)
+    return model
+
+
 def can_feed(tensor: TensorProto) -> bool:
     """Whether ONNX Runtime takes this tensor as a NumPy array, which it doesn't for the types of ml_dtypes."""
     return dtype_of(tensor.data_type).isbuiltin == 1
@@ -82,13 +100,26 @@ def best_provider() -> str:
     """CUDA where it works. The GPU wheel lists that provider on any machine, so it has to be tried."""
     if CUDA not in ort.get_available_providers():
         return CPU
-    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy"]
-    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", values[:1], values[1:])
-    probe = ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 13)], graph=graph)
     ort.set_default_logger_severity(4)
     try:
-        return str(create_session(probe.SerializeToString(), session_options(), CUDA).get_providers()[0])
+        return str(create_session(_probe(_OLD_OPSET).SerializeToString(), session_options(), CUDA).get_providers()[0])
     except _FAILURES:
         return CPU
     finally:
         ort.set_default_logger_severity(2)
+
+
+@cache
+def _newest_opset() -> int:
+    for opset in range(onnx_opset_version(), _OLD_OPSET, -1):
+        with suppress(*_FAILURES):
+            create_session(_probe(opset).SerializeToString(), session_options(), CPU)
+            return opset
+    return _OLD_OPSET
+
+
+def _probe(opset: int) -> ModelProto:
+    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", values[:1], values[1:])
+    opsets = [helper.make_opsetid("", opset)]
+    return ModelProto(ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, graph=graph)

@@ -19,7 +19,7 @@ from mixq_onnx.graph.walk import all_graphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.scratch import Scratch
-from mixq_onnx.session import CUDA, best_provider, can_feed, create_session, runtime_errors, session_options
+from mixq_onnx.session import CUDA, best_provider, can_feed, create_session, runnable, runtime_errors, session_options
 
 
 class Collector(Protocol):
@@ -49,7 +49,7 @@ class StagedRun:
 
         With layers, the model runs in fp32. Without, fp16 stays fp16, so that an overflow shows.
         """
-        self._model = widen(model, [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
+        self._model = widen(runnable(model), [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
         self._layers = {layer.product: layer for layer in layers}
         self._feeds, self._keep, self._folder = feeds, keep, folder
         self._cutter = Cutter(self._model, self._layers, stage_bytes)

@@ -1,4 +1,4 @@
-"""Raising a model's opset by converting its nodes.
+"""Changing a model's opset by converting its nodes.
 
 ONNX's converter drops metadata, renames dynamic dimensions, and gives new values in a subgraph names that the outer
 graph has too. So it sees only the nodes, of all scopes in one list, with stand-ins for everything else.
@@ -21,15 +21,16 @@ _STABLE_SCAN = 9  # If, Loop and Scan have kept their meaning since
 
 def raise_opset(model: Model, opset: int) -> Model:
     """A prepared model of at least this opset. The caller rebuilds any MixQ functions."""
-    current = opset_of(model.proto)
-    if current >= opset:
+    if opset_of(model.proto) >= opset:
         return model
+    return convert_opset(model, opset, f"which the quantized layers need; export it again at opset {opset} or later")
+
+
+def convert_opset(model: Model, opset: int, purpose: str) -> Model:
+    """Up or down. `purpose` ends the message if that fails."""
     model = inline_all(model)  # the converter doesn't look inside functions
-    proto = model.proto
-    failure = (
-        f"{model.name}: can't convert opset {current} to {opset}, which the quantized layers need; "
-        f"export the model again at opset {opset} or later."
-    )
+    proto, current = model.proto, opset_of(model.proto)
+    failure = f"{model.name}: can't convert opset {current} to {opset}, {purpose}."
     if current < _STABLE_SCAN and any(is_op(node, "Scan") for node in all_nodes(proto.graph)):
         raise MixQError(f"{failure} Scan had another form before opset {_STABLE_SCAN}.")
     try:

@@ -3,6 +3,8 @@
 ONNX's whole checker would want the weights, and refuses much that runs, such as an output without a shape.
 """
 
+from collections import Counter
+
 import onnx
 from onnx import ModelProto, TensorProto
 
@@ -22,6 +24,9 @@ def check_validity(model: ModelProto, name: str) -> None:
     for value in values:
         if value.type.tensor_type.elem_type not in TensorProto.DataType.values():
             raise MixQError(f"{name} is damaged: {value.name!r} has an unknown type")
+    for graph in model_graphs(model):
+        if twice := [stored for stored, count in Counter(stored_names(graph)).items() if count > 1]:
+            raise MixQError(f"{name} is not a valid model: it has two initializers named {twice[0]!r}")
     _check_standard_nodes(model, name)
 
 

@@ -106,7 +106,7 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_samples_are_read(so
     for path, cause in (
         (tmp_path, "is a folder"),
         (source / "q.onnx", "not a folder"),
-        (tmp_path / ("q" * 300), "too long"),
+        (tmp_path / ("q" * 250), "too long"),
     ):
         with pytest.raises(MixQError, match=cause):
             mixq_onnx.quantize(source, path, calib=unread)

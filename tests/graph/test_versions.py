@@ -9,6 +9,7 @@ from support.graphs import Builder, K, N, chain, check, error, info, run, sample
 import mixq_onnx
 from mixq_onnx.graph.walk import assign, opset_of
 from mixq_onnx.ops import SCHEMES
+from mixq_onnx.session import open_session
 
 NEEDED = SCHEMES["w8a8"].min_opset
 
@@ -43,6 +44,30 @@ def test_an_opset_is_raised_only_as_far_as_needed(opset):
     assert opset_of(result.model) == max(opset, NEEDED)
     assert result.model.ir_version <= max(source.ir_version, 9)
     assert any("opset" in note for note in result.notes) == (opset < NEEDED)
+
+
+def test_the_newest_opset_is_kept_even_if_the_runtime_trails_it():
+    newest, feeds = onnx.defs.onnx_opset_version(), samples(2, 3, K)
+    result = mixq_onnx.quantize(versioned(newest), calib=feeds)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert (opset_of(result.model), len(result.layers), result.warnings) == (newest, 2, ())
+    session = open_session(result.model)
+    assert error(run(versioned(21), feeds), [session.run(None, feed) for feed in feeds]) < 0.03
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        lambda graph: graph.ClearField("name"),
+        lambda graph: graph.value_info.append(info("y0", [7, 13])),
+        lambda graph: graph.output[0].type.tensor_type.ClearField("shape"),
+    ],
+)
+def test_a_source_that_runs_but_fails_the_checker_gives_an_output_that_passes(flaw):
+    flaw((source := chain()).graph)
+    with pytest.raises((onnx.checker.ValidationError, onnx.shape_inference.InferenceError)):
+        onnx.checker.check_model(source, full_check=True)
+    check(source, samples(9, 64), layers=3)
 
 
 @pytest.mark.parametrize("ir_version", [3, 4, 8])
