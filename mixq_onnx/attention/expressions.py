@@ -70,6 +70,12 @@ def size_of(value: Expression, axis: int) -> Step:
     return step("Gather", step("Shape", value), (axis,))
 
 
+def counting(size: Expression) -> Step:
+    """0, 1, ... below a size that is a vector of one element."""
+    zero, one = (Number(value, np.dtype(np.int64)) for value in (0, 1))
+    return step("Range", zero, step("Squeeze", size, (0,)), one)
+
+
 def terms(expression: Expression) -> Iterator[Term]:
     if isinstance(expression, Term):
         yield expression

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mixq_onnx.attention.block import Block, Declined
 from mixq_onnx.attention.expressions import Expression, step
 from mixq_onnx.attention.layouts import from_tokens
-from mixq_onnx.attention.masks import mask_of
+from mixq_onnx.attention.masks import lengths_of, mask_of
 from mixq_onnx.attention.options import Options
 from mixq_onnx.attention.projections import Projections
 from mixq_onnx.attention.writer import Writer
@@ -33,7 +33,7 @@ class Lowering:
         inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
         if block.by_token and mask.real and options.right_padded:
             op = Attention("packed", "lengths", options.int8)
-            inputs.append(step("ReduceSum", mask.real, (1,), keepdims=0))
+            inputs.append(lengths_of(mask.real))
         else:
             op = Attention("packed" if block.by_token else "separate", "bias" if mask.bias else None, options.int8)
             inputs += filter(None, [mask.bias])

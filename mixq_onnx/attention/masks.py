@@ -50,6 +50,10 @@ def mask_of(block: Block, *, padding_matters: bool) -> Mask:
     return Mask(_as_input(bias, block), causal, real)
 
 
+def lengths_of(real: Expression) -> Expression:
+    return step("ReduceSum", real, (1,), keepdims=0)
+
+
 def _real(flags: Term, block: Block, if_zero: float, if_one: float) -> Expression | None:
     batch = flags.dims[0] if len(flags.dims) == 4 else 1
     if max(if_zero, if_one) != 0 or not min(if_zero, if_one) <= HIDDEN or (batch == 1) != (block.extent.batch == 1):

@@ -7,10 +7,11 @@ and unpacked, with zeros for padding, where they leave. Positions are already in
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from mixq_onnx.attention.block import Declined
-from mixq_onnx.attention.expressions import Expression, Number, Step, step
+from mixq_onnx.attention.expressions import Expression, Number, Step, counting, step
+from mixq_onnx.attention.masks import lengths_of
 from mixq_onnx.attention.rowwise import RowWise
 from mixq_onnx.attention.writer import Writer
 from mixq_onnx.fusion.editor import Editor
@@ -81,11 +82,7 @@ class Padding:
         return zeroed
 
     def _pack(self, real: Expression, rows: RowWise, region: list[tuple[NodeProto, list[str]]]) -> None:
-        writer, flat = self._writer, step("Reshape", real, (-1,))
-        kept = step("Reshape", step("NonZero", flat), (-1,))
-        # Counted from 1, so that padding takes a row of zeros in front of the tokens.
-        places = step("Reshape", step("Mul", step("CumSum", flat, _FIRST_AXIS), flat), step("Shape", real))
-        offsets = step("Pad", step("CumSum", step("ReduceSum", real, (1,), keepdims=0), _FIRST_AXIS), (1, 0))
+        writer, (kept, places, offsets) = self._writer, _indices(real)
         packed: dict[str, Expression] = {}
         for node, inputs in region:
             outputs = {name: writer.release(name) for name in node.output if name}
@@ -99,6 +96,24 @@ class Padding:
                 unpacked: Step = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
                 writer.define(name, step("Flatten", unpacked, axis=2) if rows.is_flat(name) else unpacked, node)
             packed |= outputs
+
+
+def _indices(real: Expression) -> tuple[Step, Step, Step]:
+    """The rows to keep [T], each position's packed row counted from 1 or else 0 [B,S], and the offsets [B+1].
+
+    TensorRT-RTX has neither NonZero nor Compress, so the real rows are moved to the front and cut off there.
+    """
+    flat = step("Reshape", real, (-1,))
+    count, so_far = step("ReduceSum", flat), step("CumSum", flat, _FIRST_AXIS)
+    rows = step("Cast", counting(step("Shape", flat)), to=TensorProto.INT32)
+    if_real, if_padding = (
+        step("Sub", so_far, Number(1, np.dtype(np.int32))),
+        step("Sub", step("Add", count, rows), so_far),
+    )
+    targets = step("Where", step("Cast", flat, to=TensorProto.BOOL), if_real, if_padding)
+    kept = step("Slice", step("ScatterElements", rows, targets, rows), (0,), step("Cast", count, to=TensorProto.INT64))
+    places = step("Reshape", step("Mul", so_far, flat), step("Shape", real))
+    return kept, places, step("Pad", step("CumSum", lengths_of(real), _FIRST_AXIS), (1, 0))
 
 
 def is_packed(node: NodeProto) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent, Operands
-from mixq_onnx.attention.expressions import Expression, Number, Term, folded, size_of, step
+from mixq_onnx.attention.expressions import Expression, Number, Term, counting, folded, size_of, step
 from mixq_onnx.attention.layouts import AXES, Layouts, Operand, to_heads
 from mixq_onnx.attention.reader import Reader
 from mixq_onnx.attention.values import dims_of, extent_of, float_type_of, type_of
@@ -53,15 +53,15 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
     bias: Expression = _given_mask(editor, mask, extent, keys, hidden) if mask else Number(0, dtype)
     if lengths:
         length = step("Reshape", lengths, (-1, 1, 1, 1))
-        valid = Term(step("Less", _range(keys), length), (extent.batch, 1, 1, extent.keys), _BOOL)
+        valid = Term(step("Less", counting(keys), length), (extent.batch, 1, 1, extent.keys), _BOOL)
         bias = folded("Where", valid, bias, hidden)
     if options.get("is_causal"):
-        rows: Expression = step("Unsqueeze", _range(queries), (1,))
+        rows: Expression = step("Unsqueeze", counting(queries), (1,))
         if lengths or past_key:
             rows = step("Add", rows, step("Sub", length, queries) if lengths else size_of(past_key, 2))
         dims = (*[extent.batch, 1] * bool(lengths), extent.queries, extent.keys)
         aligned = new.queries == new.keys and not lengths
-        seen = Term(step("LessOrEqual", _range(keys), rows), dims, _BOOL, (True, False) if aligned else None)
+        seen = Term(step("LessOrEqual", counting(keys), rows), dims, _BOOL, (True, False) if aligned else None)
         bias = folded("Where", seen, bias, hidden)
     return Block(
         node=node,
@@ -94,8 +94,3 @@ def _given_mask(editor: Editor, name: str, extent: Extent, keys: Expression, hid
     if dtype == _BOOL:
         return folded("Where", mask, replace(hidden, value=0), hidden)
     return mask if dtype == hidden.dtype else folded("Cast", mask, to=helper.np_dtype_to_tensor_dtype(hidden.dtype))
-
-
-def _range(size: Expression) -> Expression:
-    zero, one = (Number(value, np.dtype(np.int64)) for value in (0, 1))
-    return step("Range", zero, step("Squeeze", size, (0,)), one)
