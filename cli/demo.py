@@ -8,7 +8,7 @@ import typer
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.metrics import show_comparison
-from mixq_onnx.cli.quantize import show_summary
+from mixq_onnx.cli.summary import show_summary
 
 _MIN_COSINE = 0.999
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mixq_onnx.cli import display
-from mixq_onnx.cli.quantize import counted, size
+from mixq_onnx.cli.summary import counted, size
 from mixq_onnx.errors import MixQError
 
 

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from mixq_onnx.cli import display
-from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead, size
+from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead
+from mixq_onnx.cli.summary import size
 
 
 def inspect(

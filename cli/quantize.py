@@ -1,21 +1,15 @@
 """`mixq quantize`."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.metrics import show_metrics
+from mixq_onnx.cli.summary import show_summary
 from mixq_onnx.errors import BudgetError
-
-if TYPE_CHECKING:
-    from mixq_onnx.result import Quantization
-
-_MOST_WARNINGS = 5
 
 Include = Annotated[
     list[str] | None, typer.Option(metavar="RE", help="Only layers whose node or weight name matches. May be repeated.")
@@ -132,58 +126,3 @@ def _exit_if_over_budget() -> Iterator[None]:
     except BudgetError as error:
         display.fail(error)
         raise typer.Exit(1) from error
-
-
-def show_summary(result: "Quantization") -> None:
-    from mixq_onnx.attention.report import summary
-
-    display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
-    fused = result.fusions
-    taken = {"layer": fused.layers, "norm": fused.norms, "activation": fused.activations, "Add": fused.additions}
-    if sum(taken.values()) > fused.nodes:
-        listed = ", ".join(counted(number, noun) for noun, number in taken.items() if number)
-        display.say(f"Fused {listed} into {counted(fused.nodes, 'node')}")
-    for line in summary(result.attention):
-        display.say(line)
-    reasons = defaultdict(list)
-    for layer in result.skipped:
-        reasons[layer.reason].append(layer.key)
-    for reason, keys in reasons.items():
-        display.say(f"Skipped {len(keys)}, {reason}: {keys[0]}{', ...' * (len(keys) > 1)}")
-    ratio = result.output_bytes / result.source_bytes
-    display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
-    for note in result.notes:
-        display.say(f"Note: {note}")
-    if result.samples:
-        display.say("")
-        kind = "held-out sample" if result.held_out else "calibration sample"
-        display.say(f"Error against the source on {counted(result.samples, kind)}:")
-        show_metrics(result.outputs.values())
-        display.say("")
-    else:
-        display.say("The error was not measured, which takes --calib.")
-    if written := [*result.files, *filter(None, [result.plan])]:
-        display.say(f"Wrote {' and '.join(map(str, written))}")
-    if result.warnings:
-        display.warn("POOR ACCURACY. Don't use this model before checking it with `mixq compare`.")
-        for warning in result.warnings[:_MOST_WARNINGS]:
-            display.warn(warning)
-        display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
-
-
-def _replaced(result: "Quantization") -> str:
-    schemes = ", ".join(f"{count} {scheme}" for scheme, count in Counter(x.scheme for x in result.layers).items())
-    columns = " to ".join(map(str, sorted({pick(layer.outliers for layer in result.layers) for pick in (min, max)})))
-    return (
-        f"Replaced {counted(len(result.layers), 'layer')} ({schemes}): "
-        f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight"
-    )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def size(count: int) -> str:
-    power = min(max((count.bit_length() - 1) // 10, 1), 3)
-    return f"{count / 1024**power:.{2 if power == 3 else 1}f} {'KMG'[power - 1]}iB"

@@ -12,6 +12,7 @@ from mixq_onnx.fusion.counts import Fusions
 from mixq_onnx.graph.layer import Skipped
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.rewrite import QuantizedLayer
+from mixq_onnx.tuning import payoff
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,11 @@ class Quantization:
         """All that the quantized layers store, scales and biases included, over the number of their weights."""
         weights = sum(layer.n * layer.k for layer in self.layers if not layer.shared)
         return 8 * sum(layer.stored_bytes for layer in self.layers) / max(weights, 1)
+
+    @property
+    def speed_warnings(self) -> tuple[str, ...]:
+        """Where the model will be smaller than in fp16, but no faster."""
+        return payoff.speed_warnings(self._model)
 
     @cached_property
     def model(self) -> ModelProto:
