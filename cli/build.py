@@ -1,6 +1,5 @@
 """`mixq build`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +29,7 @@ def build(
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
 ) -> None:
     """Build a TensorRT engine in which every MixQ node is a plugin layer."""
-    from mixq_onnx.files import atomic_write, check_writable
+    from mixq_onnx.files import check_writable, write_json
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.plugins import builder
 
@@ -44,5 +43,4 @@ def build(
     display.say(f"Wrote {output} ({size(engine.serialized.nbytes)}) with {engine.library}")
     display.say(f"{engine.plugin_layers} plugin layers, with kernels for {targets}")
     if json_path:
-        with atomic_write(json_path) as file:
-            file.write(json.dumps(engine.to_dict(), indent=2).encode() + b"\n")
+        write_json(json_path, engine.to_dict())

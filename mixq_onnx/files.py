@@ -1,5 +1,6 @@
 """Writing a file so that it is always whole: the old one or the new one."""
 
+import json
 import os
 import secrets
 import sys
@@ -101,3 +102,8 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         with durable(name) as file:
             yield file
         name.replace(path)
+
+
+def write_json(path: StrPath, value: object) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
