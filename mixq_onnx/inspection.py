@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mixq_onnx.fusion.parts import parts_of
-from mixq_onnx.graph.find import find_layers
+from mixq_onnx.graph.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
@@ -11,6 +11,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import DYNAMIC
+from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.selection import Patterns, select
 
 TO_BE_QUANTIZED = "to be quantized"
@@ -21,7 +22,7 @@ class Row:
     key: str
     op_type: str
     state: str
-    """Its scheme, TO_BE_QUANTIZED, or why it is skipped."""
+    """Its scheme, TO_BE_QUANTIZED, FUSED_ATTENTION, or why it is skipped."""
     weight: str = ""
     n: int | None = None
     k: int | None = None
@@ -57,6 +58,8 @@ def _quantized_rows(node: QuantizedNode) -> list[Row]:
 
 
 def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:
+    if attention := ATTENTION.get(layer.op_type):
+        return Row(layer.key, layer.op_type, FUSED_ATTENTION + " in INT8" * attention.int8)
     state = f"skipped: {choice.reason}" if isinstance(choice, Skipped) else TO_BE_QUANTIZED
     if isinstance(layer, Skipped):
         return Row(layer.key, layer.op_type, state)

@@ -13,6 +13,7 @@ from support.graphs import BF16, Builder, check, error, info, run, samples
 
 import mixq_onnx
 from mixq_onnx.calibration import stages
+from mixq_onnx.graph.find import NO_WEIGHT
 from mixq_onnx.graph.model import copied
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops import SCHEMES
@@ -28,7 +29,7 @@ class Drawn:
         self.width = self.pick(7, 24, 33, 64)
         self.opset = self.pick(9, 10, 11, 12, 13, 17, 18, 21, 23)
         self.top = Builder(self.pick(np.float32, np.float16, *[BF16] * (self.opset >= 17)), draw(st.integers(0, 99)))
-        self.layers, self.functions, self.weights = 0, [], []
+        self.layers, self.attentions, self.functions, self.weights = 0, 0, [], []
 
     def pick(self, *choices):
         return self.draw(st.sampled_from(choices))
@@ -43,7 +44,7 @@ class Drawn:
         return b.model(inputs, {x: ["rows", self.width]}, self.opset, 10, self.functions)
 
     def block(self, b, x, depth):
-        flat = (self.matmul, self.gemm, self.function, self.feed_forward, self.gated)
+        flat = (self.matmul, self.gemm, self.function, self.feed_forward, self.gated, self.attention)
         build = self.pick(*flat, *[self.branch, self.loop, self.scan] * (depth > 0))
         y = self.neighbour(b, build(b, self.neighbour(b, x), depth - 1))
         return b.op("Add", x, y, name=self.pick("", "twin"))
@@ -65,6 +66,19 @@ class Drawn:
     def gated(self, b, x, depth):
         gate, up = self.matmul(b, x, depth), self.matmul(b, x, depth)
         return self.matmul(b, b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", gate)), up), depth)
+
+    def attention(self, b, x, depth):
+        size = self.pick(*(size for size in (self.width, 8, 11) if self.width % size == 0))
+        x = b.op("Tanh", x)  # large scores would magnify any error
+
+        def heads(*perm):
+            split = b.op("Reshape", self.matmul(b, x, depth), b.ints([1, -1, self.width // size, size]))
+            return b.op("Transpose", split, perm=perm)
+
+        scores = b.op("Mul", b.op("MatMul", heads(0, 2, 1, 3), heads(0, 2, 3, 1)), b.number(1 / size))
+        mixed = b.op("MatMul", b.op("Softmax", scores, axis=3), heads(0, 2, 1, 3))
+        self.attentions += 1
+        return b.op("Reshape", b.op("Transpose", mixed, perm=[0, 2, 1, 3]), b.ints([-1, self.width]))
 
     def weight(self, b):
         self.layers += 1
@@ -146,13 +160,14 @@ def test_generated_graphs(data):
     scheme = drawn.pick("w8a8", *SCHEMES)
     options = {"scheme": scheme, "outliers": drawn.pick("auto", 0, 3), "fuse": drawn.pick(True, True, False)}
     options["dtype"] = None if dtype == BF16 else drawn.pick(None, "fp16")
+    options["fuse_attention"] = bool(drawn.attentions) and drawn.pick(True, False)
     tolerance = TOLERANCES[scheme]
     reference = copied(source)
     for node in all_nodes(reference.graph):
         node.name = ""  # ONNX Runtime refuses twins
     with mock.patch.object(stages, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
         result = check(source, calib, unseen, layers=drawn.layers, tolerance=tolerance, reference=reference, **options)
-    assert not result.skipped
+    assert [layer.reason for layer in result.skipped] == [NO_WEIGHT] * 2 * drawn.attentions
     assert not result.warnings
     if drawn.pick(False, True):
         with tempfile.TemporaryDirectory() as folder:

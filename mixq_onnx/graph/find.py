@@ -14,10 +14,12 @@ from mixq_onnx.graph.layer import Layer, Permutation, Skipped
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
+from mixq_onnx.ops.attention import ATTENTION
 
 ALREADY_QUANTIZED = "already quantized"
 PART_OF_A_LAYER = "a float part of a quantized layer"
 """The doc string of the side products in a native export."""
+FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -42,7 +44,9 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
 
     found: list[Layer | Skipped] = []
     for node in nodes:
-        if _QUANTIZED_OP.search(node.op_type):
+        if node.op_type in ATTENTION:
+            found.append(Skipped(key(node), node.op_type, FUSED_ATTENTION))
+        elif _QUANTIZED_OP.search(node.op_type):
             found.append(Skipped(key(node), node.op_type, ALREADY_QUANTIZED))
         elif is_op(node, "MatMul", "Gemm"):
             name = key(node)

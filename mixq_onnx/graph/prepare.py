@@ -56,10 +56,10 @@ def is_mixq(op_type: str) -> bool:
     return op_type.startswith("MixQ")
 
 
-def inline_all(model: Model) -> Model:
+def inline_all(model: Model, *, ours_too: bool = False) -> Model:
     """A copy of a prepared model with no functions left but MixQ's."""
     proto = model.copy().proto
-    proto = _inline(proto, [function_id(function) for function in proto.functions if not is_mixq(function.name)])
+    proto = _inline(proto, [function_id(f) for f in proto.functions if ours_too or not is_mixq(f.name)])
     make_unique(proto.graph)
     return replace(model, proto=proto)
 

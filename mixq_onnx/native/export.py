@@ -15,11 +15,13 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.prepare import inline_all, prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import operate, pruned
 from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, defined, is_op, opset_of
 from mixq_onnx.native.forms import FORMS
+from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.ops.body import Body
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.scratch import Scratch
@@ -41,15 +43,21 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     source = unfuse(pruned(prepare(loaded)))
     layers = quantized_nodes(source)
     if not layers:
-        raise MixQError(f"{source.name} has no MixQ layers; export the output of `mixq quantize`")
+        raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")
     for layer in layers:
         if layer.op.name not in FORMS:
             raise MixQError(
                 f"{source.name}: layer '{layer.key}' finds outliers at run time, which in standard ops would take a "
                 "float copy of its weights. Quantize without --dynamic-outliers, or keep the plugin with `mixq build`."
             )
+    if any(op.layout == "varlen" for op in _attention(source)):
+        raise MixQError(
+            f"{source.name} has its padding removed, which pays only with the attention plugin. "
+            "Quantize without --remove-padding, or keep the plugin with `mixq build`."
+        )
     target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
     _lower(target, Scratch(existing_folder(Path(output))), progress)
+    target = _without_functions(target)
     files = save_model(target, Path(output), progress)
     return NativeExport(files, tuple(layer.scheme for layer in layers), tuple(_notes(source, target, layers)))
 
@@ -68,9 +76,20 @@ def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
         assign(graph.node, [new for node in graph.node for new in lowered.get(node.output[0], [node])])
     proto.graph.initializer.extend(store.tensors)
     operate(proto.graph, {})
-    del proto.functions[:]
+
+
+def _without_functions(model: Model) -> Model:
+    """Of a model whose layers are lowered. Attention nodes become their functions' nodes."""
+    define_ops(model.proto)
+    model = pruned(inline_all(model, ours_too=True))
+    proto = model.proto
     domains = {"", "ai.onnx", *(node.domain for node in all_nodes(proto.graph))}
     assign(proto.opset_import, [entry for entry in proto.opset_import if entry.domain in domains])
+    return model
+
+
+def _attention(model: Model) -> list[Attention]:
+    return [ATTENTION[node.op_type] for node in all_nodes(model.proto.graph) if node.op_type in ATTENTION]
 
 
 def _nodes(layer: QuantizedNode, opset: int, nested: bool, store: Store, names: Names) -> list[NodeProto]:
@@ -95,6 +114,11 @@ def _nodes(layer: QuantizedNode, opset: int, nested: bool, store: Store, names: 
 
 def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Iterator[str]:
     yield from filter(None, dict.fromkeys(FORMS[layer.op.name].note for layer in layers))
+    if _attention(source):
+        yield (
+            "Fused attention is spelled out in fp32. "
+            "For speed, quantize without --fuse-attention, so that TensorRT sees the model's own attention."
+        )
     if (before := opset_of(source.proto)) != (after := opset_of(target.proto)):
         yield f"Converted from opset {before} to {after}, which the Q/DQ nodes need."
     if others := {node.op_type for node in all_nodes(target.proto.graph) if not is_op(node, node.op_type)}:

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support.graphs import Builder, K, chain, error, info, run, samples, save_samples
+from support.graphs import Builder, K, chain, error, info, run, samples, save_samples, small_decoder
 
 import mixq_onnx
 from mixq_onnx import MixQError
@@ -18,7 +18,6 @@ from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.models.llama_shaped import Shape, generate
 
 
 class Rows(list):
@@ -28,7 +27,7 @@ class Rows(list):
 @pytest.mark.parametrize("stage_bytes", [1, 60_000, 1 << 30])
 def test_collectors_get_each_layers_real_input_however_the_model_is_cut(tmp_path, monkeypatch, stage_bytes):
     monkeypatch.setattr(stages, "STAGE_BYTES", stage_bytes)
-    path = generate(tmp_path, Shape(blocks=2, width=64, hidden=96, heads=2, vocabulary=100), samples=3, tokens=7)
+    path = small_decoder(tmp_path)
     model = prepare(load_model(path))
     layers = [layer for layer in find_layers(model) if isinstance(layer, Layer)]
     feeds = load_feeds(tmp_path / "calib", model.inputs)
@@ -66,7 +65,7 @@ def test_a_transposed_weight_gives_what_the_stock_runtime_does(shape, dtype):
 
 
 def test_a_sample_that_the_model_rejects_is_named(tmp_path):
-    path = generate(tmp_path, Shape(blocks=1, width=64, hidden=96, heads=2, vocabulary=100), samples=2, tokens=7)
+    path = small_decoder(tmp_path)
     np.savez(tmp_path / "calib" / "bad.npz", input_ids=np.array([[100]]))
     with pytest.raises(MixQError, match=r"model\.onnx fails on .*bad\.npz.*out of data bounds"):
         mixq_onnx.quantize(path, calib=tmp_path / "calib")

@@ -5,7 +5,7 @@ import re
 import onnx
 import pytest
 from support.command import run_mixq
-from support.graphs import Builder, K, N, samples
+from support.graphs import Builder, K, N, samples, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
@@ -56,6 +56,16 @@ def test_a_quantized_model_shows_its_layers_beside_the_float_ones(inspect):
     done = inspect(mixq_onnx.quantize(source(), calib=samples(5, K), outliers=3, exclude="w2").model)
     assert done.rows["first"] == ["MixQLinearW8A8", "w8a8", "40", "48", "3"]
     assert "to be quantized" in done.rows["w2"]
+
+
+def test_a_fused_model_shows_each_layer_and_its_attention(inspect, tmp_path):
+    result = mixq_onnx.quantize(small_decoder(tmp_path), calib=tmp_path / "calib", outliers=3, attention="int8")
+    done = inspect(result.model)
+    for layer in result.layers:
+        assert done.rows[layer.key][1:] == ["w8a8", str(layer.n), str(layer.k), "3"]
+    assert ("14 w8a8" in done.out, "2 fused attention in INT8" in done.out) == (True, True)
+    with pytest.raises(mixq_onnx.MixQError, match=r"is already quantized.*fused attention: 2"):
+        mixq_onnx.quantize(result.model, calib=tmp_path / "calib")
 
 
 @pytest.mark.parametrize(("ops", "suffix"), [(SCHEMES, ""), (DYNAMIC, " with dynamic outliers")])

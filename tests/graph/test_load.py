@@ -118,6 +118,7 @@ def test_a_damaged_external_data_entry(tmp_path, key, value):
     [
         (lambda m: m.graph.initializer[0].dims.append(2), "its shape needs"),
         (lambda m: setattr(m.graph.initializer[0], "data_type", 99), "unknown type"),
+        (lambda m: m.graph.initializer.append(m.graph.initializer[0]), "two initializers named 'w0'"),
         (lambda m: m.graph.node.pop(1), "nothing produces"),
         (lambda m: m.graph.node[0].input.__setitem__(0, "y2"), "cycle"),
         (lambda m: m.graph.node[1].input.pop(), "input size 1"),

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.graphs import BF16
+from support.graphs import BF16, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
@@ -54,3 +54,10 @@ def test_every_scheme_builds_and_its_weights_stay_small_in_the_engine(tmp_path):
 def test_other_types_and_sizes_that_fit_no_tile(tmp_path, dtype):
     paths = [export(tmp_path, scheme, 77, 333, 5, dtype, 64) for scheme in SCHEMES]
     assert [size > 77 * 333 / 2 for size in engine_sizes(paths)] == [True] * len(SCHEMES)
+
+
+def test_a_decoder_with_fused_layers_and_attention(tmp_path):
+    result = mixq_onnx.quantize(small_decoder(tmp_path), calib=tmp_path / "calib", fuse_attention=True)
+    export = mixq_onnx.export_native(result.model, tmp_path / "native.onnx")
+    assert "Fused attention is spelled out" in export.notes[0]
+    assert engine_sizes(export.files)[0] > sum(layer.n * layer.k for layer in result.layers)

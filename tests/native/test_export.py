@@ -5,14 +5,15 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from support.command import run_mixq
-from support.graphs import BF16, Builder, K, N, chain, error, info, op_types, run, samples
+from support.graphs import BF16, Builder, K, N, chain, error, info, op_types, run, samples, small_decoder
 from support.layers import node_model, relative_error
 
 import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.graph import save
 from mixq_onnx.native.forms import FORMS
-from mixq_onnx.ops import DYNAMIC, FUSED, OPS, SCHEMES
+from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, OPS, SCHEMES
+from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.plugins.cases import random_case
 from mixq_onnx.session import open_session
 
@@ -95,6 +96,29 @@ def test_branches_functions_shared_weights_and_an_old_opset(out):
     for field in ("input", "output"):
         assert getattr(native.graph, field) == getattr(source.graph, field)
     assert native.metadata_props == source.metadata_props
+
+
+@pytest.mark.parametrize("fuse_attention", [False, True])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fused_decoder_agrees_with_its_mixq_model(tmp_path, out, scheme, fuse_attention):
+    source, feeds = small_decoder(tmp_path), [{"input_ids": np.arange(18).reshape(2, 9)}]
+    result = mixq_onnx.quantize(source, calib=tmp_path / "calib", scheme=scheme, fuse_attention=fuse_attention)
+    assert result.fusions.nodes < result.fusions.layers
+    assert any(op in ATTENTION for op in op_types(result.model)) == fuse_attention
+    quantized, native = exactly(result.model, feeds), exactly(exported(result.model, out), feeds)
+    # A last bit can tip the rounding of an activation, so the two agree only to within that rounding.
+    limit = error(run(source, feeds), quantized) if SCHEMES[scheme].rows else 2e-3
+    assert error(quantized, native) < limit
+
+
+def test_removed_padding_is_refused(out):
+    model = node_model(SCHEMES["w8a8"], random_case(SCHEMES["w8a8"], 24, 8, 2).packed)
+    varlen = Attention("varlen")
+    model.graph.node[-1].output[0] = "qkv"
+    model.graph.input.append(info("offsets", ["sequences"], np.int32))
+    model.graph.node.append(helper.make_node(varlen.name, varlen.inputs, ["y"], domain=DOMAIN))
+    with pytest.raises(MixQError, match="without --remove-padding"):
+        mixq_onnx.export_native(model, out)
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import mixq_onnx
 from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.models.llama_shaped import Shape, generate
 from mixq_onnx.session import open_session
 
 K, N = 48, 40
@@ -92,6 +93,11 @@ def chain(layers=3, width=64, dtype=np.float32, seed=0):
         product = b.op("MatMul", x, b.weight(width, width, name=f"w{index}"), name=f"fc{index}")
         x = b.op("Add", x, b.op("Tanh", b.op("Add", product, b.weight(width))), out=f"y{index}")
     return b.model({"x": ["rows", width]}, {x: ["rows", width]})
+
+
+def small_decoder(folder):
+    """The path of a model of two Llama blocks, with samples in calib/ and eval/ beside it."""
+    return generate(folder, Shape(blocks=2, width=64, hidden=96, heads=2, vocabulary=100), samples=3, tokens=7)
 
 
 def samples(*shape, count=3, dtype=np.float32, seed=1, **others):
