@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mixq_onnx.cli import build, compare, demo, display, export, inspect, quantize
+from mixq_onnx.cli import bench, build, compare, demo, display, export, inspect, quantize
 from mixq_onnx.errors import MixQError
 
 BAD_INPUT = 2
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(quantize.quantize)
 app.command()(compare.compare)
 app.command()(build.build)
+app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(demo.demo)

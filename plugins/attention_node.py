@@ -17,7 +17,7 @@ _MOST_ROWS = 2**30  # tiles and their rows are counted in 32 bits
 class AttentionNode(Node):
     spec: AttentionSpec
     spec_type, tactic_types, ops = AttentionSpec, (HopperAttention, PortableAttention), ATTENTION
-    row_bounds = (16, 128, 512, 1024)
+    row_bounds = (16, 128, 256, 384, 512, 1024)
 
     @classmethod
     def of(cls, op_type: str, options: Mapping[str, Any], shapes: Shapes) -> Self:
@@ -65,7 +65,9 @@ class AttentionNode(Node):
             batch = shapes["qkv"][0] if layout == "packed" else shapes["offsets"][0] - 1
         rows = (queries + batch if layout == "varlen" else queries * batch) * self.spec.heads
         if max(rows, keys) > _MOST_ROWS:
-            raise MixQError(f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} keys, and as many queries over all heads")
+            raise MixQError(
+                f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} keys, and as many queries over all heads"
+            )
         return Size(batch, queries, keys, tuple(shapes["bias"])[:3] if "bias" in shapes else (1, 1, 1))
 
     def rows(self, size: Size) -> int:
@@ -86,4 +88,11 @@ class AttentionNode(Node):
             return [PortableAttention()]
         if spec.wide_head == 256:
             return [HopperAttention(128, 64, query_stages=1)]
-        return [HopperAttention(128, 128)]
+        if spec.wide_head == 128:
+            return [HopperAttention(128, 128, stages=3 if spec.op.int8 else 2)]
+        if spec.op.mask != "bias" and not spec.op.int8:  # those need more registers than these tiles leave
+            if rows <= (512 if spec.op.layout == "varlen" else 128):
+                return [HopperAttention(64, 64, resident=3)]
+            if rows in (384, 1024) and not spec.causal:
+                return [HopperAttention(192, 128, stages=4)]
+        return [HopperAttention(128, 128, stages=3)]

@@ -13,7 +13,7 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins import disk_cache
 
 HOPPER = 90
-_OLDEST, _OLDEST_WITH_FP8 = 80, 89
+_OLDEST, OLDEST_WITH_FP8 = 80, 89
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,16 @@ def kernel_version() -> str:
 
 def architecture_for(capability: int) -> int:
     """What is compiled for a GPU of this compute capability. Code for sm_80 also serves sm_86 and sm_87."""
-    return _OLDEST if _OLDEST <= capability < _OLDEST_WITH_FP8 else capability
+    return _OLDEST if _OLDEST <= capability < OLDEST_WITH_FP8 else capability
 
 
 def check_support(architecture: int, needs_fp8: bool) -> None:
     """Refuse a GPU that is too old for a node."""
     if architecture < _OLDEST:
         raise MixQError(f"the MixQ kernels need sm_{_OLDEST} (Ampere) or later, not sm_{architecture}")
-    if needs_fp8 and architecture < _OLDEST_WITH_FP8:
+    if needs_fp8 and architecture < OLDEST_WITH_FP8:
         raise MixQError(
-            f"FP8 layers need sm_{_OLDEST_WITH_FP8} (Ada) or later, and sm_{architecture} has no FP8 tensor cores; "
+            f"FP8 layers need sm_{OLDEST_WITH_FP8} (Ada) or later, and sm_{architecture} has no FP8 tensor cores; "
             "quantize with --scheme w8a8 instead"
         )
 

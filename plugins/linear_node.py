@@ -23,7 +23,7 @@ _EXAMPLE_ROWS = 61  # of tokens and of channels, which are then repeated
 class LinearNode(Node):
     spec: LayerSpec
     spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Portable), OPS
-    row_bounds = tuple(2**power for power in range(3, 15))
+    row_bounds = (2, *(2**power for power in range(3, 15)))
 
     @classmethod
     def of(cls, op_type: str, options: Mapping[str, Any], shapes: Shapes) -> Self:

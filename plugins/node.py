@@ -103,7 +103,9 @@ class Node(ABC):
 
     def bounds(self, most_rows: int) -> list[int]:
         """The ranges of rows that can occur."""
-        return [bound for below, bound in zip((-1, *self.row_bounds), self.row_bounds, strict=False) if below < most_rows]
+        return [
+            bound for below, bound in zip((-1, *self.row_bounds), self.row_bounds, strict=False) if below < most_rows
+        ]
 
     def every_launch(self, tactics: Tactics) -> list[Launch]:
         """With no addresses, to learn which kernels are needed."""

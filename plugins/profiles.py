@@ -22,7 +22,8 @@ def profile_for(inputs: Sequence[ValueInfoProto], shapes: ShapesArgument, model:
     given = _by_name(shapes)
     if unknown := [name for name in given if name not in {value.name for value in inputs}]:
         raise MixQError(f"{model} has no input {listed(unknown)}. Its inputs are {listed([v.name for v in inputs])}.")
-    profile, sizes = {}, {}
+    profile = {}
+    sizes: dict[int | str, list[int]] = {}
     for value in inputs:
         if not value.type.tensor_type.HasField("shape"):
             raise MixQError(f"{model}: input '{value.name}' has no stated rank, which TensorRT needs")
@@ -50,7 +51,9 @@ def _dims(value: ValueInfoProto) -> Sequence:
 
 
 def _by_name(shapes: ShapesArgument) -> dict[str, Range]:
-    pairs = shapes.items() if isinstance(shapes, Mapping) else map(_parsed, [shapes] if isinstance(shapes, str) else shapes)
+    pairs = (
+        shapes.items() if isinstance(shapes, Mapping) else map(_parsed, [shapes] if isinstance(shapes, str) else shapes)
+    )
     given: dict[str, Range] = {}
     for name, three in pairs:
         if name in given:
@@ -58,7 +61,9 @@ def _by_name(shapes: ShapesArgument) -> dict[str, Range]:
         try:
             low, best, high = (tuple(map(int, shape)) for shape in three)
         except (TypeError, ValueError) as error:
-            raise MixQError(f"input '{name}' needs three shapes, the smallest, typical and largest, not {three}") from error
+            raise MixQError(
+                f"input '{name}' needs three shapes, the smallest, typical and largest, not {three}"
+            ) from error
         given[name] = low, best, high
     return given
 

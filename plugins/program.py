@@ -6,10 +6,15 @@ from functools import lru_cache
 from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins import binding
 from mixq_onnx.plugins.compiler import architecture_for, check_support
-from mixq_onnx.plugins.driver import current_gpu
+from mixq_onnx.plugins.driver import Gpu, current_gpu
 from mixq_onnx.plugins.node import Node, Tactic, Tactics
 
 _REMEMBERED_CALLS = 256
+
+
+def default_tactic(node: Node, rows: int, gpu: Gpu) -> Tactics:
+    bound = node.bounds(rows)[-1]
+    return {bound: node.candidates(bound, architecture_for(gpu.capability), gpu.multiprocessors)[0]}
 
 
 class Program:
@@ -24,9 +29,8 @@ class Program:
     @classmethod
     def for_size(cls, node: Node, size: Hashable, tactic: Tactic | None = None) -> "Program":
         """For this size alone, with the default tactic unless one is given."""
-        gpu, bound = current_gpu(), node.bounds(node.rows(size))[-1]
-        tactic = tactic or node.candidates(bound, architecture_for(gpu.capability), gpu.multiprocessors)[0]
-        return cls(node, {bound: tactic})
+        default = default_tactic(node, node.rows(size), current_gpu())
+        return cls(node, dict.fromkeys(default, tactic) if tactic else default)
 
     def run(self, size: Hashable, addresses: tuple[int, ...], workspace: int, stream: int) -> None:
         """`addresses` are those of the op's inputs, then its outputs. The workspace may hold anything."""

@@ -41,7 +41,9 @@ class Targets:
         here = not why_no_gpu() and architecture_for(current_gpu().capability) == architecture
         if here and self.tune:
             return tuned_tactics(node, most_rows)
-        return _defaults(node, architecture, current_gpu().multiprocessors if here else _TYPICAL_MULTIPROCESSORS, most_rows)
+        return _defaults(
+            node, architecture, current_gpu().multiprocessors if here else _TYPICAL_MULTIPROCESSORS, most_rows
+        )
 
 
 def _defaults(node: Node, architecture: int, multiprocessors: int, most_rows: int) -> Tactics:

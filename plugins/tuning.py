@@ -30,7 +30,9 @@ def _choice(node: Node, rows: int, candidates: Sequence[Tactic]) -> Tactic:
         return candidates[0]
     gpu = current_gpu()
     key = hashlib.sha256(repr((gpu.name, gpu.multiprocessors, kernel_version(), node, rows, candidates)).encode())
-    return candidates[disk_cache.cached(f"tactics/{key.hexdigest()}", lambda: bytes([fastest(node, rows, candidates)]))[0]]
+    return candidates[
+        disk_cache.cached(f"tactics/{key.hexdigest()}", lambda: bytes([fastest(node, rows, candidates)]))[0]
+    ]
 
 
 def fastest(node: Node, rows: int, candidates: Sequence[Tactic]) -> int:
@@ -41,7 +43,12 @@ def fastest(node: Node, rows: int, candidates: Sequence[Tactic]) -> int:
 
     def microseconds(tactic: Tactic) -> float:
         program, calls = Program.for_size(node, placed.size, tactic), range(max(count, _LEAST_CALLS))
-        graph = Graph(stream, lambda: [placed.launch(program, stream, copies[call % count]) for call in calls])
+
+        def record() -> None:
+            for call in calls:
+                placed.launch(program, stream, copies[call % count])
+
+        graph = Graph(stream, record)
         return statistics.median(graph.microseconds() for _ in range(_REPLAYS))
 
     times = [microseconds(tactic) for tactic in candidates]

@@ -49,5 +49,7 @@ class RotatedLayer:
         """Fails unless the timed launches gave `expected`."""
         spec, launcher = self.spec, Launcher(LinearNode(self.spec), {**self._copies[0], **inputs}, tactic)
         time = microseconds(lambda copy: launcher.launch(self._copies[copy]), len(self._copies))
-        check(launcher.outputs["y"], expected, _TOLERANCE, f"{spec.op_type} at M={len(expected)}, N={spec.n}, K={spec.k}")
+        check(
+            launcher.outputs["y"], expected, _TOLERANCE, f"{spec.op_type} at M={len(expected)}, N={spec.n}, K={spec.k}"
+        )
         return time

@@ -3,8 +3,6 @@
 This needs no builder, so it also works with the lean runtime.
 """
 
-import statistics
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +10,7 @@ import numpy as np
 
 from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
 from mixq_onnx.plugins import tensorrt_library
-from mixq_onnx.plugins.driver import Stream
 from mixq_onnx.plugins.resident import Placed
-
-_CALLS, _ROUNDS = 100, 15  # few enough for the driver's queue, so that no call waits for the GPU
 
 
 def description(shape: tuple[int, ...]) -> Any:
@@ -62,20 +57,3 @@ def arguments(placed: Placed, shapes: list[tuple[int, ...]], stream: int) -> tup
     addresses = [buffer.address for buffer in placed.buffers.values()]
     described = [*map(description, shapes)], [*map(description, placed.output_shapes.values())]
     return *described, addresses[: len(shapes)], addresses[len(shapes) :], placed.workspace.address, stream
-
-
-def host_microseconds(plugin: Any, placed: Placed, shapes: list[tuple[int, ...]]) -> tuple[float, float]:
-    """Of the first `enqueue` with these shapes and addresses, and the median of later ones."""
-    stream = Stream()
-    given = arguments(placed, shapes, stream.handle)
-    plugin.on_shape_change(*given[:2])
-
-    def timed(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            plugin.enqueue(*given)
-        elapsed = time.perf_counter() - start
-        stream.synchronize()
-        return 1e6 * elapsed / calls
-
-    return timed(1), statistics.median(timed(_CALLS) for _ in range(_ROUNDS))

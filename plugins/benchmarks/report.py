@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+TOKENS = 1, 16, 64, 256, 2048, 8192
+
 
 @dataclass(frozen=True)
 class Row:

@@ -1,13 +1,15 @@
 """Running a node on PyTorch's tensors, and checking what it gives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
 
 from mixq_onnx.errors import MixQError
+from mixq_onnx.plugins.compiler import architecture_for, check_support, compile_all
+from mixq_onnx.plugins.driver import current_gpu
 from mixq_onnx.plugins.node import Node, Tactic
-from mixq_onnx.plugins.program import Program
+from mixq_onnx.plugins.program import Program, default_tactic
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -17,6 +19,15 @@ def on_gpu(array: np.ndarray) -> torch.Tensor:
     dtype = getattr(torch, array.dtype.name)
     content = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).cuda()
     return content.view(dtype).reshape(array.shape) if array.size else content.new_empty(array.shape, dtype=dtype)
+
+
+def compile_ahead(calls: Iterable[tuple[Node, int]]) -> None:
+    """On every core at once, the default kernels of these nodes for so many rows."""
+    gpu, launches = current_gpu(), []
+    for node, rows in calls:
+        check_support(gpu.capability, node.needs_fp8)
+        launches += node.every_launch(default_tactic(node, rows, gpu))
+    compile_all((launch.source for launch in launches), architecture_for(gpu.capability))
 
 
 class Launcher:
@@ -37,6 +48,8 @@ class Launcher:
 
 def check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str) -> None:
     """Every element, against its row's largest value."""
-    error = ((actual - expected).abs_().amax(-1).float() / expected.abs().amax(-1).float().clamp_min(1e-30)).max().item()
+    error = (
+        ((actual - expected).abs_().amax(-1).float() / expected.abs().amax(-1).float().clamp_min(1e-30)).max().item()
+    )
     if not error <= tolerance:
         raise MixQError(f"{what} gave a wrong result: an error of {error:.3g} of its row's largest value")

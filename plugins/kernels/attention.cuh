@@ -14,7 +14,7 @@ struct Problem {
   float* key_scale;  // [batch][KV_HEADS][blocks of KEY_BLOCK keys]
   float* partial;
   i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
-  int pitch, batch, queries, keys, splits;                                  // with VARLEN, all tokens are queries and keys
+  int pitch, batch, queries, keys, splits;                                  // with VARLEN, queries = keys = tokens
   float scale;
 };
 
@@ -89,6 +89,9 @@ typedef u32 QueryCodes[WIDTH / 8];
 template <bool EXACT>
 struct SoftmaxOf {
   static constexpr int PARTS = ROWS == INT8 ? (BN + KEY_BLOCK - 1) / KEY_BLOCK : 1;
+  // An integer added to the bits of 1.5 * 2^23 is a float that much larger, which is quicker than converting it.
+  // Such floats also compare as integers, three at a time.
+  static constexpr float RAISED = ROWS == INT8 && !EXACT ? 12582912 : 0;
   float peak[2], total[2] = {}, factor[2], correction[2], part_scale[PARTS];
   int visible[2], unmasked, last_part;
   const T* bias[2];
@@ -129,6 +132,10 @@ struct SoftmaxOf {
       part_scale[part] = ROWS == INT8 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
   }
 
+  DEVICE static float larger(float a, float b) {
+    return RAISED ? __int_as_float(max(__float_as_int(a), __float_as_int(b))) : fmaxf(a, b);
+  }
+
   // Turns products into weights.
   DEVICE void weigh(Scores& scores, int first_key) {
     float s[BN / 2], scale[PARTS][2];
@@ -139,7 +146,7 @@ struct SoftmaxOf {
     }
     UNROLL for (int i = 0; i < BN / 2; i++) {
       const int h = i / 2 % 2, key = first_key + i / 4 * 8 + i % 2;
-      s[i] = ROWS == INT8 ? (float)(int)scores[i] : __uint_as_float(scores[i]);
+      s[i] = ROWS == INT8 && !RAISED ? (float)(int)scores[i] : __uint_as_float(scores[i] + __float_as_uint(RAISED));
       if (EXACT) s[i] = fmaf(s[i], scale[part_of(i)][h], BIAS && key < visible[h] ? widen(bias[h][key]) : 0);
     }
     if (first_key + BN > unmasked) {
@@ -151,17 +158,18 @@ struct SoftmaxOf {
       UNROLL for (int i = 0; i < BN / 2; i += 4) {
         const bool first = i % (BN / 2 / PARTS) == 0;
         UNROLL for (int j = 0; j < 2; j++)
-          largest[part_of(i)][j] = first ? s[i + 2 * h + j] : fmaxf(largest[part_of(i)][j], s[i + 2 * h + j]);
+          largest[part_of(i)][j] = first ? s[i + 2 * h + j] : larger(largest[part_of(i)][j], s[i + 2 * h + j]);
       }
       UNROLL for (int part = 0; part < PARTS; part++)
-        top = fmaxf(top, fmaxf(largest[part][0], largest[part][1]) * (EXACT ? 1 : scale[part][h]));
+        top = fmaxf(top, (fmaxf(largest[part][0], largest[part][1]) - RAISED) * (EXACT ? 1 : scale[part][h]));
       top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
       top = top > peak[h] + 4 ? top : peak[h];
       correction[h] = two_to((peak[h] - top) * LOG2_E), peak[h] = top, total[h] *= correction[h];
     }
     UNROLL for (int i = 0; i < BN / 2; i++) {
       const int h = i / 2 % 2;
-      s[i] = two_to(EXACT ? (s[i] - peak[h]) * LOG2_E : fmaf(s[i], scale[part_of(i)][h] * LOG2_E, -peak[h] * LOG2_E));
+      const float times = scale[part_of(i)][h] * LOG2_E, base = -peak[h] * LOG2_E;
+      s[i] = two_to(EXACT ? (s[i] - peak[h]) * LOG2_E : fmaf(s[i], times, RAISED ? fmaf(-RAISED, times, base) : base));
       total[h] += s[i], scores[i] = __float_as_uint(s[i]);
     }
   }

@@ -10,7 +10,7 @@ from mixq_onnx.plugins.kernels.wgmma import wgmma_defines
 from mixq_onnx.plugins.launch import Launch, Matrix, Pointers, TensorMap, ceil_div, round_up
 
 _PORTABLE_ROWS = 64
-_SPLIT_BLOCKS, _LEAST_SPLIT_KEYS = 512, 256
+_SPLIT_BLOCKS, _LEAST_SPLIT_KEYS = 384, 256  # three blocks fit on an SM
 _KEY_BLOCKS_A_RUN = 8
 
 
@@ -53,16 +53,14 @@ class HopperAttention:
 
     bm: int
     bn: int
-    turns: bool = True
     stages: int = 2
     query_stages: int = 2
     resident: int = 1
     """Blocks on an SM."""
-    persistent: bool = True
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: int) -> list[Launch]:
         width, int8 = spec.wide_head, spec.op.int8
-        pairs = bool(self.persistent and spec.causal and spec.op.layout != "varlen")
+        pairs = bool(spec.causal) and spec.op.layout != "varlen"
         source = Source.of(
             "attention_hopper.cu",
             _defines(spec)
@@ -71,11 +69,9 @@ class HopperAttention:
             BM=self.bm,
             BN=self.bn,
             WIDTH=width,
-            TURNS=self.turns and self.bm > 64,
             STAGES=self.stages,
             QUERY_STAGES=self.query_stages,
             RESIDENT=self.resident,
-            PAIRS=pairs,
             PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
         )
         shares = _tiles(spec, size, self.bm * (1 + pairs), 1)
@@ -83,7 +79,7 @@ class HopperAttention:
         attend = Launch(
             source=source,
             entry="attend",
-            grid=(min(shares, multiprocessors * self.resident) if self.persistent else shares, 1),
+            grid=(min(shares, multiprocessors * self.resident), 1),
             threads=2 * self.bm + (128 if self.bm > 64 else 32),
             maps=self._maps(spec, size, at),
             params=_problem(spec, size, at),
@@ -139,11 +135,11 @@ def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
 def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: int = 1) -> bytes:
     q, k, v = _operands(spec, size, at)
     addresses = q.address, k.address, v.address, at.get("bias", 0), at.get("lengths") or at.get("offsets", 0)
-    addresses += at["y"], at["codes"], at["key_scale"], at["partial"]
+    written = (at[name] for name in ("y", "codes", "key_scale", "partial"))
     batch, heads, rows = size.bias
     bias = heads * rows * size.keys * (batch > 1), rows * size.keys * (heads > 1), size.keys * (rows > 1)
     strides = q.batch_stride, q.stride, k.batch_stride, k.stride, *bias
-    return struct.pack("9Q7q5if", *addresses, *strides, q.pitch, *size[:3], splits, spec.scale)
+    return struct.pack("9Q7q5if", *addresses, *written, *strides, q.pitch, *size[:3], splits, spec.scale)
 
 
 def _defines(spec: AttentionSpec) -> dict[str, object]:

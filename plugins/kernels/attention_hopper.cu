@@ -1,8 +1,8 @@
 // Attention for sm_90. One thread feeds rings of queries, keys and values through the copy engine, and a warpgroup for
 // every 64 rows of a tile works through the keys from the last block to the first.
 //
-// A block's softmax runs while the tensor cores sum the values of the block before. With TURNS, the warpgroups also
-// start their products in turn, so that one's softmax meets another's products.
+// A block's softmax runs while the tensor cores sum the values of the block before. Several warpgroups also start
+// their products in turn, so that one's softmax meets another's products.
 #include "attention.cuh"
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
@@ -16,6 +16,7 @@ typedef TileOf<1> Tile;
 typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
 
 constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
+constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
 
@@ -34,7 +35,8 @@ struct Rings {
 // This block's tiles. With PAIRS, a long tile and a short one of the same head make up each share of the work.
 template <typename Work>
 DEVICE void for_each_tile(const Problem& p, Work work) {
-  const int tiles = Tile::per_head(p), pairs = (tiles + 1) / 2, shares = PAIRS ? p.batch * HEADS * pairs : Tile::count(p);
+  const int tiles = Tile::per_head(p), pairs = (tiles + 1) / 2;
+  const int shares = PAIRS ? p.batch * HEADS * pairs : Tile::count(p);
   bool second = false;
   _Pragma("unroll 1") for (int share = blockIdx.x; share < shares; share += second ? 0 : gridDim.x) {
     const int near = share % pairs, far = tiles - 1 - near;
@@ -48,7 +50,8 @@ template <int COUNT, int BYTES, int BOX, typename Ring>
 DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch) {
   ring.wait_until_empty();
   barrier_expect(ring.full(), COUNT * BYTES);
-  UNROLL for (int at = 0; at < BYTES; at += BOX) load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full());
+  UNROLL for (int at = 0; at < BYTES; at += BOX)
+    load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full());
   ring.advance();
 }
 
@@ -69,7 +72,9 @@ DEVICE void release(Ring& ring) {
 }
 
 // 16 bytes of a row of queries.
-DEVICE u32 query_unit(u32 buffer, int row, int unit) { return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16; }
+DEVICE u32 query_unit(u32 buffer, int row, int unit) {
+  return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16;
+}
 
 struct Consumer {
   const Problem& p;
@@ -155,9 +160,9 @@ struct Consumer {
     release(rings.k);
     softmax.weigh(scores, key);
     narrow_weights();
+    if (key) rings.k.wait_until_full();
     _Pragma("unroll 1") while ((key -= BN) >= 0) {
       softmax.expect(key);
-      rings.k.wait_until_full();
       await_turn();
       start_scores(scores, codes);
       start_values(outputs, weights);
@@ -165,7 +170,9 @@ struct Consumer {
       wgmma_wait<1>(), pin(scores);
       release(rings.k);
       softmax.weigh(scores, key);
-      pin(scores), wgmma_wait<0>(), pin(outputs), pin(scores);
+      pin(scores);
+      if (key) rings.k.wait_until_full();  // its branch keeps the assembler from waiting for the values any earlier
+      wgmma_wait<0>(), pin(outputs), pin(scores);
       release(rings.v);
       softmax.rescale(outputs);
       narrow_weights();

@@ -51,7 +51,8 @@ DEVICE void score(Scores& scores, QueryCodes& codes, const u8* q, const u8* k) {
     UNROLL for (int j = 0; j < BN / 8; j += 2) {
       load_matrices(b, shared_address(k + (8 * j + lane / 16 * 8 + lane % 8) * PITCH + 32 * step + lane / 8 % 2 * 16));
       if (ROWS != INT8) for_product(b);
-      UNROLL for (int i = 0; i < 2; i++) mma<ROWS>(four_of(scores, j + i), a[0], a[1], a[2], a[3], b[2 * i], b[2 * i + 1]);
+      UNROLL for (int i = 0; i < 2; i++)
+        mma<ROWS>(four_of(scores, j + i), a[0], a[1], a[2], a[3], b[2 * i], b[2 * i + 1]);
     }
   }
 }

@@ -28,15 +28,15 @@ DEVICE void load_bytes(u32 to, const void* from, int size, u32 barrier) {
   asm volatile(LOAD("") " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(size), "r"(barrier) : "memory");
 }
 
-// With several RECEIVERS, the box lands at the same address in each block of `mask`.
+// With several RECEIVERS, the box lands at the same address in each block of the cluster.
 template <int RECEIVERS>
-DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier, u16 mask) {
+DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier) {
   if (RECEIVERS == 1)
     asm volatile(LOAD(".tensor.2d") " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
   else
     asm volatile(LOAD(".tensor.2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"(mask) : "memory");
+                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1)) : "memory");
 }
 
 // From a map with two more dimensions.

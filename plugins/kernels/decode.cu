@@ -1,9 +1,12 @@
 // A few tokens, in one launch: y = scale * ((x * gain) @ levels.T + x[:, index] @ outlier_weight.T) + bias.
 //
 // The time goes into reading the weights. Producer warps stream them, with x and the gains, through STAGES buffers.
-// The other warps are ACROSS groups of 16 * TILES channels, by ALONG shares of each buffer's columns, for 8 * OCTETS
-// tokens. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread converts
-// 16 neighbouring bytes, DEPTH times a buffer, and reads x in the same order.
+// The other warps are ACROSS groups of 16 * TILES channels, by ALONG shares of each buffer's columns, for TOKENS
+// tokens. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread
+// converts 16 neighbouring bytes of each row in a buffer, and reads x in the same order.
+//
+// The outlier columns of x are picked from the buffers as they pass. Every block gathering them from memory would make
+// more requests than the weights do, and is left for when they are too many to keep.
 #include "copy_engine.cuh"
 #include "mma.cuh"
 #include "weights.cuh"
@@ -16,19 +19,19 @@ struct Params {
   const int* index;
   const float *scale, *bias;
   T* y;
-  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns, first_stages;
+  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
 };
 
 constexpr int CONSUMERS = 32 * ACROSS * ALONG, PRODUCERS = COPY_ENGINE ? 32 : 128;
-constexpr int CHANNELS = 16 * TILES * ACROSS, TOKENS = 8 * OCTETS;
+constexpr int CHANNELS = 16 * TILES * ACROSS, OCTETS = (TOKENS + 7) / 8;
 // A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
-constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = DEPTH * ALONG / 2, X_BOXES = BOXES * SPREAD;
-constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = XR;
+constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2, X_BOXES = BOXES * SPREAD;
+constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 && TOKENS > 2 ? 2 : 0);
 constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
-constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][TOKENS][PITCH]
-static_assert(4 * ALONG * TOKENS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
+constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][8 * OCTETS][PITCH]
+static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
 
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef u32 Sums[TILES][OCTETS][4];
@@ -97,7 +100,6 @@ struct Block {
     const int x_bytes = p.k * sizeof(T);
     _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
       const u32 to = ring.data();
-      if (step == p.first_stages) barrier_wait(ring.barriers + 16 * STAGES, 0);
       ring.wait_until_empty();
 #if COPY_ENGINE
       const int gain_bytes = min(128 * X_BOXES, x_bytes - 128 * X_BOXES * step);
@@ -119,7 +121,10 @@ struct Block {
 
 struct Consumer : Block {
   float* scale_and_bias;  // [2][CHANNELS]
-  u16* groups;            // [CHANNELS][group_count]
+  int padded = (p.outliers + 31) / 32 * 32, kept_pitch = padded + 8;
+  int* index = (int*)(scale_and_bias + 2 * CHANNELS);                     // [padded]
+  T* kept = (T*)(index + STAGE_KEPT * padded);                            // [8 * OCTETS][kept_pitch]
+  u16* groups = (u16*)(kept + STAGE_KEPT * 8 * OCTETS * kept_pitch);      // [CHANNELS][group_count]
   u32 share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   // This thread's first, within the block. Neighbouring rows take channels 4 apart, whose swizzles differ the most.
   int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
@@ -129,6 +134,8 @@ struct Consumer : Block {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + %3], [%2], 4;"
                    ::"r"(shared_address(scale_and_bias + c)), "l"(p.scale + first_channel + c),
                    "l"(p.bias + first_channel + c), "n"(4 * CHANNELS));
+    for (int i = 4 * threadIdx.x; STAGE_KEPT && i < p.outliers; i += 4 * CONSUMERS)
+      copy_async(shared_address(index + i), p.index + i, 4 * min(p.outliers - i, 4));
     const int count = STAGE_GROUPS ? channels * group_count : 0;
     for (int i = 8 * threadIdx.x; i < count; i += 8 * CONSUMERS)
       copy_async(shared_address(groups + i), stored_groups + i, 2 * min(count - i, 8));
@@ -143,72 +150,86 @@ struct Consumer : Block {
 
   DEVICE u32 group_of(int c, int group) const {
     if (GRID != INT4) return 0;
-    return STAGE_GROUPS ? groups[c * group_count + group] : stored_groups[(i64)min(c, channels - 1) * group_count + group];
+    if (STAGE_GROUPS) return groups[c * group_count + group];
+    return stored_groups[(i64)min(c, channels - 1) * group_count + group];
   }
 
   DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
-    UNROLL for (int d = 0; d < DEPTH; d++) {
-      const u32 unit = 4 * (share * DEPTH + d) + quarter;
-      if (first_column + (unit - quarter) * PER_FETCH >= p.k) break;
-      const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
-      const u32 levels_at = buffer + swizzled(CHANNELS, channel, unit);
-      const u32 x_at = buffer + X_AT + swizzled(X_ROWS, row, unit * SPREAD);
-      Eight z[PER_FETCH / 8][OCTETS];
-      UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
-        const Eight gain = eight_at(buffer + GAIN_AT + 16 * SPREAD * unit + e * sizeof(Eight), 0);
-        UNROLL for (int o = 0; o < OCTETS; o++) {
-          z[e][o] = eight_at(x_at + 1024 * o, e);
-          UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
-        }
+    const u32 unit = 4 * share + quarter;
+    if (first_column + 4 * share * PER_FETCH >= p.k) return;
+    const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
+    const u32 levels_at = buffer + swizzled(CHANNELS, channel, unit);
+    const u32 x_at = buffer + X_AT + swizzled(X_ROWS, row % TOKENS, unit * SPREAD);
+    Eight z[PER_FETCH / 8][OCTETS];
+    UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
+      const Eight gain = eight_at(buffer + GAIN_AT + 16 * SPREAD * unit + e * sizeof(Eight), 0);
+      UNROLL for (int o = 0; o < OCTETS; o++) {
+        z[e][o] = eight_at(x_at + 1024 * o, e);
+        UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
       }
-      UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
-        const uint4 stored[2] = {unit_at(levels_at + 1024 * t), unit_at(levels_at + 1024 * t + 1024)};
-        const u32 steps[2] = {group_of(channel + 8 * t, group), group_of(channel + 8 * t + 8, group)};
-        UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
-          Pair levels[2][2];
-          UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, steps[j / 2]);
-          UNROLL for (int o = 0; o < OCTETS; o++) multiply(sums[t / 2][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
-        }
+    }
+    UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
+      const uint4 stored[2] = {unit_at(levels_at + 1024 * t), unit_at(levels_at + 1024 * t + 1024)};
+      const u32 steps[2] = {group_of(channel + 8 * t, group), group_of(channel + 8 * t + 8, group)};
+      UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
+        Pair levels[2][2];
+        UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, steps[j / 2]);
+        UNROLL for (int o = 0; o < OCTETS; o++)
+          multiply(sums[t / 2][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
       }
     }
   }
 
-  // Straight from memory, while the first buffers fill.
-  DEVICE void sum_outliers(Sums& sums) const {
-    for (int run = 32 * share; run < p.outliers; run += 32 * ALONG) {
-      const int slot = run + 8 * quarter;
-      uint4 index[2], stored[2 * TILES];
-      UNROLL for (int i = 0; i < 2; i++) index[i] = fetch<OUTLIERS_ALIGNED>(p.index, 4 * slot + 16 * i, 4 * p.outliers);
-      UNROLL for (int i = 0; i < 2 * TILES; i++) {
-        const u16* from = outlier_weight + (i64)min(channel + 8 * i, channels - 1) * p.outliers;
-        stored[i] = fetch<OUTLIERS_ALIGNED, true>(from, 2 * slot, 2 * p.outliers);
-      }
-      UNROLL for (int o = 0; o < OCTETS; o++) {
-        const T* token = x + (i64)min(8 * o + row, tokens - 1) * p.k;
-        T v[8];
-        UNROLL for (int j = 0; j < 8; j++) v[j] = slot + j < p.outliers ? token[word(index[j / 4], j % 4)] : 0;
-        UNROLL for (int j = 0; j < 4; j += 2) {
-          const Pair kept[2] = {pair_of(v[2 * j], v[2 * j + 1]), pair_of(v[2 * j + 2], v[2 * j + 3])};
-          UNROLL for (int t = 0; t < TILES; t++) {
-            const Pair upper[2] = {from_stored(word(stored[2 * t], j)), from_stored(word(stored[2 * t], j + 1))};
-            const Pair lower[2] = {from_stored(word(stored[2 * t + 1], j)), from_stored(word(stored[2 * t + 1], j + 1))};
-            multiply(sums[t][o], upper, lower, kept);
-          }
-        }
-      }
+  DEVICE void keep_outliers(int first_column, u32 buffer) const {
+    _Pragma("unroll 1") for (u32 i = threadIdx.x; STAGE_KEPT && i < p.outliers * OCTETS; i += CONSUMERS) {
+      const u32 slot = i / OCTETS, top = i % OCTETS * 8, at = (index[slot] - first_column) * sizeof(T);
+      if (at >= COLUMNS * sizeof(T)) continue;
+      T v[8];
+      UNROLL for (int r = 0; r < 8 && r < TOKENS; r++)
+        v[r] = *(const T*)&unit_at(buffer + X_AT + swizzled(X_ROWS, top + r, at / 16) + at % 16);
+      UNROLL for (int r = 0; r < 8 && r < TOKENS; r++) kept[(top + r) * kept_pitch + slot] = v[r];
     }
+  }
+
+  DEVICE void fetch_outlier_weights(int run, uint4 (&stored)[2 * TILES]) const {
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+      const u16* from = outlier_weight + (i64)min(channel + 8 * i, channels - 1) * p.outliers;
+      stored[i] = fetch<OUTLIERS_ALIGNED, true>(from, 2 * (run + 8 * quarter), 2 * p.outliers);
+    }
+  }
+
+  // In runs of 32. `stored` comes with this warp's first.
+  DEVICE void sum_outliers(uint4 (&stored)[2 * TILES], Sums& sums) const {
     UNROLL for (int i = 0; i < TILES * OCTETS * 4; i++) {
       u32& sum = sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-      sum = __float_as_uint(__uint_as_float(sum) * (1 / LEVEL_UNIT));
+      sum = __float_as_uint(__uint_as_float(sum) * LEVEL_UNIT);
+    }
+    _Pragma("unroll 1") for (int run = 32 * share; run < p.outliers; fetch_outlier_weights(run += 32 * ALONG, stored)) {
+      const int slot = run + 8 * quarter;
+      UNROLL for (int o = 0; o < OCTETS; o++) {
+        const int token = min(8 * o + row, tokens - 1);
+        union { Eight pairs; T v[8]; } eight;
+        if (STAGE_KEPT) eight.pairs = *(const Eight*)(kept + token * kept_pitch + slot);
+        UNROLL for (int j = 0; j < 8; j++) {
+          if (slot + j >= p.outliers) eight.v[j] = 0;
+          else if (!STAGE_KEPT) eight.v[j] = x[(i64)token * p.k + p.index[slot + j]];
+        }
+        UNROLL for (int j = 0; j < 4; j += 2)
+          UNROLL for (int t = 0; t < TILES; t++) {
+            Pair weights[2][2];
+            UNROLL for (int i = 0; i < 4; i++)
+              weights[i / 2][i % 2] = from_stored(word(stored[2 * t + i / 2], j + i % 2));
+            multiply(sums[t][o], weights[0], weights[1], eight.pairs.pair + j);
+          }
+      }
     }
   }
 
   DEVICE void finish(const Sums& sums, float* partial) const {
-    meet(1, CONSUMERS);
     UNROLL for (int t = 0; t < TILES; t++)
       UNROLL for (int o = 0; o < OCTETS; o++)
         UNROLL for (int j = 0; j < 4; j++)
-          partial[(share * TOKENS + 8 * o + 2 * quarter + j % 2) * PITCH + channel + 16 * t + j / 2 * 8] =
+          partial[(8 * (share * OCTETS + o) + 2 * quarter + j % 2) * PITCH + channel + 16 * t + j / 2 * 8] =
               __uint_as_float(sums[t][o][j]);
     meet(1, CONSUMERS);
     _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += CONSUMERS) {
@@ -216,50 +237,52 @@ struct Consumer : Block {
       if (c >= channels) continue;
       const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
       float total = 0;
-      UNROLL for (int s = 0; s < ALONG; s++) total += partial[(s * TOKENS + token) * PITCH + c];
-      total = fmaf(total * LEVEL_UNIT, scale_and_bias[c], scale_and_bias[CHANNELS + c]);
+      UNROLL for (int s = 0; s < ALONG; s++) total += partial[(8 * OCTETS * s + token) * PITCH + c];
+      total = fmaf(total, scale_and_bias[c], scale_and_bias[CHANNELS + c]);
       p.y[at] = narrow(total + (RESIDUAL ? widen(p.residual[at]) : 0));
     }
   }
 
   // The next launch starts near the end of this one, so that its prefetch fills the gap between the two.
   DEVICE void consume(Ring ring) const {
-    request_channels();
-    Sums sums = {};
-    sum_outliers(sums);
-    if (threadIdx.x == 0) barrier_arrive(ring.barriers + 16 * STAGES);
+    uint4 outlier_weights[2 * TILES];
+    if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
     asm volatile("cp.async.wait_all;" ::: "memory");
-    if (STAGE_GROUPS) meet(1, CONSUMERS);
+    meet(1, CONSUMERS);
+    Sums sums = {};
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
       if (column + COLUMNS + p.last_columns >= p.k) let_next_launch_start();
+      keep_outliers(column, ring.data());
       sum_levels(column, ring.data(), sums);
       __syncwarp();
       if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
     }
+    if (TILES > 2) fetch_outlier_weights(32 * share, outlier_weights);
+    meet(1, CONSUMERS);
+    sum_outliers(outlier_weights, sums);
     finish(sums, (float*)__cvta_shared_to_generic(ring.buffers));
   }
 };
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) decode(const __grid_constant__ Params p) {
-  extern __shared__ u8 memory[];  // the buffers, their barriers, scales and biases, groups
+  extern __shared__ u8 memory[];  // the buffers, their barriers, and the consumers' arrays
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
-  float* scale_and_bias = (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES + 16);
-  const Block block = {p};
+  const Consumer block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
   if (threadIdx.x < CONSUMERS) {
     block.prefetch_weights();
   } else if (threadIdx.x == CONSUMERS) {
-    barrier_init(ring.barriers + 16 * STAGES, 1);
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, CONSUMERS / 32);
 #if COPY_ENGINE
     prefetch_map(p.weight_map), prefetch_map(p.x_map);
     publish_stores();
 #endif
   }
-  __syncthreads();
   wait_for_inputs();
   if (p.last_columns >= p.k) let_next_launch_start();
-  if (threadIdx.x < CONSUMERS) Consumer{block, scale_and_bias, (u16*)(scale_and_bias + 2 * CHANNELS)}.consume(ring);
+  if (threadIdx.x < CONSUMERS) block.request_channels();  // ahead of the weights, or they would queue behind them
+  __syncthreads();
+  if (threadIdx.x < CONSUMERS) block.consume(ring);
   else if (!COPY_ENGINE || threadIdx.x == CONSUMERS) block.produce(ring);
 }

@@ -10,18 +10,17 @@ from mixq_onnx.plugins.launch import Launch, Matrix, Pointers, TensorMap, ceil_d
 from mixq_onnx.plugins.layer import LayerSpec
 
 _LINE = 128
-_MOST_GROUP_BYTES = 32 * 1024
+_MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
 
 
 @dataclass(frozen=True)
 class Decode:
-    """The kernel's opening comment explains the first five fields. `along * depth` is even."""
+    """The kernel's opening comment explains the first four fields. `along` is even."""
 
-    octets: int
+    tokens: int
     tiles: int
     across: int
     along: int
-    depth: int = 1
     kibibytes: int = 99
     """Of shared memory, which limits the number of buffers and of blocks on an SM."""
     most_stages: int = 4
@@ -31,15 +30,13 @@ class Decode:
     """MiB of weights that are still unread when the next launch may start."""
     copy_engine: bool = False
     """Needs Hopper. It is used where the rows of weights are whole lines."""
-    first_stages: int = 99
-    x_rows: int = 0
 
     @property
     def channels(self) -> int:
         return 16 * self.tiles * self.across
 
     def fits(self, spec: LayerSpec) -> bool:
-        sums = 4 * self.along * 8 * self.octets * (self.channels + 4)
+        sums = 4 * self.along * round_up(self.tokens, 8) * (self.channels + 4)
         return self._stages(spec) >= 2 and sums <= self._stages(spec) * self._stage_bytes(spec)
 
     def _stages(self, spec: LayerSpec) -> int:
@@ -47,8 +44,8 @@ class Decode:
 
     def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
         """Those of weights in a buffer, those of x, and the rows of the latter."""
-        boxes, spread = self.depth * self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
-        return boxes, boxes * spread, self.x_rows or 8 * self.octets + (2 if spread > 2 else 0)
+        boxes, spread = self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
+        return boxes, boxes * spread, self.tokens + (2 if spread > 2 and self.tokens > 2 else 0)
 
     def _stage_bytes(self, spec: LayerSpec) -> int:
         boxes, x_boxes, x_rows = self._boxes(spec)
@@ -59,9 +56,15 @@ class Decode:
         size = 2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.packs_nibbles
         return size if size <= _MOST_GROUP_BYTES else 0
 
+    def _kept_bytes(self, spec: LayerSpec) -> int:
+        """The outlier columns' numbers and values. 0 where they are too many to keep in shared memory."""
+        padded = round_up(spec.outliers, 32)
+        size = 4 * padded + round_up(self.tokens, 8) * (padded + 8) * spec.item_bytes
+        return size if size <= _MOST_KEPT_BYTES else 0
+
     def _other_bytes(self, spec: LayerSpec) -> int:
-        """Room to align, barriers, scales and biases, groups."""
-        return 1040 + 16 * self.most_stages + 8 * self.channels + self._group_bytes(spec)
+        """Room to align, barriers, scales and biases come first."""
+        return 1024 + 16 * self.most_stages + 8 * self.channels + self._kept_bytes(spec) + self._group_bytes(spec)
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
         before = []
@@ -74,14 +77,13 @@ class Decode:
         source = Source.of(
             "decode.cu",
             {**spec.defines, "ROWS": "UNROUNDED"},
-            OCTETS=self.octets,
+            TOKENS=self.tokens,
             TILES=self.tiles,
             ACROSS=self.across,
             ALONG=self.along,
-            DEPTH=self.depth,
             STAGES=self._stages(spec),
-            RESIDENT=2 if self.kibibytes <= 113 and threads * (40 + 8 * self.tiles * self.octets) <= 2**15 else 1,
-            XR=self._boxes(spec)[2],
+            RESIDENT=2 if copy_engine and self.kibibytes < 128 else 1,
+            STAGE_KEPT=self._kept_bytes(spec) > 0,
             COPY_ENGINE=copy_engine,
             STAGE_GROUPS=self._group_bytes(spec) > 0,
             ALIGNED=spec.aligned,
@@ -99,10 +101,10 @@ class Decode:
         launch = Launch(
             source=source,
             entry="decode",
-            grid=(ceil_div(spec.n, self.channels), ceil_div(m, 8 * self.octets)),
+            grid=(ceil_div(spec.n, self.channels), ceil_div(m, self.tokens)),
             threads=threads,
             maps=maps if copy_engine else (None, None),
-            params=struct.pack("10Q8i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead, self.first_stages),
+            params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
             shared_bytes=1024 * self.kibibytes,
         )
         return [*before, launch]

@@ -1,6 +1,6 @@
 // The product for sm_90. Persistent blocks compute BM x BN tiles: one thread feeds a ring of STAGES blocks of K through
-// the copy engine, and a warpgroup for every 64 rows multiplies them. The DOWN x ACROSS blocks of a cluster each load
-// a slice of the operands that they share.
+// the copy engine, and a warpgroup for every 64 rows multiplies them. The CLUSTER blocks of a cluster take tiles of the
+// same channels, and each loads a slice of their weights.
 //
 // A finished tile waits in registers as 16-bit pairs and leaves in boxes of BOX columns during the next tile's
 // products. Otherwise every SM would stall on its stores at the same moment. BOX is 0 where the copy engine can't
@@ -16,7 +16,7 @@ struct Params {
   int prefetch_bytes;
 };
 
-constexpr int CONSUMERS = 2 * BM, WARPS = CONSUMERS / 32, CLUSTER = DOWN * ACROSS;
+constexpr int CONSUMERS = 2 * BM, WARPS = CONSUMERS / 32;
 constexpr int STAGE_BYTES = (BM + BN) * BLOCK_BYTES, BOX_BYTES = 16 * 2 * BOX;
 // Shared memory, from an address that is a multiple of 1,024:
 constexpr int BOXES_AT = STAGES * STAGE_BYTES;                       // [WARPS][BUFFERS] boxes of 16 rows
@@ -29,30 +29,26 @@ typedef RingOf<STAGES, STAGE_BYTES> Ring;
 struct Tiles {
   int down, across, band, at = blockIdx.x / CLUSTER;
 
-  DEVICE Tiles(const Product& p) : down(ceil_div(p.m, BM * DOWN)), across(ceil_div(p.n, BN * ACROSS)), band(p.band) {}
+  DEVICE Tiles(const Product& p) : down(ceil_div(p.m, BM * CLUSTER)), across(ceil_div(p.n, BN)), band(p.band) {}
   DEVICE bool remain() const { return at < down * across; }
   DEVICE void advance() { at += gridDim.x / CLUSTER; }
   DEVICE int2 corner() const {
     const int2 tile = tile_at(at, down, across, band);
-    const int rank = blockIdx.x % CLUSTER;
-    return make_int2((tile.x * DOWN + rank % DOWN) * BM, (tile.y * ACROSS + rank / DOWN) * BN);
+    return make_int2((tile.x * CLUSTER + blockIdx.x % CLUSTER) * BM, tile.y * BN);
   }
 };
 
 DEVICE void produce(const Params& params, Ring ring) {
   const Product& p = params.product;
-  const int row = blockIdx.x % DOWN, column = blockIdx.x % CLUSTER / DOWN;
-  const int a_slice = column * (BM / ACROSS), b_slice = row * (BN / DOWN);
-  u16 same_rows = 0, same_columns = ((1 << DOWN) - 1) << DOWN * column;
-  UNROLL for (int j = 0; j < ACROSS; j++) same_rows |= 1 << (row + DOWN * j);
+  const int slice = blockIdx.x % CLUSTER * (BN / CLUSTER);
   for (Tiles tiles(p); tiles.remain(); tiles.advance()) {
     const int2 corner = tiles.corner();
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
         ring.wait_until_empty();
         barrier_expect(ring.full(), STAGE_BYTES);
-        load_box<DOWN>(ring.data() + (BM + b_slice) * BLOCK_BYTES, b, at, corner.y + b_slice, ring.full(), same_columns);
-        load_box<ACROSS>(ring.data() + a_slice * BLOCK_BYTES, a, at, corner.x + a_slice, ring.full(), same_rows);
+        load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, corner.y + slice, ring.full());
+        load_box<1>(ring.data(), a, at, corner.x, ring.full());
       }
     };
     stream(params.codes, params.levels, p.k_bytes);
@@ -167,7 +163,8 @@ DEVICE void consume(const Params& params, Ring ring) {
     const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(channels) + lane % 4;
     UNROLL for (int i = 0; i < BN / 4; i++) {
       const float4 c = scale_and_bias[i / 2 * 4];
-      const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z), b = fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w);
+      const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z);
+      const float b = fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w);
 #if BOX && RESIDUAL
       outbox.pairs[i] = pack(a + unpack(outbox.pairs[i]).x, b + unpack(outbox.pairs[i]).y);
 #elif BOX

@@ -85,7 +85,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) portable(const __grid_const
     multiply_block<UNROUNDED>(sums, arrive(block), warp_row, warp_column);
 
   UNROLL for (int j = 0; j < ACROSS; j++) {
-    const int column = left + warp_column + 8 * j + lane % 4 * 2, a = min(column, p.n - 1), b = min(column + 1, p.n - 1);
+    const int column = left + warp_column + 8 * j + lane % 4 * 2;
+    const int a = min(column, p.n - 1), b = min(column + 1, p.n - 1);
     const float2 scale = {p.scale[a], p.scale[b]}, bias = {p.bias[a], p.bias[b]};
     UNROLL for (int i = 0; i < 2 * DOWN; i++) {
       const u32* sum = sums[i / 2][j] + i % 2 * 2;

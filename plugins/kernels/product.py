@@ -14,6 +14,9 @@ from mixq_onnx.plugins.layer import LayerSpec
 _BLOCK_BYTES = 128
 _HOPPER_SHARED_BYTES = 227 * 1024
 _PORTABLE_SHARED_BYTES = 96 * 1024  # sm_86, sm_89 and sm_120 give a block 99 KiB
+_MOST_STAGES = 16
+_BAND = 16  # tile rows that are finished together
+_PREFETCH_MIB = 8  # of weights, requested while the tokens are being quantized
 
 
 def _product(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> bytes:
@@ -52,18 +55,11 @@ class Portable:
 class Hopper:
     bm: int
     bn: int
-    down: int = 1
-    across: int = 1
-    """The shape of a cluster, in tiles."""
-    band: int = 16
-    """Tile rows that are finished together."""
+    cluster: int = 1
     chunks: int = 2
-    prefetch: int = 8
-    """MiB of weights that are requested while the tokens are being quantized."""
-    most_stages: int = 16
 
     def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
-        operands, cluster = Operands.of(spec, m, at), self.down * self.across
+        operands, cluster = Operands.of(spec, m, at), self.cluster
         box = 0 if spec.item_bytes == 4 or spec.n % 8 else 32 if self.bn % 64 else 64
         stages, buffers = self._stages(box, 1), 1
         if self._stages(box, 2) >= min(stages, 6):
@@ -74,38 +70,36 @@ class Hopper:
             _defines(spec) | wgmma_defines("TILE", self.bn),
             BM=self.bm,
             BN=self.bn,
-            DOWN=self.down,
-            ACROSS=self.across,
+            CLUSTER=cluster,
             STAGES=stages,
             BOX=box,
             BUFFERS=buffers,
             WIDE=wide,
         )
-        a_rows, b_rows = self.bm // self.across, self.bn // self.down
         maps = (
-            TensorMap(operands.codes, a_rows),
-            TensorMap(operands.levels, b_rows),
-            TensorMap(operands.kept, a_rows),
-            TensorMap(operands.outlier_weight, b_rows),
+            TensorMap(operands.codes, self.bm),
+            TensorMap(operands.levels, self.bn // cluster),
+            TensorMap(operands.kept, self.bm),
+            TensorMap(operands.outlier_weight, self.bn // cluster),
             TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
         )
         stored = 0 if spec.copies_weights else at["weight"], 0 if spec.copies_outliers else at["outlier_weight"]
-        params = _product(spec, at, operands, self.band // self.down)
-        tiles = ceil_div(m, self.bm * self.down) * ceil_div(spec.n, self.bn * self.across)
+        params = _product(spec, at, operands, _BAND // cluster)
+        tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(
             source=source,
             entry="hopper",
             grid=(min(tiles, multiprocessors // cluster) * cluster, 1),
             threads=2 * self.bm + (128 if wide else 32),
             maps=maps,
-            params=params + struct.pack("2Qi", *stored, prefetch_per_channel(spec, self.prefetch)),
+            params=params + struct.pack("2Qi", *stored, prefetch_per_channel(spec, _PREFETCH_MIB)),
             shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
             cluster=cluster,
         )
         return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
-        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), self.most_stages)
+        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)
 
     def _stage_bytes(self) -> int:
         return (self.bm + self.bn) * _BLOCK_BYTES + 16  # with its two barriers

@@ -33,7 +33,7 @@ def check(case, rows, tactic=None, unseen=0):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_on_edge_shapes(scheme, shape, dtype):
     case = random_case(SCHEMES[scheme], *shape, dtype, group_size=64)
-    for rows in [(), (0,), (3, 5), (17,), (2, 65)]:
+    for rows in [(), (0,), (5,), (3, 5), (17,), (2, 65)]:
         check(case, rows)
     check(case, (130,), Portable(64, 64))
 
@@ -47,27 +47,26 @@ def test_group_sizes(scheme, group_size):
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-@pytest.mark.parametrize("m", LinearNode.row_bounds[:9])
-def test_every_candidate_tactic(scheme, m):
-    case, gpu = random_case(SCHEMES[scheme], 1096, 2336, 72), current_gpu()
+@pytest.mark.parametrize(("n", "k"), [(1096, 2336), (12004, 1280)])
+@pytest.mark.parametrize("m", LinearNode.row_bounds[:8])
+def test_every_candidate_tactic(scheme, m, n, k):
+    case, gpu = random_case(SCHEMES[scheme], n, k, 72), current_gpu()
     node = resident(case).node
-    for tactic in {
-        tactic for arch in (80, gpu.capability) for tactic in node.candidates(m, arch, gpu.multiprocessors)
-    }:
-        check(case, (m - 3,), tactic)
+    for tactic in {tactic for arch in (80, gpu.capability) for tactic in node.candidates(m, arch, gpu.multiprocessors)}:
+        check(case, (max(m - 3, 2),), tactic)
 
 
 @pytest.mark.parametrize("k", [16, 128, 640, 2048])
 @pytest.mark.parametrize(
-    "tactic", [Hopper(128, 256, 2), Hopper(128, 224, 1, 2), Hopper(64, 32, 1, 2), Hopper(128, 128)], ids=str
+    "tactic", [Hopper(128, 256, 2), Hopper(128, 224, 2), Hopper(64, 32), Hopper(128, 128)], ids=str
 )
 def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, k):
     skip_unless(90, exactly=True)
     check(random_case(SCHEMES["w8a8"], 4104, k, 8), (2700,), tactic)
 
 
-def test_groups_too_many_for_shared_memory():
-    check(random_case(SCHEMES["w4a16"], 100, 9000, 40, group_size=32), (13,), Decode(2, 2, 2, 2))
+def test_groups_and_outliers_too_many_for_shared_memory():
+    check(random_case(SCHEMES["w4a16"], 100, 9000, 700, group_size=32), (13,), Decode(16, 2, 2, 2))
 
 
 def test_a_row_too_long_for_registers():

@@ -55,7 +55,7 @@ def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_l
     stored, node = State(content), LinearNode.packed(case.op, case.packed)
     assert stored.node == node
     tactics = stored.tactics(80, multiprocessors=1)
-    assert list(tactics) == [8, 16, 32]
+    assert list(tactics) == [2, 8, 16, 32]
     needed = {launch.source.digest(80) for launch in node.every_launch(tactics)}
     assert set(zipfile.ZipFile(BytesIO(content)).namelist()) == {"node.json", *needed}
 
@@ -72,7 +72,7 @@ def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_
     node = LinearNode.packed(case.op, case.packed)
     content = make_state(node, 8, Targets((80,)))
     older = State(rewritten(content, kernel_version="older", tactics={"80": [[8, "Gone", {}]]}))
-    assert older.tactics(80, 108) == {8: node.candidates(8, 80, 108)[0]}
+    assert older.tactics(80, 108) == {rows: node.candidates(rows, 80, 108)[0] for rows in (2, 8)}
     with pytest.raises(MixQError, match="later mixq-onnx"):
         State(rewritten(content, version=2))
     with pytest.raises(MixQError, match="damaged"):
@@ -96,7 +96,9 @@ def test_enqueue(op, serialized):
 def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path))
     case, timed, fastest = random_case(SCHEMES["w8a8"], 512, 256, 16), [], tuning.fastest
-    monkeypatch.setattr(tuning, "fastest", lambda node, rows, options: timed.append(rows) or fastest(node, rows, options))
+    monkeypatch.setattr(
+        tuning, "fastest", lambda node, rows, options: timed.append(rows) or fastest(node, rows, options)
+    )
 
     def build():
         state.make_state.cache_clear()

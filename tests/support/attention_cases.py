@@ -7,7 +7,9 @@ from mixq_onnx.plugins.attention_node import AttentionNode
 from mixq_onnx.plugins.attention_spec import AttentionSpec
 
 
-def attention_case(op, batch, queries, keys, *, heads=6, kv_heads=2, head_size=64, scale=None, causal=0, dtype=np.float16):
+def attention_case(
+    op, batch, queries, keys, *, heads=6, kv_heads=2, head_size=64, scale=None, causal=0, dtype=np.float16
+):
     """The first sequence has the whole length, and the second, where lengths differ, is empty."""
     random, scale = np.random.default_rng(0), head_size**-0.5 if scale is None else scale
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
