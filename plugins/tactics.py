@@ -55,6 +55,6 @@ def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> floa
     """A block of K takes as long as its product or its load, and loads slow down as more SMs are at work."""
     count = ceil_div(m, tile.bm * tile.cluster) * tile.cluster * ceil_div(spec.n, tile.bn)
     multiplying = tile.bm * tile.bn / 64
-    loading = 1.5 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
-    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 60, loading) + 8 * multiplying
+    loading = 1.75 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
+    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 80, loading) + 8 * multiplying
     return ceil_div(count, multiprocessors) * each + 500 * (tile.cluster - 1)
