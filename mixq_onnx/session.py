@@ -1,9 +1,13 @@
 """Opening ONNX Runtime sessions that compute what the model says."""
 
+import ctypes
+import io
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 
+import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper
 from onnx.defs import onnx_opset_version
@@ -98,15 +102,27 @@ def can_feed(tensor: TensorProto) -> bool:
 @cache
 def best_provider() -> str:
     """CUDA where it works. The GPU wheel lists that provider on any machine, so it has to be tried."""
-    if CUDA not in ort.get_available_providers():
+    if CUDA not in ort.get_available_providers() or not _has_driver():
         return CPU
+    with redirect_stdout(io.StringIO()):  # it prints each library that it misses
+        ort.preload_dlls()  # or those that pip installed are not found
     ort.set_default_logger_severity(4)
     try:
-        return str(create_session(_probe(_OLD_OPSET).SerializeToString(), session_options(), CUDA).get_providers()[0])
+        session = create_session(_probe(_OLD_OPSET).SerializeToString(), session_options(), CUDA)
+        session.run(None, {"x": np.ones((2, 2), np.float32)})
+        return str(session.get_providers()[0])
     except _FAILURES:
         return CPU
     finally:
         ort.set_default_logger_severity(2)
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 @cache
@@ -119,7 +135,9 @@ def _newest_opset() -> int:
 
 
 def _probe(opset: int) -> ModelProto:
-    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy"]
-    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", values[:1], values[1:])
+    """On the GPU it takes both cuBLAS and cuDNN."""
+    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in "xy"]
+    nodes = [helper.make_node("MatMul", ["x", "x"], ["square"]), helper.make_node("ReduceMax", ["square"], ["y"])]
+    graph = helper.make_graph(nodes, "probe", values[:1], values[1:])
     opsets = [helper.make_opsetid("", opset)]
     return ModelProto(ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets, graph=graph)

@@ -167,7 +167,8 @@ def test_generated_graphs(data):
         node.name = ""  # ONNX Runtime refuses twins
     with mock.patch.object(stages, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
         result = check(source, calib, unseen, layers=drawn.layers, tolerance=tolerance, reference=reference, **options)
-    assert [layer.reason for layer in result.skipped] == [NO_WEIGHT] * 2 * drawn.attentions
+    assert {layer.reason for layer in result.skipped} <= {NO_WEIGHT}
+    assert [block.reason for block in result.attention] == [None] * drawn.attentions * options["fuse_attention"]
     assert not result.warnings
     if drawn.pick(False, True):
         with tempfile.TemporaryDirectory() as folder:

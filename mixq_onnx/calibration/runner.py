@@ -58,6 +58,7 @@ class StagedRun:
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}
         self._stages_done = 0
         total = count_stages(self._cutter.steps) * len(feeds)
+        title += " on the GPU" * (best_provider() == CUDA)
         self._report = lambda sample: progress(title, self._stages_done * len(feeds) + sample, total)
 
     def collect(self, collector: Callable[[int], C]) -> Iterator[tuple[list[Layer], C]]:

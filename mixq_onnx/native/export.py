@@ -8,6 +8,7 @@ from onnx import NodeProto
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_writable, existing_folder
+from mixq_onnx.fusion.editor import splice
 from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.find import PART_OF_A_LAYER
 from mixq_onnx.graph.load import ModelSource, load_model
@@ -19,7 +20,7 @@ from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import operate, pruned
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, defined, is_op, opset_of
+from mixq_onnx.graph.walk import Names, all_nodes, assign, defined, is_op, opset_of
 from mixq_onnx.native.forms import FORMS
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.ops.body import Body
@@ -72,8 +73,7 @@ def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
         output = layer.node.output[0]
         lowered[output] = _nodes(layer, opset_of(proto), output not in top, store, names)
         progress("Converting", done, len(layers))
-    for graph in reversed(list(all_graphs(proto.graph))):  # inner graphs first, as replacing nodes copies them
-        assign(graph.node, [new for node in graph.node for new in lowered.get(node.output[0], [node])])
+    splice(proto.graph, lambda node: lowered.get(node.output[0], [node]))
     proto.graph.initializer.extend(store.tensors)
     operate(proto.graph, {})
 

@@ -10,8 +10,8 @@ import pytest
 from support.graphs import Builder, K, chain, error, info, run, samples, save_samples, small_decoder
 
 import mixq_onnx
-from mixq_onnx import MixQError
-from mixq_onnx.calibration import stages
+from mixq_onnx import MixQError, session
+from mixq_onnx.calibration import runner, stages
 from mixq_onnx.calibration.runner import StagedRun
 from mixq_onnx.data import load_feeds
 from mixq_onnx.graph.find import find_layers
@@ -69,6 +69,26 @@ def test_a_sample_that_the_model_rejects_is_named(tmp_path):
     np.savez(tmp_path / "calib" / "bad.npz", input_ids=np.array([[100]]))
     with pytest.raises(MixQError, match=r"model\.onnx fails on .*bad\.npz.*out of data bounds"):
         mixq_onnx.quantize(path, calib=tmp_path / "calib")
+
+
+def test_a_driver_without_a_working_provider_leaves_calibration_on_the_cpu_quietly(monkeypatch, capfd):
+    if session.best_provider() == session.CUDA:
+        pytest.skip("the CUDA provider works here")
+    monkeypatch.setattr(session, "_has_driver", lambda: True)
+    assert session.best_provider.__wrapped__() == session.CPU
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8", "w4a16"])
+def test_the_gpu_gives_the_columns_and_the_error_of_the_cpu(tmp_path, monkeypatch, scheme):
+    if session.best_provider() != session.CUDA:
+        pytest.skip("needs ONNX Runtime's CUDA provider")
+    options = {"model": small_decoder(tmp_path), "calib": tmp_path / "calib", "scheme": scheme, "outliers": 3}
+    on_gpu = mixq_onnx.quantize(**options)
+    monkeypatch.setattr(runner, "best_provider", lambda: session.CPU)
+    on_cpu = mixq_onnx.quantize(**options)
+    assert on_gpu.model == on_cpu.model
+    assert on_gpu.outputs["logits"].snr_db == pytest.approx(on_cpu.outputs["logits"].snr_db, abs=1.5)
 
 
 def peak_bytes(model, data, stage_bytes):
