@@ -9,6 +9,7 @@ from typing import Literal
 from mixq_onnx.attention.alone import fuse_alone
 from mixq_onnx.attention.fuse import check_padding
 from mixq_onnx.attention.options import Options
+from mixq_onnx.attention.report import still_there
 from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
 from mixq_onnx.calibration.saved import load_statistics, save_statistics
 from mixq_onnx.calibration.statistics import Statistics
@@ -158,7 +159,7 @@ def quantize(
         files=files,
         plan=None if save_plan is None else Path(save_plan),
         layers=built.layers,
-        skipped=tuple(skipped),
+        skipped=still_there(skipped, built.model) if attending else tuple(skipped),
         fusions=Fusions.of(built.model),
         attention=built.attention,
         source_bytes=sum(file.stat().st_size for file in loaded.files) or loaded.size,

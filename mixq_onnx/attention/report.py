@@ -4,6 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from mixq_onnx.graph.find import NO_WEIGHT
+from mixq_onnx.graph.layer import Skipped
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops.attention import ATTENTION
 
 
@@ -35,6 +39,12 @@ def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
         yield "Found no attention block to fuse."
     if any(ATTENTION[block.op_type].layout == "varlen" for block in blocks if block.op_type):
         yield "Padding is removed: what is computed for padded positions no longer matches the source."
+
+
+def still_there(skipped: Iterable[Skipped], model: Model) -> tuple[Skipped, ...]:
+    """Without the products that went into attention nodes."""
+    keys = {node.name or node.output[0] for node in all_nodes(model.proto.graph)}
+    return tuple(product for product in skipped if product.reason != NO_WEIGHT or product.key in keys)
 
 
 def listed_reasons(blocks: Iterable[AttentionBlock]) -> str:

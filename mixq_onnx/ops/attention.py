@@ -68,7 +68,8 @@ class Attention:
     def function(self, opset: int) -> FunctionProto:
         b = AttentionBody(opset, self.mask, self.int8)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
-        return b.function(self.name, self.inputs, [b.narrow(y)], ["dtype", *self.options])
+        y = b("Concat", b.narrow(y), axis=0)  # as in the linear ops, a Cast must not come last
+        return b.function(self.name, self.inputs, [y], ["dtype", *self.options])
 
     def _attend(
         self, q: np.ndarray, k: np.ndarray, v: np.ndarray, masks: dict[str, np.ndarray], options: Mapping[str, float]

@@ -34,10 +34,11 @@ class AttentionBody(Body):
         offsets = self("Cast", "offsets", to=TensorProto.INT64)
         starts = self("Slice", offsets, [0], [-1])
         lengths = self("Sub", self("Slice", offsets, [1], self("Shape", offsets)), starts)
-        positions = self._range(self.reduce("ReduceMax", lengths, 0))
+        positions = self._range(self("Max", self.reduce("ReduceMax", lengths, 0), 1))
         real = self("Less", positions, self("Unsqueeze", lengths, [1]))
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
-        y = self._attend(*self._split(self("Gather", self.fp32("qkv"), rows)), lengths)
+        qkv = self("Pad", self.fp32("qkv"), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
+        y = self._attend(*self._split(self("Gather", qkv, rows)), lengths)
         return self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
 
     def _split(self, qkv: str) -> tuple[str, str, str]:

@@ -1,0 +1,43 @@
+"""The real parser and builder make a plugin layer of every attention node that the pass can write."""
+
+import numpy as np
+import pytest
+from support.attending import WIDTH, Net, attention_nodes
+
+import mixq_onnx
+from mixq_onnx.models.catalog import CALIBRATION, EVALUATION, MINILM, write_model
+from mixq_onnx.ops.attention import ATTENTION
+
+pytest.importorskip("tensorrt_rtx")
+
+SHAPES = ["x:1x1x32:2x16x32:4x16x32", "mask:1x1:2x16:4x16"]
+QUICKLY = {"architectures": [89], "tune": False}
+
+
+def every_kind(b):
+    """Blocks side by side: packed and separate, without a mask, with padding, and with a learned bias."""
+    padding, other = b.bias(b.keys()), b.op("Unsqueeze", b.cast("mask"), b.ints([1, 2]))
+    blocks = [b.attention(bias=bias) for bias in (None, padding, other)]
+    for before in (None, lambda scores: b.op("Add", scores, padding)):
+        q, k, v = (b.split(b.dense("x")) for _ in "qkv")
+        blocks.append(b.attend(b.op("Tanh", q), k, v, before))
+    return b.finish(b.op("Concat", *blocks, axis=2), shape=["batch", "tokens", 5 * WIDTH])
+
+
+@pytest.mark.parametrize("precision", ["float", "int8"])
+def test_padded_attention(precision):
+    model = mixq_onnx.quantize(every_kind(Net(np.float16)), attention=precision, right_padded=True).model
+    wanted = {name for name, op in ATTENTION.items() if op.int8 == (precision == "int8") and op.layout != "varlen"}
+    assert {node.op_type for node in attention_nodes(model)} == wanted
+    assert mixq_onnx.build(model, shapes=SHAPES, **QUICKLY).plugin_layers == 5
+
+
+def test_minilm_without_padding(tmp_path):
+    source, output = tmp_path / "source.onnx", tmp_path / "output.onnx"
+    write_model("minilm", source, dtype="fp16")
+    result = mixq_onnx.quantize(source, output, calib=CALIBRATION, tokenizer=MINILM, samples=8, remove_padding=True)
+    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 6
+    comparison = mixq_onnx.compare(source, output, EVALUATION, tokenizer=MINILM, samples=8)
+    assert comparison.outputs["last_hidden_state"].pooled_cosine >= 0.999
+    shapes = [f"{name}:1x2:4x32:8x64" for name in ("input_ids", "attention_mask", "token_type_ids")]
+    assert mixq_onnx.build(output, shapes=shapes, **QUICKLY).plugin_layers == result.fusions.nodes + 6

@@ -1,0 +1,111 @@
+"""--remove-padding."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from support.attending import MASK, TOKENS, WIDTH, Net, attention_nodes, feed, fused
+from support.graphs import info, op_types, run
+
+import mixq_onnx
+
+REAL = MASK != 0
+
+
+def encoder(between=None, causal=False):
+    """Its first layer's result is an output too."""
+    b = Net()
+    bias = b.bias(b.op("And", b.triangle(), b.keys()) if causal else b.keys())
+    hidden = b.layer(b.op("Add", "x", b.op("Gather", b.weight(16, WIDTH), b.count(b.size("x", 1)))), bias)
+    return b.finish(b.layer(between(b, hidden) if between else hidden, bias), outputs={hidden: [*TOKENS, WIDTH]})
+
+
+def unpadded(source, mask=MASK, **options):
+    return fused(source, [feed(mask)], where=mask != 0, remove_padding=True, **options)
+
+
+def rows_into_layers(model):
+    watched = onnx.ModelProto()
+    watched.CopyFrom(model)
+    names = {node.input[0] for node in model.graph.node if node.op_type.startswith(("MixQLinear", "MatMul"))}
+    watched.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
+    return {x.shape[:-1] for x in run(watched, [feed()])[0][len(model.graph.output) :]}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("options", [{}, {"calib": [feed(seed=2)], "tolerance": 0.03, "quantize_head": True}])
+def test_layers_see_only_the_real_tokens_wherever_those_are(options, causal):
+    source = encoder(causal=causal)
+    result = unpadded(source, **options)
+    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 2
+    assert rows_into_layers(result.model) == {(REAL.sum(),)}
+    assert (result.model.graph.input, result.model.graph.output) == (source.graph.input, source.graph.output)
+    assert not any(y[~REAL].any() for y in run(result.model, [feed()])[0])
+    assert "padded positions" in result.notes[-1]
+
+
+def test_tokens_are_packed_once_and_unpacked_for_each_output():
+    counts = op_types(unpadded(encoder()).model)
+    assert counts.count("Gather") == 2 + 1 + 2  # the positions' two, then packing, then unpacking
+
+
+@pytest.mark.parametrize("mask", [np.ones((1, 1)), np.ones((3, 5)), np.eye(4)])
+def test_edge_masks(mask):
+    assert attention_nodes(unpadded(encoder(), mask.astype(np.int64)).model)
+
+
+def test_a_batch_of_padding_alone_gives_zeros():
+    for y in run(unpadded(encoder()).model, [feed(np.zeros((2, 3), np.int64))])[0]:
+        np.testing.assert_array_equal(y, np.zeros((2, 3, WIDTH)))
+
+
+def test_a_gemm_between_reshapes_and_a_spelled_out_norm():
+    def between(b, x):
+        y = b.op("Gemm", b.op("Reshape", x, b.ints([-1, WIDTH])), b.weight(WIDTH, WIDTH), b.weight(WIDTH))
+        y = b.op("Reshape", y, b.op("Shape", x))
+        return b.op("Sub", y, b.op("ReduceMean", y, axes=[2]))
+
+    assert op_types(unpadded(encoder(between)).model).count("MixQAttentionVarlen") == 2
+
+
+def test_pooling_after_the_encoder():
+    b = Net()
+    weights = b.op("Unsqueeze", b.cast("mask"), b.ints([2]))
+    y = b.op("ReduceSum", b.op("Mul", b.layer("x", b.bias(b.keys())), weights), b.ints([1]), keepdims=0)
+    assert attention_nodes(fused(b.finish(b.dense(y), shape=["batch", WIDTH]), remove_padding=True).model)
+
+
+def test_a_decoder_may_attend_to_the_packed_encoder():
+    b, shape = Net(), ["batch", "targets", WIDTH]
+    bias = b.bias(b.keys())
+    y = b.attention(b.attention("other", bias, memory=b.layer("x", bias)))
+    inputs = feed(MASK[:5], other=(5, 3, WIDTH))
+    result = fused(b.finish(y, {"other": shape}, shape=shape), [inputs], remove_padding=True)
+    assert [block.op_type.removeprefix("MixQAttention") for block in result.attention] == ["Varlen", "Bias", "Packed"]
+    assert result.attention[2].reason == "it has no mask of padding alone"
+
+
+def refusal(source):
+    with pytest.raises(mixq_onnx.MixQError, match="--remove-padding applies to no block") as caught:
+        mixq_onnx.quantize(source, calib=(pytest.fail("the samples were read") for _ in "x"), remove_padding=True)
+    return str(caught.value)
+
+
+def test_tokens_that_are_mixed_between_the_blocks():
+    assert "a CumSum between its blocks" in refusal(encoder(lambda b, x: b.op("CumSum", x, b.ints(1))))
+
+
+def test_a_later_block_that_sees_the_padding():
+    b = Net()
+    y = b.layer(b.layer("x", b.bias(b.keys())), b.bias(b.keys("other")))
+    result = fused(
+        b.finish(y, {"other": info("other", TOKENS, np.int64)}),
+        [feed() | {"other": np.ones_like(MASK)}],
+        remove_padding=True,
+    )
+    assert result.attention[0].reason == "a later block doesn't hide the same padding"
+
+
+def test_a_bias_beside_the_padding():
+    b = Net()
+    assert "no mask of padding alone" in refusal(b.finish(b.layer("x", b.op("Add", b.bias(b.keys()), b.weight(7, 7)))))
