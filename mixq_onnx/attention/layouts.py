@@ -75,7 +75,7 @@ def to_heads(value: Expression, arrangement: Arrangement, heads: int) -> Express
 
 def from_tokens(value: Step, arrangement: Arrangement, extent: Extent) -> Step:
     if arrangement in ("tokens", "rows"):
-        return value if arrangement == "tokens" else step("Flatten", value, axis=2)
+        return value if arrangement == "tokens" else step("Reshape", value, (-1, extent.heads * extent.head_size))
     by_head = step("Transpose", step("Reshape", value, (0, 0, extent.heads, extent.head_size)), perm=_HEADS_FIRST)
     return by_head if arrangement == "heads" else step("Squeeze", step("Reshape", by_head, (-1, 1, 0, 0)), (1,))
 

@@ -84,6 +84,8 @@ class Integers:
         if is_op(node, "Add", "Div") and len(first) == len(numbers[0]) == 1:
             result = self._with_number(node.op_type, first[0], numbers[0][0])
             return None if result is None else (result,)
+        if is_op(node, "Add", "Sub", "Div") and len(first) == len(inputs[1]) == 1:  # so that a Concat keeps the rest
+            return (self._sizes.quotient(first, inputs[1]) if node.op_type == "Div" and all(sum(inputs, ())) else None,)
         if is_op(node, "Gather") and numbers[0] and all(-len(first) <= index < len(first) for index in numbers[0]):
             return tuple(first[index] for index in numbers[0])
         if is_op(node, "Slice") and numbers and all(numbers) and numbers[3:] in ([], [(1,)]):
