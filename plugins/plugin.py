@@ -126,6 +126,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def _largest(self, inputs: Sequence[Any]) -> tuple[Node, Any]:
         shapes = {name: tuple(tensor.max) for name, tensor in zip(self._op.inputs, inputs, strict=True)}
+        if any(size < 0 for shape in shapes.values() for size in shape):
+            raise MixQError(f"TensorRT knows no upper bound for the input of a {self.plugin_name}")
         node = self._node or self._kind.of(self.plugin_name, self._options, shapes)
         return node, node.largest_size(shapes)
 

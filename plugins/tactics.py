@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 
+from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.compiler import HOPPER
 from mixq_onnx.plugins.kernels.decode import Decode
 from mixq_onnx.plugins.kernels.product import Hopper, Portable
@@ -43,7 +44,8 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         if architecture != HOPPER:
             yield tactic
             continue
-        alone = replace(tactic, kibibytes=227, prefetch=2, lead=0, copy_engine=True)
+        prefetch = 2 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
+        alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
         # Half an SM lets the next launch start early. That pays where a launch is short.
         halved = replace(alone, kibibytes=113, most_stages=8, prefetch=8, lead=6)
         short = spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20

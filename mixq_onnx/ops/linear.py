@@ -78,19 +78,17 @@ class Linear:
         dtype: np.dtype,
         *,
         gain: np.ndarray | float = 1.0,
-        clip: np.ndarray | float = 1.0,
         rounder: Rounder | None = None,
     ) -> Packed:
         """`weight` is [N,K] in fp32.
 
         `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights.
-        `clip`, for each channel, is the share of its largest weight that the grid reaches.
         """
         (n, k), dtype = weight.shape, np.dtype(dtype)
         column_gain = np.broadcast_to(gain, k).astype(dtype)
         units, kept = weight / column_gain.astype(np.float32), weight[:, outliers]
         units[:, outliers] = column_gain[outliers] = 0
-        scale = np.maximum(_peaks(units) / np.float32(self.grid.limit) * clip, _peaks(kept) / _LARGEST_OUTLIER)
+        scale = np.maximum(_peaks(units) / np.float32(self.grid.limit), _peaks(kept) / _LARGEST_OUTLIER)
         scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         units /= scale[:, None]
         grid, levels, kept = (rounder or self._round_to_nearest)(units, kept / scale[:, None])

@@ -106,7 +106,7 @@ struct SoftmaxOf {
       bias[h] = p.bias + tile.batch * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
                 threadIdx.x % 4 * 2;
     }
-    unmasked = tile.visible(16 * warp), last_part = max(p.keys - 1, 0) / KEY_BLOCK;
+    unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
     key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
   }
 
@@ -129,7 +129,7 @@ struct SoftmaxOf {
   // Called early, to hide the loads.
   DEVICE void expect(int first_key) {
     UNROLL for (int part = 0; part < PARTS; part++)
-      part_scale[part] = ROWS == INT8 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
+      part_scale[part] = ROWS == INT8 && last_part >= 0 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
   }
 
   DEVICE static float larger(float a, float b) {

@@ -20,7 +20,7 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, int]:
     split_rows = _SPLIT_BLOCKS * min(size.queries * spec.group, _PORTABLE_ROWS) * _may_split(spec, size)
     return {
         "codes": heads * size.keys * spec.wide_head,
-        "key_scale": 4 * heads * max(ceil_div(size.keys, KEY_BLOCK), 1),
+        "key_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
         "partial": 4 * split_rows * (_narrow_head(spec) + 2),
     }
 

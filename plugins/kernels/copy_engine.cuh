@@ -22,26 +22,22 @@ DEVICE void barrier_arrive_in(u32 barrier, int rank) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-#define LOAD(kind) "cp.async.bulk" kind ".shared::cluster.global.mbarrier::complete_tx::bytes"
-
-DEVICE void load_bytes(u32 to, const void* from, int size, u32 barrier) {
-  asm volatile(LOAD("") " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(size), "r"(barrier) : "memory");
-}
+#define LOAD(rank) "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // With several RECEIVERS, the box lands at the same address in each block of the cluster.
 template <int RECEIVERS>
 DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier) {
   if (RECEIVERS == 1)
-    asm volatile(LOAD(".tensor.2d") " [%0], [%1, {%2, %3}], [%4];"
+    asm volatile(LOAD("2d") " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
   else
-    asm volatile(LOAD(".tensor.2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+    asm volatile(LOAD("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
                  ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1)) : "memory");
 }
 
 // From a map with two more dimensions.
 DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer, u32 barrier) {
-  asm volatile(LOAD(".tensor.4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+  asm volatile(LOAD("4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];"
                ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(outer.x), "r"(outer.y), "r"(barrier) : "memory");
 }
 

@@ -12,7 +12,7 @@
 #include "weights.cuh"
 
 struct Params {
-  TensorMap weight_map, x_map;
+  TensorMap weight_map, x_map, gain_map;
   const T *x, *gain, *residual;
   const u8* weight;
   const u16 *groups, *outlier_weight;
@@ -41,6 +41,8 @@ DEVICE u32 swizzled(u32 rows, u32 row, u32 unit) {
   const u32 line = unit / 8 * rows + row;
   return 128 * line + (unit ^ line) % 8 * 16;
 }
+
+DEVICE u32 gain_unit(u32 unit) { return swizzled(1, GAIN_AT / 128, unit); }
 
 // Four columns a thread: `upper` and `lower` are two channels, and `x` is token lane / 4.
 DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const Pair* x) {
@@ -97,20 +99,19 @@ struct Block {
   }
 
   DEVICE void produce(Ring ring) const {
-    const int x_bytes = p.k * sizeof(T);
     _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
       const u32 to = ring.data();
       ring.wait_until_empty();
 #if COPY_ENGINE
-      const int gain_bytes = min(128 * X_BOXES, x_bytes - 128 * X_BOXES * step);
-      barrier_expect(ring.full(), GAIN_AT + gain_bytes);
+      barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
       load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full());
       load_box(to + X_AT, p.x_map, 0, first_token, {step * X_BOXES, 0}, ring.full());
-      load_bytes(to + GAIN_AT, p.gain + step * COLUMNS, gain_bytes, ring.full());
+      load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
 #else
+      const int x_bytes = p.k * sizeof(T);
       copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
       copy<8 * X_BOXES>(x, tokens, x_bytes, step, [&](u32 r, u32 u) { return to + X_AT + swizzled(X_ROWS, r, u); });
-      copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + GAIN_AT + 16 * u; });
+      copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + gain_unit(u); });
       asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(ring.full()) : "memory");
       barrier_arrive(ring.full());
 #endif
@@ -122,9 +123,9 @@ struct Block {
 struct Consumer : Block {
   float* scale_and_bias;  // [2][CHANNELS]
   int padded = (p.outliers + 31) / 32 * 32, kept_pitch = padded + 8;
-  int* index = (int*)(scale_and_bias + 2 * CHANNELS);                     // [padded]
-  T* kept = (T*)(index + STAGE_KEPT * padded);                            // [8 * OCTETS][kept_pitch]
-  u16* groups = (u16*)(kept + STAGE_KEPT * 8 * OCTETS * kept_pitch);      // [CHANNELS][group_count]
+  int* index = (int*)(scale_and_bias + 2 * CHANNELS);                 // [padded]
+  T* kept = (T*)(index + STAGE_KEPT * padded);                        // [8 * OCTETS][kept_pitch]
+  u16* groups = (u16*)(kept + STAGE_KEPT * 8 * OCTETS * kept_pitch);  // [CHANNELS][group_count]
   u32 share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   // This thread's first, within the block. Neighbouring rows take channels 4 apart, whose swizzles differ the most.
   int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
@@ -162,7 +163,7 @@ struct Consumer : Block {
     const u32 x_at = buffer + X_AT + swizzled(X_ROWS, row % TOKENS, unit * SPREAD);
     Eight z[PER_FETCH / 8][OCTETS];
     UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
-      const Eight gain = eight_at(buffer + GAIN_AT + 16 * SPREAD * unit + e * sizeof(Eight), 0);
+      const Eight gain = eight_at(buffer + gain_unit(unit * SPREAD), e);
       UNROLL for (int o = 0; o < OCTETS; o++) {
         z[e][o] = eight_at(x_at + 1024 * o, e);
         UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
@@ -246,6 +247,7 @@ struct Consumer : Block {
   // The next launch starts near the end of this one, so that its prefetch fills the gap between the two.
   DEVICE void consume(Ring ring) const {
     uint4 outlier_weights[2 * TILES];
+    request_channels();
     if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
     asm volatile("cp.async.wait_all;" ::: "memory");
     meet(1, CONSUMERS);
@@ -275,14 +277,13 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) de
   } else if (threadIdx.x == CONSUMERS) {
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, CONSUMERS / 32);
 #if COPY_ENGINE
-    prefetch_map(p.weight_map), prefetch_map(p.x_map);
+    prefetch_map(p.weight_map), prefetch_map(p.x_map), prefetch_map(p.gain_map);
     publish_stores();
 #endif
   }
+  __syncthreads();
   wait_for_inputs();
   if (p.last_columns >= p.k) let_next_launch_start();
-  if (threadIdx.x < CONSUMERS) block.request_channels();  // ahead of the weights, or they would queue behind them
-  __syncthreads();
   if (threadIdx.x < CONSUMERS) block.consume(ring);
   else if (!COPY_ENGINE || threadIdx.x == CONSUMERS) block.produce(ring);
 }

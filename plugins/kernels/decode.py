@@ -53,7 +53,7 @@ class Decode:
 
     def _group_bytes(self, spec: LayerSpec) -> int:
         """0 where the groups are too many to keep in shared memory."""
-        size = 2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.packs_nibbles
+        size = round_up(2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.packs_nibbles, 16)
         return size if size <= _MOST_GROUP_BYTES else 0
 
     def _kept_bytes(self, spec: LayerSpec) -> int:
@@ -94,6 +94,7 @@ class Decode:
         maps = (
             _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
             _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
+            _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
         )
         names = "x", "column_gain", "residual", "weight", "groups", "outlier_weight", "outlier_index", "scale", "bias"
         sizes = m, spec.n, spec.k, spec.outliers, spec.group_shift
@@ -103,7 +104,7 @@ class Decode:
             entry="decode",
             grid=(ceil_div(spec.n, self.channels), ceil_div(m, self.tokens)),
             threads=threads,
-            maps=maps if copy_engine else (None, None),
+            maps=maps if copy_engine else (None,) * len(maps),
             params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
             shared_bytes=1024 * self.kibibytes,
         )

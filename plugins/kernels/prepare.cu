@@ -2,7 +2,7 @@
 //
 // A team of THREADS holds one token in registers, CHUNKS times 8 values a thread. It applies the prologue,
 // gathers the outlier columns, and rounds the rest: codes = round(z * (limit / peak)), z = x * gain, peak = max |z|.
-// Any team after the M-th copies one channel's weights, where the tensor cores can't read them as they are stored.
+// Teams after the M-th copy the weights, a channel each, where the tensor cores can't read them as they are stored.
 // Without OPERANDS only the prologue runs. A team is a whole block, or one of its TEAMS warps.
 #include "codes.cuh"
 #include "prologue.cuh"
@@ -20,7 +20,7 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int m, teams, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
+  int m, n, teams, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
   float epsilon;
 };
 
@@ -112,19 +112,21 @@ DEVICE void prepare_token(const Params& p, i64 row) {
   EACH_CHUNK if (column < p.k) *(uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
 }
 
+DEVICE u32 group_of(const Params& p, i64 channel, int k) {
+  return GRID == INT4 ? p.groups[channel * (((p.k - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
+}
+
+DEVICE Pair level(const uint4& stored, int i, u32 group) {
+  const float2 pair = unpack(level_pair(stored, i, group));
+  return pack(pair.x * LEVEL_UNIT, pair.y * LEVEL_UNIT);
+}
+
 DEVICE void copy_channel(const Params& p, i64 channel) {
   const int row_bytes = weight_row_bytes(p.k);
   const u8* weight = p.weight + channel * row_bytes;
-  auto group_of = [&](int k) -> u32 {
-    return GRID == INT4 ? p.groups[channel * (((p.k - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
-  };
-  auto level = [](const uint4& stored, int i, u32 group) {
-    float2 pair = unpack(level_pair(stored, i, group));
-    return pack(pair.x * LEVEL_UNIT, pair.y * LEVEL_UNIT);
-  };
-  for (int k = PER_FETCH * THREAD; COPY_WEIGHTS && k < p.k; k += PER_FETCH * THREADS) {
+  for (int k = PER_FETCH * THREAD; k < p.k; k += PER_FETCH * THREADS) {
     const uint4 stored = fetch<ALIGNED, true>(weight, k / (PER_FETCH / 16), row_bytes);
-    const u32 group = group_of(k);
+    const u32 group = group_of(p, channel, k);
     u8* to = p.weight_copy + (channel * p.pitch + k) * CODE_BYTES;
     if (ROWS == UNROUNDED) {
       UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
@@ -137,14 +139,25 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
       *(uint4*)to = stored;
     }
   }
-  if (!COPY_OUTLIERS) return;
-  T* to = p.outlier_copy + channel * p.kept_pitch;
-  for (int slot = THREAD; slot < p.outliers; slot += THREADS)
-    to[slot] = narrow(unpack(from_stored(p.outlier_weight[channel * p.outliers + slot])).x);
-  for (int slot = THREAD; slot < SPARE; slot += THREADS) {
-    int k = max(p.found[slot], 0);
-    u32 code = GRID == INT4 ? weight[k / 2] >> k % 2 * 4 : weight[k];
-    to[p.outliers + slot] = narrow(unpack(level({code, 0, 0, 0}, 0, group_of(k))).x);
+}
+
+// Eight slots a thread. A spare slot takes the level of the column that was found for it.
+DEVICE void copy_outliers(const Params& p, int team) {
+  const int units = p.kept_pitch / 8;
+  for (i64 unit = (i64)team * THREADS + THREAD; unit < (i64)p.n * units; unit += (i64)(p.teams - p.m) * THREADS) {
+    const i64 channel = unit / units;
+    const int first = unit % units * 8;
+    float v[8] = {};
+    EACH_VALUE if (first + j < p.outliers)
+      v[j] = unpack(from_stored(p.outlier_weight[channel * p.outliers + first + j])).x;
+    EACH_VALUE {
+      const u32 spare = first + j - p.outliers;
+      if (!SPARE || spare >= SPARE) continue;
+      const int k = max(p.found[spare], 0);
+      const u32 stored = p.weight[channel * weight_row_bytes(p.k) + (GRID == INT4 ? k / 2 : k)];
+      v[j] = unpack(level({GRID == INT4 ? stored >> k % 2 * 4 : stored, 0, 0, 0}, 0, group_of(p, channel, k))).x;
+    }
+    store_eight<true>(p.outlier_copy + 8 * unit, 0, 8, v);
   }
 }
 
@@ -152,6 +165,8 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   wait_for_inputs();
   let_next_launch_start();
   const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
-  if (team < p.m) prepare_token(p, team);
-  else if ((COPY_WEIGHTS || COPY_OUTLIERS) && team < p.teams) copy_channel(p, team - p.m);
+  if (team >= p.teams) return;
+  if (team < p.m) return prepare_token(p, team);
+  if (COPY_WEIGHTS) copy_channel(p, team - p.m);
+  if (COPY_OUTLIERS) copy_outliers(p, team - p.m);
 }

@@ -36,9 +36,9 @@ def prepare(spec: LayerSpec, m: int, at: Pointers, chunks: int, *, operands: boo
     at = {"gain": at["column_gain"], "addend": at["x"] + spec.k * spec.item_bytes, **at}
     names = "x addend gamma beta sum transformed gain column_gain outlier_index found codes row_scale kept"
     names += " weight groups outlier_weight weight_copy outlier_copy"
-    teams = m + spec.n * (weights or outliers)
-    sizes = m, teams, spec.k, spec.k * width, pitch(spec), spec.outliers, kept_pitch(spec), spec.group_shift
-    params = struct.pack("18Q8if", *(at.get(name, 0) for name in names.split()), *sizes, spec.epsilon)
+    teams = m + (spec.n if weights else outliers * ceil_div(spec.n * kept_pitch(spec), 8 * threads))
+    sizes = m, spec.n, teams, spec.k, spec.k * width, pitch(spec), spec.outliers, kept_pitch(spec), spec.group_shift
+    params = struct.pack("18Q9if", *(at.get(name, 0) for name in names.split()), *sizes, spec.epsilon)
     grid = ceil_div(teams, per_block), 1
     return Launch(source=source, entry="prepare", grid=grid, threads=threads * per_block, params=params)
 

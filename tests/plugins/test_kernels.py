@@ -47,7 +47,7 @@ def test_group_sizes(scheme, group_size):
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-@pytest.mark.parametrize(("n", "k"), [(1096, 2336), (12004, 1280)])
+@pytest.mark.parametrize(("n", "k"), [(1096, 2336), (7004, 1280)])
 @pytest.mark.parametrize("m", LinearNode.row_bounds[:8])
 def test_every_candidate_tactic(scheme, m, n, k):
     case, gpu = random_case(SCHEMES[scheme], n, k, 72), current_gpu()
@@ -67,6 +67,13 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
 
 def test_groups_and_outliers_too_many_for_shared_memory():
     check(random_case(SCHEMES["w4a16"], 100, 9000, 700, group_size=32), (13,), Decode(16, 2, 2, 2))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_the_smallest_buffers_through_the_copy_engine(scheme, dtype):
+    skip_unless(90, exactly=True)
+    check(random_case(SCHEMES[scheme], 40, 1280, 21, dtype), (3,), Decode(2, 1, 1, 2, copy_engine=True))
 
 
 def test_a_row_too_long_for_registers():

@@ -1,0 +1,148 @@
+"""Engines from TensorRT's real parser and builder."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from support.command import run_mixq
+from support.graphs import BF16, chain, samples
+from support.layers import node_model
+
+import mixq_onnx
+from mixq_onnx import MixQError
+from mixq_onnx.models.catalog import CALIBRATION, MINILM, write_model
+from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.plugins import tensorrt_library
+from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.driver import current_gpu, why_no_gpu
+
+pytest.importorskip("tensorrt_rtx")
+
+SHAPE = "x:1x1x64:2x8x64:2x50x64"
+
+
+def layer(scheme="w8a8", dtype=np.float16, ops=SCHEMES):
+    case = random_case(ops[scheme], 48, 64, 8, dtype)
+    return node_model(case.op, case.packed)
+
+
+def build(model, **options):
+    return mixq_onnx.build(model, **{"shapes": SHAPE, "architectures": [89], "tune": False, **options})
+
+
+def mixq_nodes(path):
+    return sum(node.op_type.startswith("MixQ") for node in onnx.load(path).graph.node)
+
+
+def test_minilm_from_the_command_line_in_a_new_process(tmp_path):
+    """Where the parser would abort for want of a library's short name."""
+    source, model, engine, summary = (tmp_path / name for name in ("s.onnx", "q.onnx", "q.engine", "q.json"))
+    write_model("minilm", source, dtype="fp16")
+    mixq_onnx.quantize(source, model, calib=CALIBRATION, tokenizer=MINILM, samples=4)
+    command = [sys.executable, "-c", "from mixq_onnx.cli.main import main; main()", "build", model, "-o", engine]
+    subprocess.run([*command, "--shape", "input_ids:1x2:4x128:8x256", "--arch", "89", "--json", summary], check=True)
+    described = json.loads(summary.read_text())
+    assert described["plugin_layers"] == mixq_nodes(model) == 24
+    assert described["bytes"] == engine.stat().st_size < source.stat().st_size
+    assert described["shapes"]["attention_mask"] == [[1, 2], [4, 128], [8, 256]]
+
+
+def test_gpt2(tmp_path):
+    source, model = tmp_path / "source.onnx", tmp_path / "quantized.onnx"
+    write_model("gpt2", source, dtype="fp16", exporter="torchscript")
+    mixq_onnx.quantize(source, model, calib=CALIBRATION, tokenizer="openai-community/gpt2", samples=2)
+    assert build(model, shapes={"input_ids": [(1, 1), (1, 16), (1, 32)]}).plugin_layers == mixq_nodes(model) == 48
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "ops"),
+    [*((scheme, np.float16, SCHEMES) for scheme in SCHEMES), ("w8a8", np.float32, SCHEMES), ("w4a8", BF16, DYNAMIC)],
+)
+def test_every_scheme_and_type(scheme, dtype, ops):
+    assert build(layer(scheme, dtype, ops)).plugin_layers == 1
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="with a GPU, that GPU is the default")
+def test_without_a_gpu_kernels_are_made_for_all_that_tensorrt_rtx_runs_on():
+    built = [build(layer(scheme), shapes="x:1x1x64:1x1x64:1x2x64", architectures=[]) for scheme in ("w8a8", "fp8")]
+    assert [engine.architectures for engine in built] == [(80, 89, 120), (89, 120)]
+
+
+def test_fp8_is_refused_for_a_gpu_without_it():
+    with pytest.raises(MixQError, match="sm_86 has no FP8"):
+        build(layer("fp8"), architectures=[86])
+
+
+def test_a_node_that_falls_back_to_its_function_fails_the_build(tmp_path):
+    model, engine = layer("w4a16"), tmp_path / "old.engine"
+    engine.write_bytes(b"old")
+    attributes = model.graph.node[0].attribute
+    next(attribute for attribute in attributes if attribute.name == "plugin_namespace").s = b"elsewhere"
+    with pytest.raises(MixQError, match="'fc'"):
+        build(model, output=engine)
+    assert engine.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("outlier_index", np.full(8, 64, np.int32), "not among its 64 columns"),
+        ("weight", np.zeros((48, 32), np.int8), r"its weight should be int8 \[48, 64\]"),
+        ("scale", np.ones(48, np.float16), "its scale should be float32"),
+    ],
+)
+def test_tensors_that_would_lead_a_kernel_astray_are_refused(name, value, message):
+    model = layer()
+    next(tensor for tensor in model.graph.initializer if tensor.name == name).CopyFrom(
+        numpy_helper.from_array(value, name)
+    )
+    with pytest.raises(MixQError, match=message):
+        build(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "needs --shape x:MIN:OPT:MAX"),
+        (["--shape", "x:1x1x64:2x8x64"], "is not NAME:MIN:OPT:MAX"),
+        (["--shape", "y:1:1:1"], "has no input 'y'. Its inputs are 'x'"),
+        (["--shape", "x:1x64:2x64:4x64"], "but it is batchxrowsx64"),
+        (["--shape", "x:1x1x64:2x9x64:2x8x64"], "MIN <= OPT <= MAX"),
+        (["--shape", SHAPE, "--shape", SHAPE], "twice"),
+        (["--shape", SHAPE, "--arch", "75"], "sm_80"),
+        (["--shape", SHAPE, "--arch", "1234"], "sm_1234"),
+        (["--shape", SHAPE, "--json", "out.engine"], "same file"),
+        (["--shape", SHAPE, "-o", "model.onnx"], "model.onnx"),
+    ],
+)
+def test_bad_arguments(arguments, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(layer(), "model.onnx")
+    outcome = run_mixq(capsys, "build", "model.onnx", "-o", "out.engine", *arguments)
+    assert (outcome.code, message in outcome.err) == (2, True), outcome.err
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_model_that_is_not_quantized_is_refused():
+    with pytest.raises(MixQError, match="no MixQ nodes"):
+        build(chain(), shapes="x:1x64:1x64:1x64")
+
+
+def why_no_engine_runs():
+    if why_no_gpu():
+        return why_no_gpu()
+    refused = tensorrt_library.module().__name__ == "tensorrt_rtx" and 90 <= current_gpu().capability < 120
+    return f"TensorRT-RTX doesn't run on sm_{current_gpu().capability}" if refused else None
+
+
+@pytest.mark.skipif(why_no_engine_runs() is not None, reason=why_no_engine_runs() or "")
+def test_an_engine_gives_the_source_models_answers():
+    source = chain(dtype=np.float16)
+    quantized = mixq_onnx.quantize(source, calib=samples(40, 64, dtype=np.float16)).model
+    unseen = [*samples(3, 64, dtype=np.float16, seed=2), *samples(70, 64, dtype=np.float16, seed=3)]
+    (output,) = mixq_onnx.compare(source, quantized, unseen, backend="trt").outputs.values()
+    assert output.cosine >= 0.999

@@ -1,0 +1,60 @@
+"""Shapes that don't belong together are refused before any launch."""
+
+import pytest
+from onnx import TensorProto
+
+from mixq_onnx import MixQError
+from mixq_onnx.plugins.attention_node import AttentionNode
+from mixq_onnx.plugins.attention_spec import AttentionSpec, Size
+from mixq_onnx.plugins.layer import LayerSpec
+from mixq_onnx.plugins.linear_node import LinearNode
+
+SEPARATE = {"q": (2, 4, 5, 8), "k": (2, 2, 9, 8), "v": (2, 2, 9, 8), "bias": (2, 1, 5, 9)}
+
+
+def attention(name, heads=4, kv_heads=2, head_size=8):
+    return AttentionNode(AttentionSpec(f"MixQAttention{name}", TensorProto.FLOAT16, heads, kv_heads, head_size, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "wrong"),
+    [
+        ("Bias", SEPARATE | {"k": (1, 2, 9, 8)}, "k"),
+        ("Bias", SEPARATE | {"v": (2, 2, 8, 8)}, "v"),
+        ("Bias", SEPARATE | {"bias": (2, 1, 5, 1)}, "bias"),
+        ("Bias", SEPARATE | {"bias": (2, 2, 5, 9)}, "bias"),
+        ("Bias", SEPARATE | {"bias": (5, 9)}, "bias"),
+        ("PackedLengths", {"qkv": (2, 5, 63), "lengths": (2,)}, "qkv"),
+        ("PackedLengths", {"qkv": (2, 5, 64), "lengths": (1,)}, "lengths"),
+        ("Varlen", {"qkv": (5, 64), "offsets": (1,)}, "offsets"),
+        ("Varlen", {"qkv": (0, 64), "offsets": (0,)}, "offsets"),
+    ],
+)
+def test_attention(name, shapes, wrong):
+    with pytest.raises(MixQError, match=f"the {wrong} of a MixQAttention"):
+        attention(name).size(shapes)
+
+
+def test_attention_broadcasts_its_bias_and_has_limits():
+    assert attention("Bias").size(SEPARATE) == Size(2, 5, 9, (2, 1, 5))
+    with pytest.raises(MixQError, match="up to 256 values"):
+        attention("", head_size=257)
+    with pytest.raises(MixQError, match="can't share 3 KV heads"):
+        attention("", kv_heads=3)
+    with pytest.raises(MixQError, match="takes up to"):
+        attention("Packed").size({"qkv": (2**15, 2**15, 64)})
+
+
+def test_a_residual_is_never_broadcast():
+    node = LinearNode(LayerSpec("MixQLinearW8A8_Residual", TensorProto.FLOAT16, 8, 16, 0))
+    assert node.size({"x": (2, 3, 16), "residual": (2, 3, 8)}) == 6
+    with pytest.raises(MixQError, match="the residual of"):
+        node.size({"x": (2, 3, 16), "residual": (1, 3, 8)})
+
+
+def test_a_workspace_serves_every_smaller_size():
+    node = attention("Int8")
+    sizes = [Size(batch, queries, keys) for batch in (1, 3) for queries in (1, 16, 500) for keys in (0, 600, 4000)]
+    for large in sizes:
+        smaller = [size for size in sizes if all(a <= b for a, b in zip(size, large, strict=True))]
+        assert max(map(node.workspace_bytes, smaller)) == node.workspace_bytes(large)
