@@ -9,7 +9,7 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
-from mixq_onnx.ops import FORMAT_VERSION
+from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
 from mixq_onnx.plugins.layer import LayerSpec
 from mixq_onnx.plugins.node import Node
 
@@ -31,6 +31,8 @@ def _checked(proto: NodeProto, stored: Mapping[str, TensorProto], model: Model) 
         raise MixQError(f"{model.name}: '{proto.name}' is a {proto.op_type} of an unknown format; upgrade mixq-onnx")
     op = kind.ops[proto.op_type]
     try:
+        if given["plugin_namespace"] != NAMESPACE.encode():
+            raise ValueError("its plugin_namespace would make TensorRT pass over the plugin")
         names = dict(zip(op.inputs, proto.input, strict=True))
         tensors = {role: stored[names[role]] for role in getattr(op, "stored", ())}
         options = {name: given[name] for name in ("dtype", *op.options)}

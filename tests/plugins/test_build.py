@@ -16,7 +16,7 @@ import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.models.catalog import CALIBRATION, MINILM, write_model
 from mixq_onnx.ops import DYNAMIC, SCHEMES
-from mixq_onnx.plugins import tensorrt_library
+from mixq_onnx.plugins import checks, tensorrt_library
 from mixq_onnx.plugins.cases import random_case
 from mixq_onnx.plugins.driver import current_gpu, why_no_gpu
 
@@ -26,7 +26,7 @@ SHAPE = "x:1x1x64:2x8x64:2x50x64"
 
 
 def layer(scheme="w8a8", dtype=np.float16, ops=SCHEMES):
-    case = random_case(ops[scheme], 48, 64, 8, dtype)
+    case = random_case(ops[scheme], 64, 64, 8, dtype)
     return node_model(case.op, case.packed)
 
 
@@ -77,12 +77,17 @@ def test_fp8_is_refused_for_a_gpu_without_it():
         build(layer("fp8"), architectures=[86])
 
 
-def test_a_node_that_falls_back_to_its_function_fails_the_build(tmp_path):
+def test_a_node_that_falls_back_to_its_function_fails_the_build(tmp_path, monkeypatch):
     model, engine = layer("w4a16"), tmp_path / "old.engine"
     engine.write_bytes(b"old")
     attributes = model.graph.node[0].attribute
     next(attribute for attribute in attributes if attribute.name == "plugin_namespace").s = b"elsewhere"
-    with pytest.raises(MixQError, match="'fc'"):
+    with pytest.raises(MixQError, match="plugin_namespace"):
+        build(model)
+    monkeypatch.setattr(checks, "NAMESPACE", "elsewhere")
+    del model.functions[0].node[:]  # for a body that TensorRT can parse
+    model.functions[0].node.append(onnx.helper.make_node("Relu", ["x"], model.functions[0].output))
+    with pytest.raises(MixQError, match="'fc' fell back"):
         build(model, output=engine)
     assert engine.read_bytes() == b"old"
 
@@ -91,8 +96,8 @@ def test_a_node_that_falls_back_to_its_function_fails_the_build(tmp_path):
     ("name", "value", "message"),
     [
         ("outlier_index", np.full(8, 64, np.int32), "not among its 64 columns"),
-        ("weight", np.zeros((48, 32), np.int8), r"its weight should be int8 \[48, 64\]"),
-        ("scale", np.ones(48, np.float16), "its scale should be float32"),
+        ("weight", np.zeros((64, 32), np.int8), r"its weight should be int8 \[64, 64\]"),
+        ("scale", np.ones(64, np.float16), "its scale should be float32"),
     ],
 )
 def test_tensors_that_would_lead_a_kernel_astray_are_refused(name, value, message):
