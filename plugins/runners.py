@@ -1,6 +1,6 @@
 """Polygraphy runners for `mixq compare --backend cuda` and `--backend trt`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from onnx.reference.op_run import OpRun
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
+from mixq_onnx.data import Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of
@@ -27,15 +28,15 @@ from mixq_onnx.plugins.resident import Resident
 class _Runner(BaseRunner):
     """Polygraphy has no NumPy bfloat16, so such values come and go as fp32."""
 
-    def __init__(self, model: Model, run: Any) -> None:
+    def __init__(self, model: Model, feeds: Feeds, run: Any) -> None:
         super().__init__(name=f"{model.name} on the GPU")
         self._types = {value.name: dtype_of(value.type.tensor_type.elem_type) for value in model.inputs}
-        self._run = run
+        self._ranks, self._run = {name: array.ndim for name, array in feeds[0].items()}, run
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         metadata = TensorMetadata()
         for name, dtype in self._types.items():
-            metadata.add(name, _carried(dtype), None)
+            metadata.add(name, _carried(dtype), [-1] * self._ranks[name])
         return metadata
 
     def infer_impl(self, feed_dict: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -48,7 +49,7 @@ def _carried(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
 
 
-def cuda_runner(source: ModelSource) -> BaseRunner:
+def cuda_runner(source: ModelSource, feeds: Feeds) -> BaseRunner:
     """MixQ nodes run on the GPU through the programs that the plugins run, and all else on ONNX's own evaluator."""
     model = inline_all(prepare(load_model(source)))
     nodes = {proto.output[0]: node for proto, node in checked_nodes(model)}
@@ -74,10 +75,10 @@ def cuda_runner(source: ModelSource) -> BaseRunner:
         with np.errstate(all="ignore"):  # masks overflow on purpose
             return dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True))
 
-    return _Runner(model, run)
+    return _Runner(model, feeds, run)
 
 
-def trt_runner(source: ModelSource, feeds: Iterable[Mapping[str, np.ndarray]]) -> BaseRunner:
+def trt_runner(source: ModelSource, feeds: Feeds) -> BaseRunner:
     """Builds an engine for the shapes of these feeds."""
     model, trt = load_model(source), tensorrt_library.load()
     current_gpu()
@@ -85,4 +86,4 @@ def trt_runner(source: ModelSource, feeds: Iterable[Mapping[str, np.ndarray]]) -
     runtime = trt.Runtime(log)
     if (loaded := runtime.deserialize_cuda_engine(engine.serialized)) is None:
         raise MixQError(f"{trt.__name__} can't load an engine on this GPU: {' '.join(log.errors)}")
-    return _Runner(model, GraphedEngine(loaded, owner=runtime).run)
+    return _Runner(model, feeds, GraphedEngine(loaded, owner=runtime).run)

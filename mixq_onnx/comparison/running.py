@@ -35,7 +35,7 @@ class CpuRunner(OnnxrtRunner):
 def _cuda_runner(model: Model, feeds: Feeds) -> Any:
     from mixq_onnx.plugins.runners import cuda_runner
 
-    return cuda_runner(_as_given(model))
+    return cuda_runner(_as_given(model), feeds)
 
 
 def _trt_runner(model: Model, feeds: Feeds) -> Any:

@@ -1,17 +1,36 @@
 """`mixq compare` on the GPU backends."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 from support.gpu import needs_gpu
 from support.graphs import chain, samples, small_decoder
 
 import mixq_onnx
+from mixq_onnx.ops import Packed
+from mixq_onnx.plugins import runners
 from mixq_onnx.plugins.driver import why_no_gpu
 
 
-@needs_gpu
+class OnTheCpu:
+    """Stands in for a node on the GPU, to test all that is around the kernels."""
+
+    def __init__(self, node, stored):
+        self.node, self.stored = node, stored
+
+    def run(self, feed):
+        op, options = self.node.op, asdict(self.node.spec)
+        outputs = op.evaluate(feed, Packed(self.stored, options)) if self.stored else {"y": op.reference(feed, options)}
+        return {name: array.astype(self.node.spec.numpy_type) for name, array in outputs.items()}
+
+
+@pytest.mark.parametrize("gpu", [pytest.param(True, marks=needs_gpu), False])
 @pytest.mark.parametrize("options", [{}, {"fuse": False}, {"fuse_attention": True}], ids=str)
-def test_a_decoder_through_the_kernels(options, tmp_path):
+def test_a_decoder_on_the_cuda_backend(options, gpu, tmp_path, monkeypatch):
+    if not gpu:
+        monkeypatch.setattr(runners, "Resident", OnTheCpu)
+        monkeypatch.setattr(runners, "current_gpu", lambda: None)
     source = small_decoder(tmp_path)
     quantized = mixq_onnx.quantize(source, calib=tmp_path / "calib", **options).model
     (output,) = mixq_onnx.compare(source, quantized, tmp_path / "eval", backend="cuda").outputs.values()
