@@ -9,6 +9,7 @@ import numpy as np
 from mixq_onnx.fusion.sizes import Dim
 from mixq_onnx.graph.model import dtype_of
 
+BOOL = np.dtype(bool)
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
     **{"Sqrt": np.sqrt, "Reciprocal": np.reciprocal, "Min": np.minimum, "Max": np.maximum, "Where": np.where},

@@ -15,6 +15,7 @@ from mixq_onnx.ops.attention import Attention
 
 
 class Lowered(NamedTuple):
+    op_type: str
     output: str
     real: Expression | None
     """Which keys aren't padding, if its mask says no more than that."""
@@ -38,12 +39,11 @@ class Lowering:
             op = Attention("packed" if block.by_token else "separate", "bias" if mask.bias else None, options.int8)
             inputs += filter(None, [mask.bias])
         sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
-        y = step(
-            op.name, *inputs, **op.attributes({**sizes, "scale": operands.scale, "causal": mask.causal}, block.dtype)
-        )
+        settings = op.attributes({**sizes, "scale": operands.scale, "causal": mask.causal}, block.dtype)
+        y = step(op.name, *inputs, **settings)
         values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
         for name in values:
             self._writer.release(name)
         for name, value in values.items():
             self._writer.define(name, value, block.node)
-        return Lowered(self._writer.write(y, block.node), mask.real)
+        return Lowered(op.name, self._writer.write(y, block.node), mask.real)

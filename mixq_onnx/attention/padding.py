@@ -18,8 +18,11 @@ from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.graph.walk import all_graphs, is_op, reads
 from mixq_onnx.ops.attention import ATTENTION, Attention
 
-_VARLEN = Attention("varlen")
+VARLEN = Attention("varlen")
 _FIRST_AXIS = Number(0, np.dtype(np.int64))
+
+_Nodes = list[tuple[NodeProto, list[str]]]
+"""Each with those of its inputs that have a row for each token."""
 
 
 class Padding:
@@ -27,10 +30,10 @@ class Padding:
         """`masks` has the output of every attention block, fused or not, and which keys are real if that is known."""
         self._editor, self._masks, self._writer = editor, masks, Writer(editor)
         self._zeroed: set[str] = set()
-        self._edits: list[tuple[Expression, RowWise, list[tuple[NodeProto, list[str]]]]] = []
+        self._edits: list[tuple[Expression, RowWise, _Nodes]] = []
 
-    def plan(self, real: Expression) -> list[str]:
-        """Prepare to pack the blocks that have this mask. Gives their outputs."""
+    def plan(self, real: Expression) -> None:
+        """Prepare to pack the blocks that have this mask, or decline them all."""
         flow = self._editor.flow
         blocks = [name for name, mask in self._masks.items() if mask == real and is_packed(flow.producer[name])]
         if len({flow.scope[name] for name in blocks}) > 1:
@@ -41,13 +44,12 @@ class Padding:
         region = self._region(list(zip(nodes, inputs, strict=True)), blocks)
         self._zeroed = self._spread(nodes, region, real)
         self._edits.append((real, rows, region))
-        return blocks
 
     def apply(self) -> None:
         for real, rows, region in self._edits:
             self._pack(real, rows, region)
 
-    def _region(self, nodes: list[tuple[NodeProto, list[str]]], blocks: list[str]) -> list[tuple[NodeProto, list[str]]]:
+    def _region(self, nodes: _Nodes, blocks: list[str]) -> _Nodes:
         """The blocks, the row-wise nodes after them, and those before them that serve nothing else."""
         flow, packed = self._editor.flow, set(blocks)
         for node, inputs in nodes:
@@ -59,9 +61,7 @@ class Padding:
                 packed.update(filter(None, node.output))
         return [(node, inputs) for node, inputs in nodes if node.output[0] in packed]
 
-    def _spread(
-        self, nodes: Sequence[NodeProto], region: list[tuple[NodeProto, list[str]]], real: Expression
-    ) -> set[str]:
+    def _spread(self, nodes: Sequence[NodeProto], region: _Nodes, real: Expression) -> set[str]:
         """The values that depend on zeroed padding. Real tokens would change if any came back to a block."""
         inside = {name for node, _ in region for name in node.output}
         zeroed, cause = set(self._zeroed), "another mask's padding"
@@ -81,7 +81,7 @@ class Padding:
             zeroed.update(filter(None, node.output))
         return zeroed
 
-    def _pack(self, real: Expression, rows: RowWise, region: list[tuple[NodeProto, list[str]]]) -> None:
+    def _pack(self, real: Expression, rows: RowWise, region: _Nodes) -> None:
         writer, (kept, places, offsets) = self._writer, _indices(real)
         packed: dict[str, Expression] = {}
         for node, inputs in region:
@@ -90,10 +90,10 @@ class Padding:
                 packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
             node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]
             if node.op_type in ATTENTION:
-                node.op_type, node.input[1] = _VARLEN.name, writer.write(offsets, node)
+                node.op_type, node.input[1] = VARLEN.name, writer.write(offsets, node)
             rows.adapt(node)
             for name, value in outputs.items():
-                unpacked: Step = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
+                unpacked = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
                 writer.define(name, step("Flatten", unpacked, axis=2) if rows.is_flat(name) else unpacked, node)
             packed |= outputs
 
@@ -106,10 +106,8 @@ def _indices(real: Expression) -> tuple[Step, Step, Step]:
     flat = step("Reshape", real, (-1,))
     count, so_far = step("ReduceSum", flat), step("CumSum", flat, _FIRST_AXIS)
     rows = step("Cast", counting(step("Shape", flat)), to=TensorProto.INT32)
-    if_real, if_padding = (
-        step("Sub", so_far, Number(1, np.dtype(np.int32))),
-        step("Sub", step("Add", count, rows), so_far),
-    )
+    if_real = step("Sub", so_far, Number(1, np.dtype(np.int32)))
+    if_padding = step("Sub", step("Add", count, rows), so_far)
     targets = step("Where", step("Cast", flat, to=TensorProto.BOOL), if_real, if_padding)
     kept = step("Slice", step("ScatterElements", rows, targets, rows), (0,), step("Cast", count, to=TensorProto.INT64))
     places = step("Reshape", step("Mul", so_far, flat), step("Shape", real))

@@ -2,12 +2,11 @@
 
 from itertools import dropwhile
 
-import numpy as np
 from onnx import NodeProto, numpy_helper
 
 from mixq_onnx.attention.block import Extent
-from mixq_onnx.attention.expressions import ELEMENTWISE, Expression, Number, Term, folded
-from mixq_onnx.attention.triangles import Triangles
+from mixq_onnx.attention.expressions import BOOL, ELEMENTWISE, Expression, Number, Term, folded, terms
+from mixq_onnx.attention.triangles import COMPARISONS, Triangles
 from mixq_onnx.attention.values import dims_of, type_of
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.graph.walk import attributes, is_op
@@ -18,6 +17,7 @@ _MOST_STEPS = 64  # in one expression; what lies further back is a term
 class Reader:
     def __init__(self, editor: Editor, extent: Extent) -> None:
         self._editor, self._triangles = editor, Triangles(editor, extent)
+        self._inputs = {value.name for value in editor.model.proto.graph.input}  # which override an initializer
         self._steps = 0
 
     def read(self, name: str) -> Expression:
@@ -33,7 +33,7 @@ class Reader:
     def _read(self, name: str) -> Expression:
         editor = self._editor
         self._steps += 1
-        if name in editor.constants:
+        if name in editor.constants and self._inputs.isdisjoint(t.name for t in editor.constants[name].tensors):
             return self._constant(name)
         if (numbers := editor.shapes.integers.numbers(name)) and len(numbers) == 1:
             return Number(numbers[0], type_of(editor, name))
@@ -52,12 +52,20 @@ class Reader:
         if triangle := self._triangles.of_comparison(node):
             return self._term(name, triangle)
         if is_op(node, *ELEMENTWISE) and (len(node.input) == 2 or node.op_type not in ("Min", "Max")):
-            operands = list(map(self._read, node.input))
-            from_zero = node.op_type == "GreaterOrEqual" and self._triangles.counts_from_zero(node.input[0])
-            if from_zero and isinstance(operands[1], Number) and operands[1].value <= 0:
-                return Number(True, np.dtype(bool))  # how transformers says that attention is not causal
-            return folded(node.op_type, *operands)
+            return self._elementwise(node)
         return self._term(name)
+
+    def _elementwise(self, node: NodeProto) -> Expression:
+        operands = list(map(self._read, node.input))
+        from_zero = node.op_type == "GreaterOrEqual" and self._triangles.counts_from_zero(node.input[0])
+        if from_zero and isinstance(operands[1], Number) and operands[1].value <= 0:
+            return Number(True, BOOL)  # how transformers says that attention is not causal
+        result = folded(node.op_type, *operands)
+        if is_op(node, "Equal", *COMPARISONS) and len(found := set(terms(result))) == 1:
+            (term,) = found
+            # A flag of its own, since trying 0 and 1 for what it compares may not show both outcomes.
+            return result if term.triangle else Term(result, term.dims, BOOL)
+        return result
 
     def _constant(self, name: str) -> Expression:
         array = self._editor.constants[name].read()

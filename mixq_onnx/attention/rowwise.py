@@ -4,7 +4,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.attention.expressions import ELEMENTWISE
-from mixq_onnx.attention.layouts import RESHAPES
+from mixq_onnx.attention.values import RESHAPES
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.graph.walk import assign, attributes, is_op
 from mixq_onnx.ops import OPS

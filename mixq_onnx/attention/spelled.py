@@ -1,6 +1,6 @@
 """Attention spelled out in standard ops: a MatMul, scales and masks, a Softmax, and another MatMul."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,16 +9,18 @@ from onnx import NodeProto
 
 from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent
 from mixq_onnx.attention.expressions import Expression, Number, Term, folded, substituted
-from mixq_onnx.attention.layouts import AXES, RESHAPES, Layouts, Operand, to_heads
+from mixq_onnx.attention.layouts import AXES, to_heads
 from mixq_onnx.attention.masks import HIDDEN
 from mixq_onnx.attention.reader import Reader
-from mixq_onnx.attention.values import dims_of, extent_of, float_type_of, type_of
+from mixq_onnx.attention.tracing import Operand, Tracer
+from mixq_onnx.attention.values import RESHAPES, UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.fusion.sizes import Dim
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import attributes, is_op
 
 _FARTHEST = 16  # nodes from the Softmax to either product
+_RESHAPED = "its scores change shape between the two products"
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,18 @@ def _path(
     seen = {start.output[0]}
     for path in paths:
         for node in neighbours(path[-1]) if len(path) <= _FARTHEST else ():
+            is_barrier = is_op(node, "Shape", "Softmax", "Gemm") or is_mixq(node.op_type)
             if is_op(node, "MatMul", "Einsum"):
                 if not any(name in editor.constants for name in node.input):
                     return (*path, node)
-            elif (
-                node.output[0] not in seen and not is_op(node, "Shape", "Softmax", "Gemm") and not is_mixq(node.op_type)
-            ):
+            elif not is_barrier and node.output[0] not in seen:
                 seen.add(node.output[0])
                 paths.append((*path, node))
     return None
 
 
 def spelled_block(editor: Editor, chain: Chain) -> Block:
-    first, softmax, last = chain.scores[0], chain.weights[0], chain.weights[-1]
+    softmax, last = chain.weights[0], chain.weights[-1]
     _check_chain(editor, chain)
     dtype = float_type_of(editor, last.output[0])
     arrangement, operands = _operands(editor, chain)
@@ -69,11 +70,9 @@ def spelled_block(editor: Editor, chain: Chain) -> Block:
     scale, bias = _scale_and_bias(editor, chain, reader, extent)
     if type_of(editor, softmax.input[0]) != dtype:
         bias = folded("Cast", bias, to=editor.element_type(last.output[0]))
-    if editor.shapes[first.output[0]].dims[:-2] != editor.shapes[last.input[0]].dims[:-2] and _reshapes(chain):
-        raise Declined("its scores change shape between the two products")
-    layouts = Layouts(editor, extent, editor.element_type(last.output[0]))
-    by_head, by_token = layouts.operands(operands, scale)
-    results = layouts.results(last.output[0], arrangement)
+    tracer = Tracer(editor, extent, editor.element_type(last.output[0]))
+    by_head, by_token = tracer.operands(operands, scale)
+    results = tracer.results(last.output[0], arrangement)
     return Block(
         node=softmax, dtype=dtype, extent=extent, by_head=by_head, by_token=by_token, bias=bias, results=results
     )
@@ -93,8 +92,10 @@ def _check_chain(editor: Editor, chain: Chain) -> None:
         raise Declined("its weights are the second operand of the product with V")
     if not editor.shapes.is_last_axis(attributes(softmax).get("axis", -1), softmax.input[0]):
         raise Declined("its Softmax isn't over the last axis")
-    if any(editor.shapes[n.input[0]].dims[-1:] != editor.shapes[n.output[0]].dims[-1:] for n in _reshapes(chain)):
-        raise Declined("its scores change shape between the two products")
+    reshapes, shapes = _reshapes(chain), editor.shapes
+    keep_keys = all(shapes[node.input[0]].dims[-1:] == shapes[node.output[0]].dims[-1:] for node in reshapes)
+    if reshapes and not (keep_keys and shapes[nodes[0].output[0]].dims[:-2] == shapes[last.input[0]].dims[:-2]):
+        raise Declined(_RESHAPED)
 
 
 def _operands(editor: Editor, chain: Chain) -> tuple[Arrangement, list[Operand]]:
@@ -119,7 +120,7 @@ def _operands(editor: Editor, chain: Chain) -> tuple[Arrangement, list[Operand]]
 
 def _batch(editor: Editor, both: Dim, heads: Dim) -> Dim:
     if (batch := editor.shapes.sizes.quotient([both], [heads])) is None:
-        raise Declined("the graph doesn't fix the number or the size of its heads")
+        raise Declined(UNKNOWN_HEADS)
     return batch
 
 
@@ -177,9 +178,9 @@ def _scale_and_bias(editor: Editor, chain: Chain, reader: Reader, extent: Extent
 
 def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:
     """Whether the node works on [B*H,Sq,Sk], and not on [B,H,Sq,Sk]."""
-    dims: Sequence[Dim] = dims_of(editor, node.output[0])
+    dims = dims_of(editor, node.output[0])
     if len(dims) not in (3, 4) or (len(dims) == 4 and dims[1] != extent.heads):
-        raise Declined("its scores change shape between the two products")
+        raise Declined(_RESHAPED)
     return len(dims) == 3
 
 

@@ -7,17 +7,17 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent, Operands
-from mixq_onnx.attention.expressions import Expression, Number, Term, counting, folded, size_of, step
-from mixq_onnx.attention.layouts import AXES, Layouts, Operand, to_heads
+from mixq_onnx.attention.expressions import BOOL, Expression, Number, Term, counting, folded, size_of, step
+from mixq_onnx.attention.layouts import AXES, to_heads
 from mixq_onnx.attention.reader import Reader
-from mixq_onnx.attention.values import dims_of, extent_of, float_type_of, type_of
+from mixq_onnx.attention.tracing import Operand, Tracer
+from mixq_onnx.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.fusion.sizes import Dim
 from mixq_onnx.graph.walk import attributes, opset_of
 
 _UNSUPPORTED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}  # and their defaults
 _SHORT_MASKS_OPSET = 24
-_BOOL = np.dtype(bool)
 
 
 def standard_block(editor: Editor, node: NodeProto) -> Block:
@@ -38,7 +38,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
     ]
     new = extent_of(*(operand.dims for operand in operands))
     extent = replace(new, keys=editor.shapes.sizes.symbol((node.output[0], "keys"))) if past_key else new
-    layouts, scale = Layouts(editor, new, editor.element_type(node.output[0])), options.get("scale")
+    tracer, scale = Tracer(editor, new, editor.element_type(node.output[0])), options.get("scale")
     scale = 1 / math.sqrt(new.head_size) if scale is None else scale
 
     q, k, v = (to_heads(operand.name, arrangement, int(operand.dims[1])) for operand in operands)
@@ -46,14 +46,14 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
     if past_key:
         by_head, by_token = Operands((q, *caches), int(operands[1].dims[1]), scale), None
     else:
-        by_head, by_token = layouts.operands(operands, scale)
+        by_head, by_token = tracer.operands(operands, scale)
 
     queries, keys = size_of(q, 2), size_of(by_head.values[1], 2)
     hidden = Number(-np.inf, dtype)
     bias: Expression = _given_mask(editor, mask, extent, keys, hidden) if mask else Number(0, dtype)
     if lengths:
         length = step("Reshape", lengths, (-1, 1, 1, 1))
-        valid = Term(step("Less", counting(keys), length), (extent.batch, 1, 1, extent.keys), _BOOL)
+        valid = Term(step("Less", counting(keys), length), (extent.batch, 1, 1, extent.keys), BOOL)
         bias = folded("Where", valid, bias, hidden)
     if options.get("is_causal"):
         rows: Expression = step("Unsqueeze", counting(queries), (1,))
@@ -61,7 +61,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
             rows = step("Add", rows, step("Sub", length, queries) if lengths else size_of(past_key, 2))
         dims = (*[extent.batch, 1] * bool(lengths), extent.queries, extent.keys)
         aligned = new.queries == new.keys and not lengths
-        seen = Term(step("LessOrEqual", counting(keys), rows), dims, _BOOL, (True, False) if aligned else None)
+        seen = Term(step("LessOrEqual", counting(keys), rows), dims, BOOL, (True, False) if aligned else None)
         bias = folded("Where", seen, bias, hidden)
     return Block(
         node=node,
@@ -70,7 +70,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
         by_head=by_head,
         by_token=by_token,
         bias=bias,
-        results=layouts.results(node.output[0], arrangement),
+        results=tracer.results(node.output[0], arrangement),
         caches={name: cache for name, cache in zip(node.output[1:], caches, strict=False) if name},
     )
 
@@ -80,7 +80,7 @@ def _dims_by_head(editor: Editor, name: str, heads: int | None) -> tuple[Dim, ..
     if len(dims) == 4:
         return dims
     if len(dims) != 3 or not heads or (size := editor.shapes.sizes.quotient(dims[2:], [heads])) is None:
-        raise Declined("the graph doesn't fix the number or the size of its heads")
+        raise Declined(UNKNOWN_HEADS)
     return dims[0], heads, dims[1], size
 
 
@@ -89,8 +89,8 @@ def _given_mask(editor: Editor, name: str, extent: Extent, keys: Expression, hid
     mask = Reader(editor, extent).read(name)
     if opset_of(editor.model.proto) >= _SHORT_MASKS_OPSET and dims[-1] != extent.keys:
         pads = step("Concat", (0,) * (2 * len(dims) - 1), step("Sub", keys, size_of(name, len(dims) - 1)), axis=0)
-        padded = step("Pad", name, pads, Number(False, dtype) if dtype == _BOOL else replace(hidden, dtype=dtype))
+        padded = step("Pad", name, pads, Number(False, dtype) if dtype == BOOL else replace(hidden, dtype=dtype))
         mask = Term(padded, (*dims[:-1], extent.keys), dtype)
-    if dtype == _BOOL:
+    if dtype == BOOL:
         return folded("Where", mask, replace(hidden, value=0), hidden)
     return mask if dtype == hidden.dtype else folded("Cast", mask, to=helper.np_dtype_to_tensor_dtype(hidden.dtype))

@@ -12,7 +12,7 @@ from mixq_onnx.fusion.sizes import Dim
 from mixq_onnx.graph.walk import attributes, is_op
 
 # Each comparison as `first - second <= margin`: whether it says the opposite, and the margin.
-_COMPARISONS = {"LessOrEqual": (False, 0), "Less": (False, -1), "Greater": (True, 0), "GreaterOrEqual": (True, -1)}
+COMPARISONS = {"LessOrEqual": (False, 0), "Less": (False, -1), "Greater": (True, 0), "GreaterOrEqual": (True, -1)}
 _SAME_ELEMENTS = ("Identity", "Squeeze", "Unsqueeze", "Reshape")
 _WIDE = (TensorProto.INT64, TensorProto.INT32)
 _DEEPEST = 12
@@ -50,9 +50,9 @@ class Triangles:
         return (0, fill) if upper else (fill, 0)
 
     def of_comparison(self, node: NodeProto) -> tuple[float, float] | None:
-        if not is_op(node, *_COMPARISONS):
+        if not is_op(node, *COMPARISONS):
             return None
-        axes, (opposite, margin) = list(map(self._axis, node.input)), _COMPARISONS[node.op_type]
+        axes, (opposite, margin) = list(map(self._axis, node.input)), COMPARISONS[node.op_type]
         first, second = map(self._positions, node.input)
         if axes == [-2, -1]:
             first, second, opposite, margin = second, first, not opposite, -1 - margin

@@ -10,6 +10,8 @@ from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.ops.attention import LARGEST_HEAD
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+UNKNOWN_HEADS = "the graph doesn't fix the number or the size of its heads"
 
 
 def dims_of(editor: Editor, name: str) -> tuple[Dim, ...]:
@@ -35,7 +37,7 @@ def extent_of(q: tuple[Dim, ...], k: tuple[Dim, ...], v: tuple[Dim, ...]) -> Ext
     """From three shapes [B,H,S,D]."""
     batch, heads, queries, head_size = q
     if not isinstance(heads, int) or not isinstance(head_size, int) or isinstance(k[1], str) or isinstance(v[1], str):
-        raise Declined("the graph doesn't fix the number or the size of its heads")
+        raise Declined(UNKNOWN_HEADS)
     if head_size > LARGEST_HEAD:
         raise Declined(f"its heads have {head_size} columns, and the kernels take at most {LARGEST_HEAD}")
     if v[3] != head_size:

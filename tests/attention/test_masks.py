@@ -134,6 +134,19 @@ def test_a_triangle_from_the_first_key_is_not_causal_over_more_keys():
     assert only_node(result)[1]["causal"] == 0
 
 
+def test_keys_that_a_special_id_shows_to_all_queries():
+    b = Net()
+    special = b.op("Equal", wide(b), b.ints(5))
+    source = b.finish(b.attention(bias=b.bias(b.op("Or", b.triangle(), special), -np.inf)))
+    assert only_node(fused(source, [feed(5 * MASK)]))[1]["causal"] == 0
+
+
+def test_a_stored_mask_that_an_input_may_override():
+    b = Net()
+    source = b.finish(b.attention(bias=b.constant(np.zeros((7, 7), np.float32), "bias")), {"bias": [7, 7]})
+    assert only_node(fused(source, [feed(), feed(bias=(7, 7))]))[0] == "PackedBias"
+
+
 def decoder(fill):
     b = Net()
     return b.finish(b.attention(bias=b.bias(b.op("And", b.triangle(), b.keys()), fill), after=b.guard))

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from support.attending import HEADS, MASK, SIZE, Net, feed, only_node
 from support.graphs import error, info, op_types, run
@@ -51,6 +52,12 @@ def test_a_cache(past, new):
     source = finish(b, "y", inputs={"past_k": cache, "past_v": cache}, outputs=outputs)
     kind, options = check(source, feed(MASK[:, :new], past_k=(6, 2, past, SIZE), past_v=(6, 2, past, SIZE)))
     assert (kind, options["causal"]) == ("", 1)
+
+
+def test_inside_a_function():
+    b, body = Net(), [helper.make_node("Attention", ["x"] * 3, ["y"], q_num_heads=HEADS, kv_num_heads=HEADS)]
+    function = helper.make_function("local", "Mix", ["x"], ["y"], body, [helper.make_opsetid("", 23)])
+    assert check(finish(b, b.op("Mix", "x", domain="local"), functions=[function]), feed())[0] == "Packed"
 
 
 def over_other_keys(*others, inputs=(), opset=23, **options):
