@@ -10,6 +10,10 @@ from mixq_onnx.cli import display
 from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead
 from mixq_onnx.cli.summary import size
 
+# Each column's title and field. One that is empty throughout is left out, as names take much room.
+_TEXTS = {"layer": "key", "weight": "weight", "op": "op_type", "state": "state"}
+_NUMBERS = {"N": "n", "K": "k", "outliers": "outliers"}
+
 
 def inspect(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="A model, quantized or not.")],
@@ -21,12 +25,11 @@ def inspect(
     from mixq_onnx.inspection import inspect_model
 
     report = inspect_model(model, include=include, exclude=exclude, quantize_head=quantize_head)
-    rows = [
-        (row.key, row.weight, row.op_type, row.state, *("" if x is None else x for x in (row.n, row.k, row.outliers)))
-        for row in report.rows
-    ]
-    if rows:
-        display.show_table(("layer", "weight", "op", "state", "N", "K", "outliers"), rows, text_columns=4)
+    if rows := report.rows:
+        cells = [{title: getattr(row, field) for title, field in (_TEXTS | _NUMBERS).items()} for row in rows]
+        titles = [title for title in cells[0] if any(row[title] not in ("", None) for row in cells)]
+        table = [["" if row[title] is None else row[title] for title in titles] for row in cells]
+        display.show_table(titles, table, text_columns=len(_TEXTS.keys() & titles))
         display.say("")
     display.say(f"{model}: {size(report.size)}, opset {report.opset}", "bold")
     for state, count in Counter(row.state for row in report.rows).items():

@@ -66,7 +66,8 @@ class _PerToken(Form):
 
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         assert self.op.rows
-        limit, zero = self.op.rows.limit, np.zeros((), self.codes)
+        limit = self.op.rows.limit
+        zero: np.ndarray = np.zeros((), self.codes)
         z = b("Mul", b.fp32("x"), b.fp32("column_gain"))
         peak = b("Max", b.reduce("ReduceMax", b("Abs", z), -1), SMALLEST_PEAK)
         codes = b("QuantizeLinear", b("Mul", z, b("Div", limit, peak)), 1.0, zero)

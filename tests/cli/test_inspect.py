@@ -34,6 +34,7 @@ def inspect(tmp_path, capsys):
 
 def test_a_float_model_shows_what_quantize_would_do(inspect):
     rows = inspect(source(), "--exclude", "w2").rows
+    assert rows["layer"] == ["weight", "op", "state", "N", "K"]
     assert rows["first"] == ["w1", "MatMul", "to be quantized", "40", "48"]
     assert rows["w2"] == ["w2", "MatMul", "skipped: matches --exclude", "48", "40"]
     result = mixq_onnx.quantize(source(), calib=samples(5, K), exclude="w2")
