@@ -1,6 +1,5 @@
 """`mixq compare`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -44,7 +43,7 @@ def compare(
     """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
-    from mixq_onnx.files import atomic_write, check_writable
+    from mixq_onnx.files import atomic_write, check_writable, write_json
     from mixq_onnx.graph.load import load_model
 
     if reports := [path for path in (json_path, html_path) if path]:
@@ -76,8 +75,7 @@ def compare(
         show_layers(comparison.layers)
     show_comparison(comparison)
     if json_path:
-        with atomic_write(json_path) as file:
-            file.write(json.dumps(comparison.to_dict(), indent=2, allow_nan=False).encode() + b"\n")
+        write_json(json_path, comparison.to_dict())
     if html_path:
         with atomic_write(html_path) as file:
             file.write(comparison.to_html().encode(errors="replace"))

@@ -23,7 +23,7 @@ def test_the_gate_releases_a_good_model_and_holds_back_one_that_misses(tmp_path)
 
     assert main([*arguments, str(tmp_path / "good")]) == 0
     nodes = onnx.load(tmp_path / "good/release.onnx").graph.node
-    assert sum(node.op_type.startswith("MixQ") for node in nodes) == 12
+    assert sum(node.op_type.startswith("MixQ") for node in nodes) == 8  # 12 layers, with Q, K and V merged.
 
     assert main([*arguments, str(tmp_path / "strict"), "--min-cosine", "1"]) == 1
     assert not (tmp_path / "strict/release.onnx").exists()

@@ -3,13 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from support.exports import tiny_export
 from support.feeds import save_tokenizer
 
 import mixq_onnx
 from mixq_onnx.graph.load import load_model
-from mixq_onnx.models.catalog import write_model
-
-pytestmark = pytest.mark.filterwarnings("ignore")  # Tracing warns of much that doesn't concern these models.
 
 # The linear layers, without the output head.
 LAYERS = {"bert": 12, "gpt2": 8, "smollm2-cache": 14, "t5": 32, "vit": 12, "whisper": 16}
@@ -33,8 +31,7 @@ def unseen_feed(inputs, seed):
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_family(name, exporter, tmp_path):
-    source, output = tmp_path / "source.onnx", tmp_path / "output.onnx"
-    write_model(name, source, exporter=exporter, tiny=True)
+    source, output = tiny_export(name, exporter), tmp_path / "output.onnx"
     inputs = load_model(source).inputs
     if name in ("vit", "whisper"):
         result = mixq_onnx.quantize(source, output, calib=[unseen_feed(inputs, 0)])
@@ -49,10 +46,20 @@ def test_family(name, exporter, tmp_path):
     assert len(comparison.layers) == LAYERS[name]
 
 
-def test_an_fp16_export_has_half_the_bytes_and_the_same_answers(tmp_path):
-    for dtype in ("fp32", "fp16"):
-        write_model("gpt2", tmp_path / dtype, dtype=dtype, exporter="torchscript", tiny=True)
-    feeds = [unseen_feed(load_model(tmp_path / "fp32").inputs, 0)]
-    comparison = mixq_onnx.compare(tmp_path / "fp32", tmp_path / "fp16", feeds, min_snr=50)
+@pytest.mark.parametrize("option", ["fuse_attention", "remove_padding"])
+def test_fused_attention_changes_no_layers_error(option):
+    source = tiny_export("bert", "torchscript")
+    feeds = [unseen_feed(load_model(source).inputs, 0)]
+    models = (mixq_onnx.quantize(source, calib=feeds, **{option: on}).model for on in (False, True))
+    expected, actual = (
+        {layer.name: layer.accumulated_error for layer in mixq_onnx.compare(source, model, feeds, layers=True).layers}
+        for model in models
+    )
+    assert actual == pytest.approx(expected, rel=0.05)
+
+
+def test_an_fp16_export_has_half_the_bytes_and_the_same_answers():
+    full, half = tiny_export("gpt2", "torchscript"), tiny_export("gpt2", "torchscript", "fp16")
+    comparison = mixq_onnx.compare(full, half, [unseen_feed(load_model(full).inputs, 0)], min_snr=50)
     assert comparison.passed
     assert comparison.quantized_bytes < 0.6 * comparison.source_bytes
