@@ -100,6 +100,10 @@ DEVICE void copy_async(u32 to, const void* from, int size) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
+DEVICE void copy_word_async(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 struct alignas(16) Eight {
   Pair pair[4];
 };

@@ -131,15 +131,16 @@ struct Consumer : Block {
   int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
 
   DEVICE void request_channels() const {
-    for (int c = threadIdx.x; c < channels; c += CONSUMERS)
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + %3], [%2], 4;"
-                   ::"r"(shared_address(scale_and_bias + c)), "l"(p.scale + first_channel + c),
-                   "l"(p.bias + first_channel + c), "n"(4 * CHANNELS));
-    for (int i = 4 * threadIdx.x; STAGE_KEPT && i < p.outliers; i += 4 * CONSUMERS)
-      copy_async(shared_address(index + i), p.index + i, 4 * min(p.outliers - i, 4));
-    const int count = STAGE_GROUPS ? channels * group_count : 0;
-    for (int i = 8 * threadIdx.x; i < count; i += 8 * CONSUMERS)
-      copy_async(shared_address(groups + i), stored_groups + i, 2 * min(count - i, 8));
+    for (int c = threadIdx.x; c < channels; c += CONSUMERS) {
+      copy_word_async(shared_address(scale_and_bias + c), p.scale + first_channel + c);
+      copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
+    }
+    for (int i = threadIdx.x; STAGE_KEPT && i < p.outliers; i += CONSUMERS)
+      copy_word_async(shared_address(index + i), p.index + i);
+    const int count = STAGE_GROUPS ? channels * group_count : 0, rest = count / 8 * 8 + threadIdx.x;
+    for (int i = 8 * threadIdx.x; i + 8 <= count; i += 8 * CONSUMERS)
+      copy_async(shared_address(groups + i), stored_groups + i, 16);
+    if (STAGE_GROUPS && rest < count) groups[rest] = stored_groups[rest];
   }
 
   // The e-th eight values of those that start at `address`.

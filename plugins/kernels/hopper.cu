@@ -129,8 +129,8 @@ DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, 
 DEVICE void request_channels(const Product& p, u32 to, int left) {
   for (int j = threadIdx.x % 128; j < BN; j += 128) {
     const int channel = min(left + j, p.n - 1);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.ca.shared.global [%0 + 8], [%2], 4;"
-                 ::"r"(to + j / 2 * 16 + j % 2 * 4), "l"(p.scale + channel), "l"(p.bias + channel) : "memory");
+    copy_word_async(to + j / 2 * 16 + j % 2 * 4, p.scale + channel);
+    copy_word_async(to + j / 2 * 16 + j % 2 * 4 + 8, p.bias + channel);
   }
 }
 
