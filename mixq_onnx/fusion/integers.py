@@ -1,7 +1,8 @@
 """The contents of the short integer vectors in which a graph computes its shapes."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from onnx import NodeProto, TensorProto, helper, numpy_helper
@@ -12,6 +13,12 @@ from mixq_onnx.graph.walk import all_graphs, attributes, is_op
 
 _LONGEST = 16
 TYPES = (TensorProto.INT64, TensorProto.INT32)
+_ARITHMETIC: dict[str, Callable[[int, int], int | Fraction]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": Fraction,
+}
 
 Elements = tuple[Dim | None, ...]
 """None for one that isn't known."""
@@ -74,30 +81,18 @@ class Integers:
         if is_op(node, "Concat"):
             return sum(inputs, ())
         length = max(map(len, inputs))
-        if is_op(node, "Mul", "Equal", "Where") and all(len(elements) in (1, length) for elements in inputs):
+        if is_op(node, *_ARITHMETIC, "Equal", "Where") and all(len(elements) in (1, length) for elements in inputs):
             columns = zip(*(elements * length if len(elements) == 1 else elements for elements in inputs), strict=True)
             return tuple(self._element(node.op_type, operands) for operands in columns)
         if is_op(node, "ConstantOfShape") and len(first) == 1 and isinstance(first[0], int) and first[0] <= _LONGEST:
             fill = attributes(node).get("value", TensorProto())
             return (numpy_helper.to_array(fill).item(),) * first[0] if fill.data_type in TYPES else None
         numbers = [self.numbers(name) or () for name in node.input[1:]]
-        if is_op(node, "Add", "Div") and len(first) == len(numbers[0]) == 1:
-            result = self._with_number(node.op_type, first[0], numbers[0][0])
-            return None if result is None else (result,)
-        if is_op(node, "Add", "Sub", "Div") and len(first) == len(inputs[1]) == 1:  # so that a Concat keeps the rest
-            return (self._sizes.quotient(first, inputs[1]) if node.op_type == "Div" and all(sum(inputs, ())) else None,)
         if is_op(node, "Gather") and numbers[0] and all(-len(first) <= index < len(first) for index in numbers[0]):
             return tuple(first[index] for index in numbers[0])
         if is_op(node, "Slice") and numbers and all(numbers) and numbers[3:] in ([], [(1,)]):
             return first[numbers[0][0] : numbers[1][0]]
         return None
-
-    def _with_number(self, op_type: str, left: Dim | None, right: int) -> Dim | None:
-        if op_type == "Add":
-            return left + right if isinstance(left, int) else None
-        if left is None or right < 1:
-            return None
-        return int(Fraction(left, right)) if isinstance(left, int) else self._sizes.quotient([left], [right])
 
     def _element(self, op_type: str, operands: Elements) -> Dim | None:
         """A symbol is a size, so never negative. Exporters compare shapes with -1 before an Expand."""
@@ -110,7 +105,13 @@ class Integers:
         negative = min(numbers, default=0) < 0
         if op_type == "Equal":
             return int(left == right) if len(numbers) == 2 or negative else None
-        return self._sizes.product([left, right]) if len(numbers) == 2 or not negative else None
+        if op_type == "Div" and right == 0:
+            return None
+        if len(numbers) == 2:
+            return int(_ARITHMETIC[op_type](*numbers))  # ONNX divides towards zero
+        if negative or op_type in ("Add", "Sub"):
+            return None
+        return self._sizes.product([left, right]) if op_type == "Mul" else self._sizes.quotient([left], [right])
 
 
 def _tensor_of(constant: NodeProto) -> TensorProto:
