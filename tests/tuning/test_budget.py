@@ -57,6 +57,17 @@ def test_the_budget_is_judged_on_samples_that_calibration_never_saw():
     assert mixq_onnx.quantize(source, calib=feeds, min_cosine=0.999, outliers=1).layers[0].scheme == "w8a16"
 
 
+def test_a_bit_spent_on_outlier_columns_is_preferred_to_float_activations():
+    feeds = [{"x": feed["x"] * np.where(np.arange(256) < 4, 300, 1).astype(np.float32)} for feed in samples(50, 256)]
+    b = Builder()
+    weight = b.values(256, 64)
+    weight[:4] /= 300
+    b.op("MatMul", "x", b.constant(weight), out="y")
+    source = b.model({"x": ["rows", 256]}, {"y": ["rows", 64]})
+    (layer,) = mixq_onnx.quantize(source, calib=feeds, min_cosine=0.9995).layers
+    assert (layer.scheme, layer.outliers) == ("w8a8", 16)
+
+
 def test_a_scheme_or_a_count_narrows_the_search():
     result = mixq_onnx.quantize(uneven(), calib=CALIB, max_kl=0.002, scheme="w8a16", outliers=3)
     assert {(layer.scheme, layer.outliers) for layer in result.layers} == {("w8a16", 3)}
