@@ -44,7 +44,7 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         if architecture != HOPPER:
             yield tactic
             continue
-        prefetch = 2 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
+        prefetch = 0 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
         alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
         # Half an SM lets the next launch start early. That pays where a launch is short.
         halved = replace(alone, kibibytes=113, most_stages=8, prefetch=8, lead=6)
@@ -58,5 +58,6 @@ def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> floa
     count = ceil_div(m, tile.bm * tile.cluster) * tile.cluster * ceil_div(spec.n, tile.bn)
     multiplying = tile.bm * tile.bn / 64
     loading = 1.75 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
-    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 80, loading) + 8 * multiplying
+    storing = (8 if tile.bn % 64 == 0 else 9) * multiplying  # other tiles leave in narrower boxes
+    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 80, loading) + storing
     return ceil_div(count, multiprocessors) * each + 500 * (tile.cluster - 1)

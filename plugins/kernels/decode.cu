@@ -5,8 +5,8 @@
 // tokens. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread
 // converts 16 neighbouring bytes of each row in a buffer, and reads x in the same order.
 //
-// The outlier columns of x are picked from the buffers as they pass. Every block gathering them from memory would make
-// more requests than the weights do, and is left for when they are too many to keep.
+// One more warp picks the outlier columns of x from the buffers as they pass. Every block gathering them from memory
+// would make more requests than the weights do, and is left for when they are too many to keep.
 #include "copy_engine.cuh"
 #include "mma.cuh"
 #include "weights.cuh"
@@ -22,7 +22,7 @@ struct Params {
   int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
 };
 
-constexpr int CONSUMERS = 32 * ACROSS * ALONG, PRODUCERS = COPY_ENGINE ? 32 : 128;
+constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32, PRODUCERS = COPY_ENGINE ? 32 : 128;
 constexpr int CHANNELS = 16 * TILES * ACROSS, OCTETS = (TOKENS + 7) / 8;
 // A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
@@ -90,7 +90,7 @@ struct Block {
   // UNITS of 16 bytes from each of `rows` rows of `size` bytes, with zeros past their ends.
   template <int UNITS, typename Place>
   DEVICE void copy(const void* first_row, int rows, int size, int step, Place place) const {
-    _Pragma("unroll 4") for (u32 i = threadIdx.x - CONSUMERS; i < rows * UNITS; i += PRODUCERS) {
+    _Pragma("unroll 4") for (u32 i = threadIdx.x - READERS; i < rows * UNITS; i += PRODUCERS) {
       const u8* row = (const u8*)first_row + (i64)(i / UNITS) * size;
       const int at = 16 * (step * UNITS + i % UNITS);
       if (ALIGNED) copy_async(place(i / UNITS, i % UNITS), row + at, at < size ? 16 : 0);
@@ -120,7 +120,7 @@ struct Block {
   }
 };
 
-struct Consumer : Block {
+struct Reader : Block {
   float* scale_and_bias;  // [2][CHANNELS]
   int padded = (p.outliers + 31) / 32 * 32, kept_pitch = padded + 8;
   int* index = (int*)(scale_and_bias + 2 * CHANNELS);                 // [padded]
@@ -130,17 +130,13 @@ struct Consumer : Block {
   // This thread's first, within the block. Neighbouring rows take channels 4 apart, whose swizzles differ the most.
   int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
 
-  DEVICE void request_channels() const {
-    for (int c = threadIdx.x; c < channels; c += CONSUMERS) {
-      copy_word_async(shared_address(scale_and_bias + c), p.scale + first_channel + c);
-      copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
-    }
-    for (int i = threadIdx.x; STAGE_KEPT && i < p.outliers; i += CONSUMERS)
-      copy_word_async(shared_address(index + i), p.index + i);
-    const int count = STAGE_GROUPS ? channels * group_count : 0, rest = count / 8 * 8 + threadIdx.x;
+  DEVICE void load_groups() const {
+    const int count = channels * group_count, rest = count / 8 * 8 + threadIdx.x;
     for (int i = 8 * threadIdx.x; i + 8 <= count; i += 8 * CONSUMERS)
       copy_async(shared_address(groups + i), stored_groups + i, 16);
-    if (STAGE_GROUPS && rest < count) groups[rest] = stored_groups[rest];
+    if (rest < count) groups[rest] = stored_groups[rest];
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    meet(1, CONSUMERS);
   }
 
   // The e-th eight values of those that start at `address`.
@@ -183,14 +179,31 @@ struct Consumer : Block {
   }
 
   DEVICE void keep_outliers(int first_column, u32 buffer) const {
-    _Pragma("unroll 1") for (u32 i = threadIdx.x; STAGE_KEPT && i < p.outliers * OCTETS; i += CONSUMERS) {
-      const u32 slot = i / OCTETS, top = i % OCTETS * 8, at = (index[slot] - first_column) * sizeof(T);
+    _Pragma("unroll 1") for (u32 slot = threadIdx.x % 32; STAGE_KEPT && slot < p.outliers; slot += 32) {
+      const u32 at = (index[slot] - first_column) * sizeof(T);
       if (at >= COLUMNS * sizeof(T)) continue;
-      T v[8];
-      UNROLL for (int r = 0; r < 8 && r < TOKENS; r++)
-        v[r] = *(const T*)&unit_at(buffer + X_AT + swizzled(X_ROWS, top + r, at / 16) + at % 16);
-      UNROLL for (int r = 0; r < 8 && r < TOKENS; r++) kept[(top + r) * kept_pitch + slot] = v[r];
+      T v[TOKENS];
+      UNROLL for (int r = 0; r < TOKENS; r++)
+        v[r] = *(const T*)&unit_at(buffer + X_AT + swizzled(X_ROWS, r, at / 16) + at % 16);
+      UNROLL for (int r = 0; r < TOKENS; r++) kept[r * kept_pitch + slot] = v[r];
     }
+  }
+
+  // The last reading warp fetches what the others need only at the end.
+  DEVICE void keep(Ring ring) const {
+    for (int slot = threadIdx.x % 32; STAGE_KEPT && slot < p.outliers; slot += 32)
+      copy_word_async(shared_address(index + slot), p.index + slot);
+    for (int c = threadIdx.x % 32; c < channels; c += 32) {
+      copy_word_async(shared_address(scale_and_bias + c), p.scale + first_channel + c);
+      copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
+      ring.wait_until_full();
+      keep_outliers(column, ring.data());
+      ring.release();
+    }
+    meet(2, READERS);
   }
 
   DEVICE void fetch_outlier_weights(int run, uint4 (&stored)[2 * TILES]) const {
@@ -248,35 +261,31 @@ struct Consumer : Block {
   // The next launch starts near the end of this one, so that its prefetch fills the gap between the two.
   DEVICE void consume(Ring ring) const {
     uint4 outlier_weights[2 * TILES];
-    request_channels();
     if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    meet(1, CONSUMERS);
+    if (STAGE_GROUPS) load_groups();
     Sums sums = {};
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
       if (column + COLUMNS + p.last_columns >= p.k) let_next_launch_start();
-      keep_outliers(column, ring.data());
       sum_levels(column, ring.data(), sums);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+      ring.release();
     }
     if (TILES > 2) fetch_outlier_weights(32 * share, outlier_weights);
-    meet(1, CONSUMERS);
+    meet(2, READERS);
     sum_outliers(outlier_weights, sums);
     finish(sums, (float*)__cvta_shared_to_generic(ring.buffers));
   }
 };
 
-extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) decode(const __grid_constant__ Params p) {
-  extern __shared__ u8 memory[];  // the buffers, their barriers, and the consumers' arrays
+extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) decode(const __grid_constant__ Params p) {
+  extern __shared__ u8 memory[];  // the buffers, their barriers, and the readers' arrays
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
-  const Consumer block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
+  const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
   if (threadIdx.x < CONSUMERS) {
     block.prefetch_weights();
-  } else if (threadIdx.x == CONSUMERS) {
-    ring.init(COPY_ENGINE ? 1 : PRODUCERS, CONSUMERS / 32);
+  } else if (threadIdx.x == READERS) {
+    ring.init(COPY_ENGINE ? 1 : PRODUCERS, READERS / 32);
 #if COPY_ENGINE
     prefetch_map(p.weight_map), prefetch_map(p.x_map), prefetch_map(p.gain_map);
     publish_stores();
@@ -286,5 +295,6 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT) de
   wait_for_inputs();
   if (p.last_columns >= p.k) let_next_launch_start();
   if (threadIdx.x < CONSUMERS) block.consume(ring);
-  else if (!COPY_ENGINE || threadIdx.x == CONSUMERS) block.produce(ring);
+  else if (threadIdx.x < READERS) block.keep(ring);
+  else if (!COPY_ENGINE || threadIdx.x == READERS) block.produce(ring);
 }

@@ -73,7 +73,7 @@ class Decode:
             before, at = [prepare(spec, m, at, 1, operands=False)], {**at, "x": at["transformed"]}
         per_byte = 2 if spec.packs_nibbles else 1
         copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
-        threads = 32 * self.across * self.along + (32 if copy_engine else 128)
+        threads = 32 * self.across * self.along + 32 + (32 if copy_engine else 128)
         source = Source.of(
             "decode.cu",
             {**spec.defines, "ROWS": "UNROUNDED"},
