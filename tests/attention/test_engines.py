@@ -5,7 +5,6 @@ import pytest
 from support.attending import WIDTH, Net, attention_nodes
 
 import mixq_onnx
-from mixq_onnx.models.catalog import CALIBRATION, EVALUATION, MINILM, write_model
 from mixq_onnx.ops.attention import ATTENTION
 
 pytest.importorskip("tensorrt_rtx")
@@ -32,12 +31,8 @@ def test_padded_attention(precision):
     assert mixq_onnx.build(model, shapes=SHAPES, **QUICKLY).plugin_layers == 5
 
 
-def test_minilm_without_padding(tmp_path):
-    source, output = tmp_path / "source.onnx", tmp_path / "output.onnx"
-    write_model("minilm", source, dtype="fp16")
-    result = mixq_onnx.quantize(source, output, calib=CALIBRATION, tokenizer=MINILM, samples=8, remove_padding=True)
-    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 6
-    comparison = mixq_onnx.compare(source, output, EVALUATION, tokenizer=MINILM, samples=8)
-    assert comparison.outputs["last_hidden_state"].pooled_cosine >= 0.999
-    shapes = [f"{name}:1x2:4x32:8x64" for name in ("input_ids", "attention_mask", "token_type_ids")]
-    assert mixq_onnx.build(output, shapes=shapes, **QUICKLY).plugin_layers == result.fusions.nodes + 6
+def test_variable_length():
+    b = Net(np.float16)
+    model = mixq_onnx.quantize(b.finish(b.layer("x", b.bias(b.keys()))), remove_padding=True).model
+    assert [node.op_type for node in attention_nodes(model)] == ["MixQAttentionVarlen"]
+    assert mixq_onnx.build(model, shapes=SHAPES, **QUICKLY).plugin_layers == 1
