@@ -45,3 +45,8 @@ struct RingOf {
 
 // A barrier for some of a block's warps.
 DEVICE void meet(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+
+// The same for warps that come to it at different instructions, which `bar` forbids.
+DEVICE void meet_from_anywhere(int number, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}

@@ -203,7 +203,7 @@ struct Reader : Block {
       keep_outliers(column, ring.data());
       ring.release();
     }
-    meet(2, READERS);
+    meet_from_anywhere(2, READERS);
   }
 
   DEVICE void fetch_outlier_weights(int run, uint4 (&stored)[2 * TILES]) const {
@@ -271,7 +271,7 @@ struct Reader : Block {
       ring.release();
     }
     if (TILES > 2) fetch_outlier_weights(32 * share, outlier_weights);
-    meet(2, READERS);
+    meet_from_anywhere(2, READERS);
     sum_outliers(outlier_weights, sums);
     finish(sums, (float*)__cvta_shared_to_generic(ring.buffers));
   }
