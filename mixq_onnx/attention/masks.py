@@ -31,14 +31,10 @@ def mask_of(block: Block, *, padding_matters: bool) -> Mask:
     others = found - set(triangles)
     if len(others) > 1 or any(set(term.dims[-3:-1]) - {1} for term in others):
         return Mask(_as_input(block.bias, block))
-    table = {
-        (later, flag): float(
-            evaluate(
-                block.bias, {term: sides[later] for term, sides in triangles.items()} | dict.fromkeys(others, flag)
-            )
-        )
-        for later, flag in product((False, True), repeat=2)
-    }
+    table = {}
+    for later, flag in product((False, True), repeat=2):
+        values = {term: sides[later] for term, sides in triangles.items()} | dict.fromkeys(others, flag)
+        table[later, flag] = float(evaluate(block.bias, values))
     dark = HIDDEN if not others or not padding_matters else float("-inf")
     causal = bool(triangles) and all(table[True, flag] <= dark for flag in (False, True))
     if triangles and not causal:

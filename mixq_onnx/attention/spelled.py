@@ -133,9 +133,8 @@ def _check_weights(editor: Editor, chain: Chain, reader: Reader) -> None:
             inner.append(guard)
         elif not _passes_on(editor, node):
             raise Declined(f"a {node.op_type} stands between its Softmax and V")
-    if any(
-        editor.is_needed(name, inner) for node in inner if node != chain.weights[-1] for name in node.output if name
-    ):
+    made = {name for node in inner for name in node.output if name} - set(chain.weights[-1].output)
+    if any(editor.is_needed(name, inner) for name in made):
         raise Declined("its scores or weights are also used elsewhere")
 
 

@@ -90,10 +90,11 @@ class Attention:
         return y.swapaxes(1, 2).reshape(batch, queries, heads * size)
 
 
-def _split(qkv: np.ndarray, options: Mapping[str, float]) -> list[np.ndarray]:
+def _split(qkv: np.ndarray, options: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
     by_head = qkv.reshape(*qkv.shape[:2], heads + 2 * kv_heads, size).swapaxes(1, 2)
-    return np.split(by_head, [heads, heads + kv_heads], axis=1)
+    q, k, v = np.split(by_head, [heads, heads + kv_heads], axis=1)
+    return q, k, v
 
 
 def _rounded(q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
