@@ -38,7 +38,9 @@ def build(
         if json_path.resolve() == output.resolve():
             raise MixQError(f"{json_path}: --json and --output name the same file")
     with display.progress_bars() as progress:
-        engine = builder.build(model, output, shapes=shape or (), architectures=arch or (), tune=tune, progress=progress)
+        engine = builder.build(
+            model, output, shapes=shape or (), architectures=arch or (), tune=tune, progress=progress
+        )
     targets = ", ".join(f"sm_{architecture}" for architecture in engine.architectures)
     display.say(f"Wrote {output} ({size(engine.serialized.nbytes)}) with {engine.library}")
     display.say(f"{engine.plugin_layers} plugin layers, with kernels for {targets}")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mixq_onnx.pipeline import quantize as quantize
     from mixq_onnx.plugins.builder import Engine as Engine
     from mixq_onnx.plugins.builder import build as build
+    from mixq_onnx.plugins.tensorrt_library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
 
 # Each public name and its module, imported on first use so that the command starts fast.
@@ -22,6 +23,7 @@ _PUBLIC = {
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
     "export_native": "mixq_onnx.native.export",
+    "load_plugins": "mixq_onnx.plugins.tensorrt_library",
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.pipeline",
 }

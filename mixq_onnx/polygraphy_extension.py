@@ -15,7 +15,7 @@ from polygraphy.tools.script import safe
 
 from mixq_onnx.errors import MixQError
 
-_LOAD_PLUGINS = "from mixq_onnx.plugins import tensorrt_library\ntensorrt_library.load()"
+_LOAD_PLUGINS = "import mixq_onnx\nmixq_onnx.load_plugins()"
 
 
 def argument_groups() -> list["MixQArgs"]:
@@ -94,7 +94,7 @@ class MixQArgs(BaseArgs):
         from mixq_onnx.plugins import tensorrt_library
 
         try:
-            tensorrt_library.load()
+            tensorrt_library.load_plugins()
         except MixQError as error:
             G_LOGGER.critical(str(error))
         # Only runners are asked for lines of the script, and one saved with --gen-script needs the plugins too.

@@ -53,7 +53,7 @@ def build(
         check_writable(output, loaded.files)
     profile = profile_for(loaded.inputs, shapes, loaded.name)
     nodes = checked_nodes(prepare(loaded))
-    trt = tensorrt_library.load()
+    trt = tensorrt_library.load_plugins()
     from mixq_onnx.plugins.plugin import building
     from mixq_onnx.plugins.state import Targets
 

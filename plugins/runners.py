@@ -80,7 +80,7 @@ def cuda_runner(source: ModelSource, feeds: Feeds) -> BaseRunner:
 
 def trt_runner(source: ModelSource, feeds: Feeds) -> BaseRunner:
     """Builds an engine for the shapes of these feeds."""
-    model, trt = load_model(source), tensorrt_library.load()
+    model, trt = load_model(source), tensorrt_library.load_plugins()
     current_gpu()
     log, engine = tensorrt_library.log(), build(source, shapes=covering(feeds))
     runtime = trt.Runtime(log)

@@ -35,7 +35,7 @@ def module() -> Any:
 
 
 @cache
-def load() -> Any:
+def load_plugins() -> Any:
     """Register the plugins, which must happen before a MixQ model is parsed or its engine loaded. Returns TensorRT."""
     from mixq_onnx.plugins.plugin import register
 

@@ -76,7 +76,7 @@ def test_tensorrt_builds_with_the_plugin_for_the_shapes_of_the_saved_inputs(run)
 
     run("good.engine", "--trt", *SAVED, "--gen-script", "script.py").check_returncode()
     script = (run.folder / "script.py").read_text()
-    assert "tensorrt_library.load()" in script
+    assert "mixq_onnx.load_plugins()" in script
     assert "SnrCompareFunc" in script
 
 

@@ -42,7 +42,7 @@ class _Int8Rows(Rows):
         return np.rint(values)
 
     def _product(self, b: Body, scaled: str, weight: str) -> str:
-        # Both sides unsigned: unsigned by signed saturates on CPUs without VNNI, and signed by signed is 5 times slower.
+        # Both unsigned: unsigned by signed saturates on CPUs without VNNI, and signed by signed is 5 times slower.
         codes, levels = (
             b("Cast", b("Add", values, 128.0), to=TensorProto.UINT8) for values in (b("Round", scaled), b.fp32(weight))
         )

@@ -51,7 +51,7 @@ def _microseconds(call: Callable[[], object], calls: int, rounds: int) -> float:
 
 
 def rows(progress: Progress) -> Iterator[Row]:
-    tensorrt_library.load()
+    tensorrt_library.load_plugins()
     from mixq_onnx.plugins.plugin import building
 
     stream, weight = Stream(), torch.ones(_WIDTH, _WIDTH, device="cuda", dtype=torch.half)

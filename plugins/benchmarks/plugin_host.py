@@ -14,19 +14,19 @@ from mixq_onnx.plugins.resident import Placed
 
 
 def description(shape: tuple[int, ...]) -> Any:
-    trt = tensorrt_library.load()
+    trt = tensorrt_library.load_plugins()
     tensor = trt.PluginTensorDesc()
     tensor.dims = trt.Dims(shape)
     return tensor
 
 
 def _creator(op_type: str) -> Any:
-    return tensorrt_library.load().get_plugin_registry().get_creator(op_type, FORMAT_VERSION, NAMESPACE)
+    return tensorrt_library.load_plugins().get_plugin_registry().get_creator(op_type, FORMAT_VERSION, NAMESPACE)
 
 
 def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[int, ...]]) -> tuple[Any, int]:
     """The plugin as the builder has it, and the workspace that it asks for."""
-    trt, creator = tensorrt_library.load(), _creator(op_type)
+    trt, creator = tensorrt_library.load_plugins(), _creator(op_type)
     kinds = {field.name: field.type for field in creator.field_names}
     values = {
         name: np.array([attributes[name]], np.float32 if kind == trt.PluginFieldType.FLOAT32 else np.int64)
@@ -43,7 +43,7 @@ def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[
 
 def reloaded(plugin: Any) -> Any:
     """The plugin as an execution context has it, made from a copy of its serialized fields."""
-    trt = tensorrt_library.load()
+    trt = tensorrt_library.load_plugins()
     stored = {field.name: (field.data.tobytes(), field.type) for field in plugin.get_fields_to_serialize()}
     arrays = {name: np.frombuffer(content, np.uint8) for name, (content, _) in stored.items()}
     fields = [trt.PluginField(name, arrays[name], kind) for name, (_, kind) in stored.items()]

@@ -31,7 +31,7 @@ def shapes_of(case, feed):
 
 
 def built(case, *rows, targets=None):
-    tensorrt_library.load()
+    tensorrt_library.load_plugins()
     from mixq_onnx.plugins.plugin import building
 
     with building(targets or Targets(tune=False)):
@@ -160,7 +160,7 @@ class OnePluginEngine:
         return "xy"[index]
 
     def get_tensor_dtype(self, name):
-        return tensorrt_library.load().float16
+        return tensorrt_library.load_plugins().float16
 
     def is_shape_inference_io(self, name):
         return False
