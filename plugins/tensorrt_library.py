@@ -37,10 +37,11 @@ def module() -> Any:
 @cache
 def load_plugins() -> Any:
     """Register the plugins, which must happen before a MixQ model is parsed or its engine loaded. Returns TensorRT."""
+    trt = module()
     from mixq_onnx.plugins.plugin import register
 
     register()
-    return module()
+    return trt
 
 
 @cache
