@@ -84,7 +84,7 @@ def test_layers_that_read_one_input_store_one_set_of_columns_and_gains():
     b = Builder()
     b.op("Concat", b.linear("x", 200, 8), b.linear("x", 200, 256), axis=1, out="y")
     source = b.model({"x": ["rows", 200]}, {"y": ["rows", 264]})
-    first, second = nodes(check(source, spiked(200, range(40)), layers=2, dynamic_outliers=True))
+    first, second = nodes(check(source, spiked(200, range(40)), layers=2, dynamic_outliers=True, fuse=False))
     assert first.input[3:5] == second.input[3:5]
     assert attributes(first) == attributes(second)
 
