@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from mixq_onnx.ops import SCHEMES, Linear, Packed
 from mixq_onnx.ops.activations import SMALLEST_PEAK
@@ -67,16 +67,23 @@ class _PerToken(Form):
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         assert self.op.rows
         limit = self.op.rows.limit
-        zero: np.ndarray = np.zeros((), self.codes)
         z = b("Mul", b.fp32("x"), b.fp32("column_gain"))
         peak = b("Max", b.reduce("ReduceMax", b("Abs", z), -1), SMALLEST_PEAK)
-        codes = b("QuantizeLinear", b("Mul", z, b("Div", limit, peak)), 1.0, zero)
-        product = b("MatMul", b("DequantizeLinear", codes, 1.0, zero), b("DequantizeLinear", "weight", "scale", axis=1))
+        rounded = self._rounded(b, b("Mul", z, b("Div", limit, peak)))
+        product = b("MatMul", rounded, b("DequantizeLinear", "weight", "scale", axis=1))
         return b("Mul", product, b("Div", peak, limit))
+
+    def _rounded(self, b: Body, scaled: str) -> str:
+        # Given a zero point, ONNX Runtime makes the codes unsigned, and its product saturates on CPUs without VNNI.
+        return b("DequantizeLinear", b("QuantizeLinear", scaled, 1.0, output_dtype=TensorProto.INT8), 1.0)
 
 
 class _PerTokenFp8(_PerToken):
     codes = ml_dtypes.float8_e4m3fn
+
+    def _rounded(self, b: Body, scaled: str) -> str:
+        zero: np.ndarray = np.zeros((), self.codes)
+        return b("DequantizeLinear", b("QuantizeLinear", scaled, 1.0, zero), 1.0, zero)
 
 
 class _Int8Weights(Form):
@@ -141,9 +148,9 @@ def _padding(packed: Packed) -> int:
 FORMS: dict[str, Form] = {
     form.op.name: form
     for form in (
-        _PerToken(SCHEMES["w8a8"], 13),
+        _PerToken(SCHEMES["w8a8"], 21),
         _PerTokenFp8(SCHEMES["fp8"], 19),
-        _PerToken(SCHEMES["w4a8"], 13, "TensorRT has no INT8 by INT4 product, so w4a8 weights take 8 bits each."),
+        _PerToken(SCHEMES["w4a8"], 21, "TensorRT has no INT8 by INT4 product, so w4a8 weights take 8 bits each."),
         _Int8Weights(SCHEMES["w8a16"], 19),
         _Int4Weights(SCHEMES["w4a16"], 21),
     )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 from support.command import run_mixq
@@ -73,6 +74,20 @@ def test_every_op_has_a_form_or_is_refused(out):
         with pytest.raises(MixQError, match=r"layer 'fc' finds outliers at run time.*without --dynamic-outliers"):
             mixq_onnx.export_native(node_model(op, random_case(op, 8, 64, 2).packed), out)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_stock_runtime_gives_the_same_answers_on_any_cpu(tmp_path, out, scheme):
+    native = exported(mixq_onnx.quantize(chain(), calib=FEEDS, scheme=scheme).model, out)
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    session = ort.InferenceSession(out, options, providers=["CPUExecutionProvider"])
+    limit = 1e-5 if SCHEMES[scheme].rows else 0.02  # it quantizes a weight-only layer's activations
+    assert error(exactly(native, FEEDS), [session.run(None, feed) for feed in FEEDS]) < limit
+    # Unsigned codes by signed weights are wrong only without VNNI, so look for the cause too.
+    graph = onnx.load(options.optimized_model_filepath).graph
+    unsigned = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.UINT8}
+    assert not [node.name for node in graph.node if node.op_type == "QuantizeLinear" and unsigned & set(node.input)]
 
 
 def test_branches_functions_shared_weights_and_an_old_opset(out):
