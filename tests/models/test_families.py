@@ -1,4 +1,4 @@
-"""Tiny random exports of each family, from both of PyTorch's exporters, through quantizing and comparing."""
+"""Tiny random exports of each family, from both of PyTorch's exporters, through quantizing, comparing and exporting."""
 
 import numpy as np
 import onnx
@@ -44,6 +44,9 @@ def test_family(name, exporter, tmp_path):
     assert comparison.failures == ()
     assert all(0 < layer.own_error < 0.02 for layer in comparison.layers)
     assert len(comparison.layers) == LAYERS[name]
+    (native,) = mixq_onnx.export_native(output, tmp_path / "native.onnx").files
+    onnx.checker.check_model(native, full_check=True)
+    assert mixq_onnx.compare(source, native, [unseen_feed(inputs, 1)], min_snr=30).failures == ()
 
 
 @pytest.mark.parametrize("option", ["fuse_attention", "remove_padding"])
