@@ -112,8 +112,8 @@ struct Block {
       copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
       copy<8 * X_BOXES>(x, tokens, x_bytes, step, [&](u32 r, u32 u) { return to + X_AT + swizzled(X_ROWS, r, u); });
       copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + gain_unit(u); });
-      asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(ring.full()) : "memory");
-      barrier_arrive(ring.full());
+      if (ALIGNED) barrier_arrive_after_copies(ring.full());
+      else barrier_arrive(ring.full());
 #endif
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
