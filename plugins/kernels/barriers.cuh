@@ -36,10 +36,6 @@ struct RingOf {
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE void wait_until_full() const { barrier_wait(full(), phase); }
   DEVICE void wait_until_empty() const { barrier_wait(empty(), phase ^ 1); }
-  DEVICE void release() const {  // by a whole warp, which counts as one reader
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(empty());
-  }
   DEVICE void advance() {
     if (++stage == COUNT) stage = 0, phase ^= 1;
   }

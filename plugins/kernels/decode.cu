@@ -36,6 +36,15 @@ static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef u32 Sums[TILES][OCTETS][4];
 
+// With the copy engine, one lane hands a buffer back for its warp. With other stores, racecheck does not accept
+// __syncwarp() as ordering the rest of the lanes, so each arrives itself.
+constexpr int LANES_PER_ARRIVAL = COPY_ENGINE ? 32 : 1;
+
+DEVICE void release(const Ring& ring) {
+  if (LANES_PER_ARRIVAL > 1) __syncwarp();
+  if (threadIdx.x % LANES_PER_ARRIVAL == 0) barrier_arrive(ring.empty());
+}
+
 // The offset of 16 bytes in boxes of `rows` lines, with the copy engine's swizzle.
 DEVICE u32 swizzled(u32 rows, u32 row, u32 unit) {
   const u32 line = unit / 8 * rows + row;
@@ -201,7 +210,7 @@ struct Reader : Block {
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
       keep_outliers(column, ring.data());
-      ring.release();
+      release(ring);
     }
     meet_from_anywhere(2, READERS);
   }
@@ -268,7 +277,7 @@ struct Reader : Block {
       ring.wait_until_full();
       if (column + COLUMNS + p.last_columns >= p.k) let_next_launch_start();
       sum_levels(column, ring.data(), sums);
-      ring.release();
+      release(ring);
     }
     if (TILES > 2) fetch_outlier_weights(32 * share, outlier_weights);
     meet_from_anywhere(2, READERS);
@@ -285,7 +294,7 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
   if (threadIdx.x < CONSUMERS) {
     block.prefetch_weights();
   } else if (threadIdx.x == READERS) {
-    ring.init(COPY_ENGINE ? 1 : PRODUCERS, READERS / 32);
+    ring.init(COPY_ENGINE ? 1 : PRODUCERS, READERS / LANES_PER_ARRIVAL);
 #if COPY_ENGINE
     prefetch_map(p.weight_map), prefetch_map(p.x_map), prefetch_map(p.gain_map);
     publish_stores();
