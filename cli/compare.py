@@ -7,7 +7,6 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.metrics import show_comparison, show_layers
-from mixq_onnx.errors import MixQError
 
 
 def compare(
@@ -34,24 +33,21 @@ def compare(
     min_exact: Annotated[
         float | None, typer.Option(help="Lowest share of equal integer outputs. Default: 0.9, or 0.7 at 4 bits.")
     ] = None,
-    json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
+    json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by own and accumulated error.")] = False,
     html_path: Annotated[
-        Path | None, typer.Option("--html", metavar="FILE", help="Write the report, with layers, as one web page.")
+        str | None, typer.Option("--html", metavar="FILE", help="Write the report, with layers, as one web page.")
     ] = None,
 ) -> None:
     """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
-    from mixq_onnx.files import atomic_write, check_writable, write_json
+    from mixq_onnx.files import atomic_write, check_outputs, write_json
     from mixq_onnx.graph.load import load_model
 
-    if reports := [path for path in (json_path, html_path) if path]:
+    if json_path is not None or html_path is not None:
         inputs = [*load_model(source).files, *load_model(quantized).files, *data_files(data, tokenizer)]
-        for path in reports:
-            check_writable(path, inputs)
-        if len({path.resolve() for path in reports}) < len(reports):
-            raise MixQError(f"{json_path}: --json and --html name the same file")
+        check_outputs([json_path, html_path], inputs)
     with display.progress_bars() as progress:
         comparison = api.compare(
             source,

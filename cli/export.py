@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from mixq_onnx.cli import display
+from mixq_onnx.cli import display, options
 from mixq_onnx.cli.summary import counted, size
 from mixq_onnx.errors import MixQError
 
 
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="A model that `mixq quantize` wrote.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    output: options.OutputModel,
     native: Annotated[bool, typer.Option("--native", help="Standard Q/DQ ops, which need no plugin.")] = False,
 ) -> None:
     """Write a quantized model in standard ops, for trtexec, C++ and inference servers."""

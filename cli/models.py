@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from mixq_onnx.cli import display
+from mixq_onnx.cli import display, options
+from mixq_onnx.files import output_file
 from mixq_onnx.models.catalog import NAMES
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
 @app.command()
 def export(
     name: Annotated[str, typer.Argument(help=f"One of {', '.join(NAMES)}.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx")],
+    output: options.OutputModel,
     dtype: Literal["fp32", "fp16"] = "fp32",
     exporter: Annotated[Literal["dynamo", "torchscript"], typer.Option(help="PyTorch's exporter.")] = "dynamo",
     tiny: Annotated[bool, typer.Option("--tiny", help="Two blocks of random weights, with no download.")] = False,
@@ -28,10 +29,11 @@ def export(
     """Write an example model as ONNX. All but minilm need the `export` extra."""
     from mixq_onnx.models.catalog import write_model
 
+    path = output_file(output, [Path(f"{name}.onnx")])
     with display.progress_bars() as progress:
         progress(f"Exporting {name}", 0, 1)
-        write_model(name, output, dtype=dtype, exporter=exporter, tiny=tiny)
-    display.say(f"Wrote {output}")
+        write_model(name, path, dtype=dtype, exporter=exporter, tiny=tiny)
+    display.say(f"Wrote {path}")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Options that mean the same in every command that reads data."""
+"""Options that mean the same in every command that has them."""
 
 from typing import Annotated
 
@@ -6,6 +6,10 @@ import typer
 
 DATA_HELP = "A folder of .npz or .npy files, one such file, text, JSON Lines, or Polygraphy's JSON or script."
 
+# An output is a str, because a Path would drop the slash that makes "new/" a folder.
+OutputModel = Annotated[
+    str, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write, or FOLDER/ to keep its name.")
+]
 Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a tokenizer.json.")
 ]

@@ -22,7 +22,7 @@ QuantizeHead = Annotated[bool, typer.Option("--quantize-head", help="Also quanti
 
 def quantize(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model to quantize. It is only read.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    output: options.OutputModel,
     calib: Annotated[str | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP}")] = None,
     tokenizer: options.Tokenizer = None,
     samples: options.Samples = None,
@@ -51,7 +51,7 @@ def quantize(
     min_cosine: Annotated[float | None, typer.Option(metavar="X", help="The same for the outputs' cosine.")] = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Quantize as this plan says.")] = None,
     save_plan: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the plan. Default: OUT.plan.json, under a budget only.")
+        str | None, typer.Option(metavar="FILE", help="Save the plan. Default: OUT.plan.json, under a budget only.")
     ] = None,
     dtype: Annotated[
         Literal["fp16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
@@ -77,7 +77,7 @@ def quantize(
     stats: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use saved statistics instead of new ones.")
     ] = None,
-    save_stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the statistics for --stats.")] = None,
+    save_stats: Annotated[str | None, typer.Option(metavar="FILE", help="Save the statistics for --stats.")] = None,
 ) -> None:
     """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
     from mixq_onnx import pipeline

@@ -1,10 +1,11 @@
-"""Writing a file so that it is always whole: the old one or the new one."""
+"""Writing a file so that nothing is lost: no input is overwritten, and the old file or the new one is always whole."""
 
 import json
 import os
 import secrets
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -23,30 +24,81 @@ def naming(subject: object, action: str) -> Iterator[None]:
         raise MixQError(f"{subject}: can't {action}: {error.strerror or error}") from error
 
 
+def output_file(output: StrPath, model_files: Sequence[Path], suffix: str = ".onnx") -> Path:
+    """Return the file that `-o` means. A path that ends with a slash is a folder, for a file named after the model."""
+    stem = model_files[0].stem if model_files else "model"
+    return Path(output, stem + suffix) if _names_a_folder(output) else Path(output)
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse outputs that can't be written, or that would overwrite an input or each other under any name.
+
+    A command calls this once, before its long work, with every file that it will write and every file that it reads:
+
+        output = output_file(output, model.files)  # only for -o, which may name a folder
+        check_outputs([output, json_path], [*model.files, *data_files(data, tokenizer)])
+
+    An output of None is skipped. Pass what the user typed, and declare such an option as `str` in Typer: a `Path`
+    has lost the slash that tells a folder from a file.
+    """
+    sources = {source: resolved(source) for source in inputs}
+    earlier: dict[StrPath, Path] = {}
+    for output in (output for output in outputs if output is not None):
+        with naming(output, "write"):
+            _check_place(output)
+            target = resolved(output)
+            for source, real in sources.items():
+                if _same_file(target, real):
+                    raise MixQError(f"{output}: the output would overwrite the input {source}; choose another path")
+            for other, real in earlier.items():
+                if _same_file(target, real):
+                    raise MixQError(f"{output}: two outputs have the same path, as this and {other} name the same file")
+                if target.is_relative_to(real) or real.is_relative_to(target):
+                    raise MixQError(f"{output} and {other}: one output would have to be the other's folder")
+        earlier[output] = target
+
+
 def check_writable(path: StrPath, sources: Iterable[StrPath] = ()) -> None:
-    """Refuse, before long work, a path that can't be written or that is one of the `sources` under any name."""
-    path = Path(path)
-    with naming(path, "write"):
-        if path.exists():
-            if not path.is_file():
-                raise MixQError(
-                    f"{path} is {'a folder' if path.is_dir() else 'not a plain file'}; name a file to write"
-                )
-            for source in sources:
-                if Path(source).exists() and path.samefile(source):
-                    raise MixQError(f"{path}: the output would overwrite the input {source}; choose another path")
-        folder = existing_folder(path)
-        if not folder.is_dir():
-            raise MixQError(f"{path}: can't write: {folder} is not a folder")
-        with suppress(FileNotFoundError):
-            _draft_name(folder / path.name).stat()  # fails otherwise if that name is too long
-        if not os.access(folder, os.W_OK):
-            raise MixQError(f"{path}: can't write: the folder {folder} is read-only")
+    """Guard a command's only output, as `check_outputs` does."""
+    check_outputs([path], sources)
+
+
+def resolved(path: StrPath) -> Path:
+    """Return the file that a path reaches once its missing folders are made. Links are followed, even dangling ones."""
+    return Path(os.path.realpath(path))
 
 
 def existing_folder(path: Path) -> Path:
-    """The nearest parent of `path` that exists."""
+    """Return the nearest folder that exists above the file that `path` reaches."""
+    return _existing_parent(resolved(path))
+
+
+def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.absolute().parents if parent.exists())
+
+
+def _names_a_folder(path: StrPath) -> bool:
+    return os.fspath(path) != "" and os.path.basename(path) in ("", ".")
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    return first == second or (first.exists() and second.exists() and first.samefile(second))
+
+
+def _check_place(path: StrPath) -> None:
+    target = resolved(path)
+    if _names_a_folder(path) or target.is_dir():
+        raise MixQError(f"{path} is a folder; name a file to write")
+    if Path(path).exists() and not Path(path).is_file():
+        raise MixQError(f"{path} is not a plain file; name a file to write")
+    for folder in (_existing_parent(Path(path)), _existing_parent(target)):
+        if not folder.is_dir():
+            raise MixQError(f"{path}: can't write: {folder} is not a folder")
+    for probe in (target, _draft_name(folder / target.name)):
+        with suppress(FileNotFoundError):
+            probe.stat()  # fails otherwise if links form a loop, or if the name is too long
+    if not os.access(folder, os.W_OK):
+        raise MixQError(f"{path}: can't write: the folder {folder} is read-only")
 
 
 @contextmanager
@@ -70,11 +122,16 @@ def only_writer(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def draft(path: Path) -> Iterator[Path]:
-    """A fresh name beside `path`. Whatever still has that name afterwards is removed."""
-    with naming(path, "write"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        name = _draft_name(path)
+def draft(path: Path, subject: object = None) -> Iterator[Path]:
+    """Yield a fresh name beside the file that `path` reaches, and remove whatever still has that name afterwards.
+
+    A failure is reported under `subject`, or else under `path`.
+    """
+    with naming(subject or path, "write"):
+        target = resolved(path)
+        for folder in (target.parent, path.parent):  # "new/../file" opens only once "new" exists
+            folder.mkdir(parents=True, exist_ok=True)
+        name = _draft_name(target)
         try:
             yield name
         finally:
@@ -86,22 +143,47 @@ def _draft_name(path: Path) -> Path:
 
 
 @contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
-    """Create a file whose bytes are on the disk when the block ends, so that a rename can't outrun them."""
+def durable(path: Path, like: StrPath) -> Iterator[BinaryIO]:
+    """Create a file whose bytes are on the disk when the block ends, so that a rename can't outrun them.
+
+    It has the permissions of `like` from its first byte on, if that file exists.
+    """
     with path.open("xb") as file:
+        _copy_permissions(like, path)
         yield file
         file.flush()
         os.fsync(file.fileno())
 
 
+def _copy_permissions(old: StrPath, new: Path) -> None:
+    with suppress(FileNotFoundError):
+        status = os.stat(old)
+        if sys.platform != "win32":
+            with suppress(OSError):  # only root may give a file away
+                os.chown(new, -1, status.st_gid)
+                os.chown(new, status.st_uid, -1)
+        if new.stat().st_mode != status.st_mode:  # a file system without modes refuses any change
+            shutil.copymode(old, new)
+
+
 @contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary file that replaces `path` when the block ends without an error. Missing folders are made."""
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a name for a library to write to. That file replaces `path` when the block ends without an error.
+
+    Missing folders are made, a link is followed, and an overwritten file keeps its permissions.
+    """
     check_writable(path)
     with draft(Path(path)) as name:
-        with durable(name) as file:
-            yield file
-        name.replace(path)
+        yield name
+        _copy_permissions(path, name)
+        name.replace(resolved(path))
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Yield a binary file that replaces `path` as `replacing` describes."""
+    with replacing(path) as name, durable(name, like=path) as file:
+        yield file
 
 
 def write_json(path: StrPath, value: object) -> None:

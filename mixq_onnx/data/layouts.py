@@ -1,5 +1,6 @@
 """How samples are laid out in NumPy files and folders."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,13 @@ def folder_samples(folder: Path, inputs: Sequence[Input]) -> list[Sample]:
     if saved := _entries(folder, ".json"):
         return [sample for path in saved for sample in json_samples(path, inputs)]
     raise MixQError(f"{folder}: no samples. The folder has no .npz, .npy or Polygraphy .json files.")
+
+
+def folder_files(folder: Path) -> list[Path]:
+    """List the files that `folder_samples` may read. JSON counts only where there are no arrays, as it does there."""
+    readable = [path for path in _entries(folder) if path.is_dir() and os.access(path, os.R_OK)]
+    nested = [file for path in readable for file in _entries(path, ".npy")]
+    return [*_entries(folder, ".npz"), *_entries(folder, ".npy"), *nested] or _entries(folder, ".json")
 
 
 def _entries(folder: Path, suffix: str = "") -> list[Path]:

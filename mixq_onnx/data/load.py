@@ -12,7 +12,7 @@ import onnx
 
 from mixq_onnx.data.feeds import Feeds, Sample, spaced
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.data.layouts import folder_samples, npy_samples, npz_samples
+from mixq_onnx.data.layouts import folder_files, folder_samples, npy_samples, npz_samples
 from mixq_onnx.data.polygraphy_inputs import json_samples, script_samples
 from mixq_onnx.data.streams import spooled_samples
 from mixq_onnx.errors import MixQError
@@ -57,7 +57,7 @@ def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | No
     if isinstance(source, str | os.PathLike):
         script = _SCRIPT.fullmatch(os.fspath(source))
         path = Path(script[1] if script else source)
-        files += [path, *path.glob("*.np[yz]"), *path.glob("*/*.npy"), *path.glob("[0-9]*.json")]
+        files += folder_files(path) if os.path.isdir(path) else [path]
     return files
 
 

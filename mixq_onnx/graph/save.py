@@ -6,6 +6,7 @@ never over different bytes. Replacing the small model file then switches to it i
 
 import glob
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, TensorProto
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import atomic_write, draft, durable, naming, only_writer
+from mixq_onnx.files import atomic_write, draft, durable, naming, only_writer, resolved
 from mixq_onnx.graph.load import read_graph
 from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
 from mixq_onnx.graph.walk import all_tensors, assign
@@ -27,7 +28,7 @@ _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 
 def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:
     """Write a prepared model. Returns its files, the model file first."""
-    with naming(path, "write"), only_writer(path):  # or one would take the other's files for leftovers
+    with naming(path, "write"), only_writer(resolved(path)):  # or one would take the other's files for leftovers
         _remove_leftovers(path, model.files)
         try:
             save = _save_with_data if model.size > ONE_FILE_LIMIT else _save_whole
@@ -77,15 +78,20 @@ def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) ->
     proto = copied(model.proto)
     lazy = [tensor for tensor in proto.graph.initializer if is_lazy(tensor)]
     digest, offsets = hashlib.sha256(), []
-    with draft(path) as name:
-        with durable(name) as file:
+    target = resolved(path)
+    with draft(path, subject=f"{target}.<hash>.data, the weights of {path}") as name:
+        with durable(name, like=path) as file:
             for data in contents:
                 padding = bytes(-file.tell() % _ALIGNMENT)
                 offsets.append(file.tell() + len(padding))
                 for part in (padding, data):
                     file.write(part)
                     digest.update(part)
-        data_path = name.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data"))
+        data_path = path.with_name(f"{target.name}.{digest.hexdigest()[:16]}.data")
+        stored = name.replace(target.with_name(data_path.name))
+        if not data_path.exists():  # `path` links into another folder, and a runtime looks beside the link
+            data_path.unlink(missing_ok=True)
+            data_path.symlink_to(os.path.relpath(stored, resolved(path.parent)))
     for tensor, offset in zip(lazy, offsets, strict=True):
         del tensor.external_data[:]
         for key, value in {"location": data_path.name, "offset": offset, "length": byte_size(tensor)}.items():
@@ -97,19 +103,24 @@ def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) ->
 
 def _remove_leftovers(path: Path, sources: tuple[Path, ...]) -> None:
     """Delete this output's drafts from killed runs, and its data files that no model in the folder refers to."""
-    name = glob.escape(path.name)
+    target = resolved(path)
+    name, folders = glob.escape(target.name), {target.parent, resolved(path.parent)}
     token = "[0-9a-f]" * 16
-    for stale in path.parent.glob(f".{name}.{token}.tmp"):
+    for stale in target.parent.glob(f".{name}.{token}.tmp"):
         stale.unlink(missing_ok=True)
-    data_files = set(path.parent.glob(f"{name}.{token}.data"))
+    links = [file for folder in folders for file in folder.glob(f"{name}.{token}.data") if file.is_symlink()]
+    data_files = {*target.parent.glob(f"{name}.{token}.data"), *links}
     if not data_files:
         return
     # A copy of an earlier output, such as "old.onnx" or "out.onnx.bak", still needs its data.
-    models = {path, *(file for file in path.parent.iterdir() if re.search(r"\.onnx(?!.*data$)", file.name, re.I))}
+    neighbours = [file for folder in folders for file in folder.iterdir()]
+    models = {target, *(file for file in neighbours if re.search(r"\.onnx(?!.*data$)", file.name, re.I))}
     needed = {location for file in models for location in _data_locations(file)}
+    kept = set(map(resolved, sources))
     for file in data_files:
-        if file.name not in needed and not any(map(file.samefile, filter(Path.exists, sources))):
-            file.unlink()
+        if file.name not in needed and resolved(file) not in kept:
+            with naming(file, "remove this unused data file"):
+                file.unlink()
 
 
 def _data_locations(path: Path) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import NodeProto
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, check_writable, existing_folder
+from mixq_onnx.files import StrPath, check_outputs, existing_folder, output_file
 from mixq_onnx.fusion.editor import splice
 from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.find import PART_OF_A_LAYER
@@ -40,7 +40,8 @@ class NativeExport:
 def export_native(model: ModelSource, output: StrPath, *, progress: Progress = silent) -> NativeExport:
     """Write a model that `quantize` made as one of standard ops, with no MixQ node and no function."""
     loaded = load_model(model)
-    check_writable(output, loaded.files)
+    output = output_file(output, loaded.files)
+    check_outputs([output], loaded.files)
     source = unfuse(pruned(prepare(loaded)))
     layers = quantized_nodes(source)
     if not layers:
@@ -57,9 +58,9 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
             "Quantize without --remove-padding, or keep the plugin with `mixq build`."
         )
     target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
-    _lower(target, Scratch(existing_folder(Path(output))), progress)
+    _lower(target, Scratch(existing_folder(output)), progress)
     target = _without_functions(target)
-    files = save_model(target, Path(output), progress)
+    files = save_model(target, output, progress)
     return NativeExport(files, tuple(layer.scheme for layer in layers), tuple(_notes(source, target, layers)))
 
 
