@@ -12,7 +12,7 @@ from mixq_onnx.cli import display
 from mixq_onnx.errors import MixQError
 
 if TYPE_CHECKING:
-    from mixq_onnx.plugins.benchmarks.report import Row
+    from mixq_onnx.models.benchmarks.report import Row
 
 
 class Suite(StrEnum):
@@ -46,7 +46,7 @@ def bench(
     if json_path:
         check_writable(json_path, sources)
     device, suite = _device(), suite or Suite.LINEAR
-    module = import_module(f"mixq_onnx.plugins.benchmarks.{suite}")
+    module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:
             rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only or ()), progress))
@@ -59,7 +59,7 @@ def bench(
 
 
 def _device() -> str:
-    from mixq_onnx.plugins.driver import current_gpu
+    from mixq_onnx.plugins.launch.driver import current_gpu
 
     name = current_gpu().name
     if not (find_spec("torch") and import_module("torch").cuda.is_available()):
@@ -68,7 +68,7 @@ def _device() -> str:
 
 
 def _show(rows: "list[Row]", device: str, peer: str) -> None:
-    from mixq_onnx.plugins.benchmarks.report import speeds_by_band
+    from mixq_onnx.models.benchmarks.report import speeds_by_band
 
     details, others = list(rows[0].details), list(dict.fromkeys(name for row in rows for name in row.others))
 

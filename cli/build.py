@@ -31,7 +31,7 @@ def build(
     """Build a TensorRT engine in which every MixQ node is a plugin layer."""
     from mixq_onnx.files import check_writable, write_json
     from mixq_onnx.graph.load import load_model
-    from mixq_onnx.plugins import builder
+    from mixq_onnx.plugins.tensorrt import builder
 
     if json_path:
         check_writable(json_path, load_model(model).files)

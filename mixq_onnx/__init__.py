@@ -11,19 +11,19 @@ if TYPE_CHECKING:
     from mixq_onnx.comparison.result import Comparison as Comparison
     from mixq_onnx.native.export import export_native as export_native
     from mixq_onnx.pipeline import quantize as quantize
-    from mixq_onnx.plugins.builder import Engine as Engine
-    from mixq_onnx.plugins.builder import build as build
-    from mixq_onnx.plugins.tensorrt_library import load_plugins as load_plugins
+    from mixq_onnx.plugins.tensorrt.builder import Engine as Engine
+    from mixq_onnx.plugins.tensorrt.builder import build as build
+    from mixq_onnx.plugins.tensorrt.library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
 
 # Each public name and its module, imported on first use so that the command starts fast.
 _PUBLIC = {
-    "Engine": "mixq_onnx.plugins.builder",
-    "build": "mixq_onnx.plugins.builder",
+    "Engine": "mixq_onnx.plugins.tensorrt.builder",
+    "build": "mixq_onnx.plugins.tensorrt.builder",
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
     "export_native": "mixq_onnx.native.export",
-    "load_plugins": "mixq_onnx.plugins.tensorrt_library",
+    "load_plugins": "mixq_onnx.plugins.tensorrt.library",
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.pipeline",
 }

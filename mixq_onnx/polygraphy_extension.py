@@ -82,7 +82,7 @@ class MixQArgs(BaseArgs):
             return
         from mixq_onnx.data import load_feeds
         from mixq_onnx.graph.load import load_model
-        from mixq_onnx.plugins.profiles import covering
+        from mixq_onnx.plugins.tensorrt.profiles import covering
 
         try:
             inputs = load_model(path).inputs
@@ -91,10 +91,10 @@ class MixQArgs(BaseArgs):
             G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 
     def _register_plugins(self) -> None:
-        from mixq_onnx.plugins import tensorrt_library
+        from mixq_onnx.plugins.tensorrt import library
 
         try:
-            tensorrt_library.load_plugins()
+            library.load_plugins()
         except MixQError as error:
             G_LOGGER.critical(str(error))
         # Only runners are asked for lines of the script, and one saved with --gen-script needs the plugins too.

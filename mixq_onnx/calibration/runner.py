@@ -13,13 +13,21 @@ from mixq_onnx.calibration.stages import Branch, Cutter, Stage, Step, count_stag
 from mixq_onnx.calibration.taps import add_taps
 from mixq_onnx.calibration.transposes import fold_transposes
 from mixq_onnx.data import Feeds
+from mixq_onnx.execution.cpu import (
+    CUDA,
+    best_provider,
+    can_feed,
+    create_session,
+    runnable,
+    runtime_errors,
+    session_options,
+)
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.walk import all_graphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.scratch import Scratch
-from mixq_onnx.session import CUDA, best_provider, can_feed, create_session, runnable, runtime_errors, session_options
 
 
 class Collector(Protocol):

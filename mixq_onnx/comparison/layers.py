@@ -15,6 +15,7 @@ from mixq_onnx.comparison.sums import ErrorSums
 from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
+from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
@@ -23,7 +24,6 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.progress import Progress
-from mixq_onnx.session import runtime_errors
 
 
 @dataclass

@@ -13,8 +13,8 @@ from polygraphy.logger import G_LOGGER
 
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
+from mixq_onnx.execution.cpu import open_session, runtime_errors
 from mixq_onnx.graph.model import Model
-from mixq_onnx.session import open_session, runtime_errors
 
 
 class CpuRunner(OnnxrtRunner):
@@ -33,13 +33,13 @@ class CpuRunner(OnnxrtRunner):
 
 
 def _cuda_runner(model: Model, feeds: Feeds) -> Any:
-    from mixq_onnx.plugins.runners import cuda_runner
+    from mixq_onnx.execution.runners import cuda_runner
 
     return cuda_runner(_as_given(model), feeds)
 
 
 def _trt_runner(model: Model, feeds: Feeds) -> Any:
-    from mixq_onnx.plugins.runners import trt_runner
+    from mixq_onnx.execution.runners import trt_runner
 
     return trt_runner(_as_given(model), feeds)
 

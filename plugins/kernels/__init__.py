@@ -1,1 +1,1 @@
-"""CUDA sources and their compiler."""
+"""The CUDA C++ sources. `plugins/launch` compiles them and describes their launches."""

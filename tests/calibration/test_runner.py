@@ -10,10 +10,11 @@ import pytest
 from support.graphs import Builder, K, chain, error, info, run, samples, save_samples, small_decoder
 
 import mixq_onnx
-from mixq_onnx import MixQError, session
+from mixq_onnx import MixQError
 from mixq_onnx.calibration import runner, stages
 from mixq_onnx.calibration.runner import StagedRun
 from mixq_onnx.data import load_feeds
+from mixq_onnx.execution import cpu
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.load import load_model
@@ -72,20 +73,20 @@ def test_a_sample_that_the_model_rejects_is_named(tmp_path):
 
 
 def test_a_driver_without_a_working_provider_leaves_calibration_on_the_cpu_quietly(monkeypatch, capfd):
-    if session.best_provider() == session.CUDA:
+    if cpu.best_provider() == cpu.CUDA:
         pytest.skip("the CUDA provider works here")
-    monkeypatch.setattr(session, "_has_driver", lambda: True)
-    assert session.best_provider.__wrapped__() == session.CPU
+    monkeypatch.setattr(cpu, "_has_driver", lambda: True)
+    assert cpu.best_provider.__wrapped__() == cpu.CPU
     assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8", "w4a16"])
 def test_the_gpu_gives_the_columns_and_the_error_of_the_cpu(tmp_path, monkeypatch, scheme):
-    if session.best_provider() != session.CUDA:
+    if cpu.best_provider() != cpu.CUDA:
         pytest.skip("needs ONNX Runtime's CUDA provider")
     options = {"model": small_decoder(tmp_path), "calib": tmp_path / "calib", "scheme": scheme, "outliers": 3}
     on_gpu = mixq_onnx.quantize(**options)
-    monkeypatch.setattr(runner, "best_provider", lambda: session.CPU)
+    monkeypatch.setattr(runner, "best_provider", lambda: cpu.CPU)
     on_cpu = mixq_onnx.quantize(**options)
     assert on_gpu.model == on_cpu.model
     assert on_gpu.outputs["logits"].snr_db == pytest.approx(on_cpu.outputs["logits"].snr_db, abs=1.5)

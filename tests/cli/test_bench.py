@@ -9,8 +9,8 @@ from support.gpu import needs_gpu
 from support.graphs import chain, samples
 
 import mixq_onnx
-from mixq_onnx.plugins.benchmarks.report import Row, speeds_by_band
-from mixq_onnx.plugins.driver import why_no_gpu
+from mixq_onnx.models.benchmarks.report import Row, speeds_by_band
+from mixq_onnx.plugins.launch.driver import why_no_gpu
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_band_is_the_geometric_mean_of_its_rows():
 
 def test_the_check_finds_one_wrong_or_unwritten_element():
     torch = pytest.importorskip("torch")
-    from mixq_onnx.plugins.benchmarks.tensors import check
+    from mixq_onnx.models.benchmarks.tensors import check
 
     for value in (1.5, torch.nan):
         actual = torch.ones(50, 50)

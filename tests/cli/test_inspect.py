@@ -10,7 +10,7 @@ from support.layers import node_model
 
 import mixq_onnx
 from mixq_onnx.ops import DYNAMIC, SCHEMES
-from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.launch.cases import random_case
 
 
 def source():

@@ -18,8 +18,8 @@ import mixq_onnx
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import quantized_nodes
-from mixq_onnx.plugins.checks import checked_nodes
-from mixq_onnx.plugins.state import State
+from mixq_onnx.plugins.launch.checks import checked_nodes
+from mixq_onnx.plugins.tensorrt.state import State
 
 HERE = Path(__file__).parent
 MODEL, VALUES = HERE / "model-v1.onnx", dict(np.load(HERE / "model-v1.npz"))

@@ -7,9 +7,9 @@ from onnx import TensorProto, helper
 from support.graphs import Builder, K, N, chain, check, error, info, run, samples
 
 import mixq_onnx
+from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.walk import assign, opset_of
 from mixq_onnx.ops import SCHEMES
-from mixq_onnx.session import open_session
 
 NEEDED = SCHEMES["w8a8"].min_opset
 

@@ -11,12 +11,12 @@ from support.layers import node_model, relative_error
 
 import mixq_onnx
 from mixq_onnx import MixQError
+from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph import save
 from mixq_onnx.native.forms import FORMS
 from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, OPS, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION, Attention
-from mixq_onnx.plugins.cases import random_case
-from mixq_onnx.session import open_session
+from mixq_onnx.plugins.launch.cases import random_case
 
 FEEDS = samples(9, 64)
 

@@ -6,7 +6,7 @@ from support.layers import node_model, relative_error
 
 from mixq_onnx.ops import FUSED
 from mixq_onnx.ops.fused import FUSIONS
-from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.launch.cases import random_case
 
 
 @pytest.mark.parametrize(("scheme", "dtype", "limit"), [("w8a8", np.float32, 1e-3), ("w4a16", np.float16, 2e-3)])

@@ -7,7 +7,7 @@ import pytest
 from support.layers import node_model, relative_error
 
 from mixq_onnx.ops import DYNAMIC, OPS, SCHEMES
-from mixq_onnx.plugins.cases import random_case
+from mixq_onnx.plugins.launch.cases import random_case
 
 
 def in_stock_runtime(model, x):

@@ -9,8 +9,8 @@ from support.attention_cases import attention_case
 from support.gpu import needs_gpu
 
 from mixq_onnx.ops.attention import ATTENTION, Attention
-from mixq_onnx.plugins.driver import current_gpu
-from mixq_onnx.plugins.resident import Resident
+from mixq_onnx.plugins.launch.driver import current_gpu
+from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
 

@@ -16,9 +16,10 @@ import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.models.catalog import CALIBRATION, MINILM, write_model
 from mixq_onnx.ops import DYNAMIC, SCHEMES
-from mixq_onnx.plugins import checks, tensorrt_library
-from mixq_onnx.plugins.cases import random_case
-from mixq_onnx.plugins.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.launch import checks
+from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.tensorrt import library
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -140,7 +141,7 @@ def test_a_model_that_is_not_quantized_is_refused():
 def why_no_engine_runs():
     if why_no_gpu():
         return why_no_gpu()
-    refused = tensorrt_library.module().__name__ == "tensorrt_rtx" and 90 <= current_gpu().capability < 120
+    refused = library.module().__name__ == "tensorrt_rtx" and 90 <= current_gpu().capability < 120
     return f"TensorRT-RTX doesn't run on sm_{current_gpu().capability}" if refused else None
 
 

@@ -7,11 +7,11 @@ import pytest
 from onnx import TensorProto
 
 from mixq_onnx import MixQError
-from mixq_onnx.plugins import compiler, disk_cache
-from mixq_onnx.plugins.attention_node import AttentionNode
-from mixq_onnx.plugins.attention_spec import AttentionSpec
-from mixq_onnx.plugins.layer import LayerSpec
-from mixq_onnx.plugins.linear_node import LinearNode
+from mixq_onnx.plugins.launch import compiler, disk_cache
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.linear_node import LinearNode
 
 FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 NODES = [

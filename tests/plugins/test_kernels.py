@@ -7,12 +7,12 @@ from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.fused import FUSIONS
-from mixq_onnx.plugins.cases import random_case
-from mixq_onnx.plugins.driver import Buffer, Graph, Stream, call, cu, current_gpu
-from mixq_onnx.plugins.kernels.decode import Decode
-from mixq_onnx.plugins.kernels.product import Hopper, Portable
-from mixq_onnx.plugins.linear_node import LinearNode
-from mixq_onnx.plugins.program import Program
+from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.decode import Decode
+from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
+from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.program import Program
 
 pytestmark = needs_gpu
 

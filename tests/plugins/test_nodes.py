@@ -4,10 +4,10 @@ import pytest
 from onnx import TensorProto
 
 from mixq_onnx import MixQError
-from mixq_onnx.plugins.attention_node import AttentionNode
-from mixq_onnx.plugins.attention_spec import AttentionSpec, Size
-from mixq_onnx.plugins.layer import LayerSpec
-from mixq_onnx.plugins.linear_node import LinearNode
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
+from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.linear_node import LinearNode
 
 SEPARATE = {"q": (2, 4, 5, 8), "k": (2, 2, 9, 8), "v": (2, 2, 9, 8), "bias": (2, 1, 5, 9)}
 

@@ -12,16 +12,17 @@ import pytest
 from support.gpu import assert_matches, needs_gpu, resident
 
 from mixq_onnx import MixQError
+from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, reloaded
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
-from mixq_onnx.plugins import binding, compiler, state, tensorrt_library, tuning
-from mixq_onnx.plugins.benchmarks.plugin_host import arguments, configured, reloaded
-from mixq_onnx.plugins.cases import random_case
-from mixq_onnx.plugins.driver import Buffer, Stream
-from mixq_onnx.plugins.execution import GraphedEngine
-from mixq_onnx.plugins.linear_node import LinearNode
-from mixq_onnx.plugins.state import State, Targets, make_state
+from mixq_onnx.plugins.launch import binding, compiler, tuning
+from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.driver import Buffer, Stream
+from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.tensorrt import library, state
+from mixq_onnx.plugins.tensorrt.execution import GraphedEngine
+from mixq_onnx.plugins.tensorrt.state import State, Targets, make_state
 
 OPS = [*SCHEMES.values(), DYNAMIC["w8a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]]
 
@@ -31,8 +32,8 @@ def shapes_of(case, feed):
 
 
 def built(case, *rows, targets=None):
-    tensorrt_library.load_plugins()
-    from mixq_onnx.plugins.plugin import building
+    library.load_plugins()
+    from mixq_onnx.plugins.tensorrt.plugin import building
 
     with building(targets or Targets(tune=False)):
         return configured(case.op.name, case.op.attributes(case.packed), shapes_of(case, case.feed(*rows)))
@@ -160,7 +161,7 @@ class OnePluginEngine:
         return "xy"[index]
 
     def get_tensor_dtype(self, name):
-        return tensorrt_library.load_plugins().float16
+        return library.load_plugins().float16
 
     def is_shape_inference_io(self, name):
         return False

@@ -8,9 +8,9 @@ from support.gpu import needs_gpu
 from support.graphs import chain, samples, small_decoder
 
 import mixq_onnx
+from mixq_onnx.execution import runners
 from mixq_onnx.ops import Packed
-from mixq_onnx.plugins import runners
-from mixq_onnx.plugins.driver import why_no_gpu
+from mixq_onnx.plugins.launch.driver import why_no_gpu
 
 
 class OnTheCpu:

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper
 
-from mixq_onnx.plugins.attention_node import AttentionNode
-from mixq_onnx.plugins.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 
 
 def attention_case(

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from mixq_onnx.plugins.driver import current_gpu, why_no_gpu
-from mixq_onnx.plugins.linear_node import LinearNode
-from mixq_onnx.plugins.resident import Resident
+from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.resident import Resident
 
 needs_gpu = pytest.mark.skipif(why_no_gpu() is not None, reason=why_no_gpu() or "")
 

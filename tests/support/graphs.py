@@ -11,9 +11,9 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 import mixq_onnx
+from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.models.llama_shaped import Shape, generate
-from mixq_onnx.session import open_session
 
 K, N = 48, 40
 BF16 = np.dtype(ml_dtypes.bfloat16)

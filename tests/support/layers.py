@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from mixq_onnx.ops import DOMAIN
-from mixq_onnx.plugins.layer import LayerSpec
+from mixq_onnx.plugins.launch.layer import LayerSpec
 
 
 def node_model(op, packed, shape=("batch", "rows"), opset=None):

@@ -1,0 +1,101 @@
+"""The attention kernels beside PyTorch's cuDNN attention and its FlashAttention-2."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from onnx import TensorProto
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mixq_onnx.models.benchmarks.report import Row
+from mixq_onnx.models.benchmarks.tensors import Launcher, check
+from mixq_onnx.models.benchmarks.timing import microseconds
+from mixq_onnx.ops.attention import Attention
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.node import Tactic
+from mixq_onnx.progress import Progress, counted
+
+_ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
+_LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)
+_TOKEN = (1, 32, 32768, 128, False), (32, 32, 4096, 128, False)
+_TOKEN_KV_HEADS = 8
+_TOLERANCE, _INT8_TOLERANCE = 0.01, 0.1
+
+
+@dataclass(frozen=True)
+class Shape:
+    band: str
+    batch: int
+    heads: int
+    length: int
+    head_size: int
+    causal: bool
+
+
+SHAPES = [
+    Shape(band, *shape)
+    for band, shapes in {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, "token": _TOKEN}.items()
+    for shape in shapes
+]
+
+
+class Contest:
+    """One shape's inputs, in the form that each contender takes."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape, random = shape, torch.Generator("cuda").manual_seed(0)
+        self.queries, kv_heads = (1, _TOKEN_KV_HEADS) if shape.band == "token" else (shape.length, shape.heads)
+        self._q, self._k, self._v = (
+            torch.randn(shape.batch, heads, rows, shape.head_size, generator=random, device="cuda", dtype=torch.half)
+            for heads, rows in [(shape.heads, self.queries), *[(kv_heads, shape.length)] * 2]
+        )
+        self._inputs, self._mask = {"q": self._q, "k": self._k, "v": self._v}, None
+        if shape.band == "varlen":
+            lengths = torch.randint(1, shape.length + 1, (shape.batch, 1), generator=random, device="cuda")
+            self._real = torch.arange(shape.length, device="cuda") < lengths
+            self._mask = torch.where(self._real, 0, -torch.inf).half()[:, None, None]
+            self._packed = [x.transpose(1, 2)[self._real] for x in self._inputs.values()]
+            offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)).int()
+            self._inputs = {"qkv": torch.cat(self._packed, 1).flatten(1), "offsets": offsets}
+        op = Attention("varlen" if shape.band == "varlen" else "separate", int8=shape.band == "int8")
+        sizes = shape.heads, kv_heads, shape.head_size, shape.head_size**-0.5, int(shape.causal)
+        self._node = AttentionNode(AttentionSpec(op.name, TensorProto.FLOAT16, *sizes))
+        expected = self.cudnn().transpose(1, 2).flatten(2)
+        self._expected = expected if self._mask is None else expected[self._real]
+
+    def cudnn(self) -> torch.Tensor:
+        return self._pytorch(SDPBackend.CUDNN_ATTENTION)
+
+    def flash(self) -> torch.Tensor:
+        """It takes no mask, so sequences of different lengths are packed for it too."""
+        if self._mask is None:
+            return self._pytorch(SDPBackend.FLASH_ATTENTION)
+        offsets, most = self._inputs["offsets"], self._shape.length
+        return torch.ops.aten._flash_attention_forward(*self._packed, offsets, offsets, most, most, 0, False, False)[0]
+
+    def mixq_microseconds(self, tactic: Tactic | None = None) -> float:
+        launcher = Launcher(self._node, self._inputs, tactic)
+        time = _timed(launcher.launch)
+        tolerance = _INT8_TOLERANCE if self._node.op.int8 else _TOLERANCE
+        check(launcher.outputs["y"], self._expected, tolerance, str(self._shape))
+        return time
+
+    def _pytorch(self, backend: SDPBackend) -> torch.Tensor:
+        shared = self._k.shape[1] < self._q.shape[1]
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(
+                self._q, self._k, self._v, self._mask, is_causal=self._shape.causal, enable_gqa=shared
+            )
+
+
+def _timed(run: Callable[[], object]) -> float:
+    return microseconds(lambda copy: run(), copies=1)
+
+
+def rows(progress: Progress) -> Iterator[Row]:
+    for shape in counted(SHAPES, "Timing", len(SHAPES), progress):
+        contest = Contest(shape)
+        times = contest.mixq_microseconds(), _timed(contest.cudnn), {"flash2": _timed(contest.flash)}
+        details = {"batch": shape.batch, "heads": shape.heads, "causal": int(shape.causal)}
+        yield Row(shape.band, contest.queries, shape.length, shape.head_size, *times, details)

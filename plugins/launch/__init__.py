@@ -1,0 +1,1 @@
+"""Choosing, compiling and tuning kernels, and describing their launches."""

@@ -1,0 +1,56 @@
+"""What the kernels need to know about one attention node, and about one call of it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.ops.attention import ATTENTION, LARGEST_HEAD, Attention
+from mixq_onnx.plugins.launch.spec import Spec
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Spec):
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    causal: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.head_size <= LARGEST_HEAD:
+            raise MixQError(f"a {self.op_type} takes heads of up to {LARGEST_HEAD} values, not {self.head_size}")
+        if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
+            raise MixQError(f"the {self.heads} heads of a {self.op_type} can't share {self.kv_heads} KV heads")
+
+    @property
+    def op(self) -> Attention:
+        return ATTENTION[self.op_type]
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def packed_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every head starts at a multiple of 16 bytes."""
+        return self.head_size * self.item_bytes % 16 == 0
+
+    @property
+    def wide_head(self) -> int:
+        """The padded head size of Hopper's kernel, and of the keys' INT8 codes."""
+        return max(64, 1 << (self.head_size - 1).bit_length())
+
+
+class Size(NamedTuple):
+    """With variable lengths, `queries` and `keys` both count all tokens."""
+
+    batch: int
+    queries: int
+    keys: int
+    bias: tuple[int, ...] = (1, 1, 1)
+    """All its dimensions but the last."""

@@ -1,0 +1,113 @@
+"""Compiling kernels with NVRTC for a named architecture, which needs no GPU."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any, Self
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.plugins.launch import disk_cache
+
+HOPPER = 90
+_OLDEST, OLDEST_WITH_FP8 = 80, 89
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file of kernels, with the macros that specialize it."""
+
+    file: str
+    defines: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(cls, file: str, defines: Mapping[str, object], **more: object) -> Self:
+        spelled = {name: str(int(v) if isinstance(v, bool) else v) for name, v in {**defines, **more}.items()}
+        return cls(file, tuple(sorted(spelled.items())))
+
+    def text(self) -> str:
+        return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.file}"\n'
+
+    def digest(self, architecture: int) -> str:
+        return hashlib.sha256(f"{kernel_version()} {architecture} {self.text()}".encode()).hexdigest()[:32]
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    folder = files("mixq_onnx.plugins.kernels")
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
+
+
+@cache
+def kernel_version() -> str:
+    return hashlib.sha256(repr(sorted(_files().items())).encode()).hexdigest()[:16]
+
+
+def architecture_for(capability: int) -> int:
+    """What is compiled for a GPU of this compute capability. Code for sm_80 also serves sm_86 and sm_87."""
+    return _OLDEST if _OLDEST <= capability < OLDEST_WITH_FP8 else capability
+
+
+def check_support(architecture: int, needs_fp8: bool) -> None:
+    """Refuse a GPU that is too old for a node."""
+    if architecture < _OLDEST:
+        raise MixQError(f"the MixQ kernels need sm_{_OLDEST} (Ampere) or later, not sm_{architecture}")
+    if needs_fp8 and architecture < OLDEST_WITH_FP8:
+        raise MixQError(
+            f"FP8 layers need sm_{OLDEST_WITH_FP8} (Ada) or later, and sm_{architecture} has no FP8 tensor cores; "
+            "quantize with --scheme w8a8 instead"
+        )
+
+
+def compiled(source: Source, architecture: int) -> bytes:
+    """The cubin, from the cache on disk if it is there."""
+    name = f"kernels/{source.digest(architecture)}-{'.'.join(map(str, _nvrtc().nvrtcVersion()[1:]))}"
+    return disk_cache.cached(name, lambda: compile_with_log(source, architecture)[0])
+
+
+def compile_all(sources: Iterable[Source], architecture: int) -> dict[str, bytes]:
+    """By digest."""
+    unique = list(dict.fromkeys(sources))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        cubins = pool.map(lambda source: compiled(source, architecture), unique)
+        return {source.digest(architecture): cubin for source, cubin in zip(unique, cubins, strict=True)}
+
+
+def compile_with_log(source: Source, architecture: int) -> tuple[bytes, str]:
+    """The log has each kernel's registers and spills."""
+    nvrtc, headers = _nvrtc(), _files()
+    names = [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), b"mixq.cu", len(names), [*headers.values()], names)
+    try:
+        target = f"-arch=sm_{architecture}{'a' * (architecture == HOPPER)}"
+        options = [target.encode(), b"-std=c++17", b"--ptxas-options=-v"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0").decode()
+        if status:
+            raise MixQError(f"can't compile {source.file} for sm_{architecture}:\n{log}")
+        return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _read(get_size: Any, get: Any, program: Any) -> bytes:
+    buffer = bytearray(get_size(program)[1])
+    if (status := get(program, buffer)[0]) != 0:
+        raise MixQError(f"NVRTC failed: {status.name}")
+    return bytes(buffer)
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise MixQError(
+            f"compiling kernels needs NVRTC: install mixq-onnx with its `kernels` extra ({error})"
+        ) from error
+    return nvrtc

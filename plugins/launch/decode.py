@@ -1,0 +1,121 @@
+"""Launches of decode.cu."""
+
+import struct
+from dataclasses import dataclass
+
+from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.plugins.launch.compiler import Source
+from mixq_onnx.plugins.launch.description import Launch, Matrix, Pointers, TensorMap, ceil_div, round_up
+from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.prepare import prepare
+
+_LINE = 128
+_MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
+
+
+@dataclass(frozen=True)
+class Decode:
+    """The kernel's opening comment explains the first four fields. `along` is even."""
+
+    tokens: int
+    tiles: int
+    across: int
+    along: int
+    kibibytes: int = 99
+    """Of shared memory, which limits the number of buffers and of blocks on an SM."""
+    most_stages: int = 4
+    prefetch: int = 4
+    """MiB of weights that are requested before x is ready."""
+    lead: int = 3
+    """MiB of weights that are still unread when the next launch may start."""
+    copy_engine: bool = False
+    """Needs Hopper. It is used where the rows of weights are whole lines."""
+
+    @property
+    def channels(self) -> int:
+        return 16 * self.tiles * self.across
+
+    def fits(self, spec: LayerSpec) -> bool:
+        sums = 4 * self.along * round_up(self.tokens, 8) * (self.channels + 4)
+        return self._stages(spec) >= 2 and sums <= self._stages(spec) * self._stage_bytes(spec)
+
+    def _stages(self, spec: LayerSpec) -> int:
+        return min((1024 * self.kibibytes - self._other_bytes(spec)) // self._stage_bytes(spec), self.most_stages)
+
+    def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
+        """Those of weights in a buffer, those of x, and the rows of the latter."""
+        boxes, spread = self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
+        return boxes, boxes * spread, self.tokens + (2 if spread > 2 and self.tokens > 2 else 0)
+
+    def _stage_bytes(self, spec: LayerSpec) -> int:
+        boxes, x_boxes, x_rows = self._boxes(spec)
+        return round_up(_LINE * (boxes * self.channels + x_boxes * (x_rows + 1)), 1024)
+
+    def _group_bytes(self, spec: LayerSpec) -> int:
+        """0 where the groups are too many to keep in shared memory."""
+        size = round_up(2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.packs_nibbles, 16)
+        return size if size <= _MOST_GROUP_BYTES else 0
+
+    def _kept_bytes(self, spec: LayerSpec) -> int:
+        """The outlier columns' numbers and values. 0 where they are too many to keep in shared memory."""
+        padded = round_up(spec.outliers, 32)
+        size = 4 * padded + round_up(self.tokens, 8) * (padded + 8) * spec.item_bytes
+        return size if size <= _MOST_KEPT_BYTES else 0
+
+    def _other_bytes(self, spec: LayerSpec) -> int:
+        """Room to align, barriers, scales and biases come first."""
+        return 1024 + 16 * self.most_stages + 8 * self.channels + self._kept_bytes(spec) + self._group_bytes(spec)
+
+    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+        before = []
+        if spec.fusion.prologue is not PLAIN:
+            at = {"transformed": at["scratch"], **at}
+            before, at = [prepare(spec, m, at, 1, operands=False)], {**at, "x": at["transformed"]}
+        per_byte = 2 if spec.packs_nibbles else 1
+        copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
+        threads = 32 * self.across * self.along + 32 + (32 if copy_engine else 128)
+        source = Source.of(
+            "decode.cu",
+            {**spec.defines, "ROWS": "UNROUNDED"},
+            TOKENS=self.tokens,
+            TILES=self.tiles,
+            ACROSS=self.across,
+            ALONG=self.along,
+            STAGES=self._stages(spec),
+            RESIDENT=2 if copy_engine and self.kibibytes < 128 else 1,
+            STAGE_KEPT=self._kept_bytes(spec) > 0,
+            COPY_ENGINE=copy_engine,
+            STAGE_GROUPS=self._group_bytes(spec) > 0,
+            ALIGNED=spec.aligned,
+            OUTLIERS_ALIGNED=spec.outliers % 8 == 0,
+            RESIDUAL=spec.fusion.residual,
+        )
+        boxes, x_boxes, x_rows = self._boxes(spec)
+        maps = (
+            _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
+            _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
+            _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
+        )
+        names = "x", "column_gain", "residual", "weight", "groups", "outlier_weight", "outlier_index", "scale", "bias"
+        sizes = m, spec.n, spec.k, spec.outliers, spec.group_shift
+        ahead = prefetch_per_channel(spec, self.prefetch), (self.lead << 20) * per_byte // spec.n
+        launch = Launch(
+            source=source,
+            entry="decode",
+            grid=(ceil_div(spec.n, self.channels), ceil_div(m, self.tokens)),
+            threads=threads,
+            maps=maps if copy_engine else (None,) * len(maps),
+            params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
+            shared_bytes=1024 * self.kibibytes,
+        )
+        return [*before, launch]
+
+
+def _in_lines(address: int, rows: int, row_bytes: int, box_rows: int, boxes: int) -> TensorMap:
+    """One copy moves several boxes that lie side by side."""
+    outer = (row_bytes // _LINE, _LINE), (1, _LINE)
+    return TensorMap(Matrix(address, rows, _LINE, row_bytes), box_rows, outer=outer, box_layers=boxes)
+
+
+def prefetch_per_channel(spec: LayerSpec, mebibytes: int) -> int:
+    return (mebibytes << 20) // spec.n // 256 * 256

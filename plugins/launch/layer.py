@@ -1,0 +1,93 @@
+"""What the kernels need to know about one linear node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from onnx import helper
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.ops import OPS, Linear, Packed
+from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.plugins.launch.spec import Spec
+
+
+@dataclass(frozen=True)
+class LayerSpec(Spec):
+    n: int
+    k: int
+    outliers: int
+    group_size: int = DEFAULT_GROUP_SIZE
+    spare_slots: int = 0
+    threshold: float = 0.0
+    epsilon: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group_size not in GROUP_SIZES:
+            raise MixQError(f"a {self.op_type} has groups of one of {GROUP_SIZES} columns, not {self.group_size}")
+
+    @classmethod
+    def of(cls, op: Linear, packed: Packed) -> Self:
+        (n, outliers), k = packed.arrays["outlier_weight"].shape, len(packed.arrays["column_gain"])
+        options: Mapping = packed.options
+        return cls(op.name, helper.np_dtype_to_tensor_dtype(packed.dtype), n, k, outliers, **options)
+
+    @property
+    def op(self) -> Linear:
+        return OPS[self.op_type]
+
+    @property
+    def fusion(self) -> Fusion:
+        return fusion_of(self.op)
+
+    @property
+    def code_bytes(self) -> int:
+        """Of one operand of the main product."""
+        return 1 if self.op.rows else self.item_bytes
+
+    @property
+    def packs_nibbles(self) -> bool:
+        return self.op.grid.name == "int4"
+
+    @property
+    def group_shift(self) -> int:
+        return self.group_size.bit_length() - 1
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every row of x and of the weights starts at a multiple of 16 bytes."""
+        return self.k % (32 if self.packs_nibbles else 16) == 0
+
+    @property
+    def converts_weights(self) -> bool:
+        """Whether the tensor cores need the weights in another type than the stored one."""
+        return self.packs_nibbles or not self.op.rows
+
+    @property
+    def copies_weights(self) -> bool:
+        return self.converts_weights or not self.aligned
+
+    @property
+    def copies_outliers(self) -> bool:
+        return bool(self.spare_slots or self.outliers % 8 or (self.outliers and self.item_bytes == 4))
+
+    @property
+    def weight_only_rows(self) -> int:
+        """Up to this many tokens, activations stay float and the weights are read once, as stored."""
+        return 64 if self.converts_weights else 16
+
+    def widths(self) -> dict[str, int]:
+        """The last dimension of each input and output that has a row for every token."""
+        widths = {"x": self.k * self.fusion.prologue.width, "y": self.n, "residual": self.n}
+        return {
+            name: widths.get(name, self.k) for name in (*self.op.inputs, *self.op.outputs) if name not in self.op.stored
+        }
+
+    @cached_property
+    def defines(self) -> dict[str, str]:
+        """The macros of common.cuh."""
+        rows = self.op.rows.name.upper() if self.op.rows else "UNROUNDED"
+        return {"DTYPE": self.type_name, "GRID": self.op.grid.name.upper(), "ROWS": rows}

@@ -1,0 +1,109 @@
+"""Launches of hopper.cu and portable.cu, each after those that prepare its operands."""
+
+import struct
+from dataclasses import dataclass
+
+from mixq_onnx.plugins.launch.compiler import Source
+from mixq_onnx.plugins.launch.decode import prefetch_per_channel
+from mixq_onnx.plugins.launch.description import Launch, Matrix, Pointers, TensorMap, ceil_div
+from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.prepare import detect, prepare
+from mixq_onnx.plugins.launch.wgmma import wgmma_defines
+from mixq_onnx.plugins.launch.workspace import Operands
+
+_BLOCK_BYTES = 128
+_HOPPER_SHARED_BYTES = 227 * 1024
+_PORTABLE_SHARED_BYTES = 96 * 1024  # sm_86, sm_89 and sm_120 give a block 99 KiB
+_MOST_STAGES = 16
+_BAND = 16  # tile rows that are finished together
+_PREFETCH_MIB = 8  # of weights, requested while the tokens are being quantized
+
+
+def _product(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> bytes:
+    addresses = (at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y"))
+    codes = operands.codes
+    return struct.pack("5Q6i", *addresses, codes.rows, spec.n, codes.row_bytes, operands.kept.row_bytes, band, 0)
+
+
+def _defines(spec: LayerSpec) -> dict[str, object]:
+    return {"DTYPE": spec.defines["DTYPE"], "ROWS": spec.defines["ROWS"], "RESIDUAL": spec.fusion.residual}
+
+
+@dataclass(frozen=True)
+class Portable:
+    bm: int
+    bn: int
+    chunks: int = 2
+
+    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+        operands, stage = Operands.of(spec, m, at), (self.bm + self.bn) * _BLOCK_BYTES
+        stages = min(_PORTABLE_SHARED_BYTES // stage, 4)
+        matrices = operands.codes, operands.levels, operands.kept, operands.outlier_weight
+        params = b"".join(struct.pack("Qq", matrix.address, matrix.pitch) for matrix in matrices)
+        launch = Launch(
+            source=Source.of("portable.cu", _defines(spec), BM=self.bm, BN=self.bn, STAGES=stages),
+            entry="portable",
+            grid=(ceil_div(m, self.bm) * ceil_div(spec.n, self.bn), 1),
+            threads=256,
+            params=params + _product(spec, at, operands, band=8),
+            shared_bytes=stages * stage,
+        )
+        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
+
+
+@dataclass(frozen=True)
+class Hopper:
+    bm: int
+    bn: int
+    cluster: int = 1
+    chunks: int = 2
+
+    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+        operands, cluster = Operands.of(spec, m, at), self.cluster
+        box = 0 if spec.item_bytes == 4 or spec.n % 8 else 32 if self.bn % 64 else 64
+        stages, buffers = self._stages(box, 1), 1
+        if self._stages(box, 2) >= min(stages, 6):
+            stages, buffers = self._stages(box, 2), 2
+        wide = self.bm == 128 and self.bn > 128
+        source = Source.of(
+            "hopper.cu",
+            _defines(spec) | wgmma_defines("TILE", self.bn),
+            BM=self.bm,
+            BN=self.bn,
+            CLUSTER=cluster,
+            STAGES=stages,
+            BOX=box,
+            BUFFERS=buffers,
+            WIDE=wide,
+        )
+        maps = (
+            TensorMap(operands.codes, self.bm),
+            TensorMap(operands.levels, self.bn // cluster),
+            TensorMap(operands.kept, self.bm),
+            TensorMap(operands.outlier_weight, self.bn // cluster),
+            TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
+        )
+        stored = 0 if spec.copies_weights else at["weight"], 0 if spec.copies_outliers else at["outlier_weight"]
+        params = _product(spec, at, operands, _BAND // cluster)
+        tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
+        launch = Launch(
+            source=source,
+            entry="hopper",
+            grid=(min(tiles, multiprocessors // cluster) * cluster, 1),
+            threads=2 * self.bm + (128 if wide else 32),
+            maps=maps,
+            params=params + struct.pack("2Qi", *stored, prefetch_per_channel(spec, _PREFETCH_MIB)),
+            shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
+            cluster=cluster,
+        )
+        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
+
+    def _stages(self, box: int, buffers: int) -> int:
+        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)
+
+    def _stage_bytes(self) -> int:
+        return (self.bm + self.bn) * _BLOCK_BYTES + 16  # with its two barriers
+
+    def _other_bytes(self, box: int, buffers: int) -> int:
+        """Boxes on their way out, scales and biases, and room to align."""
+        return self.bm * 2 * box * buffers + self.bm // 64 * 16 * self.bn + 1024

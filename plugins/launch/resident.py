@@ -1,0 +1,56 @@
+"""A node with its stored tensors on the GPU, run on NumPy arrays."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mixq_onnx.plugins.launch.driver import Buffer, Stream
+from mixq_onnx.plugins.launch.node import Node, Tactic
+from mixq_onnx.plugins.launch.program import Program
+
+_POISON = 0xFF  # NaN in every float type
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One feed on the GPU."""
+
+    size: Any
+    buffers: dict[str, Buffer]
+    """The node's inputs, then its outputs."""
+    workspace: Buffer
+    output_shapes: dict[str, tuple[int, ...]]
+    dtype: np.dtype
+
+    def launch(self, program: Program, stream: Stream, replacing: Mapping[str, Buffer] | None = None) -> None:
+        addresses = tuple(buffer.address for buffer in {**self.buffers, **(replacing or {})}.values())
+        program.run(self.size, addresses, self.workspace.address, stream.handle)
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return {name: self.buffers[name].read(shape, self.dtype) for name, shape in self.output_shapes.items()}
+
+
+class Resident:
+    def __init__(self, node: Node, stored: Mapping[str, np.ndarray]) -> None:
+        self.node, self._shapes = node, {name: array.shape for name, array in stored.items()}
+        self.stored = {name: Buffer.of(array) for name, array in stored.items()}
+
+    def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
+        """Outputs and the workspace are poisoned, so that a value that was never written shows."""
+        node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
+        size, dtype, output_shapes = node.size(shapes), node.spec.numpy_type, node.outputs_for(shapes)
+        outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
+        workspace = Buffer(node.workspace_bytes(size))
+        for buffer in (*outputs.values(), workspace):
+            buffer.fill(_POISON)
+        inputs = {name: self.stored.get(name) or Buffer.of(feed[name]) for name in node.op.inputs}
+        return Placed(size, inputs | outputs, workspace, output_shapes, dtype)
+
+    def run(self, feed: Mapping[str, np.ndarray], tactic: Tactic | None = None) -> dict[str, np.ndarray]:
+        placed, stream = self.place(feed), Stream()
+        placed.launch(Program.for_size(self.node, placed.size, tactic), stream)
+        stream.synchronize()
+        return placed.outputs()

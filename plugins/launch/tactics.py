@@ -1,0 +1,63 @@
+"""Which kernel and tile to use for a linear layer in each range of M: the candidates, best guess first.
+
+The constants were fitted to timings on an H100.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, product
+
+from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.plugins.launch.compiler import HOPPER
+from mixq_onnx.plugins.launch.decode import Decode
+from mixq_onnx.plugins.launch.description import ceil_div
+from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.node import Tactic
+from mixq_onnx.plugins.launch.product import Hopper, Portable
+
+_CANDIDATES = 3
+_TILES = (64, 32), (64, 64), (64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (128, 224), (128, 256)
+
+
+def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> list[Tactic]:
+    if m <= spec.weight_only_rows:
+        fitting = (tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
+        return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
+    chunks = 4 if m >= 1024 else 2
+    if architecture == HOPPER:
+        tiles = [
+            Hopper(bm, bn, cluster, chunks) for bm, bn in _TILES for cluster in (1, 2) if bm * cluster <= max(m, 64)
+        ]
+        return [*sorted(tiles, key=lambda tile: _cycles(tile, spec, m, multiprocessors))[:_CANDIDATES]]
+    fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
+    return [Portable(size, size, chunks) for size in ((128, 64) if fills else (64, 128))]
+
+
+def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> Iterator[Decode]:
+    """Eight warps and one block for each SM, and then ever smaller ones in case those don't fit."""
+    tokens = min(m, 32)
+    share = ceil_div(ceil_div(spec.n, 16) * ceil_div(m, tokens), multiprocessors)
+    share = ceil_div(share, ceil_div(share, 14 if tokens <= 16 else 8))  # in several waves, where registers run out
+    for size, along in product(range(share, 0, -1), (8, 4, 2)):
+        across = 1 if size <= 3 else 2
+        tactic = Decode(tokens, ceil_div(size, across), across, min(along, 8 // across))
+        if architecture != HOPPER:
+            yield tactic
+            continue
+        prefetch = 0 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
+        alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
+        # Half an SM lets the next launch start early. That pays where a launch is short.
+        halved = replace(alone, kibibytes=113, most_stages=8, prefetch=8, lead=6)
+        short = spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20
+        yield from (alone,) if tactic.tiles > 2 or tokens > 16 else (halved, alone) if short else (alone, halved)
+    yield Decode(min(m, 8), 1, 1, 2)
+
+
+def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> float:
+    """A block of K takes as long as its product or its load, and loads slow down as more SMs are at work."""
+    count = ceil_div(m, tile.bm * tile.cluster) * tile.cluster * ceil_div(spec.n, tile.bn)
+    multiplying = tile.bm * tile.bn / 64
+    loading = 1.75 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
+    storing = (8 if tile.bn % 64 == 0 else 9) * multiplying  # other tiles leave in narrower boxes
+    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 80, loading) + storing
+    return ceil_div(count, multiprocessors) * each + 500 * (tile.cluster - 1)

@@ -1,0 +1,1 @@
+"""Building TensorRT engines, and the plugins that run MixQ nodes in them."""
