@@ -1,16 +1,19 @@
-"""Reading the MixQ nodes of a model back."""
+"""Reading the MixQ nodes of a model back, and checking what they store."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
+from mixq_onnx.ops.int4 import GROUP_SIZES
 
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
 SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
@@ -55,7 +58,10 @@ class QuantizedNode:
 
 
 def quantized_nodes(model: Model) -> list[QuantizedNode]:
-    """Those of a prepared model, at any depth and in the order of the graph. No weight is read."""
+    """Return the linear MixQ nodes of a prepared model, at any depth and in the order of the graph.
+
+    A node whose tensors don't fit its op is refused, so no kernel or export can be led outside them. No weight is read.
+    """
     stored = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
     nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in ATTENTION]
     return [_checked(node, stored, model) for node in nodes]
@@ -74,17 +80,42 @@ def _checked(node: NodeProto, stored: dict[str, TensorProto], model: Model) -> Q
     if missing := [name for name in (*op.stored, *op.options) if name not in tensors and name not in given]:
         raise MixQError(f"{model.name} is damaged: layer '{node.name}' has no stored {missing[0]}")
     found = QuantizedNode(node, op, tensors, {name: given[name] for name in op.options}, model)
-    if not _shapes_agree(found):
-        raise MixQError(f"{model.name} is damaged: the tensors of layer '{node.name}' have shapes that don't agree")
+    if fault := _form_fault(found, given.get("dtype")) or _tensor_fault(found, given["dtype"]):
+        raise MixQError(f"{model.name} is damaged: layer '{node.name}' {fault}")
     return found
 
 
-def _shapes_agree(found: QuantizedNode) -> bool:
-    shapes = {role: tuple(tensor.dims) for role, tensor in found.tensors.items()}
-    return (
-        all(len(shapes[role]) == 1 for role in ("scale", "column_gain", "outlier_index"))
-        and shapes["weight"][:-1] == shapes["bias"] == (found.n,)
-        and shapes["outlier_weight"] == (found.n, found.outliers)
-        and all(shapes[role] == (found.k,) for role in fusion_of(found.op).prologue.stored)
-        and (len(found.node.input), len(found.node.output)) == (len(found.op.inputs), len(found.op.outputs))
-    )
+def _form_fault(found: QuantizedNode, dtype: object) -> str | None:
+    """Say what is wrong with the things from which the tensors' shapes and types follow."""
+    node, op = found.node, found.op
+    if (len(node.input), len(node.output)) != (len(op.inputs), len(op.outputs)):
+        return f"should have {len(op.inputs)} inputs and {len(op.outputs)} outputs"
+    if dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        return "has a dtype other than fp32, fp16 and bf16"
+    if "group_size" in op.options and found.options["group_size"] not in GROUP_SIZES:
+        return f"should have groups of one of {GROUP_SIZES} columns, not {found.options['group_size']}"
+    for role in ("scale", "column_gain", "outlier_index"):
+        if len(found.tensors[role].dims) != 1:
+            return f"has tensors of types or shapes that don't agree: its {role} should be a vector"
+    return None
+
+
+def _tensor_fault(found: QuantizedNode, dtype: int) -> str | None:
+    n, k, grid = found.n, found.k, found.op.grid.name
+    weight_type = TensorProto.FLOAT8E4M3FN if grid == "e4m3" else TensorProto.INT8
+    expected = {
+        "weight": (weight_type, n, (k + 1) // 2 if grid == "int4" else k),
+        "scale": (TensorProto.FLOAT, n),
+        "bias": (TensorProto.FLOAT, n),
+        "outlier_index": (TensorProto.INT32, found.outliers),
+        "outlier_weight": (TensorProto.FLOAT16 if dtype == TensorProto.FLOAT else dtype, n, found.outliers),
+    }
+    if "groups" in found.tensors:
+        expected["groups"] = (TensorProto.INT8, n, math.ceil(k / found.options["group_size"]), 2)
+    for role, tensor in found.tensors.items():
+        element_type, *shape = expected.get(role, (dtype, k))
+        if (tensor.data_type, *tensor.dims) != (element_type, *shape):
+            wanted = f"{dtype_of(element_type)} {shape}"
+            return f"has tensors of types or shapes that don't agree: its {role} should be {wanted}"
+    index = found.model.weights.array(found.tensors["outlier_index"])
+    return f"has an outlier column that is not among its {k} columns" if np.any((index < 0) | (index >= k)) else None

@@ -189,3 +189,23 @@ def test_bad_input_exits_with_2(mixq, tmp_path, line, message):
     done = mixq(line)
     assert (done.code, message in done.err) == (2, True)
     assert not (tmp_path / "n.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "change", "cause"),
+    [
+        ("w8a8", "weight", lambda array: array[:, :-1], r"its weight should be int8 \[40, 64\]"),
+        ("w4a16", "weight", lambda array: np.tile(array, 2), r"its weight should be int8 \[40, 32\]"),
+        ("fp8", "weight", lambda array: array.view(np.int8), "its weight should be float8_e4m3fn"),
+        ("w4a8", "groups", lambda array: np.tile(array, (1, 2, 1)), "its groups should be int8"),
+        ("w8a16", "outlier_index", lambda array: array + 64, "not among its 64 columns"),
+    ],
+)
+def test_a_damaged_layer_is_refused_as_the_builder_refuses_it(scheme, name, change, cause, tmp_path):
+    case = random_case(SCHEMES[scheme], 40, 64, 2)
+    model = node_model(case.op, case.packed)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), name))
+    with pytest.raises(MixQError, match=cause):
+        mixq_onnx.export_native(model, tmp_path / "native.onnx")
+    assert not list(tmp_path.iterdir())
