@@ -6,7 +6,7 @@ from itertools import permutations
 from typing import NamedTuple, Self
 
 from mixq_onnx.attention.block import Arrangement, Extent
-from mixq_onnx.attention.expressions import Expression, Step, step
+from mixq_onnx.attention.expressions import Expression, Step, size_of, step
 from mixq_onnx.fusion.sizes import Dim, Sizes
 
 AXES: dict[Arrangement, tuple[str, ...]] = {
@@ -80,28 +80,43 @@ class Layout:
         return Layout(tuple((Factor(axis[0].role, dim),) if axis and dim != 1 else () for axis, dim in pairs))
 
     def by_head(self, name: str) -> Expression | None:
-        """A value of this layout as [B,H,S,D], if a Transpose is all that it takes to reach an arrangement."""
-        unmoved = tuple(range(len(self.axes)))
+        """Return a value of this layout as [B,H,S,D], if a Transpose is all that it takes to reach an arrangement."""
+        unmoved, head_size = tuple(range(len(self.axes))), int(dict(self.factors).get("d", 1))
         for order in permutations(unmoved) if len(unmoved) <= len(AXES["heads"]) else ():
             for arrangement in filter(self.permuted(order).fits, _READABLE):
-                return to_heads(
-                    name if order == unmoved else step("Transpose", name, perm=order), arrangement, self.heads
-                )
+                value = name if order == unmoved else step("Transpose", name, perm=order)
+                return to_heads(value, arrangement, self.heads, head_size)
         return None
 
 
-def to_heads(value: Expression, arrangement: Arrangement, heads: int) -> Expression:
-    """From any arrangement but rows. Reshape copies a dimension for a 0."""
+def to_heads(value: Expression, arrangement: Arrangement, heads: int, head_size: int) -> Expression:
+    """Return [B,H,S,D] from any arrangement but rows. Reshape copies an axis for a 0, and fails on -1 if S is 0."""
     if arrangement == "batched":
-        single = step("Unsqueeze", value, (1,))
-        return single if heads == 1 else step("Reshape", single, (-1, heads, 0, 0))
+        return split_batch(value, heads)
     if arrangement == "tokens":
-        return step("Transpose", step("Reshape", value, (0, 0, heads, -1)), perm=_HEADS_FIRST)
+        return step("Transpose", step("Reshape", value, (0, 0, heads, head_size)), perm=_HEADS_FIRST)
     return value
 
 
+def split_batch(value: Expression, heads: int) -> Step:
+    """Return [B,H,m,n] from [B*H,m,n]."""
+    single = step("Unsqueeze", value, (1,))
+    shape = _shape(step("Div", size_of(value, 0), (heads,)), (heads, 0, 0))
+    return single if heads == 1 else step("Reshape", single, shape)
+
+
 def from_tokens(value: Step, arrangement: Arrangement, extent: Extent) -> Step:
+    """Return [B,S,H*D] in another arrangement."""
     if arrangement in ("tokens", "rows"):
         return value if arrangement == "tokens" else step("Reshape", value, (-1, extent.heads * extent.head_size))
-    by_head = step("Transpose", step("Reshape", value, (0, 0, extent.heads, extent.head_size)), perm=_HEADS_FIRST)
-    return by_head if arrangement == "heads" else step("Squeeze", step("Reshape", by_head, (-1, 1, 0, 0)), (1,))
+    by_head = to_heads(value, "tokens", extent.heads, extent.head_size)
+    assert isinstance(by_head, Step)
+    if arrangement == "heads":
+        return by_head
+    shape = _shape(step("Mul", size_of(value, 0), (extent.heads,)), (1, 0, 0))
+    return step("Squeeze", step("Reshape", by_head, shape), (1,))
+
+
+def _shape(*sizes: Expression) -> Step:
+    """Return a shape for Reshape. Max keeps ONNX Runtime from writing -1 for the only size that isn't a constant."""
+    return step("Max", step("Concat", *sizes, axis=0), (0,))

@@ -19,7 +19,7 @@ from mixq_onnx.graph.walk import all_graphs, is_op, reads
 from mixq_onnx.ops.attention import ATTENTION, Attention
 
 VARLEN = Attention("varlen")
-_FIRST_AXIS = Number(0, np.dtype(np.int64))
+_FIRST_AXIS, _SECOND_AXIS = (Number(axis, np.dtype(np.int64)) for axis in (0, 1))
 
 _Nodes = list[tuple[NodeProto, list[str]]]
 """Each with those of its inputs that have a row for each token."""
@@ -110,8 +110,9 @@ def _indices(real: Expression) -> tuple[Step, Step, Step]:
     if_padding = step("Sub", step("Add", count, rows), so_far)
     targets = step("Where", step("Cast", flat, to=TensorProto.BOOL), if_real, if_padding)
     kept = step("Slice", step("ScatterElements", rows, targets, rows), (0,), step("Cast", count, to=TensorProto.INT64))
-    places = step("Reshape", step("Mul", so_far, flat), step("Shape", real))
-    return kept, places, step("Pad", step("CumSum", lengths_of(real), _FIRST_AXIS), (1, 0))
+    offsets = step("Pad", step("CumSum", lengths_of(real), _FIRST_AXIS), (1, 0))
+    starts = step("Unsqueeze", step("Slice", offsets, (0,), (-1,)), (1,))
+    return kept, step("Mul", step("Add", step("CumSum", real, _SECOND_AXIS), starts), real), offsets
 
 
 def is_packed(node: NodeProto) -> bool:

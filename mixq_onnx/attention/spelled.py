@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent
 from mixq_onnx.attention.expressions import Expression, Number, Term, folded, substituted
-from mixq_onnx.attention.layouts import AXES, to_heads
+from mixq_onnx.attention.layouts import AXES, split_batch
 from mixq_onnx.attention.masks import HIDDEN
 from mixq_onnx.attention.reader import Reader
 from mixq_onnx.attention.tracing import Operand, Tracer
@@ -186,4 +186,4 @@ def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:
 def _lifted(heads: int, term: Term) -> Term:
     if len(term.dims) != 3 or term.dims[0] == 1:
         return term
-    return replace(term, source=to_heads(term.source, "batched", heads), dims=(term.dims[0], heads, *term.dims[1:]))
+    return replace(term, source=split_batch(term.source, heads), dims=(term.dims[0], heads, *term.dims[1:]))

@@ -41,7 +41,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
     tracer, scale = Tracer(editor, new, editor.element_type(node.output[0])), options.get("scale")
     scale = 1 / math.sqrt(new.head_size) if scale is None else scale
 
-    q, k, v = (to_heads(operand.name, arrangement, int(operand.dims[1])) for operand in operands)
+    q, k, v = (to_heads(operand.name, arrangement, int(operand.dims[1]), new.head_size) for operand in operands)
     caches = [step("Concat", *filter(None, [past]), value, axis=2) for past, value in ((past_key, k), (past_value, v))]
     if past_key:
         by_head, by_token = Operands((q, *caches), int(operands[1].dims[1]), scale), None

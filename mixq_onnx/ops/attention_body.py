@@ -15,7 +15,11 @@ _HEADS_FIRST = [0, 2, 1, 3]
 
 
 class AttentionBody(Body):
-    """Each public method adds the nodes of one layout and gives y. A size is a tensor of shape [1]."""
+    """Each public method adds the nodes of one layout and gives y. A size is a tensor of shape [1].
+
+    Any size may be 0. So no Reshape has a -1 beside such a size, and each keeps that size on the same axis, because
+    Reshape reads a 0 as "copy this axis".
+    """
 
     def __init__(self, opset: int, mask: str | None, int8: bool) -> None:
         super().__init__(opset)
@@ -43,14 +47,15 @@ class AttentionBody(Body):
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
         counts = self._shape(self._heads, self._kv_heads, self._kv_heads)
-        by_head = self("Reshape", qkv, self._shape([0, 0, -1], self._head_size))
+        by_head = self("Reshape", qkv, self._shape([0, 0], self("ReduceSum", counts), self._head_size))
         q, k, v = self.several(3, "Split", self("Transpose", by_head, perm=_HEADS_FIRST), counts, axis=1)
         return q, k, v
 
     def _attend(self, q: str, k: str, v: str, lengths: str | None) -> str:
         queries, keys = self._size(q, 2), self._size(k, 2)
         # The query heads that share a KV head become more rows, so that K and V are not repeated.
-        q = self("Reshape", q, self._shape([0], self._kv_heads, [-1], self._head_size))
+        rows = self("Mul", self("Div", self._heads, self._kv_heads), queries)
+        q = self("Reshape", q, self._shape([0], self._kv_heads, rows, self._head_size))
         product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
         scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
         scores = self("Mul", scores, self("Constant", value_float=Ref("scale", AttributeProto.FLOAT)))
@@ -79,7 +84,8 @@ class AttentionBody(Body):
         """The codes stay fp32, in which sums of up to 256 products of INT8 values are exact."""
         k = self("Sub", k, self.reduce("ReduceMean", self("Slice", k, [0], [KEY_BLOCK], [2]), 2))
         spare = self("Mod", self("Neg", keys), [KEY_BLOCK])
-        blocks = self("Reshape", self("Pad", self._peaks(k), self._shape([0] * 6, spare, [0])), [0, 0, -1, KEY_BLOCK])
+        peaks = self("Pad", self._peaks(k), self._shape([0] * 6, spare, [0]))
+        blocks = self("Reshape", peaks, self._shape([0, 0], self("Div", self._size(peaks, 2), KEY_BLOCK), [KEY_BLOCK]))
         block_of_key = self("Div", self._range(keys), KEY_BLOCK)
         q, q_scale = self._quantize(q, self._peaks(q))
         k, k_scale = self._quantize(k, self("Gather", self.reduce("ReduceMax", blocks, -1), block_of_key, axis=2))
@@ -99,7 +105,8 @@ class AttentionBody(Body):
         return self("Gather", self("Shape", x), [axis])
 
     def _shape(self, *sizes: Any) -> str:
-        return self("Concat", *sizes, axis=0)
+        # Max changes no size. It keeps ONNX Runtime from writing -1 for the only size that isn't a constant.
+        return self("Max", self("Concat", *sizes, axis=0), 0)
 
     def _range(self, size: str) -> str:
         return self("Range", 0, self("Squeeze", size, [0]), 1)
