@@ -16,7 +16,7 @@ from mixq_onnx.calibration.statistics import Statistics
 from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, check_writable, existing_folder
+from mixq_onnx.files import StrPath, check_outputs, existing_folder, output_file
 from mixq_onnx.fusion.counts import Fusions
 from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
@@ -97,10 +97,11 @@ def quantize(
         raise MixQError("--tokenizer, --samples and --window say how to read the samples: pass --calib DATA too")
     loaded = load_model(model)
     inputs = [*loaded.files, *data_files(calib, tokenizer), *filter(None, [stats, plan])]
-    _check_outputs([output, save_stats, save_plan], inputs)
+    output = None if output is None else output_file(output, loaded.files)
+    check_outputs([output, save_stats, save_plan], inputs)
     if budget and save_plan is None and output is not None:
-        _check_outputs([output, save_stats, save_plan := Path(output).with_suffix(".plan.json")], inputs)
-    folder = None if output is None else existing_folder(Path(output))  # it has room, which /tmp may not
+        check_outputs([output, save_stats, save_plan := output.with_suffix(".plan.json")], inputs)
+    folder = None if output is None else existing_folder(output)  # it has room, which /tmp may not
 
     source = mended(pruned(prepare(loaded)))
     found = find_layers(source)
@@ -152,7 +153,7 @@ def quantize(
     else:
         built = job.build(asked.choices)
         errors = check.measure(built.model) if check else ()
-    files = () if output is None else save_model(built.model, Path(output), progress)
+    files = () if output is None else save_model(built.model, output, progress)
     if save_plan is not None:
         write_plan(Path(save_plan), asked, built.recipes, candidates)
     return Quantization(
@@ -171,14 +172,6 @@ def quantize(
         warnings=warnings(errors, built.recipes) if check and not budget else (),
         _model=built.model,
     )
-
-
-def _check_outputs(outputs: Sequence[StrPath | None], inputs: Sequence[StrPath]) -> None:
-    paths = [Path(path) for path in outputs if path is not None]
-    for path in paths:
-        check_writable(path, inputs)
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise MixQError(f"{paths[0]}: two outputs have the same path")
 
 
 def _check_range(source: Model, layers: Sequence[Layer], statistics: Statistics) -> None:
