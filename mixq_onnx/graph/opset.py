@@ -2,6 +2,7 @@
 
 ONNX's converter drops metadata, renames dynamic dimensions, and gives new values in a subgraph names that the outer
 graph has too. So it sees only the nodes, of all scopes in one list, with stand-ins for everything else.
+That includes the operators that ONNX Runtime adds to the standard domain, which mean the same in every opset.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,17 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all, make_unique
+from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, defined, is_op, opset_of, stored_names, subgraphs
 
 _STAND_IN = "mixq.stand_in"  # the converter leaves other domains alone
 _STABLE_SCAN = 9  # If, Loop and Scan have kept their meaning since
+# Operators that only ONNX Runtime still knows, and the opset from which it doesn't.
+_WITHDRAWN = {"MeanVarianceNormalization": 9} | dict.fromkeys(
+    ("Affine", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill", "ImageScaler", "ParametricSoftplus", "ScaledTanh"),
+    10,
+)
 
 
 def raise_opset(model: Model, opset: int) -> Model:
@@ -33,6 +40,11 @@ def convert_opset(model: Model, opset: int, purpose: str) -> Model:
     failure = f"{model.name}: can't convert opset {current} to {opset}, {purpose}."
     if current < _STABLE_SCAN and any(is_op(node, "Scan") for node in all_nodes(proto.graph)):
         raise MixQError(f"{failure} Scan had another form before opset {_STABLE_SCAN}.")
+    for node in all_nodes(proto.graph):
+        if is_op(node, *_WITHDRAWN) and not is_standard(node, current) and opset >= _WITHDRAWN[node.op_type]:
+            raise MixQError(
+                f"{failure} The experimental {node.op_type} ended with opset {_WITHDRAWN[node.op_type] - 1}."
+            )
     try:
         converted = version_converter.convert_version(_flattened(model), opset).graph
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -57,8 +69,8 @@ def _flattened(model: Model) -> ModelProto:
         given = dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph)])
         flat.node.add(op_type="Begin", domain=_STAND_IN, input=[""], output=given)
         for node in graph.node:
-            if any(subgraphs(node)):
-                flat.node.add(op_type="Nested", domain=_STAND_IN, input=node.input, output=node.output)
+            if any(subgraphs(node)) or not is_standard(node, opset_of(model.proto)):
+                flat.node.add(op_type="Unchanged", domain=_STAND_IN, input=node.input, output=node.output)
             else:
                 flat.node.append(node)
         flat.node.add(op_type="End", domain=_STAND_IN, input=[value.name for value in graph.output])

@@ -18,6 +18,7 @@ from mixq_onnx.graph.prepare import inline_all, prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.store import Store
 from mixq_onnx.graph.surgery import operate, pruned
 from mixq_onnx.graph.walk import Names, all_nodes, assign, defined, is_op, opset_of
@@ -122,5 +123,5 @@ def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Ite
         )
     if (before := opset_of(source.proto)) != (after := opset_of(target.proto)):
         yield f"Converted from opset {before} to {after}, which the Q/DQ nodes need."
-    if others := {node.op_type for node in all_nodes(target.proto.graph) if not is_op(node, node.op_type)}:
+    if others := {node.op_type for node in all_nodes(target.proto.graph) if not is_standard(node, after)}:
         yield f"The model's other custom ops remain, and may need plugins of their own: {', '.join(sorted(others))}."
