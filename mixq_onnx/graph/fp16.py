@@ -1,118 +1,148 @@
-"""Converting an fp32 model to fp16 with ONNX Runtime's converter, keeping fp32 where fp16 is known to fail."""
+"""Converting an fp32 model to fp16, with a Cast wherever a value crosses to or from a node that stays fp32.
 
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto
+ONNX Runtime's converter can't do this: it rounds a constant that an fp32 node shares with an fp16 one, and it
+leaves out the casts around values of unknown type and around the bodies of an fp32 node.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from mixq_onnx.graph.constants import Constants
-from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.model import Model, is_lazy
-from mixq_onnx.graph.prepare import inline_all, is_mixq
+from mixq_onnx.graph.model import Model, cast, is_lazy
+from mixq_onnx.graph.precision import FP16, FP32, Precision, choose_precisions
+from mixq_onnx.graph.prepare import inline_all
+from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.surgery import operate
-from mixq_onnx.graph.types import inferred, value_types
-from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, attributes, defined, is_op, sort_nodes, subgraphs
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, is_op, stored_names
 
-_NORM_TAIL = ("ReduceMean", "ReduceSum", "Add", "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Max", "Clip", "Cast")
+_FP16 = np.finfo(np.float16)
 
 
 def to_fp16(model: Model) -> Model:
-    """A prepared model in fp16. Its inputs and outputs keep their types, so that it takes the same feeds."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    model = inline_all(model)  # the converter doesn't look inside functions
-    proto = inferred(model)
-    precise = _needing_fp32(model)
-    # The converter knows nodes by name, and real names may be missing.
-    names, blocked = {}, []
-    for index, node in enumerate(all_nodes(proto.graph)):
-        names[f"#{index}"], node.name = node.name, f"#{index}"
-        if not precise.isdisjoint(node.output):
-            blocked.append(node.name)
-    ends = [value.name for value in (*model.inputs, *proto.graph.output)]
-    convert_float_to_float16(proto, keep_io_types=ends, disable_shape_infer=True, node_block_list=blocked)
-    _settle_casts(proto.graph, [node for node in proto.graph.node if node.name not in names])
-    for node in all_nodes(proto.graph):
-        node.name = names.get(node.name, node.name)
-
-    graph = model.proto.graph
-    converted = {value.name: value.type.tensor_type.elem_type for value in proto.graph.input}
-    converted |= {tensor.name: tensor.data_type for tensor in proto.graph.initializer}
-    lazy = list(filter(is_lazy, graph.initializer))
-    for tensor in lazy:
-        tensor.data_type = converted[tensor.name]
-    assign(graph.initializer, [*lazy, *proto.graph.initializer])
-    assign(graph.node, proto.graph.node)
-    fed = {value.name for value in model.inputs}
-    for value in graph.input:
-        if value.name not in fed and value.name in converted:
-            value.type.tensor_type.elem_type = converted[value.name]
-    for scope in all_graphs(graph):
-        del scope.value_info[:]
-    sort_nodes(graph)
-    operate(graph, {})
+    """Return a prepared model in fp16. Every graph's inputs and outputs keep their types, so the same feeds work."""
+    model = inline_all(model)  # each call of a function may need other types
+    types = element_types(model)
+    _Conversion(model, list(choose_precisions(model, types)), {n for n in types if types[n] == FP32}).apply()
+    operate(model.proto.graph, {})
     return model
 
 
-def _needing_fp32(model: Model) -> set[str]:
-    """The outputs of the nodes to leave in fp32."""
-    flow, types = Flow(model.proto.graph), value_types(model)
-    constants = Constants(model, types)
-    lazy = {tensor.name for tensor in model.proto.graph.initializer if is_lazy(tensor)}
-    precise: set[str] = set()
-    for node in all_nodes(model.proto.graph):
-        squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
-        if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
-            precise |= _norm(node, flow, constants)
-        elif is_op(node, "Sin", "Cos"):
-            precise |= _angles(node, flow, types, lazy)
-        elif is_mixq(node.op_type) or (is_op(node, "Constant") and node.attribute[0].name.startswith("value_float")):
-            precise.update(node.output)  # the converter would round the scales, and misses these constants
-    for node in all_nodes(model.proto.graph):  # an epsilon, for one, may be too small for fp16
-        if is_op(node, "Constant") and all(precise.intersection(r.output) for r in flow.readers[node.output[0]]):
-            precise.update(node.output)
-    return precise
+class _Conversion:
+    def __init__(self, model: Model, precisions: list[Precision], floats: set[str]) -> None:
+        self._model, self._precisions, self._top = model, precisions, model.proto.graph
+        self._names, self._constants = Names.of(self._top), Constants(model, {})
+        self._results = {value.name for graph in all_graphs(self._top) for value in graph.output} & floats
+        self._wanted: dict[str, set[int]] = defaultdict(set, {name: {FP32} for name in self._results})
+        for precision in precisions:
+            for index, element_type in precision.inputs.items():
+                self._wanted[precision.node.input[index]].add(element_type)
+        self._forms: dict[tuple[str, int], str] = {}
+        """The name of a value in a type, where that isn't the value's own name."""
+        self._casts: dict[str, NodeProto] = {}
+        """By the value that they read."""
+
+    def apply(self) -> None:
+        self._convert_stored()
+        for precision in self._precisions:
+            if not is_op(precision.node, "Constant"):
+                self._convert_outputs(precision)
+        for name, wanted in self._wanted.items():  # what is left are inputs, and constants that stay fp32
+            if FP16 in wanted and (name, FP16) not in self._forms:
+                self._add_cast(name, FP16)
+        for precision in self._precisions:
+            node = precision.node
+            for index, element_type in precision.inputs.items():
+                node.input[index] = self._forms.get((node.input[index], element_type), node.input[index])
+        for graph in reversed(list(all_graphs(self._top))):  # inner graphs first, as replacing nodes copies them
+            self._place_casts(graph)
+            del graph.value_info[:]
+
+    def _convert_stored(self) -> None:
+        kept = self._defaults_to_keep()
+        tensors = [tensor for graph in all_graphs(self._top) for tensor in graph.initializer if tensor.name not in kept]
+        for tensor in tensors:
+            if self._wanted[tensor.name] == {FP16}:
+                self._narrow(tensor)
+            elif FP16 in self._wanted[tensor.name]:
+                self._add_copy(tensor.name)
+        for node in all_nodes(self._top):
+            if is_op(node, "Constant") and (name := node.output[0]) in self._constants:
+                if self._wanted[name] == {FP16}:
+                    assign(node.attribute, [helper.make_attribute("value", _rounded(self._constants[name].read()))])
+                    self._forms[name, FP16] = name
+                elif FP16 in self._wanted[name]:
+                    self._add_copy(name)
+        for value in self._top.input:
+            if self._forms.get((value.name, FP16)) == value.name:
+                value.type.tensor_type.elem_type = FP16
+
+    def _defaults_to_keep(self) -> set[str]:
+        """Return the initializers that a feed may set, and that so keep their type.
+
+        Some exporters list every initializer as an input. Their weights and mask values are converted all the same.
+        """
+        listed = {value.name for value in self._top.input}
+        defaults = [tensor for tensor in self._top.initializer if tensor.name in listed]
+        if len(defaults) == len(self._top.initializer):
+            floats = [tensor for tensor in defaults if tensor.data_type == FP32 and not is_lazy(tensor)]
+            defaults = [tensor for tensor in floats if _fits(numpy_helper.to_array(tensor))]
+        return {tensor.name for tensor in defaults}
+
+    def _narrow(self, tensor: TensorProto) -> None:
+        if is_lazy(tensor):
+            tensor.data_type = FP16
+        else:
+            tensor.CopyFrom(_rounded(numpy_helper.to_array(tensor), tensor.name))
+        self._forms[tensor.name, FP16] = tensor.name
+
+    def _add_copy(self, name: str) -> None:
+        """Store an fp16 copy of a constant that is also read in fp32. A weight is left to a Cast, to be stored once."""
+        array = self._constants[name].read()
+        if array.ndim < 2 or not _fits(array):
+            self._forms[name, FP16] = self._names.fresh(f"{name}_fp16")
+            self._top.initializer.append(_rounded(array, self._forms[name, FP16]))
+
+    def _convert_outputs(self, precision: Precision) -> None:
+        node = precision.node
+        for index, element_type in precision.outputs.items():
+            if element_type == FP32:
+                continue
+            name = node.output[index]
+            self._forms[name, FP16] = name
+            if name in self._results:  # the name stays with the fp32 form
+                self._forms[name, FP16] = node.output[index] = self._names.fresh(f"{name}_fp16")
+                self._casts[node.output[index]] = self._cast(node.output[index], name, FP32)
+            elif FP32 in self._wanted[name]:
+                self._add_cast(name, FP32)
+            if is_op(node, "Cast"):
+                next(attribute for attribute in node.attribute if attribute.name == "to").i = FP16
+            elif is_op(node, "ConstantOfShape"):
+                value = numpy_helper.to_array(node.attribute[0].t) if node.attribute else np.zeros(1, np.float32)
+                assign(node.attribute, [helper.make_attribute("value", _rounded(value))])
+
+    def _add_cast(self, name: str, element_type: int) -> None:
+        self._forms[name, element_type] = self._names.fresh(f"{name}_{'fp16' if element_type == FP16 else 'fp32'}")
+        self._casts[name] = self._cast(name, self._forms[name, element_type], element_type)
+
+    def _cast(self, source: str, target: str, element_type: int) -> NodeProto:
+        return helper.make_node("Cast", [source], [target], self._names.fresh(f"{target}/Cast"), to=element_type)
+
+    def _place_casts(self, graph: GraphProto) -> None:
+        given = dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph)])
+        nodes = [self._casts[name] for name in given if name in self._casts]
+        for node in graph.node:
+            nodes += [node, *(self._casts[name] for name in node.output if name in self._casts)]
+        assign(graph.node, nodes)
 
 
-def _norm(square: NodeProto, flow: Flow, constants: Constants) -> set[str]:
-    """A spelled-out LayerNorm or RMSNorm, from the square, which overflows at 256, to the division by its root."""
-    found, pending = {square.output[0]}, [square.output[0]]
-    for name in pending:
-        for node in flow.readers[name]:
-            if is_op(node, *_NORM_TAIL) and node.output[0] not in found:
-                found.add(node.output[0])
-                if all(other in found or other in constants for other in node.input if other):
-                    pending.append(node.output[0])
-    return found
+def _fits(array: np.ndarray) -> bool:
+    return bool(np.all(np.isinf(array) | (np.abs(array) <= _FP16.max)))
 
 
-def _angles(wave: NodeProto, flow: Flow, types: dict[str, TypeProto], lazy: set[str]) -> set[str]:
-    """Rotary angles, back to the integer positions. At position 2,048 fp16 would be off by whole radians."""
-    found, pending = {wave.output[0]}, [wave]
-    for node in pending:
-        for name in node.input:
-            source = flow.producer.get(name)
-            if (
-                source
-                and name not in found
-                and name in types
-                and types[name].tensor_type.elem_type == TensorProto.FLOAT
-            ):
-                if any(subgraphs(source)) or not lazy.isdisjoint(source.input):
-                    return set()  # a learned activation, not a position
-                found.add(name)
-                pending.append(source)
-    return found
-
-
-def _settle_casts(top: GraphProto, casts: list[NodeProto]) -> None:
-    """The converter appends its casts to the top graph, and passes through fp16 between two fp32 nodes."""
-    narrowed = {node.output[0]: node.input[0] for node in casts if attributes(node)["to"] == TensorProto.FLOAT16}
-    detours = {node.output[0]: narrowed[node.input[0]] for node in casts if node.input[0] in narrowed}
-    for node in all_nodes(top):
-        node.input[:] = [detours.get(name, name) for name in node.input]
-    added = {node.output[0] for node in casts}
-    assign(top.node, [node for node in top.node if added.isdisjoint(node.output)])
-    for graph in all_graphs(top):
-        here = set(defined(graph))
-        for node in sorted(casts, key=lambda cast: cast.input[0] in added):
-            if node.input[0] in here:
-                graph.node.insert(0, node)  # sorting then leaves the other nodes in their order
-                here.add(node.output[0])
+def _rounded(array: np.ndarray, name: str = "") -> TensorProto:
+    """Return the array as an fp16 tensor in which finite values stay finite, and an epsilon stays above zero."""
+    least = np.float32(_FP16.smallest_subnormal)
+    array = np.where((array != 0) & (np.abs(array) < least), np.copysign(least, array), array)
+    return numpy_helper.from_array(cast(array, np.dtype(np.float16)), name)

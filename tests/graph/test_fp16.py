@@ -1,15 +1,20 @@
 """--dtype fp16."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
-from support.graphs import BF16, Builder, K, N, chain, check, info, samples
+from onnx.reference import ReferenceEvaluator
+from support.graphs import BF16, Builder, K, N, chain, check, error, info, run, samples
 
 import mixq_onnx
 from mixq_onnx import MixQError
+from mixq_onnx.graph.fp16 import to_fp16
 from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.precision import FP16
+from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.types import value_types
-from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.graph.walk import all_nodes, attributes
 
 
 def input_types(model, op_type):
@@ -77,3 +82,103 @@ def test_an_fp16_model_is_left_as_it_is_and_bf16_is_refused():
     assert mixq_onnx.quantize(source, calib=feeds, dtype="fp16").model == mixq_onnx.quantize(source, calib=feeds).model
     with pytest.raises(MixQError, match="is bf16"):
         mixq_onnx.quantize(chain(dtype=BF16), calib=feeds, dtype="fp16")
+
+
+def in_true_fp16(source, feed):
+    """Return the source's outputs and the converted model's. Unlike ONNX Runtime, this evaluator rounds every value."""
+    converted = to_fp16(prepare(load_model(source))).to_proto()
+    onnx.checker.check_model(converted, full_check=True)
+    run(converted, [feed])
+    return [ReferenceEvaluator(model).run(None, feed) for model in (source, converted)]
+
+
+def as_float(b, integers):
+    return b.op("Cast", integers, to=TensorProto.FLOAT)
+
+
+def length(b):
+    return b.op("Gather", b.op("Shape", "x"), b.ints(0))
+
+
+def through_if(b, value):
+    then, otherwise = (s.graph({}, {s.op("Identity", value): None}) for s in (b.scope(), b.scope()))
+    return b.op("If", b.constant(True), then_branch=then, else_branch=otherwise)
+
+
+def counted_in_a_loop(b):
+    s = b.scope()
+    again = s.op("Identity", "go")
+    ends = {again: info(again, [], bool), s.op("Add", "count", s.number(1)): [], s.op("Identity", "count"): []}
+    body = s.graph({"step": info("step", [], np.int64), "go": info("go", [], bool), "count": []}, ends)
+    _, counts = b.op("Loop", length(b), b.constant(True), b.number(0), body=body, out=["total", "counts"])
+    return b.op("Reshape", counts, b.ints([-1]))
+
+
+LENGTH = 2051
+POSITIONS = {
+    "a float range": lambda b: b.op("Range", b.number(0), as_float(b, length(b)), b.number(1)),
+    "an integer range": lambda b: as_float(b, b.op("Range", b.ints(0), length(b), b.ints(1))),
+    "an integer input": lambda b: as_float(b, "indices"),
+    "a float input": lambda b: b.op("Identity", "positions"),
+    "a summed mask": lambda b: b.op("Sub", b.op("CumSum", as_float(b, "attention_mask"), b.ints(0)), b.number(1)),
+    "a stored range": lambda b: b.op(
+        "Slice", b.constant(np.arange(4000, dtype=np.float32)), b.ints([0]), b.op("Shape", "indices")
+    ),
+    "a branch": lambda b: through_if(b, as_float(b, "indices")),
+    "a loop": counted_in_a_loop,
+}
+
+
+@pytest.mark.parametrize("way", POSITIONS)
+def test_positions_and_the_constants_that_they_share_with_activations_stay_exact(way):
+    b = Builder()
+    shared = b.number(2049)
+    b.op("Sub", POSITIONS[way](b), b.op("Identity", shared), out="distance")
+    b.op("Div", b.linear("x"), shared, out="y")
+    vectors = {name: info(name, ["rows"], np.int64) for name in ("indices", "attention_mask")}
+    source = b.model({"x": ["rows", K], "positions": ["rows"], **vectors}, {"distance": ["rows"], "y": ["rows", N]})
+    steps = np.arange(LENGTH)
+    (feed,) = samples(LENGTH, K, count=1, indices=steps, positions=np.float32(steps), attention_mask=steps * 0 + 1)
+    expected, actual = in_true_fp16(source, feed)
+    np.testing.assert_array_equal(actual[0], steps - 2049)
+    assert 0 < error([expected[1:]], [actual[1:]]) < 0.003
+
+
+def test_a_mean_over_more_tokens_than_fp16_can_count():
+    b = Builder()
+    count = b.op("Max", b.op("ReduceSum", as_float(b, "mask")), b.number(1e-9))
+    b.op("Div", b.op("Mul", b.linear("x"), b.number(100)), count, out="y")
+    source = b.model({"x": [1, K], "mask": info("mask", ["rows"], np.int64)}, {"y": [1, N]})
+    expected, actual = in_true_fp16(source, samples(1, K, mask=np.ones(70_000, np.int64))[0])
+    assert error([expected], [actual]) < 0.003
+
+
+def test_a_mask_of_any_name_still_gets_a_finite_fill():
+    b = Builder()
+    fill = b.op("Mul", b.op("Sub", b.number(1), as_float(b, "real")), b.number(np.finfo(np.float32).min))
+    b.op("Softmax", b.op("Add", b.op("Tanh", b.linear("x")), fill), out="y")
+    source = b.model({"x": [1, K], "real": info("real", [N], np.int64)}, {"y": [1, N]})
+    expected, actual = in_true_fp16(source, samples(1, K, real=np.zeros(N, np.int64))[0])
+    assert error([expected], [actual]) < 0.003
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: b.op("Cast", b.op("DynamicQuantizeLinear", x, out=["q", "scale", "zero"])[0], to=1),
+        lambda b, x: b.op("DequantizeLinear", b.op("QuantizeLinear", x, b.number(0.01)), b.number(0.01)),
+        lambda b, x: b.op("Resize", x, "", b.constant(np.float32([1, 1]))),
+        lambda b, x: b.op("ConcatFromSequence", b.op("SplitToSequence", x), axis=0),
+        lambda b, x: b.op("Add", x, b.op("EyeLike", x, dtype=1)),
+        lambda b, x: b.op("CumSum", b.op("SimplifiedLayerNormalization", x, b.weight(K)), b.ints(0)),
+        lambda b, x: b.op("CDist", x, b.weight(K, K), domain="com.microsoft"),
+    ],
+)
+def test_an_op_gets_fp32_wherever_it_cannot_take_fp16(build):
+    b = Builder()
+    b.linear(build(b, b.linear("x", K, K)), out="y")
+    source, feeds = b.model({"x": [9, K]}, {"y": [9, N]}), samples(9, K)
+    source.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    result = mixq_onnx.quantize(source, scheme="w8a16", dtype="fp16")
+    assert error(run(source, feeds), run(result.model, feeds)) < 0.03
+    assert {attributes(node)["dtype"] for node in result.model.graph.node if "MixQ" in node.op_type} == {FP16}
