@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mixq_onnx.calibration.statistics import Statistics
+from mixq_onnx.calibration.taps import out_of_reach
 from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model
@@ -23,8 +24,7 @@ def notes(
         if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
             yield f"Without data, the outlier columns of {_some(guessed)} are those with the largest weights."
     else:
-        if unreached := [layer.key for layer in layers if layer.key not in statistics]:
-            yield f"Calibration never reached {_some(unreached)}, which got weight-only quantization."
+        yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
         if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
             yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
     asked = {layer: count for layer in layers if is_count(count := recipes[layer.key].choice.outliers)}
@@ -32,6 +32,16 @@ def notes(
         keys = [layer.key for layer in narrow]
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
     yield from conversion(source, quantized)
+
+
+def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
+    enclosing = out_of_reach(source.proto.graph)
+    for op_type in dict.fromkeys(enclosing.get(layer.product) for layer in layers):
+        some = _some([layer.key for layer in layers if enclosing.get(layer.product) == op_type])
+        if op_type:
+            yield f"Calibration can't look inside {op_type}, so {some} got weight-only quantization."
+        else:
+            yield f"Calibration never reached {some}, which got weight-only quantization."
 
 
 def conversion(source: Model, quantized: Model) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Running all samples through one stage of a model before the next stage's weights are read."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -24,6 +25,7 @@ from mixq_onnx.execution.cpu import (
 )
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.prepare import fill_bodies
 from mixq_onnx.graph.walk import all_graphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.progress import Progress, silent
@@ -159,6 +161,7 @@ class StagedRun:
             ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
         )
         fold_transposes(proto)
+        fill_bodies(replace(self._model, proto=proto))
         graph, weights = proto.graph, {}
         for index, tensor in reversed(list(enumerate(graph.initializer))):
             if is_lazy(tensor) and can_feed(tensor):

@@ -34,6 +34,18 @@ def add_taps(graph: GraphProto, layers: Mapping[str, Layer]) -> dict[str, list[L
     return rows
 
 
+def out_of_reach(graph: GraphProto) -> dict[str, str]:
+    """Map each value that no tap can bring out to the op whose body makes it, such as BeamSearch."""
+    closed = [node for node in all_nodes(graph) if not is_op(node, "If", "Loop", "Scan")]
+    return {
+        name: node.op_type
+        for node in closed
+        for body in subgraphs(node)
+        for inner in all_nodes(body)
+        for name in inner.output
+    }
+
+
 def _rows_type(name: str, group: Sequence[Layer]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, group[0].k])
 

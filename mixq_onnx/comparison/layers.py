@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mixq_onnx.calibration.taps import out_of_reach
 from mixq_onnx.comparison.positions import real_rows
 from mixq_onnx.comparison.result import LayerError
 from mixq_onnx.comparison.sums import ErrorSums
@@ -70,12 +71,19 @@ class LayerComparison:
 
     def measure(self, feeds: Feeds, progress: Progress) -> tuple[LayerError, ...]:
         """In the order of the graph."""
-        if not self._nodes:
-            return ()
-        progress("Comparing layers", 0, len(feeds))
         pairs = [_Pair(self._layers[node.key], node, np.zeros(node.k, np.float32)) for node in self._nodes]
+        enclosing = out_of_reach(self._source.proto.graph)
+        for pair in pairs:
+            if op_type := enclosing.get(pair.layer.product):
+                pair.problem = f"it can't be measured inside {op_type}"
+        if reachable := [pair for pair in pairs if not pair.problem]:
+            self._run(reachable, feeds, progress)
+        return tuple(map(self._result, pairs))
+
+    def _run(self, pairs: list[_Pair], feeds: Feeds, progress: Progress) -> None:
+        progress("Comparing layers", 0, len(feeds))
         outputs = [output_of(pair.node, pair.layer) for pair in pairs]
-        separate, inputs = apart(self._quantized, self._nodes)
+        separate, inputs = apart(self._quantized, [pair.node for pair in pairs])
         source = Rows(self._source, [pair.layer for pair in pairs])
         whole, isolated = Rows(self._quantized, outputs), Rows(separate, outputs)
         for index, feed in enumerate(feeds):
@@ -86,7 +94,6 @@ class LayerComparison:
                     key = pair.layer.key
                     pair.add(feed, xs[key], alone[key], in_model[key])
             progress("Comparing layers", index + 1, len(feeds))
-        return tuple(map(self._result, pairs))
 
     def _result(self, pair: _Pair) -> LayerError:
         layer, tensors = pair.layer, pair.node.tensors

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from mixq_onnx.graph.generation import return_weights
 from mixq_onnx.graph.walk import all_tensors, assign, stored_names
 from mixq_onnx.graph.wire import LARGE
 
@@ -80,6 +82,11 @@ class Weights:
         _clear(tensor)
         tensor.raw_data = data
 
+    def embed_nested(self, proto: ModelProto) -> None:
+        """Make every lazy tensor an ordinary one, but for the top graph's initializers."""
+        for tensor in filter(is_lazy, list(all_tensors(proto))[len(proto.graph.initializer) :]):  # those come first
+            self.embed(tensor)
+
     def tensor(self, name: str, array: np.ndarray, keep: Callable[[np.ndarray], Reader]) -> TensorProto:
         """A new tensor. If it is large, its bytes go to `keep`."""
         if array.nbytes < LARGE:
@@ -112,12 +119,22 @@ class Model:
     """What messages call it."""
     files: tuple[Path, ...] = ()
     """The model file, then its external data. Empty for a model given in memory."""
+    withheld: tuple[TensorProto, ...] = ()
+    """The defaults of inputs that the samples set. They stay out of `proto`, where passes would fold them."""
 
     @property
     def inputs(self) -> list[ValueInfoProto]:
         """The inputs that must be fed. Initializers that are also listed as inputs are left out."""
         stored = set(stored_names(self.proto.graph))
         return [value for value in self.proto.graph.input if value.name not in stored]
+
+    @property
+    def defaults(self) -> list[tuple[ValueInfoProto, Callable[[], np.ndarray]]]:
+        """The inputs that a feed may leave out, each with the function that reads its default."""
+        if self.proto.ir_version < 4:  # which lists every initializer as an input, and lets no feed set one
+            return []
+        stored = {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        return [(v, partial(self.weights.array, stored[v.name])) for v in self.proto.graph.input if v.name in stored]
 
     @property
     def size(self) -> int:
@@ -133,9 +150,16 @@ class Model:
         """A model whose graph may be edited."""
         return replace(self, proto=copied(self.proto))
 
+    def complete(self) -> "Model":
+        """Return a copy in the form that users get: its withheld defaults and its bodies' weights are back in place."""
+        model = replace(self.copy(), withheld=())
+        model.proto.graph.initializer.extend(self.withheld)
+        return_weights(model.proto.graph)
+        return model
+
     def to_proto(self) -> ModelProto:
         """An ordinary model, with every weight read into memory."""
-        proto = copied(self.proto)
+        proto = self.complete().proto
         for tensor in filter(is_lazy, all_tensors(proto)):
             self.weights.embed(tensor)
         return proto

@@ -1,23 +1,28 @@
 """Bringing a model into the one form that every later pass assumes, without changing what it computes.
 
 - Functions that hold a matrix product are inlined, since each call has its own weights and statistics.
-- Nodes are in order. No two values, and no two named nodes, share a name at any depth.
+- Nodes are in order. No two values, and no two named nodes, share a name at any depth. Only the inputs and
+  outputs of the bodies of BeamSearch and its kin may, and then nothing but an Identity touches them.
+- Sparse tensors are dense.
 - Every lazy tensor is an initializer of the top graph.
 """
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
 
 from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.generation import fixed_names, return_weights, set_apart
 from mixq_onnx.graph.limits import FunctionId, function_id
-from mixq_onnx.graph.model import Model, is_lazy
+from mixq_onnx.graph.model import Model, byte_size, is_lazy
+from mixq_onnx.graph.save import ONE_FILE_LIMIT
+from mixq_onnx.graph.sparse import densify
 from mixq_onnx.graph.walk import (
     Names,
     all_graphs,
     all_nodes,
-    all_tensors,
     assign,
     defined,
     is_op,
@@ -40,16 +45,27 @@ def prepare(model: Model) -> Model:
     if missing := [name for name in needed if name not in known]:
         raise MixQError(f"{model.name} is not a valid model: nothing produces {missing[0]!r}")
     make_unique(proto.graph)
+    densify(replace(model, proto=proto))
     _hoist(proto.graph)
-    hoisted = len(proto.graph.initializer)  # all_tensors yields these first
-    for tensor in filter(is_lazy, list(all_tensors(proto))[hoisted:]):
-        model.weights.embed(tensor)
+    model.weights.embed_nested(proto)
     if proto.ir_version < 4:
         # Such a version had to list every initializer as an input. From 4 on, that would make them overridable.
         proto.ir_version = 4
         stored = set(stored_names(proto.graph))
         assign(proto.graph.input, [value for value in proto.graph.input if value.name not in stored])
     return replace(model, proto=proto)
+
+
+def fill_bodies(model: Model) -> None:
+    """Put weights back into the bodies of BeamSearch and its kin, so that a prepared model can be run from memory."""
+    return_weights(model.proto.graph)
+    inner = [tensor for body in list(all_graphs(model.proto.graph))[1:] for tensor in body.initializer]
+    if sum(map(byte_size, inner)) > ONE_FILE_LIMIT:
+        raise MixQError(
+            f"{model.name} has over 2 GB of weights in the bodies of a generation op, too much to run on samples. "
+            "It can be quantized with --scheme w8a16 and no --calib."
+        )
+    model.weights.embed_nested(model.proto)
 
 
 def is_mixq(op_type: str) -> bool:
@@ -106,12 +122,18 @@ def _functions_with_layers(proto: ModelProto) -> set[FunctionId]:
 
 
 def make_unique(top: GraphProto) -> None:
-    """Rename what repeats a name. The top graph's values keep theirs."""
+    """Rename what repeats a name. The top graph's values keep theirs, as does what a runtime looks up by name."""
     names = Names.of(top)
-    seen: set[str] = set()
+    counts = Counter(name for graph in all_graphs(top) for name in defined(graph))
+    for node in reversed(list(all_nodes(top))):  # inner graphs first, as replacing a graph's nodes copies them
+        for body in subgraphs(node):
+            for name in fixed_names(node, body):
+                if counts[name] > 1:
+                    set_apart(body, name, names)
+    seen = {name for node in all_nodes(top) for body in subgraphs(node) for name in fixed_names(node, body)}
 
-    def visit(graph: GraphProto, outer: dict[str, str]) -> None:
-        local = {name: names.fresh(name) for name in defined(graph) if name in seen}
+    def visit(graph: GraphProto, outer: dict[str, str], fixed: Collection[str]) -> None:
+        local = {name: name if name in fixed else names.fresh(name) for name in defined(graph) if name in seen}
         seen.update(defined(graph))
         renamed = outer | local
         sparse = [tensor.values for tensor in graph.sparse_initializer]
@@ -121,9 +143,9 @@ def make_unique(top: GraphProto) -> None:
             for field in (node.input, node.output) if renamed else ():
                 field[:] = [renamed.get(name, name) for name in field]
             for inner in subgraphs(node):
-                visit(inner, renamed)
+                visit(inner, renamed, fixed_names(node, inner))
 
-    visit(top, {})
+    visit(top, {}, set(defined(top)))
     node_names: set[str] = set()
     for node in all_nodes(top):
         if node.name and node.name in node_names:  # ONNX Runtime refuses these

@@ -28,17 +28,20 @@ _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 
 def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:
     """Write a prepared model. Returns its files, the model file first."""
+    model = model.complete()
     with naming(path, "write"), only_writer(resolved(path)):  # or one would take the other's files for leftovers
         _remove_leftovers(path, model.files)
         try:
-            save = _save_with_data if model.size > ONE_FILE_LIMIT else _save_whole
-            return save(model, path, _contents(model, progress))
+            if model.size > ONE_FILE_LIMIT:
+                return _save_with_data(model, path, _contents(model, progress))
+            model.weights.embed_nested(model.proto)
+            return _save_whole(model, path, _contents(model, progress))
         finally:
             _remove_leftovers(path, model.files)
 
 
 def _contents(model: Model, progress: Progress) -> Iterator[memoryview]:
-    lazy = [tensor for tensor in model.proto.graph.initializer if is_lazy(tensor)]
+    lazy = list(filter(is_lazy, all_tensors(model.proto)))
     for done, tensor in enumerate(lazy, 1):
         yield model.weights.raw(tensor).data
         progress("Writing", done, len(lazy))
@@ -76,7 +79,7 @@ def _tensor_header(tensor: TensorProto) -> bytes:
 
 def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:
     proto = copied(model.proto)
-    lazy = [tensor for tensor in proto.graph.initializer if is_lazy(tensor)]
+    lazy = list(filter(is_lazy, all_tensors(proto)))
     digest, offsets = hashlib.sha256(), []
     target = resolved(path)
     with draft(path, subject=f"{target}.<hash>.data, the weights of {path}") as name:

@@ -75,11 +75,15 @@ def defined(graph: GraphProto) -> list[str]:
 def reads(node: NodeProto) -> list[str]:
     """The values that a node needs: its inputs, and those that its subgraphs take from outer scopes."""
     names = [name for name in node.input if name]
-    for graph in subgraphs(node):
-        local = set(defined(graph))
-        inner = [name for child in graph.node for name in reads(child)] + [value.name for value in graph.output]
-        names += [name for name in inner if name not in local]
+    names += [name for graph in subgraphs(node) for name in outer_reads(graph)]
     return list(dict.fromkeys(names))
+
+
+def outer_reads(graph: GraphProto) -> list[str]:
+    """List the values that a subgraph takes from outer scopes."""
+    local = set(defined(graph))
+    inner = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
+    return [name for name in dict.fromkeys(inner) if name not in local]
 
 
 def is_op(node: NodeProto, *op_types: str) -> bool:
