@@ -18,6 +18,7 @@ from mixq_onnx.data.load import data_files
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_outputs, existing_folder, output_file
 from mixq_onnx.fusion.counts import Fusions
+from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
@@ -29,7 +30,7 @@ from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.notes import fp16_overflows, notes, warnings
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.result import Quantization
-from mixq_onnx.selection import Patterns, select
+from mixq_onnx.selection import Patterns, by_layer, select
 from mixq_onnx.tuning.budget import hold_out
 from mixq_onnx.tuning.choice import Outliers
 from mixq_onnx.tuning.groups import find_groups
@@ -104,11 +105,14 @@ def quantize(
     folder = None if output is None else existing_folder(output)  # it has room, which /tmp may not
 
     source = mended(pruned(prepare(loaded)))
+    feeds = Feeds((), ())
+    if calib is not None:
+        read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
+        feeds = read(calib, source.inputs, defaults=source.defaults)
+        source = requiring(source, feeds.names)
     found = find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
-    read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
     if alone or (attending and not candidates):
-        feeds = Feeds((), ()) if calib is None else read(calib, source.inputs)
         return fuse_alone(source, output, attending, dtype, feeds, folder, progress)
     if plan is None:
         found = select(found, source.name, include=include, exclude=exclude, quantize_head=quantize_head)
@@ -117,7 +121,7 @@ def quantize(
         asked = load_plan(Path(plan), candidates, source.name)
         found = asked.select(found)
     layers = [layer for layer in found if isinstance(layer, Layer)]
-    skipped = [layer for layer in found if isinstance(layer, Skipped)]
+    skipped = by_layer((layer for layer in found if isinstance(layer, Skipped)), source)
     if not layers:
         raise _nothing_to_do(source, skipped)
     check_data(asked, budget, has_samples=calib is not None, has_statistics=stats is not None)
@@ -126,9 +130,8 @@ def quantize(
     check_padding(source, attending)
 
     statistics = None if stats is None else load_statistics(Path(stats), candidates, source.name)
-    feeds, check = Feeds((), ()), None
+    check = None
     if calib is not None:
-        feeds = read(calib, source.inputs)
         if asked.hold_out:
             feeds, held_out = hold_out(feeds)
             check = Check.of(source, held_out, folder, progress)

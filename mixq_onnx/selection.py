@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from mixq_onnx.errors import MixQError
+from mixq_onnx.fusion.parts import parts_of
 from mixq_onnx.graph.layer import Layer, Skipped
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import quantized_nodes
 
 Patterns = str | Iterable[str] | None
 
@@ -30,6 +34,12 @@ def select(
         Skipped(layer.key, layer.op_type, why) if isinstance(layer, Layer) and (why := reason(layer)) else layer
         for layer in found
     ]
+
+
+def by_layer(skipped: Iterable[Skipped], model: Model) -> list[Skipped]:
+    """Return the skipped products of a prepared model, with an entry for each layer that a merged MixQ node holds."""
+    keys = {node.key: [part.key for part in parts_of(node)] for node in quantized_nodes(model)}
+    return [replace(entry, key=key) for entry in skipped for key in keys.get(entry.key, [entry.key])]
 
 
 def _matching(patterns: Patterns, flag: str, layers: Sequence[Layer], model_name: str) -> set[str]:

@@ -42,6 +42,11 @@ class Feeds(Sequence[Feed]):
     def __iter__(self) -> Iterator[Feed]:
         return (self[index] for index in range(len(self)))
 
+    @property
+    def names(self) -> list[str]:
+        """The inputs that every feed has."""
+        return [spec.name for spec in self.inputs]
+
     def origin(self, index: int) -> str:
         """Where a sample came from, for a message about it."""
         return self.samples[index].origin

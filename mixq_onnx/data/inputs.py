@@ -1,7 +1,7 @@
 """What a model's inputs accept, and making a sample fit them."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ class Input:
     dtype: np.dtype
     shape: tuple[int | str, ...] | None
     """A name, or "?", for each dynamic dimension. None if even the rank is unknown."""
+    optional: bool = False
+    """Whether a sample may leave it out."""
+    default: Callable[[], np.ndarray] | None = field(default=None, compare=False)
+    """Reads the value for a sample that leaves it out. Without it, that sample's feed leaves it out too."""
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> "Input":
@@ -43,13 +47,19 @@ def conform(sample: Any, inputs: Sequence[Input], origin: str) -> dict[str, np.n
     if not isinstance(sample, Mapping):
         raise MixQError(f"{origin}: a sample maps input names to arrays, but this is a {type(sample).__name__}")
     check_names(sample, inputs, origin)
-    return {spec.name: _fit(sample[spec.name], spec, f"{origin}: '{spec.name}'") for spec in inputs}
+    feed = {}
+    for spec in inputs:
+        if spec.name in sample:
+            feed[spec.name] = _fit(sample[spec.name], spec, f"{origin}: '{spec.name}'")
+        elif spec.default:
+            feed[spec.name] = spec.default()
+    return feed
 
 
 def check_names(names: Iterable[str], inputs: Sequence[Input], origin: str) -> None:
     given, wanted = list(names), [spec.name for spec in inputs]
     faults = []
-    if missing := [name for name in wanted if name not in given]:
+    if missing := [spec.name for spec in inputs if not spec.optional and spec.name not in given]:
         faults.append(f"lacks {listed(missing)}")
     if unknown := [name for name in given if name not in wanted]:
         faults.append(f"has the unknown {listed(unknown)}")

@@ -63,6 +63,7 @@ def _by_stem(paths: Sequence[Path]) -> dict[str, StoredArray]:
 
 
 def _only_input(inputs: Sequence[Input], origin: Path) -> str:
+    inputs = [spec for spec in inputs if not spec.optional] or inputs
     if len(inputs) != 1:
         raise MixQError(
             f"{origin}: an .npy file holds one array, but the model's inputs are {listed([i.name for i in inputs])}. "
@@ -92,7 +93,7 @@ def _along_sample_axis(arrays: Mapping[str, StoredArray], inputs: Sequence[Input
     check_names(arrays, inputs, str(origin))
     counts: dict[str, int] = {}
     batches: dict[str, int] = {}
-    for spec in inputs:
+    for spec in (spec for spec in inputs if spec.name in arrays):
         shape = arrays[spec.name].shape
         if not shape:
             continue  # A scalar serves every sample.

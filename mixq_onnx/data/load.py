@@ -3,11 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from mixq_onnx.data.feeds import Feeds, Sample, spaced
@@ -28,16 +30,24 @@ def load_feeds(
     source: DataSource,
     inputs: Iterable[onnx.ValueInfoProto],
     *,
+    defaults: Iterable[tuple[onnx.ValueInfoProto, Callable[[], np.ndarray]]] = (),
     tokenizer: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     window: int | None = None,
     progress: Progress = silent,
 ) -> Feeds:
-    """Check every sample against `inputs`, which must leave out initializers. docs/data.md lists the forms."""
+    """Check every sample against a model's `inputs` and `defaults`. docs/data.md lists the forms.
+
+    An input with a default is in every feed if any sample sets it, and otherwise in none.
+    """
     for option, value in (("samples", samples), ("window", window)):
         if value is not None and value < 1:
             raise MixQError(f"{option} must be at least 1, not {value}")
-    specs = [Input.of(info) for info in inputs]
+    required = [Input.of(info) for info in inputs]
+    readers = {
+        replace(Input.of(info), optional=True): read for info, read in defaults if info.type.tensor_type.elem_type
+    }
+    specs = [*required, *readers]
     if isinstance(source, str | os.PathLike):
         origin, found = os.fspath(source), _from_path(os.fspath(source), specs, tokenizer, samples, window)
     else:
@@ -46,9 +56,12 @@ def load_feeds(
     feeds = Feeds(spaced(found, samples), specs)
     if not feeds:
         raise MixQError(f"{origin}: no samples")
-    for done, _ in enumerate(feeds, 1):
+    given: set[str] = set()
+    for done, feed in enumerate(feeds, 1):
+        given.update(feed)
         progress("Checking data", done, len(feeds))
-    return feeds
+    filled = [replace(spec, default=read) for spec, read in readers.items() if spec.name in given]
+    return Feeds(feeds.samples, [*required, *filled])
 
 
 def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | None = None) -> list[Path]:

@@ -64,6 +64,7 @@ _FILLERS: dict[Role | None, Callable[[_Batch, Input], np.ndarray]] = {
 def text_samples(
     path: Path, inputs: Sequence[Input], source: str | os.PathLike[str], count: int | None, window: int | None
 ) -> list[Sample]:
+    inputs = [spec for spec in inputs if not spec.optional or _follows_the_text(spec, inputs)]
     roles = _roles(inputs, path)
     ids = next(spec for spec in inputs if roles[spec] is Role.IDS)
     batch, length = ids.fixed(0) or 1, ids.fixed(1)
@@ -90,6 +91,12 @@ def text_samples(
 
     firsts = range(0, len(sequences), batch)
     return [Sample(f"{path}, sample {index}", partial(read, first)) for index, first in enumerate(firsts)]
+
+
+def _follows_the_text(optional: Input, inputs: Sequence[Input]) -> bool:
+    """Return whether to fill an input that has a default, as a mask's default can't fit texts of every length."""
+    like_the_ids = any(role_of(spec.name) is Role.IDS and spec.shape == optional.shape for spec in inputs)
+    return role_of(optional.name) not in (None, Role.CACHE) and (like_the_ids or bool(_dynamic_axes(optional)))
 
 
 def _roles(inputs: Sequence[Input], path: Path) -> dict[Input, Role | None]:

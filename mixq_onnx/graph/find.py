@@ -18,7 +18,7 @@ from mixq_onnx.ops.attention import ATTENTION
 
 ALREADY_QUANTIZED = "already quantized"
 PART_OF_A_LAYER = "a float part of a quantized layer"
-"""The doc string of the side products in a native export."""
+"""The doc string of the side products in a native export, and the reason why they are skipped."""
 FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
@@ -80,7 +80,9 @@ class _Finder:
 
     def layer(self, node: NodeProto, key: str) -> Layer:
         left, right = node.input[:2]
-        if node.doc_string == PART_OF_A_LAYER or self._is_dequantized(left) or self._is_dequantized(right):
+        if node.doc_string == PART_OF_A_LAYER:
+            raise _Declined(PART_OF_A_LAYER)
+        if self._is_dequantized(left) or self._is_dequantized(right):
             raise _Declined(ALREADY_QUANTIZED)
         if left not in self.constants and right not in self.constants:
             raise _Declined(NO_WEIGHT)

@@ -1,0 +1,39 @@
+"""A feed may set an input that has a default."""
+
+import numpy as np
+import pytest
+from support.graphs import Builder, K, N, check, error, run, samples
+
+import mixq_onnx
+
+
+def tunable():
+    """Return a model whose defaults sit where passes fold constants: a norm's gain, a weight and a bias."""
+    b = Builder()
+    normed = b.op(
+        "LayerNormalization", b.op("Mul", "x", b.constant(np.float32(1), "strength")), b.weight(K, name="gain")
+    )
+    hidden = b.op("Add", b.linear(normed, K, K), b.weight(K, name="bias"))
+    b.op("Add", b.linear(hidden), b.op("MatMul", hidden, b.weight(K, N, name="adapter")), out="y")
+    inputs = {"x": ["rows", K], "strength": [], "gain": [K], "bias": [K], "adapter": [K, N]}
+    return b.model(inputs, {"y": ["rows", N]})
+
+
+def settings(seed):
+    b = Builder(seed=seed)
+    return {"strength": np.float32(-seed), "gain": b.values(K), "bias": b.values(K), "adapter": b.values(K, N)}
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp16"}, {"scheme": "fp8"}, {"effort": "high"}], ids=str)
+def test_an_input_that_a_sample_sets_stays_an_input_with_its_default(options, tmp_path):
+    source, calib = tunable(), [*samples(9, K), *samples(9, K, **settings(1))]
+    unseen = [*samples(9, K, count=1, seed=2), *samples(9, K, count=1, seed=3, **settings(2))]
+    result = check(source, calib, unseen, layers=2, tolerance=0.08, **options)
+    assert result.model.graph.input == source.graph.input
+    (native,) = mixq_onnx.export_native(result.model, tmp_path / "native.onnx").files
+    assert error(run(source, unseen), run(native, unseen)) < 0.08
+
+
+def test_one_file_of_samples_may_set_it(tmp_path):
+    np.savez(tmp_path / "calib.npz", x=np.stack([feed["x"] for feed in samples(9, K)]), strength=np.float32(2))
+    check(tunable(), tmp_path / "calib.npz", samples(9, K, strength=np.float32(3)), layers=3)
