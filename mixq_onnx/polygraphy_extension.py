@@ -85,8 +85,10 @@ class MixQArgs(BaseArgs):
         from mixq_onnx.plugins.tensorrt.profiles import covering
 
         try:
-            inputs = load_model(path).inputs
-            builder.profile_dicts = [covering(feed for file in saved for feed in load_feeds(file, inputs))]
+            model = load_model(path)
+            feeds = (feed for file in saved for feed in load_feeds(file, model.inputs, defaults=model.defaults))
+            # TensorRT takes an input with a default for a constant.
+            builder.profile_dicts = [covering({v.name: feed[v.name] for v in model.inputs} for feed in feeds)]
         except MixQError as error:
             G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 
@@ -114,11 +116,13 @@ def _mixq_ops(path: str | None, kind: str) -> set[str]:
     from mixq_onnx.graph.load import read_graph
     from mixq_onnx.graph.walk import model_nodes
     from mixq_onnx.ops import OPS
+    from mixq_onnx.ops.attention import ATTENTION
 
+    ours = {*OPS, *ATTENTION}
     if kind == "engine":  # An engine names each of its plugins in plain text.
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return OPS.keys() & {name.decode() for name in re.findall(rb"MixQ\w+", content)}
+            return ours & {name.decode() for name in re.findall(rb"MixQ\w+", content)}
     try:
-        return OPS.keys() & {node.op_type for node in model_nodes(read_graph(Path(path))[0])}
+        return ours & {node.op_type for node in model_nodes(read_graph(Path(path))[0])}
     except MixQError:
         return set()  # Polygraphy reports a broken model itself.

@@ -10,7 +10,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from polygraphy.json import save_json
+from support.engines import why_no_engine_runs
 from support.feeds import declared
+from support.graphs import Builder
 
 import mixq_onnx
 
@@ -67,12 +69,28 @@ def test_tolerances_fit_mixq_models_and_change_for_no_other(run, arguments, pass
     assert result.returncode == (0 if passes else 1)
 
 
+def test_a_model_with_only_attention_nodes_is_recognised(run):
+    b = Builder()
+    heads = b.op("Transpose", b.op("Reshape", "x", b.ints([1, -1, 2, 32])), perm=[0, 2, 1, 3])
+    b.op("Attention", heads, heads, heads, out="y")
+    source = b.model({"x": ["rows", 64]}, {"y": [1, 2, "rows", 32]}, opset=23, ir_version=11)
+    assert not mixq_onnx.quantize(source, run.folder / "attention.onnx", fuse_attention=True).layers
+    script = run("attention.onnx", "--trt", *SAVED, "--gen-script", "-").stdout
+    assert "mixq_onnx.load_plugins()" in script
+    assert "SnrCompareFunc" in script
+
+
+@pytest.mark.skipif(why_no_engine_runs() is not None, reason=why_no_engine_runs() or "")
+def test_tensorrt_loads_the_engine_and_gives_the_saved_outputs(run):
+    result = run("good.onnx", "--trt", *SAVED)
+    assert (result.returncode, "Accuracy Summary" in result.stdout) == (0, True)
+
+
 def test_tensorrt_builds_with_the_plugin_for_the_shapes_of_the_saved_inputs(run):
-    """Without a GPU the command stops where it would load the engine."""
+    """Polygraphy saves the engine before it loads it, so this much needs no GPU."""
     result = run("good.onnx", "--trt", *SAVED, "--save-engine", "good.engine")
     assert re.search(r"x \[min=.3, 64., opt=.8, 64., max=.8, 64.\]", result.stdout)
     assert b"MixQLinearW8A8" in (run.folder / "good.engine").read_bytes()
-    assert result.returncode == 0 or "Could not deserialize engine" in result.stdout
 
     run("good.engine", "--trt", *SAVED, "--gen-script", "script.py").check_returncode()
     script = (run.folder / "script.py").read_text()
