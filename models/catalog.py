@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import atomic_write, check_writable, draft
+from mixq_onnx.files import atomic_write, check_writable, replacing
 from mixq_onnx.models.families import FAMILIES
 from mixq_onnx.progress import Progress, silent
 
@@ -22,11 +22,10 @@ def write_model(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "
         raise MixQError(f"unknown model '{name}'. The models are {', '.join(NAMES)}.")
     check_writable(path)
     if name in FAMILIES:
-        with _export_extra(), draft(path) as unfinished:
+        with _export_extra(), replacing(path) as unfinished:
             from mixq_onnx.models.export import export
 
             export(name, unfinished, dtype=dtype, exporter=exporter, tiny=tiny)
-            unfinished.replace(path)
     elif tiny:
         raise MixQError("minilm is downloaded as ONNX and has no tiny form. Use bert.")
     else:
