@@ -1,18 +1,29 @@
 """`mixq build`."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.summary import size
-from mixq_onnx.errors import MixQError
+
+if TYPE_CHECKING:
+    from mixq_onnx import Engine, ModelFolder
+
+
+class Runtime(StrEnum):
+    TENSORRT = "tensorrt"
+    ONNXRUNTIME = "onnxruntime"
 
 
 def build(
     model: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="A model made by `mixq quantize`.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.engine")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="PATH", help="The engine, or the folder for ONNX Runtime.")
+    ],
+    runtime: Annotated[Runtime, typer.Option(help="What will run the model.")] = Runtime.TENSORRT,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME:MIN:OPT:MAX", help="An input's shapes, as input_ids:1x2:4x128:8x256. Repeatable."),
@@ -21,28 +32,56 @@ def build(
         list[int] | None,
         typer.Option(
             metavar="SM",
-            help="Compile the kernels for this compute capability, as 89. Repeatable. "
-            "Default: this machine's GPU, or without one 80, 89 and 120.",
+            help="Build for this compute capability, as 89. Repeatable. "
+            "Default: this machine's GPU, or without one the usual GPUs of the runtime.",
         ),
     ] = None,
     tune: Annotated[bool, typer.Option(help="Time the candidate kernels, if this machine has the GPU.")] = True,
-    json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
+    tensorrt_include: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="TensorRT's headers, for the C++ plugin. Default: $MIXQ_TENSORRT_INCLUDE, or the system's.",
+        ),
+    ] = None,
+    json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
 ) -> None:
-    """Build a TensorRT engine in which every MixQ node is a plugin layer."""
-    from mixq_onnx.files import check_writable, write_json
-    from mixq_onnx.graph.load import load_model
-    from mixq_onnx.plugins.tensorrt import builder
+    """Build a TensorRT engine, or a folder for ONNX Runtime, in which every MixQ node runs on its kernels."""
+    from mixq_onnx.building import build_for
+    from mixq_onnx.files import write_json
+    from mixq_onnx.plugins.tensorrt.builder import Engine
 
-    if json_path:
-        check_writable(json_path, load_model(model).files)
-        if json_path.resolve() == output.resolve():
-            raise MixQError(f"{json_path}: --json and --output name the same file")
     with display.progress_bars() as progress:
-        engine = builder.build(
-            model, output, shapes=shape or (), architectures=arch or (), tune=tune, progress=progress
+        built = build_for(
+            runtime, model, output, shape or (), arch or (), tune, tensorrt_include, progress, [json_path]
         )
-    targets = ", ".join(f"sm_{architecture}" for architecture in engine.architectures)
-    display.say(f"Wrote {output} ({size(engine.serialized.nbytes)}) with {engine.library}")
-    display.say(f"{engine.plugin_layers} plugin layers, with kernels for {targets}")
+    targets = ", ".join(f"sm_{architecture}" for architecture in built.architectures)
+    if isinstance(built, Engine):
+        _show_engine(built, targets)
+    else:
+        _show_folder(built, targets)
     if json_path:
-        write_json(json_path, engine.to_dict())
+        write_json(json_path, built.to_dict())
+
+
+def _show_engine(engine: "Engine", targets: str) -> None:
+    display.say(f"Wrote {engine.file} ({size(engine.serialized.nbytes)}) with {engine.library}")
+    display.say(f"{engine.plugin_layers} plugin layers, with kernels for {targets}")
+    if engine.plugin == "python":
+        display.say(
+            "TensorRT's headers were not found, so the engine uses the Python plugin: call mixq_onnx.load_plugins() "
+            "before loading it. For trtexec and C++ programs, build with --tensorrt-include DIR.",
+            "yellow",
+        )
+    elif engine.plugin_file:
+        display.say(f"This TensorRT can't embed the C++ plugin: load {engine.plugin_file} before the engine.", "yellow")
+    else:
+        display.say("The C++ plugin is inside the engine, so it needs no Python.")
+
+
+def _show_folder(built: "ModelFolder", targets: str) -> None:
+    total = size(sum(file.stat().st_size for file in built.files))
+    display.say(f"Wrote {built.folder} ({total}): {', '.join(file.name for file in built.files)}")
+    display.say(f"{built.kernel_nodes} MixQ nodes, with kernels for {targets}")
+    if built.genai:
+        display.say("ONNX Runtime GenAI loads this folder as it is.")

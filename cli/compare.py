@@ -18,7 +18,7 @@ def compare(
     window: options.Window = None,
     backend: Annotated[
         Literal["ort", "cuda", "trt"],
-        typer.Option(help="What runs OUT.onnx: ONNX Runtime, our GPU kernels alone, or a TensorRT engine."),
+        typer.Option(help="ort: both on the CPU. cuda: both on the GPU. trt: OUT.onnx as a TensorRT engine."),
     ] = "ort",
     logits: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Treat this output as logits. May be repeated.")

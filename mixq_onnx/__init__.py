@@ -7,25 +7,31 @@ from mixq_onnx.errors import BudgetError as BudgetError
 from mixq_onnx.errors import MixQError as MixQError
 
 if TYPE_CHECKING:
+    from mixq_onnx.building import build as build
     from mixq_onnx.comparison.api import compare as compare
     from mixq_onnx.comparison.result import Comparison as Comparison
+    from mixq_onnx.execution.cuda import session as session
+    from mixq_onnx.execution.cuda import session_options as session_options
+    from mixq_onnx.execution.folder import ModelFolder as ModelFolder
     from mixq_onnx.native.export import export_native as export_native
     from mixq_onnx.pipeline import quantize as quantize
     from mixq_onnx.plugins.tensorrt.builder import Engine as Engine
-    from mixq_onnx.plugins.tensorrt.builder import build as build
     from mixq_onnx.plugins.tensorrt.library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
 
 # Each public name and its module, imported on first use so that the command starts fast.
 _PUBLIC = {
     "Engine": "mixq_onnx.plugins.tensorrt.builder",
-    "build": "mixq_onnx.plugins.tensorrt.builder",
+    "ModelFolder": "mixq_onnx.execution.folder",
+    "build": "mixq_onnx.building",
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
     "export_native": "mixq_onnx.native.export",
     "load_plugins": "mixq_onnx.plugins.tensorrt.library",
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.pipeline",
+    "session": "mixq_onnx.execution.cuda",
+    "session_options": "mixq_onnx.execution.cuda",
 }
 __all__ = ["BudgetError", "MixQError", *_PUBLIC]
 

@@ -6,7 +6,7 @@ from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.metrics import Accumulator
 from mixq_onnx.comparison.result import Comparison
-from mixq_onnx.comparison.running import BACKENDS, CpuRunner, run_together
+from mixq_onnx.comparison.running import BACKENDS
 from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.inputs import listed
@@ -37,7 +37,7 @@ def compare(
     min_exact: float | None = None,
     progress: Progress = silent,
 ) -> Comparison:
-    """Run `source` in ONNX Runtime and `quantized` on `backend`, and measure how their outputs differ.
+    """Run both models on `backend`, and measure how their outputs differ.
 
     The models are paths or ModelProtos, and `data` a path or any iterable of feeds. The options are the flags of
     `mixq compare`. A missed threshold gives a result whose `passed` is false; bad input raises MixQError.
@@ -54,9 +54,8 @@ def compare(
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
 
     progress("Comparing", 0, len(feeds))
-    runners = [CpuRunner(reference, feeds), BACKENDS[backend](candidate, feeds)]
     accumulator = Accumulator(reference.proto.graph.output, logits=logits)
-    for done, (feed, (expected, actual)) in enumerate(run_together(runners, feeds), 1):
+    for done, (feed, (expected, actual)) in enumerate(BACKENDS[backend](reference, candidate, feeds), 1):
         accumulator.add(feed, expected, actual)
         progress("Comparing", done, len(feeds))
     outputs = accumulator.result()

@@ -1,11 +1,10 @@
-"""Two models side by side under Polygraphy's comparator, one sample at a time."""
+"""Running two models on the same samples under Polygraphy's comparator, one sample at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
-import onnx
 from polygraphy.backend.onnxrt import OnnxrtRunner
 from polygraphy.comparator import Comparator
 from polygraphy.exception import PolygraphyException
@@ -15,13 +14,17 @@ from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import open_session, runtime_errors
 from mixq_onnx.graph.model import Model
+from mixq_onnx.scratch import Scratch
+
+Results = Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]
+"""Each feed with every model's outputs, which last only until the next step."""
 
 
-class CpuRunner(OnnxrtRunner):
-    """Polygraphy's ONNX Runtime runner on our session options."""
+class SessionRunner(OnnxrtRunner):
+    """Polygraphy's ONNX Runtime runner on one of our sessions, which it holds only while it runs."""
 
-    def __init__(self, model: Model, feeds: Feeds) -> None:
-        super().__init__(lambda: open_session(model), name=model.name)
+    def __init__(self, model: Model, feeds: Feeds, open_model: Callable[[Model], Any] = open_session) -> None:
+        super().__init__(lambda: open_model(model), name=model.name)
         self._ranks = {name: array.ndim for name, array in feeds[0].items()}
 
     def get_input_metadata_impl(self) -> Any:
@@ -32,27 +35,38 @@ class CpuRunner(OnnxrtRunner):
         return metadata
 
 
-def _cuda_runner(model: Model, feeds: Feeds) -> Any:
-    from mixq_onnx.execution.runners import cuda_runner
-
-    return cuda_runner(_as_given(model), feeds)
+def _on_cpu(source: Model, quantized: Model, feeds: Feeds) -> Results:
+    return run_together([SessionRunner(source, feeds), SessionRunner(quantized, feeds)], feeds)
 
 
-def _trt_runner(model: Model, feeds: Feeds) -> Any:
-    from mixq_onnx.execution.runners import trt_runner
+def _on_cuda(source: Model, quantized: Model, feeds: Feeds) -> Results:
+    """The models take turns, so that memory never holds both. The source's outputs wait on disk."""
+    from mixq_onnx.execution.cuda import measured_session
 
-    return trt_runner(_as_given(model), feeds)
+    def results(model: Model) -> Results:
+        runner = SessionRunner(model, feeds, lambda model: measured_session(model, provider_options={"use_tf32": 0}))
+        return run_together([runner], feeds)
+
+    scratch = Scratch()
+    parked = [{name: _parked(array, scratch) for name, array in outputs.items()} for _, (outputs,) in results(source)]
+    for readers, (feed, (actual,)) in zip(parked, results(quantized), strict=True):
+        yield feed, [{name: read() for name, read in readers.items()}, actual]
 
 
-def _as_given(model: Model) -> str | onnx.ModelProto:
-    return str(model.files[0]) if model.files else model.to_proto()
+def _parked(value: Any, scratch: Scratch) -> Callable[[], Any]:
+    return scratch.keep(value) if isinstance(value, np.ndarray) and not value.dtype.hasobject else lambda: value
 
 
-BACKENDS: dict[str, Callable[[Model, Feeds], Any]] = {"ort": CpuRunner, "cuda": _cuda_runner, "trt": _trt_runner}
+def _in_tensorrt(source: Model, quantized: Model, feeds: Feeds) -> Results:
+    from mixq_onnx.execution.engine_runner import EngineRunner
+
+    return run_together([SessionRunner(source, feeds), EngineRunner(quantized, feeds)], feeds)
 
 
-def run_together(runners: Sequence[Any], feeds: Feeds) -> Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]:
-    """Each feed with every runner's outputs, which last only until the next step."""
+BACKENDS: dict[str, Callable[[Model, Model, Feeds], Results]] = {"ort": _on_cpu, "cuda": _on_cuda, "trt": _in_tensorrt}
+
+
+def run_together(runners: Sequence[Any], feeds: Feeds) -> Results:
     # Polygraphy has no NumPy bfloat16. fp32 holds those values exactly.
     widened = (
         {name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in feed.items()}

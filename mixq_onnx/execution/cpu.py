@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -104,8 +105,8 @@ def best_provider() -> str:
     """CUDA where it works. The GPU wheel lists that provider on any machine, so it has to be tried."""
     if CUDA not in ort.get_available_providers() or not _has_driver():
         return CPU
-    with redirect_stdout(io.StringIO()):  # it prints each library that it misses
-        ort.preload_dlls()  # or those that pip installed are not found
+    if missing_libraries():
+        return CPU
     ort.set_default_logger_severity(4)
     try:
         session = create_session(_probe(_OLD_OPSET).SerializeToString(), session_options(), CUDA)
@@ -115,6 +116,14 @@ def best_provider() -> str:
         return CPU
     finally:
         ort.set_default_logger_severity(2)
+
+
+@cache
+def missing_libraries() -> tuple[str, ...]:
+    """Load the libraries of the CUDA provider, which doesn't find pip's by itself, and name those that are missing."""
+    with redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    return tuple(re.findall(r"^Failed to load ([\w.]+): ", printed.getvalue(), re.MULTILINE))
 
 
 def _has_driver() -> bool:

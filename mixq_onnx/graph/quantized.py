@@ -1,6 +1,5 @@
 """Reading the MixQ nodes of a model back, and checking what they store."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
-from mixq_onnx.ops.int4 import GROUP_SIZES
+from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
 SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
@@ -101,21 +100,13 @@ def _form_fault(found: QuantizedNode, dtype: object) -> str | None:
 
 
 def _tensor_fault(found: QuantizedNode, dtype: int) -> str | None:
-    n, k, grid = found.n, found.k, found.op.grid.name
-    weight_type = TensorProto.FLOAT8E4M3FN if grid == "e4m3" else TensorProto.INT8
-    expected = {
-        "weight": (weight_type, n, (k + 1) // 2 if grid == "int4" else k),
-        "scale": (TensorProto.FLOAT, n),
-        "bias": (TensorProto.FLOAT, n),
-        "outlier_index": (TensorProto.INT32, found.outliers),
-        "outlier_weight": (TensorProto.FLOAT16 if dtype == TensorProto.FLOAT else dtype, n, found.outliers),
-    }
-    if "groups" in found.tensors:
-        expected["groups"] = (TensorProto.INT8, n, math.ceil(k / found.options["group_size"]), 2)
+    k, types = found.k, found.op.stored_types(dtype)
+    shapes = found.op.stored_shapes(
+        found.n, k, found.outliers, int(found.options.get("group_size", DEFAULT_GROUP_SIZE))
+    )
     for role, tensor in found.tensors.items():
-        element_type, *shape = expected.get(role, (dtype, k))
-        if (tensor.data_type, *tensor.dims) != (element_type, *shape):
-            wanted = f"{dtype_of(element_type)} {shape}"
+        if (tensor.data_type, *tensor.dims) != (types[role], *shapes[role]):
+            wanted = f"{dtype_of(types[role])} {list(shapes[role])}"
             return f"has tensors of types or shapes that don't agree: its {role} should be {wanted}"
     index = found.model.weights.array(found.tensors["outlier_index"])
     return f"has an outlier column that is not among its {k} columns" if np.any((index < 0) | (index >= k)) else None

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, numpy_helper
+from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
 
 from mixq_onnx.graph.model import Model, is_lazy
-from mixq_onnx.graph.walk import all_tensors, model_graphs, model_nodes
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, all_tensors, model_graphs, model_nodes
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -28,6 +28,28 @@ def widen(model: Model, narrow: Collection[int]) -> Model:
         for attribute in node.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in narrow:
                 attribute.i = TensorProto.FLOAT
+    return model
+
+
+def widen_interface(model: Model) -> Model:
+    """Return a model that takes and gives fp32 where it had bf16, and still computes in bf16."""
+    model = model.copy()
+    graph, names = model.proto.graph, Names.of(model.proto.graph)
+    inputs, outputs = (
+        [value for value in values if value.type.tensor_type.elem_type == TensorProto.BFLOAT16]
+        for values in (model.inputs, graph.output)
+    )
+    inner = {value.name: names.fresh(value.name) for value in (*inputs, *outputs)}
+    for node in all_nodes(graph):
+        node.input[:], node.output[:] = ([inner.get(name, name) for name in side] for side in (node.input, node.output))
+    for value in (value for scope in all_graphs(graph) for value in (*scope.value_info, *scope.initializer)):
+        value.name = inner.get(value.name, value.name)
+    for value in inputs:
+        graph.node.insert(0, helper.make_node("Cast", [value.name], [inner[value.name]], to=TensorProto.BFLOAT16))
+    for name in {value.name for value in outputs} - {value.name for value in inputs}:
+        graph.node.append(helper.make_node("Cast", [inner[name]], [name], to=TensorProto.FLOAT))
+    for value in (*inputs, *outputs):
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
     return model
 
 

@@ -4,12 +4,13 @@ z = x * column_gain                                   0 in the outlier columns
 y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from onnx import FunctionProto, helper
+from onnx import FunctionProto, TensorProto, helper
 
 from mixq_onnx.ops.activations import Rows
 from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body
@@ -69,6 +70,30 @@ class Linear:
     @property
     def options(self) -> tuple[str, ...]:
         return (*self.grid.extra_attributes, *self.extra_attributes)
+
+    def stored_types(self, dtype: int) -> dict[str, int]:
+        """Return ONNX's number for the type of each initializer, in a node whose input has the type `dtype`."""
+        types = {
+            "weight": TensorProto.FLOAT8E4M3FN if self.grid.name == "e4m3" else TensorProto.INT8,
+            "scale": TensorProto.FLOAT,
+            "bias": TensorProto.FLOAT,
+            "outlier_index": TensorProto.INT32,
+            "outlier_weight": TensorProto.FLOAT16 if dtype == TensorProto.FLOAT else dtype,
+            "groups": TensorProto.INT8,
+        }
+        return {name: types.get(name, dtype) for name in self.stored}
+
+    def stored_shapes(self, n: int, k: int, outliers: int, group_size: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each initializer, in a layer from `k` columns to `n`."""
+        shapes = {
+            "weight": (n, (k + 1) // 2 if self.grid.name == "int4" else k),
+            "scale": (n,),
+            "bias": (n,),
+            "outlier_index": (outliers,),
+            "outlier_weight": (n, outliers),
+            "groups": (n, math.ceil(k / group_size), 2),
+        }
+        return {name: shapes.get(name, (k,)) for name in self.stored}
 
     def pack(
         self,

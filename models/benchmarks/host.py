@@ -23,8 +23,8 @@ from mixq_onnx.plugins.launch.driver import Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.resident import Resident
+from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
-from mixq_onnx.plugins.tensorrt.state import Targets
 from mixq_onnx.progress import Progress, counted
 
 _WIDTH, _HEADS, _TOKENS = 1024, 16, (1, 256)

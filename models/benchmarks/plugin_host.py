@@ -41,15 +41,19 @@ def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[
     return plugin, plugin.get_workspace_size(inputs, [])
 
 
-def reloaded(plugin: Any) -> Any:
-    """The plugin as an execution context has it, made from a copy of its serialized fields."""
+def deserialized(plugin: Any) -> Any:
+    """Return the plugin as a loaded engine has it, made from a copy of its serialized fields."""
     trt = library.load_plugins()
     stored = {field.name: (field.data.tobytes(), field.type) for field in plugin.get_fields_to_serialize()}
     arrays = {name: np.frombuffer(content, np.uint8) for name, (content, _) in stored.items()}
     fields = [trt.PluginField(name, arrays[name], kind) for name, (_, kind) in stored.items()]
     name = plugin.plugin_name
-    twin = _creator(name).create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME)
-    return twin.attach_to_context(None)
+    return _creator(name).create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME)
+
+
+def reloaded(plugin: Any) -> Any:
+    """Return the plugin as an execution context has it."""
+    return deserialized(plugin).attach_to_context(None)
 
 
 def arguments(placed: Placed, shapes: list[tuple[int, ...]], stream: int) -> tuple:

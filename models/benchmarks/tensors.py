@@ -23,11 +23,11 @@ def on_gpu(array: np.ndarray) -> torch.Tensor:
 
 def compile_ahead(calls: Iterable[tuple[Node, int]]) -> None:
     """On every core at once, the default kernels of these nodes for so many rows."""
-    gpu, launches = current_gpu(), []
+    gpu, sources = current_gpu(), []
     for node, rows in calls:
         check_support(gpu.capability, node.needs_fp8)
-        launches += node.every_launch(default_tactic(node, rows, gpu))
-    compile_all((launch.source for launch in launches), architecture_for(gpu.capability))
+        sources += node.sources([default_tactic(node, rows, gpu)])
+    compile_all(sources, architecture_for(gpu.capability))
 
 
 class Launcher:
@@ -35,15 +35,15 @@ class Launcher:
 
     def __init__(self, node: Node, inputs: Tensors, tactic: Tactic | None = None) -> None:
         shapes, first = {name: tuple(tensor.shape) for name, tensor in inputs.items()}, inputs[node.op.inputs[0]]
-        self._size = node.size(shapes)
+        self._shapes, size = shapes, node.size(shapes)
         self.outputs = {name: first.new_full(shape, torch.nan) for name, shape in node.outputs_for(shapes).items()}
         self._tensors = {name: inputs[name] for name in node.op.inputs} | self.outputs
-        self._workspace = first.new_full((node.workspace_bytes(self._size),), 0xFF, dtype=torch.uint8)
-        self._program = Program.for_size(node, self._size, tactic)
+        self._workspace = first.new_full((node.workspace_bytes(size),), 0xFF, dtype=torch.uint8)
+        self._program = Program.for_rows(node, node.rows(size), tactic)
 
     def launch(self, replacing: Tensors | None = None) -> None:
         addresses = tuple(tensor.data_ptr() for tensor in {**self._tensors, **(replacing or {})}.values())
-        self._program.run(self._size, addresses, self._workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
+        self._program.run(self._shapes, addresses, self._workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
 
 
 def check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str) -> None:

@@ -86,6 +86,9 @@ typedef u32 QueryCodes[WIDTH / 8];
 // The weights are exp(score - peak). The peak follows the largest score only when that has grown by much, so that
 // the outputs seldom need rescaling. Without EXACT, scaling and subtracting are one rounded step, which a huge bias
 // would break.
+//
+// With KEY_BIAS, all of a tile's rows share one row of bias, as under a padding mask. Each lane then loads a few of a
+// block's values ahead and hands them out by shuffles. A block whose bias is all zeros takes the quicker steps.
 template <bool EXACT>
 struct SoftmaxOf {
   static constexpr int PARTS = ROWS == INT8 ? (BN + KEY_BLOCK - 1) / KEY_BLOCK : 1;
@@ -93,9 +96,10 @@ struct SoftmaxOf {
   // Such floats also compare as integers, three at a time.
   static constexpr float RAISED = ROWS == INT8 && !EXACT ? 12582912 : 0;
   float peak[2], total[2] = {}, factor[2], correction[2], part_scale[PARTS];
-  int visible[2], unmasked, last_part;
+  int visible[2], unmasked, last_part, keys;
   const T* bias[2];
   const float* key_scale;
+  T key_bias[BN / 32 + 1];  // two neighbours of every 64 keys
 
   template <typename Tile>
   DEVICE SoftmaxOf(const Problem& p, const Tile& tile, int warp) {
@@ -106,7 +110,7 @@ struct SoftmaxOf {
       bias[h] = p.bias + tile.batch * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
                 threadIdx.x % 4 * 2;
     }
-    unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
+    keys = p.keys, unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
     key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
   }
 
@@ -130,6 +134,10 @@ struct SoftmaxOf {
   DEVICE void expect(int first_key) {
     UNROLL for (int part = 0; part < PARTS; part++)
       part_scale[part] = ROWS == INT8 && last_part >= 0 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
+    UNROLL for (int i = 0; KEY_BIAS && i < BN / 32; i++) {
+      const int key = first_key + i / 2 * 64 + threadIdx.x % 32 * 2 + i % 2;
+      key_bias[i] = key < keys ? bias[0][key - (int)threadIdx.x % 4 * 2] : 0;
+    }
   }
 
   DEVICE static float larger(float a, float b) {
@@ -138,16 +146,42 @@ struct SoftmaxOf {
 
   // Turns products into weights.
   DEVICE void weigh(Scores& scores, int first_key) {
+    if constexpr (KEY_BIAS) {
+      bool biased = false;
+      UNROLL for (int i = 0; i < BN / 32; i++) biased |= widen(key_bias[i]) != 0;
+      if (!__any_sync(~0u, biased)) return weigh_as<false>(scores, first_key);
+    }
+    weigh_as<EXACT>(scores, first_key);
+  }
+
+  // The bias of this thread's values i to i + 3, which are two neighbouring keys in each of two rows.
+  DEVICE float4 bias_of(int i, int first_key) const {
+#if KEY_BIAS
+    const Pair held = pair_of(key_bias[i / 32 * 2], key_bias[i / 32 * 2 + 1]);
+    const float2 two = unpack(__shfl_sync(~0u, held, i % 32 + threadIdx.x % 4));
+    return {two.x, two.y, two.x, two.y};
+#else
+    auto at = [&](int h, int key) { return BIAS && key < visible[h] ? widen(bias[h][key]) : 0; };
+    const int key = first_key + 2 * i;
+    return {at(0, key), at(0, key + 1), at(1, key), at(1, key + 1)};
+#endif
+  }
+
+  template <bool EXACTLY>
+  DEVICE void weigh_as(Scores& scores, int first_key) {
     float s[BN / 2], scale[PARTS][2];
     auto part_of = [](int i) { return PARTS > 1 ? 2 * i / KEY_BLOCK : 0; };
     UNROLL for (int i = 0; i < 2 * PARTS; i++) {
       scale[i / 2][i % 2] = factor[i % 2] * part_scale[i / 2];
       if (ROWS == INT8 && !EXACT) scale[i / 2][i % 2] = max_or_nan(scale[i / 2][i % 2], SMALLEST_PEAK);
     }
-    UNROLL for (int i = 0; i < BN / 2; i++) {
-      const int h = i / 2 % 2, key = first_key + i / 4 * 8 + i % 2;
+    UNROLL for (int i = 0; i < BN / 2; i++)
       s[i] = ROWS == INT8 && !RAISED ? (float)(int)scores[i] : __uint_as_float(scores[i] + __float_as_uint(RAISED));
-      if (EXACT) s[i] = fmaf(s[i], scale[part_of(i)][h], BIAS && key < visible[h] ? widen(bias[h][key]) : 0);
+    UNROLL for (int i = 0; EXACTLY && i < BN / 2; i += 4) {
+      const float4 added = bias_of(i, first_key);
+      const float* by_row = scale[part_of(i)];
+      s[i] = fmaf(s[i], by_row[0], added.x), s[i + 1] = fmaf(s[i + 1], by_row[0], added.y);
+      s[i + 2] = fmaf(s[i + 2], by_row[1], added.z), s[i + 3] = fmaf(s[i + 3], by_row[1], added.w);
     }
     if (first_key + BN > unmasked) {
       UNROLL for (int i = 0; i < BN / 2; i++)
@@ -161,15 +195,16 @@ struct SoftmaxOf {
           largest[part_of(i)][j] = first ? s[i + 2 * h + j] : larger(largest[part_of(i)][j], s[i + 2 * h + j]);
       }
       UNROLL for (int part = 0; part < PARTS; part++)
-        top = fmaxf(top, (fmaxf(largest[part][0], largest[part][1]) - RAISED) * (EXACT ? 1 : scale[part][h]));
+        top = fmaxf(top, (fmaxf(largest[part][0], largest[part][1]) - RAISED) * (EXACTLY ? 1 : scale[part][h]));
       top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
       top = top > peak[h] + 4 ? top : peak[h];
       correction[h] = two_to((peak[h] - top) * LOG2_E), peak[h] = top, total[h] *= correction[h];
     }
     UNROLL for (int i = 0; i < BN / 2; i++) {
       const int h = i / 2 % 2;
-      const float times = scale[part_of(i)][h] * LOG2_E, base = -peak[h] * LOG2_E;
-      s[i] = two_to(EXACT ? (s[i] - peak[h]) * LOG2_E : fmaf(s[i], times, RAISED ? fmaf(-RAISED, times, base) : base));
+      const float times = scale[part_of(i)][h] * LOG2_E, base = -(EXACT ? fmaxf(peak[h], -1e30f) : peak[h]) * LOG2_E;
+      const float offset = RAISED ? fmaf(-RAISED, times, base) : base;
+      s[i] = two_to(EXACTLY ? (s[i] - peak[h]) * LOG2_E : fmaf(s[i], times, offset));
       total[h] += s[i], scores[i] = __float_as_uint(s[i]);
     }
   }

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_keys(const __grid
   const T* k = p.k + head / KV_HEADS * p.kv_batch + head % KV_HEADS * p.kv_head;
   Eight next[PASSES];
   auto load = [&](int block) {
-    UNROLL for (int i = 0; i < PASSES; i++) {
+  UNROLL for (int i = 0; i < PASSES; i++) {
       const int key = block * KEY_BLOCK + i * AT_ONCE + row;
       next[i] = fetch_eight<ALIGNED>(k + (i64)key * p.pitch, column, key < p.keys ? HEAD : 0);
     }

@@ -22,8 +22,10 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 #endif
 
 DEVICE void barrier_wait(u32 barrier, u32 phase) {
-  asm volatile("{.reg .pred done; again: mbarrier." BARRIER_POLL ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
-               ::"r"(barrier), "r"(phase) : "memory");
+  asm volatile("{.reg .pred done; again: mbarrier." BARRIER_POLL
+               ".parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(barrier),
+               "r"(phase)
+               : "memory");
 }
 
 // A place in a ring of COUNT buffers. Each has two barriers: full, then empty.
@@ -45,7 +47,9 @@ struct RingOf {
 };
 
 // A barrier for some of a block's warps.
-DEVICE void meet(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+DEVICE void meet(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
 
 // The same for warps that come to it at different instructions, which `bar` forbids.
 DEVICE void meet_from_anywhere(int number, int threads) {

@@ -33,9 +33,13 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
 
 DEVICE float2 unpack_half(u32 pair) {
   float2 r;
-  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(r.x), "=f"(r.y) : "r"(pair));
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(r.x), "=f"(r.y) : "r"(pair));
   return r;
+}
+
+// TensorRT's builder may run a layer on made-up data, so a column's number that is read from a tensor can be anything.
+DEVICE int safe_column(int column, int columns) {
+  return min((u32)column, (u32)columns - 1);
 }
 
 // T is one value of the layer's type, and Pair two neighbours.
@@ -84,13 +88,15 @@ DEVICE uint4 fetch(const void* row, int at, int size) {
   if (WHOLE && READ_ONCE) {
     if (at < size)
       asm volatile("ld.global.cs.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                   : "l"(from));
   } else if (WHOLE) {
     if (at < size)
       asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                   : "l"(from));
   } else {
-    UNROLL for (int i = 0; i < 16; i++) if (at + i < size) v[i / 4] |= (u32)from[i] << i % 4 * 8;
+  UNROLL for (int i = 0; i < 16; i++) if (at + i < size) v[i / 4] |= (u32)from[i] << i % 4 * 8;
   }
   return make_uint4(v[0], v[1], v[2], v[3]);
 }

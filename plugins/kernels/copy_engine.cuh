@@ -9,7 +9,9 @@ struct alignas(64) TensorMap {
 DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // After ordinary stores to shared memory that the copy engine or the tensor cores touch next.
-DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 DEVICE void barrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -28,23 +30,30 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 template <int RECEIVERS>
 DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier) {
   if (RECEIVERS == 1)
-    asm volatile(LOAD("2d") " [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
+    asm volatile(LOAD("2d") " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+                 : "memory");
   else
-    asm volatile(LOAD("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1)) : "memory");
+    asm volatile(LOAD("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(byte),
+                 "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1))
+                 : "memory");
 }
 
 // From a map with two more dimensions.
 DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer, u32 barrier) {
-  asm volatile(LOAD("4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-               ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(outer.x), "r"(outer.y), "r"(barrier) : "memory");
+  asm volatile(LOAD("4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(byte), "r"(row),
+               "r"(outer.x), "r"(outer.y), "r"(barrier)
+               : "memory");
 }
 
 DEVICE void store_box(const TensorMap& map, int byte, int row, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(byte), "r"(row), "r"(from) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(byte), "r"(row), "r"(from)
+      : "memory");
 }
 
 template <int UNREAD>
-DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(UNREAD) : "memory"); }
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(UNREAD) : "memory");
+}

@@ -236,7 +236,7 @@ struct Reader : Block {
         if (STAGE_KEPT) eight.pairs = *(const Eight*)(kept + token * kept_pitch + slot);
         UNROLL for (int j = 0; j < 8; j++) {
           if (slot + j >= p.outliers) eight.v[j] = 0;
-          else if (!STAGE_KEPT) eight.v[j] = x[(i64)token * p.k + p.index[slot + j]];
+          else if (!STAGE_KEPT) eight.v[j] = x[(i64)token * p.k + safe_column(p.index[slot + j], p.k)];
         }
         UNROLL for (int j = 0; j < 4; j += 2)
           UNROLL for (int t = 0; t < TILES; t++) {

@@ -68,7 +68,7 @@ struct Outbox {
   DEVICE void fill(u32 row_address, u32 swizzle) {
     if constexpr (C < COUNT) {
       if (C != sent) return fill<C + 1>(row_address, swizzle);
-      UNROLL for (int unit = 0; unit < BOX / 8; unit += 2) {
+    UNROLL for (int unit = 0; unit < BOX / 8; unit += 2) {
         const u32* four = pairs + C * BOX / 4 + 2 * unit;
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; /* box %5 */"
                      ::"r"(row_address + (unit ^ swizzle) * 16), FOUR(four), "n"(C) : "memory");

@@ -85,7 +85,7 @@ DEVICE void prepare_token(const Params& p, i64 row) {
   };
   T* kept = p.kept + row * p.kept_pitch;
   for (int slot = THREAD; slot < p.outliers; slot += THREADS) {
-    kept[slot] = narrow(for_tensor_cores(value_at(next_index)));
+    kept[slot] = narrow(for_tensor_cores(value_at(safe_column(next_index, p.k))));
     if (slot + THREADS < p.outliers) next_index = p.index[slot + THREADS];
   }
   for (int slot = THREAD; slot < SPARE; slot += THREADS) {
@@ -109,7 +109,7 @@ DEVICE void prepare_token(const Params& p, i64 row) {
   peak = over_team<THREADS, 2>(peak, [](float a, float b) { return max_or_nan(a, b); });
   if (THREAD == 0) p.row_scale[row] = peak / CODE_LIMIT;
   const float factor = CODE_LIMIT / peak;
-  EACH_CHUNK if (column < p.k) *(uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
+  EACH_CHUNK if (column < p.k) * (uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
 }
 
 DEVICE u32 group_of(const Params& p, i64 channel, int k) {
@@ -129,7 +129,7 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
     const u32 group = group_of(p, channel, k);
     u8* to = p.weight_copy + (channel * p.pitch + k) * CODE_BYTES;
     if (ROWS == UNROUNDED) {
-      UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
+  UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
         ((Eight*)to)[i / 4] = {level(stored, i, group), level(stored, i + 1, group), level(stored, i + 2, group),
                                level(stored, i + 3, group)};
     } else if (GRID == INT4) {

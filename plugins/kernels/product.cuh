@@ -10,8 +10,7 @@ struct Product {
   const float *row_scale, *scale, *bias;
   const T* residual;
   T* y;
-  int m, n, k_bytes, kept_bytes;
-  int band, unused;
+  int m, n, k_bytes, kept_bytes, band;
 };
 
 // Tiles go down a band of tile rows before they move right, so that those in flight share operands in L2.

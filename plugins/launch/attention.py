@@ -1,12 +1,13 @@
 """Launches of the attention kernels."""
 
-import struct
 from dataclasses import dataclass, replace
 
 from mixq_onnx.ops.attention_body import KEY_BLOCK
+from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Matrix, Pointers, TensorMap, ceil_div, round_up
+from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up, where
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
 
 _PORTABLE_ROWS = 64
@@ -14,10 +15,10 @@ _SPLIT_BLOCKS, _LEAST_SPLIT_KEYS = 384, 256  # three blocks fit on an SM
 _KEY_BLOCKS_A_RUN = 8
 
 
-def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, int]:
-    """None shrinks as the size grows."""
-    heads = size.batch * spec.kv_heads * spec.op.int8
-    split_rows = _SPLIT_BLOCKS * min(size.queries * spec.group, _PORTABLE_ROWS) * _may_split(spec, size)
+def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
+    """Return the bytes of each part. None shrinks as the size grows."""
+    heads = size.batch * spec.kv_heads if spec.op.int8 else 0
+    split_rows = where(_may_split(spec, size), _SPLIT_BLOCKS * minimum(size.queries * spec.group, _PORTABLE_ROWS))
     return {
         "codes": heads * size.keys * spec.wide_head,
         "key_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
@@ -27,24 +28,24 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class PortableAttention:
-    def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: int) -> list[Launch]:
-        width, splits = _narrow_head(spec), 1
+    def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
+        width = _narrow_head(spec)
         row_bytes = width * spec.item_bytes
         bn = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16  # to stay within 99 KiB of shared memory
         tiles = _tiles(spec, size, _PORTABLE_ROWS, spec.group)
-        if _may_split(spec, size) and size.queries * spec.group <= _PORTABLE_ROWS:
-            splits = max(min(_SPLIT_BLOCKS // tiles, size.keys // _LEAST_SPLIT_KEYS), 1)
+        most_splits = maximum(minimum(_SPLIT_BLOCKS // tiles, size.keys // _LEAST_SPLIT_KEYS), 1)
+        splits = where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, most_splits), 1)
         attend = Launch(
-            source=Source.of("attention_portable.cu", _defines(spec), BM=_PORTABLE_ROWS, BN=bn, WIDTH=width),
+            kernel=Source.of("attention_portable.cu", _defines(spec), BM=_PORTABLE_ROWS, BN=bn, WIDTH=width),
             entry="attend",
             grid=(tiles, splits),
             threads=2 * _PORTABLE_ROWS,
-            params=_problem(spec, size, at, splits),
+            argument=Argument("Problem", _problem(spec, size, at, splits)),
             shared_bytes=(_PORTABLE_ROWS + 2 * bn) * (row_bytes + 16),
         )
-        rows = size.batch * size.queries * spec.heads
+        rows = where(splits > 1, size.batch * size.queries * spec.heads)
         combine = replace(attend, entry="combine", grid=(rows, 1), threads=spec.head_size, shared_bytes=0)
-        return [*_quantize_keys(spec, size, at), attend, *[combine] * (splits > 1)]
+        return [*_quantize_keys(spec, size, at), attend, combine]
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,20 @@ class HopperAttention:
     query_stages: int = 2
     resident: int = 1
     """Blocks on an SM."""
+    key_bias: bool = False
+    """Whether these tiles are for a bias that all queries share. Any other then goes to WHOLE_BIAS."""
 
-    def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: int) -> list[Launch]:
+    def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
+        if not self.key_bias:
+            return [*_quantize_keys(spec, size, at), self._attend(spec, size, at, multiprocessors)]
+        whole = replace(self, key_bias=False) if spec.wide_head > 64 else WHOLE_BIAS
+        by_query = size.bias[2] > 1
+        return [
+            self._attend(spec, size, at, where(by_query, 0, multiprocessors)),
+            whole._attend(spec, size, at, where(by_query, multiprocessors, 0)),
+        ]
+
+    def _attend(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> Launch:
         width, int8 = spec.wide_head, spec.op.int8
         pairs = bool(spec.causal) and spec.op.layout != "varlen"
         source = Source.of(
@@ -73,49 +86,53 @@ class HopperAttention:
             QUERY_STAGES=self.query_stages,
             RESIDENT=self.resident,
             PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
+            KEY_BIAS=self.key_bias,
         )
-        shares = _tiles(spec, size, self.bm * (1 + pairs), 1)
+        shares = _tiles(spec, size, 2 * self.bm if pairs else self.bm, 1)
         buffers = width * (2 * self.query_stages * self.bm + self.stages * self.bn * (3 if int8 else 4))
-        attend = Launch(
-            source=source,
+        return Launch(
+            kernel=source,
             entry="attend",
-            grid=(min(shares, multiprocessors * self.resident), 1),
+            grid=(minimum(shares, multiprocessors * self.resident), 1),
             threads=2 * self.bm + (128 if self.bm > 64 else 32),
-            maps=self._maps(spec, size, at),
-            params=_problem(spec, size, at),
+            argument=Argument("Params", self._maps(spec, size, at), nested("problem", _problem(spec, size, at))),
             shared_bytes=buffers + 16 * (self.query_stages + 2 * self.stages) + 1024,
         )
-        return [*_quantize_keys(spec, size, at), attend]
 
-    def _maps(self, spec: AttentionSpec, size: Size, at: Pointers) -> tuple[TensorMap, ...]:
+    def _maps(self, spec: AttentionSpec, size: Size, at: Pointers) -> list[Field]:
         batch = 1 if spec.op.layout == "varlen" else size.batch
 
         def boxes(heads: _Heads, box_rows: int) -> TensorMap:
             matrix = Matrix(heads.address, heads.rows, 2 * spec.head_size, 2 * heads.pitch)
             return TensorMap(matrix, box_rows, outer=((heads.count, 2 * heads.stride), (batch, 2 * heads.batch_stride)))
 
-        q, k, v = _operands(spec, size, at)
-        if not size.keys:  # a map can't be empty, and all that these give is masked
-            k = v = q
-        keys = boxes(k, self.bn)
+        # A map can't be empty. With no keys it points at one row of the queries, and all that it gives is masked.
+        keys = maximum(size.keys, 1)
+        present = {name: where(size.keys, at[name], at["q"]) for name in ("k", "v") if name in at}
+        q, k, v = _operands(spec, size._replace(keys=keys), {**at, **present})
+        key_map = boxes(k, self.bn)
         if spec.op.int8:
-            width, head = spec.wide_head, spec.wide_head * size.keys
-            outer = (spec.kv_heads, head), (batch, head * spec.kv_heads)
-            codes = TensorMap(Matrix(at["codes"], size.keys, width, width), self.bn, min(width, 128), outer)
-            keys = codes if size.keys else replace(keys, box_bytes=codes.box_bytes)
-        return boxes(q, self.bm), keys, boxes(v, self.bn)
+            width = where(size.keys, spec.wide_head, 16)
+            codes = Matrix(where(size.keys, at["codes"], q.address), keys, width, width)
+            outer = (spec.kv_heads, width * keys), (batch, width * keys * spec.kv_heads)
+            key_map = TensorMap(codes, self.bn, min(spec.wide_head, 128), outer)
+        return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn))
+
+
+WHOLE_BIAS = HopperAttention(128, 128, stages=3)
+"""The tiles for heads of up to 64 values that leave enough registers for any bias, or for INT8."""
 
 
 @dataclass(frozen=True)
 class _Heads:
     """Those of Q, K or V. Strides count values."""
 
-    address: int
+    address: Value
     count: int
-    rows: int
+    rows: Value
     pitch: int
-    stride: int
-    batch_stride: int
+    stride: Value
+    batch_stride: Value
 
 
 def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
@@ -132,14 +149,20 @@ def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
     ]
 
 
-def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: int = 1) -> bytes:
+def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -> list[Field]:
+    """Return the fields of `Problem` in attention.cuh. A bias has a stride of 0 along each axis that is broadcast."""
     q, k, v = _operands(spec, size, at)
-    addresses = q.address, k.address, v.address, at.get("bias", 0), at.get("lengths") or at.get("offsets", 0)
-    written = (at[name] for name in ("y", "codes", "key_scale", "partial"))
     batch, heads, rows = size.bias
-    bias = heads * rows * size.keys * (batch > 1), rows * size.keys * (heads > 1), size.keys * (rows > 1)
-    strides = q.batch_stride, q.stride, k.batch_stride, k.stride, *bias
-    return struct.pack("9Q7q5if", *addresses, *written, *strides, q.pitch, *size[:3], splits, spec.scale)
+    return [
+        *fields(Kind.POINTER, q=q.address, k=k.address, v=v.address, bias=at.get("bias", 0)),
+        *fields(Kind.POINTER, sizes=at.get("lengths", at.get("offsets", 0))),
+        *fields(Kind.POINTER, **{name: at[name] for name in ("y", "codes", "key_scale", "partial")}),
+        *fields(Kind.LONG, q_batch=q.batch_stride, q_head=q.stride, kv_batch=k.batch_stride, kv_head=k.stride),
+        *fields(Kind.LONG, bias_batch=where(batch > 1, heads * rows * size.keys)),
+        *fields(Kind.LONG, bias_head=where(heads > 1, rows * size.keys), bias_row=where(rows > 1, size.keys)),
+        *fields(Kind.INT, pitch=q.pitch, batch=size.batch, queries=size.queries, keys=size.keys, splits=splits),
+        *fields(Kind.FLOAT, scale=spec.scale),
+    ]
 
 
 def _defines(spec: AttentionSpec) -> dict[str, object]:
@@ -154,21 +177,23 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "ALIGNED": spec.aligned,
         "CAUSAL": bool(spec.causal),
         "BIAS": spec.op.mask == "bias",
+        "KEY_BIAS": False,
         "LENGTHS": spec.op.mask == "lengths",
         "VARLEN": spec.op.layout == "varlen",
     }
 
 
 def _quantize_keys(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launch]:
-    if not (spec.op.int8 and size.keys):
+    if not spec.op.int8:
         return []
     source = Source.of("attention_keys.cu", _defines(spec), RUN=_KEY_BLOCKS_A_RUN, BM=64, BN=64, WIDTH=spec.wide_head)
     grid = size.batch * spec.kv_heads * ceil_div(size.keys, KEY_BLOCK * _KEY_BLOCKS_A_RUN), 1
-    return [Launch(source=source, entry="quantize_keys", grid=grid, threads=256, params=_problem(spec, size, at))]
+    argument = Argument("Problem", _problem(spec, size, at))
+    return [Launch(kernel=source, entry="quantize_keys", grid=grid, threads=256, argument=argument)]
 
 
-def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> int:
-    """As TileOf::count."""
+def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> Value:
+    """Return the number of tiles, as TileOf::count does."""
     if spec.op.layout == "varlen":
         return spec.heads // sharing * (size.queries * sharing // rows + size.batch)
     return spec.heads // sharing * size.batch * ceil_div(size.queries * sharing, rows)
@@ -178,5 +203,5 @@ def _narrow_head(spec: AttentionSpec) -> int:
     return round_up(spec.head_size, 32)
 
 
-def _may_split(spec: AttentionSpec, size: Size) -> bool:
-    return spec.op.layout == "separate" and size.keys >= 2 * _LEAST_SPLIT_KEYS
+def _may_split(spec: AttentionSpec, size: Size) -> Value:
+    return size.keys > 2 * _LEAST_SPLIT_KEYS - 1 if spec.op.layout == "separate" else False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.ops.attention import ATTENTION, LARGEST_HEAD, Attention
+from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
 
 
@@ -49,8 +50,8 @@ class AttentionSpec(Spec):
 class Size(NamedTuple):
     """With variable lengths, `queries` and `keys` both count all tokens."""
 
-    batch: int
-    queries: int
-    keys: int
-    bias: tuple[int, ...] = (1, 1, 1)
+    batch: Value
+    queries: Value
+    keys: Value
+    bias: tuple[Value, ...] = (1, 1, 1)
     """All its dimensions but the last."""

@@ -13,7 +13,9 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch import disk_cache
 
 HOPPER = 90
-_OLDEST, OLDEST_WITH_FP8 = 80, 89
+_OLDEST, OLDEST_WITH_FP8, NEWEST = 80, 89, 121
+LATER_GPUS = 9999
+"""The architecture of every GPU after the newest that NVRTC knows. Its kernels are PTX, which the driver compiles."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Source:
 
     file: str
     defines: tuple[tuple[str, str], ...]
+    checks: tuple[str, ...] = ()
+    """Lines that follow the file."""
 
     @classmethod
     def of(cls, file: str, defines: Mapping[str, object], **more: object) -> Self:
@@ -29,7 +33,8 @@ class Source:
         return cls(file, tuple(sorted(spelled.items())))
 
     def text(self) -> str:
-        return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.file}"\n'
+        defines = [f"#define {name} {value}" for name, value in self.defines]
+        return "\n".join([*defines, f'#include "{self.file}"', '#include "layout.cuh"', *self.checks, ""])
 
     def digest(self, architecture: int) -> str:
         return hashlib.sha256(f"{kernel_version()} {architecture} {self.text()}".encode()).hexdigest()[:32]
@@ -47,8 +52,16 @@ def kernel_version() -> str:
 
 
 def architecture_for(capability: int) -> int:
-    """What is compiled for a GPU of this compute capability. Code for sm_80 also serves sm_86 and sm_87."""
-    return _OLDEST if _OLDEST <= capability < OLDEST_WITH_FP8 else capability
+    """Return what is compiled for a GPU of this compute capability."""
+    return LATER_GPUS if capability > NEWEST else _OLDEST if capability == 86 else capability
+
+
+def capabilities_of(architecture: int) -> tuple[int, int]:
+    """Return the lowest and the highest compute capability that an architecture's kernels serve.
+
+    Code for sm_80 serves sm_86, but not Jetson's sm_87: Tegra is left out of CUDA's binary compatibility.
+    """
+    return {_OLDEST: (_OLDEST, 86), LATER_GPUS: (NEWEST + 1, LATER_GPUS)}.get(architecture, (architecture,) * 2)
 
 
 def check_support(architecture: int, needs_fp8: bool) -> None:
@@ -63,7 +76,7 @@ def check_support(architecture: int, needs_fp8: bool) -> None:
 
 
 def compiled(source: Source, architecture: int) -> bytes:
-    """The cubin, from the cache on disk if it is there."""
+    """Return the cubin or the PTX, from the cache on disk if it is there."""
     name = f"kernels/{source.digest(architecture)}-{'.'.join(map(str, _nvrtc().nvrtcVersion()[1:]))}"
     return disk_cache.cached(name, lambda: compile_with_log(source, architecture)[0])
 
@@ -82,12 +95,14 @@ def compile_with_log(source: Source, architecture: int) -> tuple[bytes, str]:
     names = [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), b"mixq.cu", len(names), [*headers.values()], names)
     try:
-        target = f"-arch=sm_{architecture}{'a' * (architecture == HOPPER)}"
-        options = [target.encode(), b"-std=c++17", b"--ptxas-options=-v"]
+        target = {HOPPER: "sm_90a", LATER_GPUS: f"compute_{OLDEST_WITH_FP8}"}.get(architecture, f"sm_{architecture}")
+        options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0").decode()
         if status:
-            raise MixQError(f"can't compile {source.file} for sm_{architecture}:\n{log}")
+            raise MixQError(f"can't compile {source.file} for {target}:\n{log}")
+        if architecture == LATER_GPUS:
+            return _read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
         return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -107,7 +122,5 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise MixQError(
-            f"compiling kernels needs NVRTC: install mixq-onnx with its `kernels` extra ({error})"
-        ) from error
+        raise MixQError(f"compiling kernels needs NVRTC: install mixq-onnx with its `cuda` extra ({error})") from error
     return nvrtc

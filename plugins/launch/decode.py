@@ -1,11 +1,12 @@
 """Launches of decode.cu."""
 
-import struct
 from dataclasses import dataclass
 
 from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap, fields
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Matrix, Pointers, TensorMap, ceil_div, round_up
+from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import prepare
 
@@ -66,7 +67,7 @@ class Decode:
         """Room to align, barriers, scales and biases come first."""
         return 1024 + 16 * self.most_stages + 8 * self.channels + self._kept_bytes(spec) + self._group_bytes(spec)
 
-    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+    def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         before = []
         if spec.fusion.prologue is not PLAIN:
             at = {"transformed": at["scratch"], **at}
@@ -91,27 +92,33 @@ class Decode:
             RESIDUAL=spec.fusion.residual,
         )
         boxes, x_boxes, x_rows = self._boxes(spec)
-        maps = (
-            _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
-            _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
-            _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
+        maps = {
+            "weight_map": _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
+            "x_map": _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
+            "gain_map": _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
+        }
+        optional = {name: at.get(name, 0) for name in ("residual", "weight", "groups", "outlier_weight")}
+        argument = Argument(
+            "Params",
+            fields(Kind.MAP, **(maps if copy_engine else dict.fromkeys(maps))),
+            fields(Kind.POINTER, x=at["x"], gain=at["column_gain"], **optional),
+            fields(Kind.POINTER, index=at["outlier_index"], scale=at["scale"], bias=at["bias"], y=at["y"]),
+            fields(Kind.INT, m=m, n=spec.n, k=spec.k, outliers=spec.outliers, group_shift=spec.group_shift),
+            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
+            fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n),
         )
-        names = "x", "column_gain", "residual", "weight", "groups", "outlier_weight", "outlier_index", "scale", "bias"
-        sizes = m, spec.n, spec.k, spec.outliers, spec.group_shift
-        ahead = prefetch_per_channel(spec, self.prefetch), (self.lead << 20) * per_byte // spec.n
         launch = Launch(
-            source=source,
+            kernel=source,
             entry="decode",
             grid=(ceil_div(spec.n, self.channels), ceil_div(m, self.tokens)),
             threads=threads,
-            maps=maps if copy_engine else (None,) * len(maps),
-            params=struct.pack("10Q7i", *(at.get(name, 0) for name in names), at["y"], *sizes, *ahead),
+            argument=argument,
             shared_bytes=1024 * self.kibibytes,
         )
         return [*before, launch]
 
 
-def _in_lines(address: int, rows: int, row_bytes: int, box_rows: int, boxes: int) -> TensorMap:
+def _in_lines(address: Value, rows: Value, row_bytes: int, box_rows: int, boxes: int) -> TensorMap:
     """One copy moves several boxes that lie side by side."""
     outer = (row_bytes // _LINE, _LINE), (1, _LINE)
     return TensorMap(Matrix(address, rows, _LINE, row_bytes), box_rows, outer=outer, box_layers=boxes)

@@ -13,7 +13,9 @@ from mixq_onnx.errors import MixQError
 try:
     from cuda.bindings import driver as cu
 except ImportError as error:
-    raise MixQError("the GPU kernels need cuda-bindings: install mixq-onnx with its `kernels` extra") from error
+    raise MixQError("the GPU kernels need cuda-bindings: install mixq-onnx with its `cuda` extra") from error
+
+_OLDEST_DRIVER = 13_000  # CUDA 13.0, whose NVRTC compiles the kernels
 
 
 def call(function: Callable[..., tuple], *arguments: Any) -> Any:
@@ -29,38 +31,53 @@ class Gpu:
     capability: int
     """90 for 9.0."""
     multiprocessors: int
-    shared_bytes: int
-    """The most that a block can have."""
-    context: int
 
 
 def why_no_gpu() -> str | None:
     try:
         call(cu.cuInit, 0)
     except (MixQError, RuntimeError) as error:  # the second without a driver
-        return f"no usable NVIDIA GPU ({str(error).splitlines()[0]})"
+        return f"no usable NVIDIA GPU ({str(error).splitlines()[0]}); check the driver with nvidia-smi"
+    if (version := call(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
+        cuda = f"{version // 1000}.{version % 1000 // 10}"
+        return f"the NVIDIA driver is for CUDA {cuda}, and the MixQ kernels need CUDA 13: install driver 580 or later"
     return None
 
 
 def current_gpu() -> Gpu:
-    """That of this thread's context. A thread with none gets the first GPU's, as it would from the CUDA runtime."""
+    """Return the GPU of this thread's context. A thread with none gets the first, as from the CUDA runtime."""
     if reason := why_no_gpu():
         raise MixQError(reason)
-    if not int(call(cu.cuCtxGetCurrent)):
+    if not current_context():
         call(cu.cuCtxSetCurrent, call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, 0)))
-    return _describe(call(cu.cuCtxGetId, call(cu.cuCtxGetCurrent)))
+    return gpu_number(int(call(cu.cuCtxGetDevice)))
+
+
+def current_context() -> int:
+    return int(call(cu.cuCtxGetCurrent))
 
 
 @cache
-def _describe(context: int) -> Gpu:
-    device = call(cu.cuCtxGetDevice)
-    names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
-    major, minor, multiprocessors, shared_bytes = (
+def gpu_number(number: int) -> Gpu:
+    """Describe one of this machine's GPUs, without making a context on it."""
+    if reason := why_no_gpu():
+        raise MixQError(reason)
+    if not 0 <= number < (count := call(cu.cuDeviceGetCount)):
+        raise MixQError(f"there is no GPU number {number}: this process sees {count}, numbered from 0")
+    device = call(cu.cuDeviceGet, number)
+    major, minor, multiprocessors = (
         call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-        for name in names.split()
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     name = call(cu.cuDeviceGetName, 128, device).split(b"\0")[0].decode()
-    return Gpu(name, 10 * major + minor, multiprocessors, shared_bytes, context)
+    return Gpu(name, 10 * major + minor, multiprocessors)
+
+
+def used_bytes() -> int:
+    """Return how much of the current GPU's memory is in use, by any process."""
+    current_gpu()
+    free, total = call(cu.cuMemGetInfo)
+    return int(total - free)
 
 
 class Buffer:

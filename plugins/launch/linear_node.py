@@ -1,16 +1,17 @@
 """The linear ops as nodes. Their size is M, the number of tokens."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from operator import mul
 from typing import Any, Self
 
 import numpy as np
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.plugins.launch import tactics, workspace
 from mixq_onnx.plugins.launch.cases import PER_CHANNEL, random_case
 from mixq_onnx.plugins.launch.decode import Decode
+from mixq_onnx.plugins.launch.expressions import Value, maximum, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 from mixq_onnx.plugins.launch.product import Hopper, Portable
@@ -25,8 +26,9 @@ class LinearNode(Node):
     row_bounds = (2, *(2**power for power in range(3, 15)))
 
     @classmethod
-    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Shapes) -> Self:
-        (n, outliers), (k,) = shapes["outlier_weight"], shapes["column_gain"]
+    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:
+        (n,), (k,) = shapes["scale"], shapes["column_gain"]
+        (outliers,) = shapes["outlier_index"] or (0,)  # in an engine, a scalar stands in for an empty tensor
         return cls(LayerSpec(op_type, n=n, k=k, outliers=outliers, **options))
 
     @classmethod
@@ -40,32 +42,40 @@ class LinearNode(Node):
         leading = list(shapes["x"])[:-1]
         return [[*leading, shapes["scale" if name == "y" else "column_gain"][0]] for name in cls.ops[op_type].outputs]
 
+    @classmethod
+    def input_types(cls, op_type: str, dtype: int) -> dict[str, int]:
+        op = cls.ops[op_type]
+        return dict.fromkeys(op.inputs, dtype) | op.stored_types(dtype)
+
     @property
     def varying(self) -> tuple[str, ...]:
         return tuple(name for name in self.op.inputs if name not in self.op.stored)
 
-    def size(self, shapes: Shapes) -> int:
-        for name in self.varying:  # an addend or a residual is never broadcast
-            if (shape := tuple(shapes[name])) != (expected := (*tuple(shapes["x"])[:-1], self.spec.widths()[name])):
-                raise MixQError(f"the {name} of a {self.spec.op_type} must have the shape {expected}, not {shape}")
-        return self.largest_size(shapes)
+    def rank(self, name: str) -> None:
+        return None
 
-    def largest_size(self, shapes: Shapes) -> int:
-        if (m := math.prod(tuple(shapes["x"])[:-1])) > _MOST_ROWS:
-            raise MixQError(f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} tokens at once, not {m:,}")
-        return m
+    def size(self, shapes: Shapes) -> Value:
+        *leading, _ = shapes["x"]
+        return reduce(mul, leading) if leading else 1
 
-    def rows(self, size: int) -> int:
+    def input_shapes(self, size: Value) -> dict[str, tuple[Value, ...]]:
+        """An addend or a residual is never broadcast."""
+        spec = self.spec
+        stored = self.op.stored_shapes(spec.n, spec.k, spec.outliers, spec.group_size)
+        return {name: stored.get(name) or (size, spec.widths()[name]) for name in self.op.inputs}
+
+    def excess(self, size: Value) -> tuple[Value, str]:
+        return size > _MOST_ROWS, f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} tokens at once"
+
+    def rows(self, size: Value) -> Value:
         return size
 
-    def example_size(self, rows: int) -> int:
-        return rows
-
-    def workspace_parts(self, size: int) -> dict[str, int]:
+    def workspace_parts(self, size: Value) -> dict[str, Value]:
         return workspace.parts(self.spec, size)
 
-    def workspace_bytes(self, size: int) -> int:
-        return max(super().workspace_bytes(size), super().workspace_bytes(min(size, self.spec.weight_only_rows)))
+    def workspace_bytes(self, size: Value) -> Value:
+        few = minimum(size, self.spec.weight_only_rows)
+        return maximum(super().workspace_bytes(size), super().workspace_bytes(few))
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         return tactics.candidates(self.spec, rows, architecture, multiprocessors)

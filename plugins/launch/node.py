@@ -1,24 +1,35 @@
 """What a program, a plugin and the tuner ask of a MixQ node, whatever its op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from mixq_onnx.plugins.launch.description import Launch, Pointers, round_up
+from mixq_onnx.plugins.launch.compiler import Source
+from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.expressions import (
+    MULTIPROCESSORS,
+    ROWS,
+    WORKSPACE,
+    Expression,
+    Operation,
+    Value,
+    round_up,
+    where,
+)
 
 _ALIGNMENT = 256
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[Value]]
 """By the names of the op's inputs."""
 
 
 class Tactic(Protocol):
     """A frozen dataclass of numbers that picks a kernel and its tiles."""
 
-    def launches(self, spec: Any, size: Any, at: Pointers, multiprocessors: int) -> list[Launch]: ...
+    def launches(self, spec: Any, size: Any, at: Pointers, multiprocessors: Value) -> list[Launch]: ...
 
 
 Tactics = dict[int, Tactic]
@@ -37,7 +48,7 @@ class Node(ABC):
 
     @classmethod
     @abstractmethod
-    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Shapes) -> Self:
+    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:
         """`options` are the node's attributes, `dtype` among them."""
 
     @classmethod
@@ -45,7 +56,12 @@ class Node(ABC):
     def output_shapes(
         cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence], constant: Callable[[int], Any]
     ) -> list[list]:
-        """Of numbers, or of TensorRT's expressions, which `constant` makes."""
+        """Return each output's shape. A dimension is a Value, or a TensorRT expression, which `constant` makes."""
+
+    @classmethod
+    @abstractmethod
+    def input_types(cls, op_type: str, dtype: int) -> dict[str, int]:
+        """Return ONNX's number for the type of each input. The outputs have the type `dtype`."""
 
     @property
     def op(self) -> Any:
@@ -57,23 +73,28 @@ class Node(ABC):
         """The inputs whose shapes make the size."""
 
     @abstractmethod
+    def rank(self, name: str) -> int | None:
+        """Return the rank of a varying input, or None if it has any leading dimensions before its last."""
+
+    @abstractmethod
     def size(self, shapes: Shapes) -> Any:
-        """Refuses shapes that don't belong together."""
+        """Read the size from the varying inputs' shapes. They need not belong together, as the largest ones don't."""
 
     @abstractmethod
-    def largest_size(self, shapes: Shapes) -> Any:
-        """From each input's largest shape. Those need not belong together."""
+    def input_shapes(self, size: Any) -> dict[str, tuple[Value, ...]]:
+        """Return the shape that each input must have at this size. The native core refuses any other."""
 
     @abstractmethod
-    def rows(self, size: Any) -> int:
-        """What chooses the tactic. 0 if the output is empty."""
+    def excess(self, size: Any) -> tuple[Value, str]:
+        """Return whether the size is past the kernels' limit, and a message that states the limit."""
 
     @abstractmethod
-    def example_size(self, rows: int) -> Any: ...
+    def rows(self, size: Any) -> Any:
+        """Return the number that chooses the tactic, which is 0 if the output is empty."""
 
     @abstractmethod
-    def workspace_parts(self, size: Any) -> dict[str, int]:
-        """In bytes."""
+    def workspace_parts(self, size: Any) -> dict[str, Value]:
+        """Return the bytes of each part."""
 
     @abstractmethod
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
@@ -87,30 +108,46 @@ class Node(ABC):
     def needs_fp8(self) -> bool:
         return False
 
-    def outputs_for(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    def outputs_for(self, shapes: Shapes) -> dict[str, tuple[Any, ...]]:
         dims = self.output_shapes(self.op.name, asdict(self.spec), shapes, int)
         return dict(zip(self.op.outputs, map(tuple, dims), strict=True))
 
-    def workspace_bytes(self, size: Any) -> int:
-        """Enough for any smaller size too, at any address."""
-        return sum(round_up(part, _ALIGNMENT) for part in self.workspace_parts(size).values()) + _ALIGNMENT
+    def workspace_bytes(self, size: Any) -> Any:
+        """Return a number of bytes that is enough for any smaller size too, at any address."""
+        total = sum(round_up(part, _ALIGNMENT) for part in self.workspace_parts(size).values())
+        return where(total, total + _ALIGNMENT)
 
-    def laid_out(self, size: Any, workspace: int) -> dict[str, int]:
+    def laid_out(self, size: Any, workspace: Value) -> dict[str, Value]:
         addresses, at = {}, round_up(workspace, _ALIGNMENT)
         for name, part in self.workspace_parts(size).items():
             addresses[name], at = at, at + round_up(part, _ALIGNMENT)
         return addresses
 
-    def bounds(self, most_rows: int) -> list[int]:
-        """The ranges of rows that can occur."""
+    def bounds(self, most_rows: Value) -> list[int]:
+        """Return the ranges of rows that can occur, each as its most rows."""
         return [
             bound for below, bound in zip((-1, *self.row_bounds), self.row_bounds, strict=False) if below < most_rows
         ]
 
-    def every_launch(self, tactics: Tactics) -> list[Launch]:
-        """With no addresses, to learn which kernels are needed."""
-        nowhere, launches = dict.fromkeys((*self.op.inputs, *self.op.outputs), 0), []
-        for rows, tactic in tactics.items():
-            size = self.example_size(rows)
-            launches += tactic.launches(self.spec, size, nowhere | self.laid_out(size, 0), multiprocessors=128)
-        return launches
+    def default_tactics(self, architecture: int, multiprocessors: int, most_rows: int) -> Tactics:
+        return {rows: self.candidates(rows, architecture, multiprocessors)[0] for rows in self.bounds(most_rows)}
+
+    def any_size(self) -> Any:
+        """Return the size of whichever call comes, as expressions of its inputs' dimensions."""
+        shapes = {}
+        for name in self.varying:
+            rank, number = self.rank(name), self.op.inputs.index(name)
+            dims = [Expression(Operation.DIMENSION, (number, axis)) for axis in range(rank or 1)]
+            shapes[name] = dims if rank else [ROWS, *dims]
+        return self.size(shapes)
+
+    def launches(self, tactic: Tactic) -> list[Launch]:
+        """List every launch that a tactic can make, for any size and any addresses."""
+        size, names = self.any_size(), (*self.op.inputs, *self.op.outputs)
+        at = {name: Expression(Operation.ADDRESS, (number,)) for number, name in enumerate(names)}
+        launches = tactic.launches(self.spec, size, at | self.laid_out(size, WORKSPACE), MULTIPROCESSORS)
+        return [launch for launch in launches if 0 not in launch.grid]
+
+    def sources(self, tactics: Iterable[Tactic]) -> list[Source]:
+        """List what has to be compiled for these tactics."""
+        return [launch.source for tactic in dict.fromkeys(tactics) for launch in self.launches(tactic)]

@@ -1,11 +1,12 @@
 """Launches of hopper.cu and portable.cu, each after those that prepare its operands."""
 
-import struct
 from dataclasses import dataclass
 
+from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.decode import prefetch_per_channel
-from mixq_onnx.plugins.launch.description import Launch, Matrix, Pointers, TensorMap, ceil_div
+from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
@@ -19,10 +20,12 @@ _BAND = 16  # tile rows that are finished together
 _PREFETCH_MIB = 8  # of weights, requested while the tokens are being quantized
 
 
-def _product(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> bytes:
-    addresses = (at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y"))
-    codes = operands.codes
-    return struct.pack("5Q6i", *addresses, codes.rows, spec.n, codes.row_bytes, operands.kept.row_bytes, band, 0)
+def _product(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> list[Field]:
+    """Return the member `product` of both kernels' arguments."""
+    addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y")}
+    sizes = fields(Kind.INT, m=operands.codes.rows, n=spec.n, k_bytes=operands.codes.row_bytes)
+    sizes += fields(Kind.INT, kept_bytes=operands.kept.row_bytes, band=band)
+    return nested("product", fields(Kind.POINTER, **addresses) + sizes)
 
 
 def _defines(spec: LayerSpec) -> dict[str, object]:
@@ -35,17 +38,19 @@ class Portable:
     bn: int
     chunks: int = 2
 
-    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+    def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, stage = Operands.of(spec, m, at), (self.bm + self.bn) * _BLOCK_BYTES
         stages = min(_PORTABLE_SHARED_BYTES // stage, 4)
-        matrices = operands.codes, operands.levels, operands.kept, operands.outlier_weight
-        params = b"".join(struct.pack("Qq", matrix.address, matrix.pitch) for matrix in matrices)
+        matrices = (
+            nested(name, fields(Kind.POINTER, start=matrix.address) + fields(Kind.LONG, pitch=matrix.pitch))
+            for name, matrix in vars(operands).items()
+        )
         launch = Launch(
-            source=Source.of("portable.cu", _defines(spec), BM=self.bm, BN=self.bn, STAGES=stages),
+            kernel=Source.of("portable.cu", _defines(spec), BM=self.bm, BN=self.bn, STAGES=stages),
             entry="portable",
             grid=(ceil_div(m, self.bm) * ceil_div(spec.n, self.bn), 1),
             threads=256,
-            params=params + _product(spec, at, operands, band=8),
+            argument=Argument("Params", *matrices, _product(spec, at, operands, band=8)),
             shared_bytes=stages * stage,
         )
         return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
@@ -58,7 +63,7 @@ class Hopper:
     cluster: int = 1
     chunks: int = 2
 
-    def launches(self, spec: LayerSpec, m: int, at: Pointers, multiprocessors: int) -> list[Launch]:
+    def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.cluster
         box = 0 if spec.item_bytes == 4 or spec.n % 8 else 32 if self.bn % 64 else 64
         stages, buffers = self._stages(box, 1), 1
@@ -76,23 +81,29 @@ class Hopper:
             BUFFERS=buffers,
             WIDE=wide,
         )
-        maps = (
-            TensorMap(operands.codes, self.bm),
-            TensorMap(operands.levels, self.bn // cluster),
-            TensorMap(operands.kept, self.bm),
-            TensorMap(operands.outlier_weight, self.bn // cluster),
-            TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
+        maps = fields(
+            Kind.MAP,
+            codes=TensorMap(operands.codes, self.bm),
+            levels=TensorMap(operands.levels, self.bn // cluster),
+            kept=TensorMap(operands.kept, self.bm),
+            outlier_weight=TensorMap(operands.outlier_weight, self.bn // cluster),
+            y=TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
         )
-        stored = 0 if spec.copies_weights else at["weight"], 0 if spec.copies_outliers else at["outlier_weight"]
-        params = _product(spec, at, operands, _BAND // cluster)
+        argument = Argument(
+            "Params",
+            maps,
+            _product(spec, at, operands, _BAND // cluster),
+            fields(Kind.POINTER, stored_levels=0 if spec.copies_weights else at["weight"]),
+            fields(Kind.POINTER, stored_outliers=0 if spec.copies_outliers else at["outlier_weight"]),
+            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, _PREFETCH_MIB)),
+        )
         tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(
-            source=source,
+            kernel=source,
             entry="hopper",
-            grid=(min(tiles, multiprocessors // cluster) * cluster, 1),
+            grid=(minimum(tiles, multiprocessors // cluster) * cluster, 1),
             threads=2 * self.bm + (128 if wide else 32),
-            maps=maps,
-            params=params + struct.pack("2Qi", *stored, prefetch_per_channel(spec, _PREFETCH_MIB)),
+            argument=argument,
             shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
             cluster=cluster,
         )

@@ -1,50 +1,46 @@
-"""One node's launches, over raw pointers. This is all that a plugin's `enqueue` runs, and it knows no TensorRT."""
+"""One node's kernels on the current GPU, run over raw pointers by the native core."""
 
-from collections.abc import Hashable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.plugins.launch import binding
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
+from mixq_onnx.plugins.launch.core import Shape, Table, check
 from mixq_onnx.plugins.launch.driver import Gpu, current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
+from mixq_onnx.plugins.launch.table import bundle
 
-_REMEMBERED_CALLS = 256
 
-
-def default_tactic(node: Node, rows: int, gpu: Gpu) -> Tactics:
-    bound = node.bounds(rows)[-1]
-    return {bound: node.candidates(bound, architecture_for(gpu.capability), gpu.multiprocessors)[0]}
+def default_tactic(node: Node, rows: int, gpu: Gpu) -> Tactic:
+    return node.candidates(node.bounds(rows)[-1], architecture_for(gpu.capability), gpu.multiprocessors)[0]
 
 
 class Program:
-    """Making one loads its kernels on the current GPU. Running it never allocates, compiles or waits."""
+    """Making one loads its kernels, and freeing it unloads them. Running it never allocates, compiles or waits."""
 
-    def __init__(self, node: Node, tactics: Tactics, cubins: Mapping[str, bytes] | None = None) -> None:
-        self.node, self._tactics, self._gpu = node, tactics, current_gpu()
-        check_support(self._gpu.capability, node.needs_fp8)
-        binding.load(node.every_launch(tactics), self._gpu, cubins)
-        self._calls = lru_cache(_REMEMBERED_CALLS)(self._bind)
+    def __init__(self, node: Node, tactics: Tactics, compiled: Mapping[str, bytes] | None = None) -> None:
+        capability = current_gpu().capability
+        check_support(capability, node.needs_fp8)
+        self.node, self._stored = node, list(node.input_shapes(node.any_size()).items())
+        self.varying = {name: node.op.inputs.index(name) for name in node.varying}
+        """The position of each input whose shape changes from call to call."""
+        self._table = Table(bundle({node: {architecture_for(capability): tactics}}, compiled=compiled))
+        self._table.load()
 
     @classmethod
-    def for_size(cls, node: Node, size: Hashable, tactic: Tactic | None = None) -> "Program":
-        """For this size alone, with the default tactic unless one is given."""
-        default = default_tactic(node, node.rows(size), current_gpu())
-        return cls(node, dict.fromkeys(default, tactic) if tactic else default)
+    def for_rows(cls, node: Node, rows: int, tactic: Tactic | None = None) -> "Program":
+        """Make a program for this many rows alone, with the default tactic unless one is given."""
+        return cls(node, {rows: tactic or default_tactic(node, rows, current_gpu())})
 
-    def run(self, size: Hashable, addresses: tuple[int, ...], workspace: int, stream: int) -> None:
-        """`addresses` are those of the op's inputs, then its outputs. The workspace may hold anything."""
-        for call in self._calls(size, addresses, workspace, stream):
-            if status := call()[0]:
-                raise MixQError(f"a launch of {self.node.op.name} failed: {status.name}")
+    def call(
+        self, shapes: Mapping[str, Shape], addresses: Sequence[int], workspace: int, stream: int
+    ) -> Callable[[], Any]:
+        """Pack the arguments of `run`, and return the bare call of the core."""
+        every_shape: list[Any] = [shapes.get(name, stored) for name, stored in self._stored]
+        return self._table.call(every_shape, addresses, workspace, stream)
 
-    def _bind(self, size: Hashable, addresses: tuple[int, ...], workspace: int, stream: int) -> list[binding.Call]:
-        node, rows = self.node, self.node.rows(size)
-        if not rows:
-            return []
-        at = dict(zip((*node.op.inputs, *node.op.outputs), addresses, strict=True))
-        if odd := [name for name, address in at.items() if address % 16]:
-            raise MixQError(f"the {odd[0]} of {node.op.name} doesn't start at a multiple of 16 bytes")
-        tactic = self._tactics[min((bound for bound in self._tactics if bound >= rows), default=max(self._tactics))]
-        launches = tactic.launches(node.spec, size, at | node.laid_out(size, workspace), self._gpu.multiprocessors)
-        return binding.bind(launches, self._gpu, stream)
+    def run(self, shapes: Mapping[str, Shape], addresses: Sequence[int], workspace: int, stream: int) -> None:
+        """Launch the kernels. The workspace may hold anything.
+
+        `shapes` has at least the varying inputs. `addresses` are those of all the op's inputs, then of its outputs.
+        """
+        check(self.call(shapes, addresses, workspace, stream)())

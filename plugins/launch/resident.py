@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,9 @@ _POISON = 0xFF  # NaN in every float type
 class Placed:
     """One feed on the GPU."""
 
-    size: Any
+    rows: int
+    shapes: dict[str, tuple[int, ...]]
+    """Those of the node's inputs."""
     buffers: dict[str, Buffer]
     """The node's inputs, then its outputs."""
     workspace: Buffer
@@ -27,7 +28,7 @@ class Placed:
 
     def launch(self, program: Program, stream: Stream, replacing: Mapping[str, Buffer] | None = None) -> None:
         addresses = tuple(buffer.address for buffer in {**self.buffers, **(replacing or {})}.values())
-        program.run(self.size, addresses, self.workspace.address, stream.handle)
+        program.run(self.shapes, addresses, self.workspace.address, stream.handle)
 
     def outputs(self) -> dict[str, np.ndarray]:
         return {name: self.buffers[name].read(shape, self.dtype) for name, shape in self.output_shapes.items()}
@@ -47,10 +48,11 @@ class Resident:
         for buffer in (*outputs.values(), workspace):
             buffer.fill(_POISON)
         inputs = {name: self.stored.get(name) or Buffer.of(feed[name]) for name in node.op.inputs}
-        return Placed(size, inputs | outputs, workspace, output_shapes, dtype)
+        return Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, dtype)
 
     def run(self, feed: Mapping[str, np.ndarray], tactic: Tactic | None = None) -> dict[str, np.ndarray]:
         placed, stream = self.place(feed), Stream()
-        placed.launch(Program.for_size(self.node, placed.size, tactic), stream)
+        program = Program.for_rows(self.node, placed.rows, tactic)
+        placed.launch(program, stream)
         stream.synchronize()
         return placed.outputs()

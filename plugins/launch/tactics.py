@@ -10,7 +10,7 @@ from itertools import islice, product
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
-from mixq_onnx.plugins.launch.description import ceil_div
+from mixq_onnx.plugins.launch.expressions import ceil_div
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.node import Tactic
 from mixq_onnx.plugins.launch.product import Hopper, Portable

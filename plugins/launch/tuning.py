@@ -3,6 +3,7 @@
 import hashlib
 import statistics
 from collections.abc import Sequence
+from itertools import chain
 
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all, kernel_version
@@ -20,8 +21,7 @@ def tuned_tactics(node: Node, most_rows: int) -> Tactics:
     gpu = current_gpu()
     architecture = architecture_for(gpu.capability)
     options = {rows: node.candidates(rows, architecture, gpu.multiprocessors) for rows in node.bounds(most_rows)}
-    launches = [node.every_launch({rows: tactic}) for rows, tactics in options.items() for tactic in tactics]
-    compile_all((launch.source for group in launches for launch in group), architecture)  # on every core at once
+    compile_all(node.sources(chain(*options.values())), architecture)  # on every core at once
     return {rows: _choice(node, rows, tactics) for rows, tactics in options.items()}
 
 
@@ -42,7 +42,7 @@ def fastest(node: Node, rows: int, candidates: Sequence[Tactic]) -> int:
     copies = [{"weight": Buffer.of(stored["weight"])} for _ in range(count)]
 
     def microseconds(tactic: Tactic) -> float:
-        program, calls = Program.for_size(node, placed.size, tactic), range(max(count, _LEAST_CALLS))
+        program, calls = Program.for_rows(node, rows, tactic), range(max(count, _LEAST_CALLS))
 
         def record() -> None:
             for call in calls:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from mixq_onnx.ops.prologues import PLAIN
-from mixq_onnx.plugins.launch.description import Matrix, Pointers, round_up
+from mixq_onnx.plugins.launch.arguments import Matrix
+from mixq_onnx.plugins.launch.description import Pointers
+from mixq_onnx.plugins.launch.expressions import Value, round_up, where
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
 
@@ -16,15 +18,19 @@ def kept_pitch(spec: LayerSpec) -> int:
     return round_up(spec.outliers + spec.spare_slots, 8)
 
 
-def parts(spec: LayerSpec, m: int) -> dict[str, int]:
-    if m <= spec.weight_only_rows:
-        return {"scratch": m * spec.k * spec.item_bytes if spec.fusion.prologue is not PLAIN else 0}
+def parts(spec: LayerSpec, m: Value) -> dict[str, Value]:
+    """Return the bytes of each part. A few tokens need only room for the prologue's result."""
     row, kept = pitch(spec) * spec.code_bytes, kept_pitch(spec) * spec.item_bytes
-    parts = {"codes": m * row, "row_scale": 4 * m, "kept": m * kept}
-    parts |= {"weight_copy": spec.n * row * spec.copies_weights, "outlier_copy": spec.n * kept * spec.copies_outliers}
+    operands: dict[str, Value] = {"codes": m * row, "row_scale": 4 * m, "kept": m * kept}
+    if spec.copies_weights:
+        operands["weight_copy"] = spec.n * row
+    if spec.copies_outliers:
+        operands["outlier_copy"] = spec.n * kept
     if spec.spare_slots:
-        parts |= {"peaks": 4 * spec.k, "gain": spec.k * spec.item_bytes, "found": 4 * spec.spare_slots}
-    return parts
+        operands |= {"peaks": 4 * spec.k, "gain": spec.k * spec.item_bytes, "found": 4 * spec.spare_slots}
+    many = m > spec.weight_only_rows
+    scratch = 0 if spec.fusion.prologue is PLAIN else where(many, 0, m * spec.k * spec.item_bytes)
+    return {"scratch": scratch} | {name: where(many, size) for name, size in operands.items()}
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Operands:
     outlier_weight: Matrix
 
     @classmethod
-    def of(cls, spec: LayerSpec, m: int, at: Pointers) -> "Operands":
+    def of(cls, spec: LayerSpec, m: Value, at: Pointers) -> "Operands":
         width, step = spec.k * spec.code_bytes, pitch(spec) * spec.code_bytes
         kept, kept_step = (spec.outliers + spec.spare_slots) * spec.item_bytes, kept_pitch(spec) * spec.item_bytes
         levels, levels_step = (at["weight_copy"], step) if spec.copies_weights else (at["weight"], width)

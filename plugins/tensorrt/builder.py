@@ -1,22 +1,31 @@
-"""`mixq_onnx.build`: a TensorRT engine in which every MixQ node is a plugin layer."""
+"""Building a TensorRT engine in which every MixQ node is a plugin layer."""
 
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import math
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from onnx import numpy_helper
+
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, atomic_write, check_writable
-from mixq_onnx.graph.load import ModelSource, load_model
-from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.graph.save import save_model
+from mixq_onnx.files import StrPath, atomic_write, check_outputs, output_file, replacing
+from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.graph.prepare import is_mixq, prepare
+from mixq_onnx.graph.temporary import as_file
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes
+from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.checks import checked_nodes
+from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.plugins.tensorrt.native import find_headers, plugin_library
 from mixq_onnx.plugins.tensorrt.profiles import Range, ShapesArgument, profile_for
 from mixq_onnx.progress import Progress, silent
+
+_SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,70 +38,101 @@ class Engine:
     architectures: tuple[int, ...]
     shapes: dict[str, Range]
     serialized: memoryview = field(repr=False, compare=False)
+    plugin: str = "python"
+    plugin_file: Path | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "serialized"}
-        return {**fields, "file": self.file and str(self.file), "bytes": self.serialized.nbytes}
+        fields = {name: str(value) if isinstance(value, Path) else value for name, value in vars(self).items()}
+        return {name: value for name, value in fields.items() if name != "serialized"} | {
+            "bytes": self.serialized.nbytes
+        }
 
 
-def build(
-    model: ModelSource,
+def build_engine(
+    model: Model,
     output: StrPath | None = None,
-    *,
     shapes: ShapesArgument = (),
     architectures: Iterable[int] = (),
     tune: bool = True,
+    tensorrt_include: StrPath | None = None,
     progress: Progress = silent,
+    other_outputs: Sequence[StrPath | None] = (),
 ) -> Engine:
-    """Build a TensorRT engine. The arguments are the options of `mixq build`.
-
-    `shapes` maps an input's name to its smallest, typical and largest shape, or is a list of `--shape` strings.
-    """
-    loaded = load_model(model)
-    if output is not None:
-        check_writable(output, loaded.files)
-    profile = profile_for(loaded.inputs, shapes, loaded.name)
-    nodes = checked_nodes(prepare(loaded))
-    trt = library.load_plugins()
+    """Build with the C++ plugin if TensorRT's headers are at hand, and otherwise with the Python plugin."""
+    headers = find_headers(tensorrt_include)
+    file = None if output is None else output_file(output, model.files, ".engine")
+    plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
+    check_outputs([file, plugin_file, *other_outputs], model.files)
+    profile, prepared = profile_for(model.inputs, shapes, model.name), prepare(model)
+    nodes = {proto.name or proto.output[0]: node for proto, node in checked_nodes(prepared)}
+    trt, log = library.load_plugins(), library.log()
     from mixq_onnx.plugins.tensorrt.plugin import building
-    from mixq_onnx.plugins.tensorrt.state import Targets
 
-    targets = Targets(tuple(architectures), tune)
-    compiled_for = targets.architectures(any(node.needs_fp8 for _, node in nodes))
-    log = library.log()
+    targets = replace(library.DEFAULT_TARGETS, capabilities=tuple(architectures), tune=tune)
+    compiled_for = targets.architectures(any(node.needs_fp8 for node in nodes.values()))
     log.errors.clear()
-    with building(targets) as context, _as_file(loaded) as path:
+    builder = _builder(trt, log)
+    config, native, namespace = _config(trt, builder, profile, targets.capabilities, prepared), None, NAMESPACE
+    if headers:
+        native, namespace = plugin_library(targets.choices([*nodes.values()], progress), headers)
+        if not builder.get_plugin_registry().load_library(str(native)):
+            raise MixQError(f"{trt.__name__} can't load the C++ plugin: {' '.join(log.errors)}")
+        config.plugins_to_serialize = [str(native)]
+    with building(targets) as context, as_file(_for_parser(prepared, namespace)) as path:
         progress("Parsing", 0, 1)
-        builder = _builder(trt, log)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, log)
         if not parser.parse_from_file(str(path)):
-            raise MixQError(f"TensorRT can't read {loaded.name}: {_causes(context.errors, parser, log)}")
-        plugin_layers = _count_plugins(trt, network, [proto.name for proto, _ in nodes], loaded.name)
+            raise MixQError(f"TensorRT can't read {model.name}: {_causes(context.errors, parser, log)}")
+        _check_plugins(trt, network, nodes, model.name)
         progress("Parsing", 1, 1)
         progress("Building", 0, 1)
-        serialized = builder.build_serialized_network(network, _config(builder, profile))
+        serialized = builder.build_serialized_network(network, config)
         if serialized is None or context.errors:
-            raise MixQError(f"TensorRT can't build {loaded.name}: {_causes(context.errors, parser, log)}")
+            raise MixQError(f"TensorRT can't build {model.name}: {_causes(context.errors, parser, log)}")
         progress("Building", 1, 1)
-    if output is not None:
-        with atomic_write(output) as file:
-            file.write(serialized)
+    left_out = native if native and not _embeds(memoryview(serialized), native) else None
+    if file:
+        if left_out and plugin_file:
+            with replacing(plugin_file) as draft:
+                shutil.copyfile(left_out, draft)
+        with atomic_write(file) as stream:
+            stream.write(serialized)
     return Engine(
-        file=None if output is None else Path(output),
+        file=file,
         library=f"{trt.__name__} {trt.__version__}",
-        plugin_layers=plugin_layers,
+        plugin_layers=len(nodes),
         architectures=tuple(compiled_for),
         shapes=profile,
         serialized=memoryview(serialized),
+        plugin="c++" if native else "python",
+        plugin_file=left_out and (plugin_file or left_out),
     )
 
 
-@contextmanager
-def _as_file(model: Model) -> Iterator[Path]:
-    """The parser takes more than 2 GiB only from a file."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield model.files[0] if model.files else save_model(prepare(model), Path(folder, "model.onnx"))[0]
+def _for_parser(prepared: Model, namespace: str) -> Model:
+    """Return a copy whose MixQ nodes name the plugins' namespace, and have a scalar for each empty initializer.
+
+    TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch.
+    """
+    model = prepared.copy()
+    graph, names = model.proto.graph, Names.of(model.proto.graph)
+    empty = {t.name: t for inner in all_graphs(graph) for t in inner.initializer if math.prod(t.dims) == 0}
+    for node in (node for node in all_nodes(graph) if is_mixq(node.op_type)):
+        node.name = node.name or node.output[0]
+        next(a for a in node.attribute if a.name == "plugin_namespace").s = namespace.encode()
+        for position, name in enumerate(node.input):
+            if name in empty:
+                node.input[position] = names.fresh(name)
+                scalar = np.zeros((), dtype_of(empty[name].data_type))
+                graph.initializer.append(numpy_helper.from_array(scalar, node.input[position]))
+    return model
+
+
+def _embeds(engine: memoryview, native: Path) -> bool:
+    """Return whether the library is inside the engine. Its first kilobyte holds its size and its sections' places."""
+    with native.open("rb") as file:
+        return re.search(re.escape(file.read(1024)), engine) is not None
 
 
 def _builder(trt: Any, log: Any) -> Any:
@@ -104,26 +144,45 @@ def _builder(trt: Any, log: Any) -> Any:
         raise MixQError(f"{trt.__name__} can't start on this machine: {' '.join(log.errors) or error}") from error
 
 
-def _config(builder: Any, ranges: dict[str, Range]) -> Any:
+def _config(trt: Any, builder: Any, ranges: dict[str, Range], capabilities: Sequence[int], model: Model) -> Any:
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for name, shapes in ranges.items():
         profile.set_shape(name, *shapes)
     if ranges:
         config.add_optimization_profile(profile)
+    if library.is_rtx():  # Full TensorRT builds for the GPU that it runs on.
+        _set_capabilities(trt, config, sorted(set(capabilities)))
+        if not any(node.op_type in _SIZED_BY_DATA for node in all_nodes(model.proto.graph)):
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a run allocates, and can't be captured
     return config
 
 
-def _count_plugins(trt: Any, network: Any, names: list[str], model: str) -> int:
-    """TensorRT silently takes a node's function if it finds no plugin."""
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    plugins = [layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3]
-    if len(plugins) < len(names):
-        missed = next(name for name in names if name not in plugins)
+def _set_capabilities(trt: Any, config: Any, capabilities: Sequence[int]) -> None:
+    known = {int(value): value for name, value in trt.ComputeCapability.__members__.items() if name.startswith("SM")}
+    if unknown := [capability for capability in capabilities if capability not in known]:
         raise MixQError(
-            f"{model}: TensorRT made plugin layers of only {len(plugins)} of {len(names)} MixQ nodes; "
+            f"TensorRT-RTX can't build for sm_{unknown[0]}: install the `tensorrt` extra, or use --runtime onnxruntime"
+        )
+    config.num_compute_capabilities = len(capabilities)
+    for index, capability in enumerate(capabilities):
+        config.set_compute_capability(known[capability], index)
+
+
+def _check_plugins(trt: Any, network: Any, nodes: dict[str, Node], model: str) -> None:
+    """Make sure that each node became a plugin layer, since TensorRT silently takes its function if it finds none."""
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    plugins = {layer.name: layer for layer in layers if layer.type == trt.LayerType.PLUGIN_V3}
+    if len(plugins) < len(nodes):
+        missed = next(name for name in nodes if name not in plugins)
+        raise MixQError(
+            f"{model}: TensorRT made plugin layers of only {len(plugins)} of {len(nodes)} MixQ nodes; "
             f"'{missed}' fell back to its ONNX function"
         )
-    return len(plugins)
+    for name in filter(plugins.__contains__, nodes):
+        spec = nodes[name].spec
+        for position, (role, wanted) in enumerate(nodes[name].input_types(spec.op_type, spec.dtype).items()):
+            if (given := plugins[name].get_input(position).dtype) != library.data_type(wanted):
+                raise MixQError(f"{model}: the {role} of '{name}' must be {dtype_of(wanted)}, not {given.name}")
 
 
 def _causes(raised: list[MixQError], parser: Any, log: Any) -> str:

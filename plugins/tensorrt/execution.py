@@ -1,56 +1,47 @@
-"""Running an engine through one CUDA graph for each input shape, which takes the plugins' host time away."""
+"""Running an engine in one context. Shapes that repeat are replayed as a CUDA graph, which costs no host time."""
 
 import logging
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream
+from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, current_gpu
 from mixq_onnx.plugins.tensorrt import library
-
-_KEPT_SHAPES = 4  # each has a context of its own, since a graph holds that context's state and memory
-
-Signature = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class GraphedEngine:
     def __init__(self, engine: Any, owner: object = None) -> None:
-        self._owner, stream = owner, Stream()  # the runtime must outlive the engine
-        self._for_shapes = lru_cache(_KEPT_SHAPES)(lambda signature: _Execution(engine, signature, stream))
-
-    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return self._for_shapes(tuple((name, array.shape) for name, array in feed.items())).run(feed)
-
-
-class _Execution:
-    def __init__(self, engine: Any, signature: Signature, stream: Stream) -> None:
-        self._context, self._stream = engine.create_execution_context(), stream
-        self._graph: Graph | None = None
-        self._runs = 0
+        self._owner, self._engine, self._stream = owner, engine, Stream()  # the runtime must outlive the engine
+        self._cache = None
+        if library.is_rtx():  # It compiles its kernels when a context first runs, and keeps them only in this cache.
+            self._config = engine.create_runtime_config()
+            self._cache = self._config.create_runtime_cache()
+            if stored := disk_cache.read(_cache_name()):
+                self._cache.deserialize(stored)
+            self._config.set_runtime_cache(self._cache)
+            self._context = engine.create_execution_context(self._config)
+        else:
+            self._context = engine.create_execution_context()
         if self._context is None:
             raise _failure("make a context")
-        for name, shape in signature:
-            if not self._context.set_input_shape(name, shape):
-                raise _failure(f"take the shape {shape} for '{name}'")
+        self._shapes: dict[str, tuple[int, ...]] | None = None
         self._tensors: dict[str, tuple[Buffer, tuple[int, ...], np.dtype]] = {}
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            shape, dtype = tuple(self._context.get_tensor_shape(name)), _numpy_type(engine.get_tensor_dtype(name))
-            if engine.is_shape_inference_io(name) or min(shape, default=0) < 0:
-                raise MixQError(f"'{name}' sets a shape or has one that depends on data; use `polygraphy run --trt`")
-            self._tensors[name] = Buffer(math.prod(shape) * dtype.itemsize), shape, dtype
-            self._context.set_tensor_address(name, self._tensors[name][0].address)
+        self._graph: Graph | None = None
+        self._repeats = 0
 
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if (shapes := {name: array.shape for name, array in feed.items()}) != self._shapes:
+            self._bind(shapes)
         for name, array in feed.items():
             buffer, _, dtype = self._tensors[name]
             buffer.write(array.astype(dtype, copy=False))
-        self._runs += 1
-        if self._runs == 2:  # the first run finishes TensorRT's own setup, which can't be captured
+        self._repeats += 1
+        if self._repeats == 2:  # the first run finishes TensorRT's own setup, which can't be captured
             self._capture()
         if self._graph:
             self._graph.replay()
@@ -59,6 +50,26 @@ class _Execution:
         self._stream.synchronize()
         outputs = {name: tensor for name, tensor in self._tensors.items() if name not in feed}
         return {name: buffer.read(shape, dtype) for name, (buffer, shape, dtype) in outputs.items()}
+
+    def save_cache(self) -> None:
+        """Keep the kernels that TensorRT-RTX has compiled, for the next process."""
+        if self._cache is not None:
+            disk_cache.write(_cache_name(), bytes(self._cache.serialize()))
+
+    def _bind(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """A graph holds the context's state, so new shapes end it."""
+        engine, context = self._engine, self._context
+        self._shapes, self._graph, self._repeats, self._tensors = None, None, 0, {}
+        for name, shape in shapes.items():
+            if not context.set_input_shape(name, shape):
+                raise _failure(f"take the shape {shape} for '{name}'")
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            shape, dtype = tuple(context.get_tensor_shape(name)), _numpy_type(engine.get_tensor_dtype(name))
+            if engine.is_shape_inference_io(name) or min(shape, default=0) < 0:
+                raise MixQError(f"'{name}' sets a shape or has one that depends on data; use `polygraphy run --trt`")
+            self._tensors[name] = Buffer(math.prod(shape) * dtype.itemsize), shape, dtype
+            context.set_tensor_address(name, self._tensors[name][0].address)
+        self._shapes = shapes
 
     def _enqueue(self) -> None:
         if not self._context.execute_async_v3(self._stream.handle):
@@ -69,6 +80,10 @@ class _Execution:
             self._graph = Graph(self._stream, self._enqueue)
         except MixQError as error:  # as with loops, or shapes inside that depend on data
             logging.getLogger("mixq_onnx").warning("Running without a CUDA graph: %s", error)
+
+
+def _cache_name() -> str:
+    return f"tensorrt-rtx/{library.module().__version__}-sm_{current_gpu().capability}"
 
 
 def _numpy_type(kind: Any) -> np.dtype:

@@ -11,11 +11,24 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from onnx import TensorProto
 from polygraphy import config
 
 from mixq_onnx.errors import MixQError
+from mixq_onnx.plugins.launch.targets import Targets
 
 _RTX = "tensorrt_rtx"
+_TYPE_NAMES: dict[int, str] = {
+    TensorProto.FLOAT: "FLOAT",
+    TensorProto.FLOAT16: "HALF",
+    TensorProto.BFLOAT16: "BF16",
+    TensorProto.INT8: "INT8",
+    TensorProto.INT32: "INT32",
+    TensorProto.FLOAT8E4M3FN: "FP8",
+}
+
+DEFAULT_TARGETS = Targets(without_gpu=(80, 89, 120, 121))
+"""Only TensorRT-RTX builds without a GPU, and these are the ones that it runs on."""
 
 
 @cache
@@ -32,6 +45,15 @@ def module() -> Any:
     if name == _RTX and sys.platform == "linux":
         _alias_rtx_library(trt.__version__.split(".")[0])
     return trt
+
+
+def is_rtx() -> bool:
+    return bool(module().__name__ == _RTX)
+
+
+def data_type(onnx_type: int) -> Any:
+    """Return TensorRT's name for one of the types that MixQ nodes take."""
+    return getattr(module().DataType, _TYPE_NAMES[onnx_type])
 
 
 @cache

@@ -1,9 +1,8 @@
-"""The one TensorRT plugin, which adapts any node's program to IPluginV3."""
+"""The Python plugin, which adapts any node's program to IPluginV3. plugin.cc is its twin for C++ programs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
+from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
-from mixq_onnx.plugins.tensorrt.state import State, Targets, make_state
+from mixq_onnx.plugins.tensorrt.state import State, make_state
 
 trt = library.module()
 
-_FLOAT_OPTIONS = ("threshold", "epsilon", "scale")
 _STATE = "state"
 
 
@@ -26,7 +26,7 @@ _STATE = "state"
 class BuildContext:
     """TensorRT makes the plugins itself, and only logs what they raise."""
 
-    targets: Targets = field(default_factory=Targets)
+    targets: Targets = library.DEFAULT_TARGETS
     errors: list[MixQError] = field(default_factory=list)
 
 
@@ -47,43 +47,51 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def __init__(self, op_type: str, options: Mapping[str, Any], state: State | None = None) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
-        self._kind, self._options, self._context = NODE_TYPES[op_type], options, _contexts[-1]
+        self._kind, self.options, self._context = NODE_TYPES[op_type], options, _contexts[-1]
         self._op = self._kind.ops[op_type]
+        self._types = [*map(library.data_type, self._kind.input_types(op_type, options["dtype"]).values())]
+        self._types += [library.data_type(options["dtype"])] * len(self._op.outputs)
         self.plugin_name, self.plugin_version, self.plugin_namespace = op_type, FORMAT_VERSION, NAMESPACE
         self.num_outputs = len(self._op.outputs)
         self._state, self._most_rows = state, 0
         self._node = state.node if state else None
-        self._run: Callable[..., None] | None = None
+        self._from_engine = state is not None
+        self._program: Program | None = None
 
     def get_capability_interface(self, kind: Any) -> "Plugin":
         return self
 
     def clone(self) -> "Plugin":
-        twin = Plugin(self.plugin_name, self._options, self._state)
+        twin = Plugin(self.plugin_name, self.options, self._state)
         twin._node, twin._most_rows, twin._context = self._node, self._most_rows, self._context
+        twin._from_engine = self._from_engine
         return twin
 
+    def destroy(self) -> None:
+        """Let go of the kernels. TensorRT calls this when it is done with the plugin."""
+        self._program = self._state = None
+
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        return [input_types[0]] * self.num_outputs
+        return self._types[len(self._op.inputs) :]
 
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
         shapes = {name: [dims[i] for i in range(len(dims))] for name, dims in zip(self._op.inputs, inputs, strict=True)}
         outputs = []
-        for shape in self._kind.output_shapes(self.plugin_name, self._options, shapes, builder.constant):
+        for shape in self._kind.output_shapes(self.plugin_name, self.options, shapes, builder.constant):
             outputs.append(trt.DimsExprs(len(shape)))
             for axis, size in enumerate(shape):
                 outputs[-1][axis] = size
         return outputs
 
     def supports_format_combination(self, position: int, tensors: Sequence[Any], input_count: int) -> bool:
-        """The network must be strongly typed, so every tensor keeps the type that the model gives it."""
-        return bool(tensors[position].desc.format == trt.TensorFormat.LINEAR)
+        described = tensors[position].desc
+        return bool(described.format == trt.TensorFormat.LINEAR and described.type == self._types[position])
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         with self._reporting():
             node, size = self._largest(inputs)
             self._node, self._most_rows = node, max(self._most_rows, node.bounds(node.rows(size))[-1])
-            self._state = self._run = None
+            self._state = self._program = None
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
         with self._reporting():
@@ -97,16 +105,15 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def attach_to_context(self, resources: Any) -> "Plugin":
         twin = self.clone()
-        if twin._state and not self._options:  # from an engine, and not in a builder that may have no GPU
-            twin._load()
+        if twin._from_engine:  # A builder may have no GPU.
+            twin._program = twin._ready_state().program()
         return twin
 
     def set_tactic(self, tactic: int) -> None:
         """TensorRT would time tactics at one shape only, so the plugin offers none and keeps its own for each M."""
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        if not self._run:
-            self._load()
+        self._program = self._program or self._ready_state().program()
 
     def enqueue(
         self,
@@ -117,19 +124,21 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         workspace: int,
         stream: int,
     ) -> None:
-        if not self._run:
+        if not self._program:
             raise MixQError(f"{self.plugin_name} was run before TensorRT gave it its shapes")
-        self._run(input_descriptions, (*inputs, *outputs), workspace, stream)
-
-    def _load(self) -> None:
-        self._run = _by_descriptions(self._ready_state().program())
+        shapes = {name: input_descriptions[position].dims[:] for name, position in self._program.varying.items()}
+        self._program.run(shapes, (*inputs, *outputs), workspace, stream)
 
     def _largest(self, inputs: Sequence[Any]) -> tuple[Node, Any]:
         shapes = {name: tuple(tensor.max) for name, tensor in zip(self._op.inputs, inputs, strict=True)}
         if any(size < 0 for shape in shapes.values() for size in shape):
             raise MixQError(f"TensorRT knows no upper bound for the input of a {self.plugin_name}")
-        node = self._node or self._kind.of(self.plugin_name, self._options, shapes)
-        return node, node.largest_size(shapes)
+        node = self._node or self._kind.of(self.plugin_name, self.options, shapes)
+        size = node.size(shapes)
+        too_large, limit = node.excess(size)
+        if too_large:
+            raise MixQError(limit)
+        return node, size
 
     def _ready_state(self) -> State:
         with self._reporting():
@@ -147,30 +156,20 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             raise
 
 
-def _by_descriptions(program: Program) -> Callable[..., None]:
-    node = program.node
-    positions = [node.op.inputs.index(name) for name in node.varying]
-    size_of = lru_cache(256)(lambda *shapes: node.size(dict(zip(node.varying, shapes, strict=True))))
-
-    def run(descriptions: Sequence[Any], addresses: tuple[int, ...], workspace: int, stream: int) -> None:
-        program.run(size_of(*[descriptions[position].dims[:] for position in positions]), addresses, workspace, stream)
-
-    return run
-
-
 class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
     def __init__(self, op_type: str) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.name, self.plugin_version, self.plugin_namespace = op_type, FORMAT_VERSION, NAMESPACE
         self._names = ("dtype", *NODE_TYPES[op_type].ops[op_type].options)
-        kinds = (trt.PluginFieldType.FLOAT32 if n in _FLOAT_OPTIONS else trt.PluginFieldType.INT64 for n in self._names)
+        kinds = (trt.PluginFieldType.FLOAT32 if n in FLOAT_OPTIONS else trt.PluginFieldType.INT64 for n in self._names)
         fields = [trt.PluginField(name, np.empty(0), kind) for name, kind in zip(self._names, kinds, strict=True)]
         self.field_names = trt.PluginFieldCollection(fields)
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
         given = {field.name: field.data for field in fields}
         if _STATE in given:
-            return Plugin(self.name, {}, State(given[_STATE].tobytes()))
+            state = State(given[_STATE].tobytes())
+            return Plugin(self.name, {name: asdict(state.node.spec)[name] for name in self._names}, state)
         return Plugin(self.name, {name: given[name].item() for name in self._names})
 
 

@@ -5,49 +5,24 @@ It is a ZIP of node.json and one cubin per kernel digest.
 
 import io
 import json
+import logging
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.plugins.launch.compiler import architecture_for, check_support, compile_all, kernel_version
-from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all, kernel_version
+from mixq_onnx.plugins.launch.driver import current_context, current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactics
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.program import Program
-from mixq_onnx.plugins.launch.tuning import tuned_tactics
+from mixq_onnx.plugins.launch.targets import Targets
 
 _VERSION = 1
-_RTX_CAPABILITIES = (80, 89, 120)
-_TYPICAL_MULTIPROCESSORS = 128
-
-
-@dataclass(frozen=True)
-class Targets:
-    """The GPUs that an engine's kernels are made for."""
-
-    capabilities: tuple[int, ...] = ()
-    """By default this machine's GPU, and where it has none, all that TensorRT-RTX runs on."""
-    tune: bool = True
-
-    def architectures(self, needs_fp8: bool) -> list[int]:
-        capabilities = self.capabilities or (() if why_no_gpu() else (current_gpu().capability,))
-        for capability in capabilities:
-            check_support(capability, needs_fp8)
-        return sorted(set(map(architecture_for, capabilities or _RTX_CAPABILITIES[needs_fp8:])))
-
-    def tactics(self, node: Node, architecture: int, most_rows: int) -> Tactics:
-        here = not why_no_gpu() and architecture_for(current_gpu().capability) == architecture
-        if here and self.tune:
-            return tuned_tactics(node, most_rows)
-        return _defaults(
-            node, architecture, current_gpu().multiprocessors if here else _TYPICAL_MULTIPROCESSORS, most_rows
-        )
-
-
-def _defaults(node: Node, architecture: int, multiprocessors: int, most_rows: int) -> Tactics:
-    return {rows: node.candidates(rows, architecture, multiprocessors)[0] for rows in node.bounds(most_rows)}
+_programs: WeakValueDictionary[tuple[int, bytes], Program] = WeakValueDictionary()
+"""Layers of one shape share a program in each CUDA context. It is freed with the last of their plugins."""
 
 
 @cache  # a model has many layers of each shape
@@ -65,7 +40,7 @@ def make_state(node: Node, most_rows: int, targets: Targets) -> bytes:
     }
     entries = {"node.json": json.dumps(description).encode()}
     for arch, table in tactics.items():
-        entries |= compile_all((launch.source for launch in node.every_launch(table)), arch)
+        entries |= compile_all(node.sources(table.values()), arch)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, entry in entries.items():
@@ -91,10 +66,24 @@ class State:
         """An engine from another release or for another GPU gets today's defaults."""
         stored = self._described["tactics"].get(str(architecture))
         if not stored or self._described["kernel_version"] != kernel_version():
-            return _defaults(self.node, architecture, multiprocessors, self._described["most_rows"])
+            return self.node.default_tactics(architecture, multiprocessors, self._described["most_rows"])
         kinds = {kind.__name__: kind for kind in self.node.tactic_types}
         return {rows: kinds[name](**fields) for rows, name, fields in stored}
 
     def program(self) -> Program:
+        """Load the node's kernels on the current GPU, and compile any that the engine lacks."""
         gpu = current_gpu()
-        return Program(self.node, self.tactics(architecture_for(gpu.capability), gpu.multiprocessors), self._cubins)
+        key, architecture = (current_context(), self.content), architecture_for(gpu.capability)
+        if loaded := _programs.get(key):
+            return loaded
+        tactics = self.tactics(architecture, gpu.multiprocessors)
+        if any(source.digest(architecture) not in self._cubins for source in self.node.sources(tactics.values())):
+            _warn_of_compiling(gpu.capability)
+        return _programs.setdefault(key, Program(self.node, tactics, self._cubins))
+
+
+@cache
+def _warn_of_compiling(capability: int) -> None:
+    logging.getLogger("mixq_onnx").warning(
+        "Compiling MixQ kernels for sm_%d, since the engine was built for another GPU or by another release", capability
+    )

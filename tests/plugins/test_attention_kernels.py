@@ -69,6 +69,16 @@ def test_masks_with_holes_left_padding_and_nothing_visible(shape, dtype):
         check(node, feed | {"bias": bias})
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(("length", "head_size"), [(7, 32), (127, 32), (128, 64), (385, 64), (300, 128), (150, 256)])
+def test_a_bias_of_one_row_for_each_sequence(length, head_size, causal):
+    node, feed = attention_case(Attention("packed", "bias"), 4, length, length, head_size=head_size, causal=causal)
+    for hidden in (-np.inf, -65504, -10000):
+        bias = feed["bias"][:, :1, :1].copy()
+        bias[0, ..., length // 3 :] = bias[1, ..., : length // 2] = bias[2] = hidden
+        check(node, feed | {"bias": bias})
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
 def test_scales_that_flatten_reverse_or_sharpen(scale):
     check(*attention_case(SEPARATE, 1, 200, 500, scale=scale, causal=1))

@@ -19,15 +19,22 @@ from mixq_onnx.ops import DYNAMIC, SCHEMES
 from mixq_onnx.plugins.launch import checks
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
-from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.plugins.tensorrt import builder, library, native
 
 pytest.importorskip("tensorrt_rtx")
 
 SHAPE = "x:1x1x64:2x8x64:2x50x64"
 
 
-def layer(scheme="w8a8", dtype=np.float16, ops=SCHEMES):
-    case = random_case(ops[scheme], 64, 64, 8, dtype)
+@pytest.fixture(autouse=True)
+def python_plugin(monkeypatch):
+    """Hide any headers that this machine has. test_native_plugin.py uses them."""
+    monkeypatch.delenv(native.VARIABLE, raising=False)
+    monkeypatch.setattr(native, "_SYSTEM_FOLDERS", ())
+
+
+def layer(scheme="w8a8", dtype=np.float16, ops=SCHEMES, outliers=8):
+    case = random_case(ops[scheme], 64, 64, outliers, dtype)
     return node_model(case.op, case.packed)
 
 
@@ -70,7 +77,41 @@ def test_every_scheme_and_type(scheme, dtype, ops):
 @pytest.mark.skipif(not why_no_gpu(), reason="with a GPU, that GPU is the default")
 def test_without_a_gpu_kernels_are_made_for_all_that_tensorrt_rtx_runs_on():
     built = [build(layer(scheme), shapes="x:1x1x64:1x1x64:1x2x64", architectures=[]) for scheme in ("w8a8", "fp8")]
-    assert [engine.architectures for engine in built] == [(80, 89, 120), (89, 120)]
+    assert [engine.architectures for engine in built] == [(80, 89, 120, 121), (89, 120, 121)]
+
+
+def test_without_headers_the_command_says_that_it_used_the_python_plugin(tmp_path, capsys):
+    onnx.save(layer(), tmp_path / "model.onnx")
+    outcome = run_mixq(
+        capsys, "build", tmp_path / "model.onnx", "-o", f"{tmp_path}/new/", "--shape", SHAPE, "--arch", "89"
+    )
+    assert "uses the Python plugin" in outcome.out
+    assert [file.name for file in (tmp_path / "new").iterdir()] == ["model.engine"]
+    with pytest.raises(MixQError, match=r"has no NvInferRuntime\.h"):
+        build(layer(), tensorrt_include=tmp_path)
+
+
+def test_the_builder_gets_the_named_gpus_and_the_flag_that_capture_needs(monkeypatch):
+    configs, make, trt = [], builder._config, library.module()
+    monkeypatch.setattr(builder, "_config", lambda *given: configs.append((make(*given), given)) or configs[-1][0])
+    build(layer(), architectures=[89, 86])
+    config = configs[0][0]
+    assert [config.get_compute_capability(i).name for i in range(config.num_compute_capabilities)] == ["SM86", "SM89"]
+    assert config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    with pytest.raises(MixQError, match="TensorRT-RTX can't build for sm_90"):
+        build(layer(), architectures=[90])
+
+
+def test_tensors_of_another_type_than_the_nodes_are_refused():
+    model = layer()
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    with pytest.raises(MixQError, match="the x of 'fc' must be float16, not FLOAT"):
+        build(model)
+
+
+def test_a_layer_with_no_outliers_adds_no_kernel_to_the_plan():
+    plans = [bytes(build(layer(outliers=outliers)).serialized) for outliers in (0, 8)]
+    assert plans[0].count(b"__myl_") == plans[1].count(b"__myl_")
 
 
 def test_fp8_is_refused_for_a_gpu_without_it():
@@ -86,6 +127,7 @@ def test_a_node_that_falls_back_to_its_function_fails_the_build(tmp_path, monkey
     with pytest.raises(MixQError, match="plugin_namespace"):
         build(model)
     monkeypatch.setattr(checks, "NAMESPACE", "elsewhere")
+    monkeypatch.setattr(builder, "NAMESPACE", "elsewhere")
     del model.functions[0].node[:]  # for a body that TensorRT can parse
     model.functions[0].node.append(onnx.helper.make_node("Relu", ["x"], model.functions[0].output))
     with pytest.raises(MixQError, match="'fc' fell back"):

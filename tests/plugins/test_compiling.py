@@ -1,6 +1,7 @@
 """Every kernel compiles for every architecture, with no GPU."""
 
 import re
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
@@ -8,6 +9,7 @@ from onnx import TensorProto
 
 from mixq_onnx import MixQError
 from mixq_onnx.plugins.launch import compiler, disk_cache
+from mixq_onnx.plugins.launch.arguments import Argument, Kind
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -25,11 +27,11 @@ NODES = [
 
 def sources(architecture):
     nodes = [node for node in NODES if architecture >= 89 or not node.needs_fp8]
-    tables = [(node, {rows: node.candidates(rows, architecture, 100)[0] for rows in (8, 128)}) for node in nodes]
-    return {launch.source for node, tactics in tables for launch in node.every_launch(tactics)}
+    tactics = {node: [node.candidates(rows, architecture, 100)[0] for rows in (8, 128)] for node in nodes}
+    return {source for node in nodes for source in node.sources(tactics[node])}
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize("architecture", [80, 87, 89, 90, 121])
 def test_kernels_compile(architecture):
     cubins = compiler.compile_all(sources(architecture), architecture)
     assert [cubin[:4] for cubin in cubins.values()] == [b"\x7fELF"] * len(sources(architecture))
@@ -44,12 +46,13 @@ def test_those_are_all_the_kernels():
     "node",
     [
         LinearNode(LayerSpec("MixQLinearW8A8", FP16, 4096, 4096, 128)),
+        AttentionNode(AttentionSpec("MixQAttentionPackedBias", FP16, 12, 12, 64, 0.1, 0)),
         AttentionNode(AttentionSpec("MixQAttention", FP16, 32, 32, 128, 0.1, 1)),
     ],
-    ids=["linear", "attention"],
+    ids=["linear", "bias", "attention"],
 )
 def test_hoppers_products_stay_in_registers_and_asynchronous(node):
-    *_, launch = node.every_launch({2048: node.candidates(2048, 90, 132)[0]})
+    launch = node.launches(node.candidates(2048, 90, 132)[0])[-1]
     _, log = compiler.compile_with_log(launch.source, 90)
     assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"]
     assert "Performance Loss" not in log
@@ -62,15 +65,41 @@ def test_every_candidate_fits_in_shared_memory(architecture, n, k, outliers):
     node = LinearNode(LayerSpec("MixQLinearW4A8", FP32, n, k, outliers, group_size=32))
     for rows in node.row_bounds:
         tactics = node.candidates(rows, architecture, 100)
-        launches = [launch for tactic in tactics for launch in node.every_launch({rows: tactic})]
+        launches = [launch for tactic in tactics for launch in node.launches(tactic)]
         assert 0 < max(launch.shared_bytes for launch in launches) <= 1024 * (227 if architecture == 90 else 99)
 
 
 def test_decode_takes_one_launch_and_prefill_two():
     node = LinearNode(LayerSpec("MixQLinearW8A8", FP16, 77, 333, 5))
     for architecture in (80, 90):
-        counts = [len(node.every_launch({m: node.candidates(m, architecture, 100)[0]})) for m in (2, 16, 32, 16384)]
+        counts = [len(node.launches(node.candidates(m, architecture, 100)[0])) for m in (2, 16, 32, 16384)]
         assert counts == [1, 1, 2, 2]
+
+
+def test_gpus_after_the_newest_get_ptx():
+    later = compiler.architecture_for(130)
+    assert b".target sm_89" in compiler.compiled(NODES[0].sources([NODES[0].candidates(8, later, 100)[0]])[0], later)
+
+
+@pytest.mark.parametrize(("capability", "architecture"), [(80, 80), (86, 80), (87, 87), (110, 110), (121, 121)])
+def test_each_gpu_gets_code_that_it_can_load(capability, architecture):
+    assert compiler.architecture_for(capability) == architecture
+    served = [
+        a
+        for a in (80, 87, 89, 110, 120, 121)
+        if compiler.capabilities_of(a)[0] <= capability <= compiler.capabilities_of(a)[1]
+    ]
+    assert served == [architecture]
+
+
+@pytest.mark.parametrize("change", [{"name": "missing"}, {"kind": Kind.LONG}], ids=["name", "type"])
+def test_an_argument_that_differs_from_its_struct_does_not_compile(change):
+    (launch,) = NODES[0].launches(NODES[0].candidates(8, 80, 100)[0])
+    fields = [field for _, field in launch.argument.placed]
+    at = next(index for index, field in enumerate(fields) if field.kind == Kind.POINTER)
+    fields[at] = replace(fields[at], **change)
+    with pytest.raises(MixQError, match="can't compile"):
+        compiler.compile_with_log(replace(launch, argument=Argument(launch.argument.struct, fields)).source, 80)
 
 
 def test_an_old_gpu_is_refused():

@@ -13,6 +13,7 @@ from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, cur
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
 
@@ -132,7 +133,7 @@ def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
 def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
     case, stream = random_case(op, 256, 512, 16), Stream()
     layer = resident(case)
-    placed, program = layer.place(case.feed(m)), Program.for_size(layer.node, m)
+    placed, program = layer.place(case.feed(m)), Program.for_rows(layer.node, m)
     buffers, graph = placed.buffers, Graph(stream, lambda: placed.launch(program, stream))
     for seed in (5, 6):
         x = case.inputs(m, unseen=2, seed=seed)
@@ -148,7 +149,7 @@ def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
 def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
     case, stream = random_case(SCHEMES["w8a8"], 2048, 2048, 16), Stream()
     layer, feed = resident(case), case.feed(m)
-    placed, program = layer.place(feed), Program.for_size(layer.node, m)
+    placed, program = layer.place(feed), Program.for_rows(layer.node, m)
     chain = [{}, {"x": placed.buffers["y"], "y": placed.buffers["x"]}] * 4 + [{}]
     graph = Graph(stream, lambda: [placed.launch(program, stream, step) for step in chain])
     graph.replay()
@@ -156,6 +157,15 @@ def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
     for _ in chain:
         feed = {"x": layer.run(feed)["y"]}
     np.testing.assert_array_equal(placed.outputs()["y"], feed["x"])
+
+
+@pytest.mark.parametrize("op", [SCHEMES["w8a8"], SCHEMES["w4a16"], DYNAMIC["w8a8"]], ids=lambda op: op.name)
+@pytest.mark.parametrize("m", [5, 300])
+def test_made_up_outlier_columns_are_never_read_outside_a_row(op, m):
+    case = random_case(op, 64, 256, 8)
+    wild = np.array([-1, 256, 2**31 - 1, -(2**31), 10**6, -(10**6), 257, 2**30], np.int32)
+    layer = Resident(LinearNode.packed(op, case.packed), {**case.packed.arrays, "outlier_index": wild})
+    assert np.isfinite(layer.run(case.feed(m))["y"]).all()
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -171,8 +181,8 @@ def test_offsets_past_32_bits(portable):
     call(cu.cuMemcpyHtoD, x.address + start, feed["x"].ctypes.data, feed["x"].nbytes)
     call(cu.cuCtxSynchronize)
     addresses = (x.address, *(buffer.address for buffer in layer.stored.values()), y.address)
-    program = Program.for_size(layer.node, m, Portable(128, 128) if portable else None)
-    program.run(m, addresses, workspace.address, stream.handle)
+    program = Program.for_rows(layer.node, m, Portable(128, 128) if portable else None)
+    program.run({"x": (m, 4096)}, addresses, workspace.address, stream.handle)
     stream.synchronize()
     actual = np.empty((tail, 4096), np.float16)
     call(cu.cuMemcpyDtoH, actual.ctypes.data, y.address + start, actual.nbytes)

@@ -6,14 +6,21 @@ from onnx import TensorProto
 from mixq_onnx import MixQError
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
+from mixq_onnx.plugins.launch.core import Table
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.table import bundle
 
 SEPARATE = {"q": (2, 4, 5, 8), "k": (2, 2, 9, 8), "v": (2, 2, 9, 8), "bias": (2, 1, 5, 9)}
 
 
 def attention(name, heads=4, kv_heads=2, head_size=8):
     return AttentionNode(AttentionSpec(f"MixQAttention{name}", TensorProto.FLOAT16, heads, kv_heads, head_size, 1, 0))
+
+
+def measure(node, shapes):
+    """Ask the native core for the workspace of a call."""
+    return Table(bundle({node: {}})).workspace_bytes([*(node.input_shapes(node.any_size()) | shapes).values()])
 
 
 @pytest.mark.parametrize(
@@ -32,24 +39,25 @@ def attention(name, heads=4, kv_heads=2, head_size=8):
 )
 def test_attention(name, shapes, wrong):
     with pytest.raises(MixQError, match=f"the {wrong} of a MixQAttention"):
-        attention(name).size(shapes)
+        measure(attention(name), shapes)
 
 
 def test_attention_broadcasts_its_bias_and_has_limits():
     assert attention("Bias").size(SEPARATE) == Size(2, 5, 9, (2, 1, 5))
+    assert measure(attention("Bias"), SEPARATE) == attention("Bias").workspace_bytes(Size(2, 5, 9, (2, 1, 5)))
     with pytest.raises(MixQError, match="up to 256 values"):
         attention("", head_size=257)
     with pytest.raises(MixQError, match="can't share 3 KV heads"):
         attention("", kv_heads=3)
     with pytest.raises(MixQError, match="takes up to"):
-        attention("Packed").size({"qkv": (2**15, 2**15, 64)})
+        measure(attention("Packed"), {"qkv": (2**15, 2**15, 64)})
 
 
 def test_a_residual_is_never_broadcast():
     node = LinearNode(LayerSpec("MixQLinearW8A8_Residual", TensorProto.FLOAT16, 8, 16, 0))
     assert node.size({"x": (2, 3, 16), "residual": (2, 3, 8)}) == 6
     with pytest.raises(MixQError, match="the residual of"):
-        node.size({"x": (2, 3, 16), "residual": (1, 3, 8)})
+        measure(node, {"x": (2, 3, 16), "residual": (1, 3, 8)})
 
 
 def test_a_workspace_serves_every_smaller_size():

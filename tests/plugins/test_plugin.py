@@ -2,27 +2,29 @@
 
 import json
 import logging
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from io import BytesIO
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident
 
 from mixq_onnx import MixQError
-from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, reloaded
+from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, description, deserialized, reloaded
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
-from mixq_onnx.plugins.launch import binding, compiler, tuning
+from mixq_onnx.plugins.launch import compiler, tuning
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import Buffer, Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.plugins.tensorrt import library, state
-from mixq_onnx.plugins.tensorrt.execution import GraphedEngine
-from mixq_onnx.plugins.tensorrt.state import State, Targets, make_state
+from mixq_onnx.plugins.launch.targets import Targets
+from mixq_onnx.plugins.tensorrt import execution, library, state
+from mixq_onnx.plugins.tensorrt.state import State, make_state
 
 OPS = [*SCHEMES.values(), DYNAMIC["w8a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]]
 
@@ -57,8 +59,25 @@ def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_l
     assert stored.node == node
     tactics = stored.tactics(80, multiprocessors=1)
     assert list(tactics) == [2, 8, 16, 32]
-    needed = {launch.source.digest(80) for launch in node.every_launch(tactics)}
+    needed = {source.digest(80) for source in node.sources(tactics.values())}
     assert set(zipfile.ZipFile(BytesIO(content)).namelist()) == {"node.json", *needed}
+
+
+def test_a_plugin_takes_only_its_own_types_and_keeps_its_options_through_an_engine():
+    case, trt = random_case(DYNAMIC["w4a8"], 64, 128, 8), library.load_plugins()
+    plugin = built(case, 2, targets=Targets((80,)))[0]
+    tensors = [trt.DynamicPluginTensorDesc() for _ in (*case.op.inputs, "y")]
+
+    def taken(position, kind):
+        described = description((1,))
+        described.type, described.format = kind, trt.TensorFormat.LINEAR
+        tensors[position].desc = described
+        return plugin.supports_format_combination(position, tensors, len(tensors) - 1)
+
+    kinds = trt.float32, trt.float16, trt.int8, trt.int32
+    accepted = [[kind.name for kind in kinds if taken(position, kind)] for position in range(len(tensors))]
+    assert accepted == [[name] for name in ("HALF", "INT8", "FLOAT", "HALF", "INT32", "HALF", "FLOAT", "INT8", "HALF")]
+    assert deserialized(plugin).options == plugin.options != {}
 
 
 def rewritten(content, **changes):
@@ -116,14 +135,23 @@ def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tm
     plugin, workspace_bytes = build()
     assert len(timed) == 1
 
-    monkeypatch.setattr(binding, "_modules", {})
-    monkeypatch.setattr(binding, "_functions", {})
     monkeypatch.setattr(compiler, "compiled", None)
     monkeypatch.setattr(tuning, "fastest", None)
     with caplog.at_level(logging.WARNING):
         feed = case.feed(64)
         assert_matches(case, feed, enqueued(reloaded(plugin), workspace_bytes, case, feed), weight_only=False)
     assert not caplog.records
+
+
+@needs_gpu
+def test_layers_of_one_shape_share_their_kernels_until_the_last_is_destroyed():
+    plugin, _ = built(random_case(SCHEMES["w8a8"], 72, 128, 8), 8)
+    first, second = reloaded(plugin), reloaded(plugin)
+    program = weakref.ref(first._program)
+    first.destroy()
+    assert second._program is program()
+    second.destroy()
+    assert program() is None
 
 
 @needs_gpu
@@ -151,11 +179,18 @@ class OnePluginEngine:
 
     num_io_tensors = 2
 
-    def __init__(self, case, plugin, enqueues):
-        self.case, self.plugin, self.enqueues, self.at = case, plugin, enqueues, {}
+    def __init__(self, case, plugin, events):
+        self.case, self.plugin, self.events, self.at = case, plugin, events, {}
 
-    def create_execution_context(self):
-        return OnePluginEngine(self.case, reloaded(self.plugin), self.enqueues)
+    def create_runtime_config(self):
+        cache = SimpleNamespace(serialize=lambda: b"compiled", deserialize=self.events.append)
+        return SimpleNamespace(
+            create_runtime_cache=lambda: cache, set_runtime_cache=lambda _: self.events.append("cache")
+        )
+
+    def create_execution_context(self, config):
+        self.events.append("context")
+        return OnePluginEngine(self.case, reloaded(self.plugin), self.events)
 
     def get_tensor_name(self, index):
         return "xy"[index]
@@ -180,15 +215,20 @@ class OnePluginEngine:
     def execute_async_v3(self, stream):
         described, outputs, inputs, _, workspace, _ = arguments(self.placed, shapes_of(self.case, self.feed), stream)
         self.plugin.enqueue(described, outputs, [self.at["x"], *inputs[1:]], [self.at["y"]], workspace, stream)
-        self.enqueues.append(len(self.feed["x"]))
+        self.events.append(len(self.feed["x"]))
         return True
 
 
 @needs_gpu
-def test_the_runner_captures_one_graph_for_each_shape_and_replays_it():
-    case, enqueues = random_case(SCHEMES["w8a8"], 64, 128, 8), []
-    engine = GraphedEngine(OnePluginEngine(case, built(case, 40)[0], enqueues))
-    for seed, rows in enumerate([40, 3] * 4):
+def test_the_runner_has_one_context_replays_repeated_shapes_and_keeps_the_runtime_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "is_rtx", lambda: True)
+    monkeypatch.setattr(execution, "_cache_name", lambda: str(tmp_path / "cache"))
+    case, events = random_case(SCHEMES["w8a8"], 64, 128, 8), []
+    stand_in = OnePluginEngine(case, built(case, 40)[0], events)
+    engine = execution.GraphedEngine(stand_in)
+    for seed, rows in enumerate([40, 40, 40, 40, 3, 3, 3, 40]):
         feed = {"x": case.inputs(rows, seed=seed)}
         assert_matches(case, feed, engine.run(feed), weight_only=rows == 3)
-    assert enqueues == [40, 3, 40, 3]
+    engine.save_cache()
+    execution.GraphedEngine(stand_in)
+    assert events == ["cache", "context", 40, 40, 3, 3, 40, b"compiled", "cache", "context"]

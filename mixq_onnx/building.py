@@ -1,0 +1,82 @@
+"""`mixq_onnx.build`: what a GPU runtime loads, made from a quantized model."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Literal, overload
+
+from mixq_onnx.errors import MixQError
+from mixq_onnx.files import StrPath
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
+from mixq_onnx.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from mixq_onnx.execution.folder import ModelFolder
+    from mixq_onnx.plugins.tensorrt.builder import Engine
+
+
+@overload
+def build(
+    model: ModelSource,
+    output: StrPath | None = None,
+    *,
+    runtime: Literal["tensorrt"] = "tensorrt",
+    shapes: ShapesArgument = (),
+    architectures: Iterable[int] = (),
+    tune: bool = True,
+    tensorrt_include: StrPath | None = None,
+    progress: Progress = silent,
+) -> "Engine": ...
+@overload
+def build(
+    model: ModelSource,
+    output: StrPath,
+    *,
+    runtime: Literal["onnxruntime"],
+    architectures: Iterable[int] = (),
+    tune: bool = True,
+    progress: Progress = silent,
+) -> "ModelFolder": ...
+def build(
+    model: ModelSource,
+    output: StrPath | None = None,
+    *,
+    runtime: str = "tensorrt",
+    shapes: ShapesArgument = (),
+    architectures: Iterable[int] = (),
+    tune: bool = True,
+    tensorrt_include: StrPath | None = None,
+    progress: Progress = silent,
+) -> "Engine | ModelFolder":
+    """Build a TensorRT engine, or a folder for ONNX Runtime. The arguments are the options of `mixq build`.
+
+    `shapes` maps an input's name to its smallest, typical and largest shape, or is a list of `--shape` strings.
+    """
+    return build_for(runtime, model, output, shapes, architectures, tune, tensorrt_include, progress)
+
+
+def build_for(
+    runtime: str,
+    source: ModelSource,
+    output: StrPath | None,
+    shapes: ShapesArgument,
+    architectures: Iterable[int],
+    tune: bool,
+    tensorrt_include: StrPath | None,
+    progress: Progress,
+    other_outputs: Sequence[StrPath | None] = (),
+) -> "Engine | ModelFolder":
+    """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
+    model = load_model(source)
+    if runtime == "tensorrt":
+        from mixq_onnx.plugins.tensorrt.builder import build_engine
+
+        return build_engine(model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs)
+    if runtime != "onnxruntime":
+        raise MixQError(f"the runtime is tensorrt or onnxruntime, not {runtime!r}")
+    if shapes or tensorrt_include:
+        raise MixQError("--shape and --tensorrt-include are for TensorRT: the ONNX Runtime ops take any shape")
+    if output is None:
+        raise MixQError("a build for ONNX Runtime needs a folder to write")
+    from mixq_onnx.execution.folder import build_folder
+
+    return build_folder(model, output, architectures, tune, progress, other_outputs)

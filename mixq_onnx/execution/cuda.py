@@ -1,0 +1,162 @@
+"""Sessions of ONNX Runtime's CUDA provider in which every MixQ node runs on its kernels."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+from mixq_onnx.attention.fuse import fuse_attention
+from mixq_onnx.attention.options import Options
+from mixq_onnx.errors import MixQError
+from mixq_onnx.execution.cpu import CPU, CUDA, missing_libraries, runnable, runtime_errors
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.prepare import is_mixq, prepare
+from mixq_onnx.graph.temporary import as_file
+from mixq_onnx.graph.walk import all_graphs, all_nodes
+from mixq_onnx.graph.widen import widen_interface
+from mixq_onnx.plugins.launch.checks import checked_nodes
+from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
+from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
+from mixq_onnx.plugins.launch.node import Node
+from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, loadable_copy, op_library
+
+MODEL_NAME = "model.onnx"
+"""The name of the model in a folder from `mixq build`."""
+
+# ONNX Runtime computes shapes on the CPU on purpose, and these are the ops that it does that with.
+_SHAPE_OPS = frozenset(
+    "Abs Add And Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater GreaterOrEqual Identity Less "  # noqa: SIM905
+    "LessOrEqual Max Min Mod Mul Neg Not Or Range ReduceProd Reshape Shape Size Slice Split Sqrt Squeeze Sub "
+    "Unsqueeze Where".split()
+)
+
+_log = logging.getLogger("mixq_onnx")
+
+
+def session(
+    model: ModelSource, options: ort.SessionOptions | None = None, provider_options: Mapping[str, Any] | None = None
+) -> ort.InferenceSession:
+    """Open a quantized model, or a folder from `mixq build`, on the GPU.
+
+    `provider_options` are those of the CUDA provider, such as `device_id` and `enable_cuda_graph`. The op library is
+    added to `options`, so give each session options of its own.
+    """
+    gpu = usable_gpu(int((provider_options or {}).get("device_id", 0)))
+    if folder := _built_folder(model):
+        return open_on_gpu(
+            load_model(folder / MODEL_NAME), options, provider_options, loadable_copy(folder / FILE_NAME)
+        )
+    ready, nodes = for_kernels(load_model(model))
+    return open_on_gpu(ready, options, provider_options, _library_for(nodes, gpu))
+
+
+def measured_session(
+    model: Model, options: ort.SessionOptions | None = None, provider_options: Mapping[str, Any] | None = None
+) -> ort.InferenceSession:
+    """Open a source model as it is, or a quantized one as `session` does.
+
+    ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32.
+    """
+    gpu, prepared = usable_gpu(), prepare(model)
+    if any(is_mixq(node.op_type) for node in all_nodes(prepared.proto.graph)):
+        ready, nodes = for_kernels(prepared)
+        return open_on_gpu(widen_interface(ready), options, provider_options, _library_for(nodes, gpu))
+    return open_on_gpu(widen_interface(runnable(prepared)), options, provider_options)
+
+
+def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOptions:
+    """Return options with the kernels of these quantized models, for CUDA sessions that the caller makes."""
+    gpu, nodes = usable_gpu(device_id), []
+    if not models:
+        raise MixQError("session_options needs the quantized model that the session will open")
+    for source in models:
+        folder = _built_folder(source)
+        loaded = load_model(folder / MODEL_NAME if folder else source)
+        stored = [node for _, node in checked_nodes(prepare(loaded))]
+        if len(for_kernels(loaded)[1]) > len(stored):
+            _log.warning("%s would be faster with its attention fused: quantize it with --fuse-attention", loaded.name)
+        nodes += stored
+    options = ort.SessionOptions()
+    _register(options, _library_for(nodes, gpu))
+    return options
+
+
+def for_kernels(quantized: Model) -> tuple[Model, list[Node]]:
+    """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes."""
+    prepared = prepare(quantized)
+    if any(node.spec.dtype == TensorProto.FLOAT for _, node in checked_nodes(prepared)):
+        _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
+    ready = runnable(fuse_attention(prepared, Options(fuse=True))[0])
+    nodes = checked_nodes(ready)
+    if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
+        _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})
+    return ready, [node for _, node in nodes]
+
+
+def _state_types(model: Model, types: Mapping[str, int]) -> None:
+    for graph in all_graphs(model.proto.graph):
+        stated = {value.name for value in (*graph.value_info, *graph.output)}
+        names = [name for node in graph.node for name in node.output if name in types and name not in stated]
+        graph.value_info.extend(helper.make_tensor_value_info(name, types[name], None) for name in names)
+
+
+def usable_gpu(number: int = 0) -> Gpu:
+    """Describe a GPU, or say what keeps ONNX Runtime from using it."""
+    gpu = gpu_number(number)
+    if CUDA not in ort.get_available_providers():
+        raise MixQError(
+            "this ONNX Runtime has no CUDA provider: run `pip uninstall onnxruntime onnxruntime-gpu`, "
+            "and then install mixq-onnx with its `cuda` extra"
+        )
+    if missing := missing_libraries():
+        raise MixQError(f"ONNX Runtime can't load {', '.join(missing)}: install mixq-onnx with its `cuda` extra")
+    return gpu
+
+
+def open_on_gpu(
+    model: Model,
+    options: ort.SessionOptions | None = None,
+    provider_options: Mapping[str, Any] | None = None,
+    library: Path | None = None,
+) -> ort.InferenceSession:
+    """Open any model on the CUDA provider, and warn of heavy nodes that it leaves to the CPU."""
+    options = options or ort.SessionOptions()
+    if library:
+        _register(options, library)
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(CUDA, dict(provider_options or {})), CPU]
+    with as_file(model) as path, runtime_errors(f"ONNX Runtime can't load {model.name} on the GPU"):
+        opened = ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
+    if CUDA not in opened.get_providers():
+        raise MixQError("ONNX Runtime's CUDA provider didn't start: install mixq-onnx with its `cuda` extra")
+    on_cpu = (part.get_nodes() for part in opened.get_provider_graph_assignment_info() if part.ep_name == CPU)
+    if heavy := Counter(node.op_type for nodes in on_cpu for node in nodes if node.op_type not in _SHAPE_OPS):
+        counts = ", ".join(f"{count} {op_type}" for op_type, count in heavy.most_common())
+        _log.warning("%s: these nodes run on the CPU, for want of a CUDA kernel: %s", model.name, counts)
+    return opened
+
+
+def _built_folder(model: ModelSource) -> Path | None:
+    folder = Path(model) if isinstance(model, str | os.PathLike) and Path(model).is_dir() else None
+    if folder and not (folder / FILE_NAME).is_file():
+        raise MixQError(f"{folder} has no {FILE_NAME}: name a quantized model, or a folder from `mixq build`")
+    return folder
+
+
+def _library_for(nodes: Iterable[Node], gpu: Gpu) -> Path:
+    architecture, choices = architecture_for(gpu.capability), {}
+    for node in dict.fromkeys(nodes):
+        check_support(gpu.capability, node.needs_fp8)
+        choices[node] = {architecture: node.default_tactics(architecture, gpu.multiprocessors, node.row_bounds[-1])}
+    return op_library(choices)
+
+
+def _register(options: ort.SessionOptions, library: Path) -> None:
+    with runtime_errors(f"ONNX Runtime can't load {library}"):
+        options.register_custom_ops_library(str(library.absolute()))

@@ -1,0 +1,59 @@
+"""The Polygraphy runner for `mixq compare --backend trt`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from polygraphy.backend.base import BaseRunner
+from polygraphy.common import TensorMetadata
+
+from mixq_onnx.data import Feeds
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.plugins.launch.driver import current_gpu
+from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.plugins.tensorrt.builder import build_engine
+from mixq_onnx.plugins.tensorrt.execution import GraphedEngine
+from mixq_onnx.plugins.tensorrt.profiles import covering
+
+
+class EngineRunner(BaseRunner):
+    """It builds an engine for the shapes of the feeds. Polygraphy has no NumPy bfloat16, so that travels as fp32."""
+
+    def __init__(self, model: Model, feeds: Feeds) -> None:
+        super().__init__(name=f"{model.name} in TensorRT")
+        self._types = {value.name: dtype_of(value.type.tensor_type.elem_type) for value in model.inputs}
+        self._ranks = {name: array.ndim for name, array in feeds[0].items()}
+        self._engine = _loaded_engine(model, feeds)
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        metadata = TensorMetadata()
+        for name, dtype in self._types.items():
+            metadata.add(name, _carried(dtype), [-1] * self._ranks[name])
+        return metadata
+
+    def infer_impl(self, feed_dict: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        self.inference_time = 0.0  # Polygraphy asks for one; `mixq bench` measures speed
+        outputs = self._engine.run({name: feed_dict[name] for name in self._types})
+        return {name: array.astype(_carried(array.dtype), copy=False) for name, array in outputs.items()}
+
+    def deactivate_impl(self) -> None:
+        self._engine.save_cache()
+
+
+def _carried(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
+
+
+def _loaded_engine(model: Model, feeds: Feeds) -> GraphedEngine:
+    trt = library.load_plugins()
+    current_gpu()
+    model = replace(model, withheld=())  # TensorRT would take these defaults for constants, and ignore the feed.
+    log, engine = library.log(), build_engine(model, shapes=covering(feeds))
+    runtime = trt.Runtime(log)
+    runtime.engine_host_code_allowed = True  # The C++ plugin may be inside it.
+    if engine.plugin_file:
+        runtime.get_plugin_registry().load_library(str(engine.plugin_file))
+    if (loaded := runtime.deserialize_cuda_engine(engine.serialized)) is None:
+        raise MixQError(f"{trt.__name__} can't load an engine on this GPU: {' '.join(log.errors)}")
+    return GraphedEngine(loaded, owner=runtime)

@@ -1,0 +1,1 @@
+"""The MixQ ops for ONNX Runtime's CUDA provider."""

@@ -1,0 +1,21 @@
+"""The op library that ONNX Runtime loads, with one model's kernels inside it."""
+
+import hashlib
+from pathlib import Path
+
+from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.plugins.launch.table import Choices, bundle
+from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
+
+FILE_NAME = "libmixq_ops.so"
+
+
+def loadable_copy(file: Path) -> Path:
+    """Return a copy that is named after its contents. A process never loads one path twice, even if it has changed."""
+    content = file.read_bytes()
+    return disk_cache.cached_file(f"libraries/{hashlib.sha256(content).hexdigest()[:32]}.so", lambda: content)
+
+
+def op_library(choices: Choices) -> Path:
+    """Return the library for these nodes and tactics. It is compiled once, and then comes from the cache."""
+    return shared_library(PLUGINS / "onnxruntime" / "ops.cc", bundle(choices))

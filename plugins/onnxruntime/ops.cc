@@ -1,0 +1,299 @@
+// The MixQ ops for ONNX Runtime's CUDA provider. A node finds its table by its attributes and its weights' shapes.
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <set>
+
+#include "onnxruntime/api.h"
+#include "runtime/linked.h"
+
+#ifndef MIXQ_PROVIDER  // Tests name the CPU's, together with a stand-in for the driver.
+#define MIXQ_PROVIDER "CUDAExecutionProvider"
+#endif
+
+namespace mixq {
+namespace {
+
+constexpr char kDomain[] = "trt.plugins";
+
+template <typename Object>
+using Owned = std::unique_ptr<Object, void (*)(Object*)>;
+
+// ONNX Runtime's calls, with failures as exceptions.
+struct Runtime : ort::Api {
+  using Api::Api;
+
+  void check(ort::Status* status) const {
+    if (status) throw Error(GetErrorMessage(Owned<ort::Status>(status, ReleaseStatus).get()));
+  }
+
+  bool succeeds(ort::Status* status) const { return !Owned<ort::Status>(status, ReleaseStatus); }
+
+  // Calls a function whose last argument receives its result.
+  template <typename Result, typename Function, typename... Arguments>
+  Result get(Function function, Arguments... arguments) const {
+    Result result{};
+    check(function(arguments..., &result));
+    return result;
+  }
+
+  Shape shape_of(const ort::TensorInfo* tensor) const {
+    int64_t dims[kMostRank];
+    const size_t rank = get<size_t>(GetDimensionsCount, tensor);
+    check(GetDimensions(tensor, dims, std::min(rank, kMostRank)));
+    return Shape::of(dims, rank);
+  }
+
+  uint64_t address_of(const ort::Value* value) const {
+    return reinterpret_cast<uint64_t>(get<void*>(GetTensorMutableData, const_cast<ort::Value*>(value)));
+  }
+
+  template <typename Work>
+  ort::Status* guarded(Work work) const noexcept {
+    try {
+      work();
+      return nullptr;
+    } catch (const std::exception& error) {
+      return CreateStatus(ort::kFail, error.what());
+    }
+  }
+};
+
+Error no_kernel(const std::string& node) {
+  return Error("this op library has no kernel for " + node +
+               ": make the library from this model, with `mixq build --runtime onnxruntime`");
+}
+
+// Keeps the tables that agree with all that is known of the inputs. ONNX Runtime gives an unknown rank as 0.
+void keep_fitting(std::vector<const Table*>& tables, const std::vector<Shape>& shapes) {
+  auto misfit = [&](const Table* table) {
+    if (table->inputs.size() != shapes.size()) return true;
+    for (size_t i = 0; i < shapes.size(); i++)
+      if (shapes[i].rank > 0 && !fits(*table, i, shapes[i])) return true;
+    return false;
+  };
+  tables.erase(std::remove_if(tables.begin(), tables.end(), misfit), tables.end());
+}
+
+// One node in one session.
+class Kernel {
+ public:
+  Kernel(const Runtime& runtime, const Op& op, const ort::KernelInfo* info)
+      : runtime(runtime),
+        allocator_(runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory),
+                   runtime.ReleaseAllocator),
+        tables_(tables_for(linked_kernels().bundle, op.name, [&](auto& which) { return attribute(info, which); })) {
+    std::vector<Shape> shapes;
+    std::vector<int64_t> types;
+    for (size_t i = 0; i < runtime.get<size_t>(runtime.KernelInfo_GetInputCount, info); i++) {
+      const Owned<ort::TypeInfo> type(runtime.get<ort::TypeInfo*>(runtime.KernelInfo_GetInputTypeInfo, info, i),
+                                      runtime.ReleaseTypeInfo);
+      const auto* tensor = runtime.get<const ort::TensorInfo*>(runtime.CastTypeInfoToTensorInfo, type.get());
+      shapes.push_back(runtime.shape_of(tensor));
+      types.push_back(runtime.get<ort::ElementType>(runtime.GetTensorElementType, tensor));
+    }
+    keep_fitting(tables_, shapes);
+    if (tables_.empty() || runtime.get<size_t>(runtime.KernelInfo_GetOutputCount, info) != op.outputs)
+      throw no_kernel("the " + op.name + " '" + node_name(info) + "'");
+    for (size_t i = 0; i < types.size(); i++)
+      if (const Tensor& input = tables_[0]->inputs[i]; input.type != types[i])
+        throw Error("the " + input.name + " of '" + node_name(info) + "' must have ONNX's type " +
+                    std::to_string(input.type) + ", not " + std::to_string(types[i]));
+    const int gpu = runtime.get<int>(runtime.MemoryInfoGetId, memory());
+    for (const Table* table : tables_) programs_.try_emplace(table, linked_kernels(), *table, gpu);
+  }
+
+  void compute(ort::KernelContext* context) const {
+    Call call;
+    const size_t inputs = tables_[0]->inputs.size();
+    for (size_t i = 0; i < inputs; i++) {
+      const auto* value = runtime.get<const ort::Value*>(runtime.KernelContext_GetInput, context, i);
+      const Owned<ort::TensorInfo> tensor(runtime.get<ort::TensorInfo*>(runtime.GetTensorTypeAndShape, value),
+                                          runtime.ReleaseTensorTypeAndShapeInfo);
+      call.shapes[i] = runtime.shape_of(tensor.get());
+      call.addresses[i] = runtime.address_of(value);
+    }
+    const Table& table = best_fit(tables_, call);
+    const Sizes sizes(table, call);
+    for (size_t i = 0; i < table.outputs.size(); i++) {
+      const Shape shape = sizes.shape_of(table.outputs[i]);
+      call.addresses[inputs + i] = runtime.address_of(
+          runtime.get<ort::Value*>(runtime.KernelContext_GetOutput, context, i, shape.dims, shape.rank));
+    }
+    call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
+
+    // The arena knows the stream, so the workspace can go back to it as soon as the kernels are launched.
+    auto give_back = [&](void* block) { allocator_->Free(allocator_.get(), block); };
+    const std::unique_ptr<void, decltype(give_back)> workspace(
+        runtime.get<void*>(runtime.KernelContext_GetScratchBuffer, context, memory(), sizes.workspace_bytes()),
+        give_back);
+    call.workspace = reinterpret_cast<uint64_t>(workspace.get());
+    programs_.at(&table).run(call, sizes);
+  }
+
+  const Runtime& runtime;
+
+ private:
+  const ort::MemoryInfo* memory() const { return allocator_->Info(allocator_.get()); }
+
+  std::optional<int64_t> attribute(const ort::KernelInfo* info, const Attribute& which) const {
+    float real;
+    int64_t whole;
+    const char* name = which.name.c_str();
+    if (!runtime.succeeds(which.is_float ? runtime.KernelInfoGetAttribute_float(info, name, &real)
+                                         : runtime.KernelInfoGetAttribute_int64(info, name, &whole)))
+      return std::nullopt;
+    return which.is_float ? bits_of(real) : whole;
+  }
+
+  std::string node_name(const ort::KernelInfo* info) const {
+    size_t size = runtime.get<size_t>(runtime.KernelInfo_GetNodeName, info, nullptr);
+    std::vector<char> name(size);
+    runtime.check(runtime.KernelInfo_GetNodeName(info, name.data(), &size));
+    return name.data();
+  }
+
+  Owned<ort::Allocator> allocator_;
+  std::vector<const Table*> tables_;  // several, where the graph doesn't state the weights' shapes
+  std::map<const Table*, Program> programs_;
+};
+
+// Tells ONNX Runtime the shapes of a node's outputs, where they can be known, while it loads a model.
+class Inference {
+ public:
+  Inference(const Runtime& runtime, ort::InferContext* context) : runtime_(runtime), context_(context) {
+    for (size_t i = 0; i < runtime.get<size_t>(runtime.ShapeInferContext_GetInputCount, context); i++) {
+      inputs_.push_back(runtime.get<ort::TensorInfo*>(runtime.ShapeInferContext_GetInputTypeShape, context, i));
+      shapes_.push_back(runtime.shape_of(inputs_.back()));
+    }
+  }
+
+  void describe_outputs(const Op& op) const {
+    auto tables = tables_for(linked_kernels().bundle, op.name, [&](auto& which) { return attribute(which); });
+    keep_fitting(tables, shapes_);
+    if (tables.empty()) throw no_kernel("a " + op.name);
+    if (tables.size() > 1 || shapes_[0].rank == 0) return;
+    for (size_t i = 0; i < op.outputs; i++) {
+      const Owned<ort::TensorInfo> output(runtime_.get<ort::TensorInfo*>(runtime_.CreateTensorTypeAndShapeInfo),
+                                          runtime_.ReleaseTensorTypeAndShapeInfo);
+      const auto type = runtime_.get<ort::ElementType>(runtime_.GetTensorElementType, inputs_[0]);
+      runtime_.check(runtime_.SetTensorElementType(output.get(), type));
+      set_shape(output.get(), origins(*tables[0], tables[0]->outputs[i], shapes_[0].rank));
+      runtime_.check(runtime_.ShapeInferContext_SetOutputTypeShape(context_, i, output.get()));
+    }
+  }
+
+ private:
+  std::optional<int64_t> attribute(const Attribute& which) const {
+    const ort::Attribute* found;
+    float real;
+    int64_t whole;
+    size_t size;
+    if (!runtime_.succeeds(runtime_.ShapeInferContext_GetAttribute(context_, which.name.c_str(), &found)) ||
+        !runtime_.succeeds(which.is_float ? runtime_.ReadOpAttr(found, ort::kFloat, &real, sizeof real, &size)
+                                          : runtime_.ReadOpAttr(found, ort::kInt, &whole, sizeof whole, &size)))
+      return std::nullopt;
+    return which.is_float ? bits_of(real) : whole;
+  }
+
+  void set_shape(ort::TensorInfo* output, const std::vector<Origin>& origins) const {
+    std::vector<int64_t> dims;
+    std::deque<std::string> names;
+    std::vector<const char*> pointers;
+    for (const Origin& origin : origins) {
+      const bool ranked = origin.axis < shapes_[origin.input].rank;
+      dims.push_back(origin.constant.value_or(ranked ? shapes_[origin.input].dims[origin.axis] : -1));
+      pointers.push_back(names.emplace_back(dims.back() < 0 ? name_of(origin) : "").c_str());
+    }
+    runtime_.check(runtime_.SetDimensions(output, dims.data(), dims.size()));
+    runtime_.check(runtime_.SetSymbolicDimensions(output, pointers.data(), pointers.size()));
+  }
+
+  // An unknown dimension needs a name, or it is taken for the size -1. One that has none gets a name of its own.
+  std::string name_of(const Origin& origin) const {
+    static std::atomic<uint64_t> unnamed;
+    const char* names[kMostRank] = {};
+    runtime_.check(runtime_.GetSymbolicDimensions(inputs_[origin.input], names, shapes_[origin.input].rank));
+    const char* name = names[origin.axis];
+    return name && *name ? name : "mixq_size_" + std::to_string(unnamed++);
+  }
+
+  const Runtime& runtime_;
+  ort::InferContext* context_;
+  std::vector<const ort::TensorInfo*> inputs_;
+  std::vector<Shape> shapes_;
+};
+
+// Returns the float type that all of an op's tables have, if they agree. ONNX Runtime can be told of no type without a
+// shape, so this is how it types the output of a node whose input has an unknown rank.
+ort::ElementType common_type(const Op& op) {
+  std::set<int64_t> types;
+  for (const Table& table : linked_kernels().bundle.tables)
+    if (table.op == op.name) types.insert(table.outputs[0].type);
+  return types.size() == 1 ? ort::ElementType(*types.begin()) : ort::kAnyType;
+}
+
+// One op type serves every float type, so its inputs and its outputs are each one list.
+struct Definition : ort::CustomOp {
+  Definition(const Runtime& runtime, const Op& op) : CustomOp{ort::kVersion}, runtime(runtime), op(op) {
+    GetName = [](auto* self) { return of(self).op.name.c_str(); };
+    GetExecutionProviderType = [](auto*) -> const char* { return MIXQ_PROVIDER; };
+    GetInputType = [](auto*, size_t) { return ort::kAnyType; };
+    GetOutputType = [](auto* self, size_t) { return common_type(of(self).op); };
+    GetInputTypeCount = GetOutputTypeCount = [](auto*) { return size_t{1}; };
+    GetInputCharacteristic = GetOutputCharacteristic = [](auto*, size_t) { return ort::kVariadic; };
+    GetInputMemoryType = [](auto*, size_t) { return ort::kProvidersMemory; };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = GetVariadicOutputHomogeneity = [](auto*) { return 1; };
+    GetVariadicInputHomogeneity = [](auto*) { return 0; };
+    CreateKernelV2 = [](auto* self, const void*, const ort::KernelInfo* info, void** kernel) {
+      return of(self).runtime.guarded([&] { *kernel = new Kernel(of(self).runtime, of(self).op, info); });
+    };
+    KernelComputeV2 = [](void* self, ort::KernelContext* context) {
+      const Kernel& kernel = *static_cast<Kernel*>(self);
+      return kernel.runtime.guarded([&] { kernel.compute(context); });
+    };
+    KernelDestroy = [](void* self) { delete static_cast<Kernel*>(self); };
+    InferOutputShapeFn = [](auto* self, ort::InferContext* context) {
+      return of(self).runtime.guarded([&] { Inference(of(self).runtime, context).describe_outputs(of(self).op); });
+    };
+  }
+
+  static const Definition& of(const ort::CustomOp* self) { return *static_cast<const Definition*>(self); }
+
+  const Runtime& runtime;
+  const Op& op;
+};
+
+// Every MixQ op is defined, also those with no table here: such a node must fail, and not run as its slow function.
+struct Registration {
+  explicit Registration(const Runtime& given)
+      : runtime(given), domain(runtime.get<ort::Domain*>(runtime.CreateCustomOpDomain, kDomain)) {
+    for (const Op& op : linked_kernels().bundle.ops)
+      runtime.check(runtime.CustomOpDomain_Add(domain, &definitions.emplace_back(runtime, op)));
+  }
+
+  const Runtime runtime;
+  ort::Domain* domain;
+  std::deque<Definition> definitions;
+};
+
+}  // namespace
+
+MIXQ_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
+  void* const* table = base->GetApi(ort::kVersion);
+  if (!table) {
+    const auto fail = reinterpret_cast<decltype(ort::Api::CreateStatus)>(base->GetApi(1)[0]);
+    return fail(ort::kFail, "the MixQ ops need a later ONNX Runtime: upgrade it");
+  }
+  const Runtime runtime(table);
+  return runtime.guarded([&] {
+    static std::mutex mutex;
+    // A process may have two copies of ONNX Runtime, as with GenAI. A session may outlive static objects.
+    static auto& registrations = *new std::map<const void*, Registration>;
+    const std::lock_guard lock(mutex);
+    const Registration& registration = registrations.try_emplace(table, runtime).first->second;
+    runtime.check(runtime.AddCustomOpDomain(options, registration.domain));
+  });
+}
+
+}  // namespace mixq

@@ -1,0 +1,1 @@
+"""The C++ core, which reads launch tables and launches kernels."""

@@ -1,0 +1,64 @@
+// The few calls of the CUDA driver that the core makes. The driver is opened at run time, so no toolkit is needed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mixq::cuda {
+
+using Result = int;
+using Handle = void*;  // a context, a module, a function or a stream
+
+enum DeviceAttribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kMostSharedBytes = 97 };
+enum FunctionAttribute { kMostDynamicSharedBytes = 8 };
+enum LaunchAttributeId { kClusterDimension = 4, kOverlap = 6 };
+enum MapOption { kBytes = 0, kNoInterleave = 0, kPromote256Bytes = 3, kFillWithZeros = 0 };
+enum Swizzle { kSwizzle32Bytes = 1, kSwizzle64Bytes = 2, kSwizzle128Bytes = 3 };
+
+struct LaunchAttribute {
+  LaunchAttributeId id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56, "these are the sizes in cuda.h");
+
+#define MIXQ_DRIVER_CALLS(CALL)                                                                        \
+  CALL(cuInit, unsigned)                                                                               \
+  CALL(cuGetErrorName, Result, const char**)                                                           \
+  CALL(cuDeviceGet, int*, int)                                                                         \
+  CALL(cuDeviceGetAttribute, int*, DeviceAttribute, int)                                               \
+  CALL(cuDevicePrimaryCtxRetain, Handle*, int)                                                         \
+  CALL(cuDevicePrimaryCtxRelease_v2, int)                                                              \
+  CALL(cuCtxGetCurrent, Handle*)                                                                       \
+  CALL(cuCtxGetDevice, int*)                                                                           \
+  CALL(cuCtxPushCurrent_v2, Handle)                                                                    \
+  CALL(cuCtxPopCurrent_v2, Handle*)                                                                    \
+  CALL(cuModuleLoadData, Handle*, const void*)                                                         \
+  CALL(cuModuleUnload, Handle)                                                                         \
+  CALL(cuModuleGetFunction, Handle*, Handle, const char*)                                              \
+  CALL(cuFuncSetAttribute, Handle, FunctionAttribute, int)                                             \
+  CALL(cuMemsetD32Async, uint64_t, unsigned, size_t, Handle)                                           \
+  CALL(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                                  \
+  CALL(cuTensorMapEncodeTiled, void*, MapOption, uint32_t, uint64_t, const uint64_t*, const uint64_t*, \
+       const uint32_t*, const uint32_t*, MapOption, Swizzle, MapOption, MapOption)
+
+struct Driver {
+#define MIXQ_DECLARE(name, ...) Result (*name)(__VA_ARGS__);
+  MIXQ_DRIVER_CALLS(MIXQ_DECLARE)
+#undef MIXQ_DECLARE
+};
+
+// Opens the driver on first use. Throws if there is none, if it is too old, or if it finds no GPU.
+const Driver& driver();
+
+// Throws "ACTION failed: CUDA_ERROR_..." unless the call succeeded.
+void check(Result result, const char* action);
+
+}  // namespace mixq::cuda

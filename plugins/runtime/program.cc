@@ -1,0 +1,170 @@
+#include "runtime/program.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace mixq {
+namespace {
+
+using cuda::check;
+using cuda::driver;
+
+constexpr uint64_t kAlignment = 16;  // of every tensor, for the kernels' widest loads
+
+// Makes a context current for a scope. A host may call from a thread that has another, or none.
+class InContext {
+ public:
+  explicit InContext(cuda::Handle context) {
+    cuda::Handle current = nullptr;
+    driver().cuCtxGetCurrent(&current);
+    pushed_ = current != context && !driver().cuCtxPushCurrent_v2(context);
+  }
+  InContext(const InContext&) = delete;
+  ~InContext() {
+    cuda::Handle popped;
+    if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+  }
+
+ private:
+  bool pushed_;
+};
+
+const Variant& variant_for(const Table& table, int capability) {
+  std::string others;
+  for (const Variant& variant : table.variants) {
+    if (variant.lowest_capability <= capability && capability <= variant.highest_capability) return variant;
+    if (variant.highest_capability / 10 == variant.lowest_capability / 10)  // PTX is for no GPU in particular
+      others += (others.empty() ? "sm_" : ", sm_") + std::to_string(variant.lowest_capability);
+  }
+  const std::string here = std::to_string(capability);
+  throw Error("the MixQ kernels were built for " + others + ", but this GPU is sm_" + here +
+              ": run `mixq build` again with --arch " + here);
+}
+
+bool overlap_allowed() {
+  const char* setting = std::getenv("MIXQ_OVERLAP");
+  return !setting || std::strcmp(setting, "0") != 0;
+}
+
+void check_alignment(const Table& table, const Call& call, const Sizes& sizes) {
+  const size_t inputs = table.inputs.size();
+  for (size_t i = 0; i < inputs + table.outputs.size(); i++) {
+    if (call.addresses[i] % kAlignment == 0) continue;
+    const Tensor& tensor = i < inputs ? table.inputs[i] : table.outputs[i - inputs];
+    const Shape shape = sizes.shape_of(tensor);
+    const bool empty = std::count(shape.dims, shape.dims + shape.rank, 0) > 0;  // Its address can be anything.
+    if (!empty) throw Error("the " + tensor.name + " of a " + table.op + " doesn't start at a multiple of 16 bytes");
+  }
+}
+
+void encode(const TensorMap& map, const Registers& registers, char* argument) {
+  uint64_t sizes[kMostMapRank], strides[kMostMapRank];
+  uint32_t box[kMostMapRank], steps[kMostMapRank];
+  for (size_t i = 0; i < map.axes.size(); i++) {
+    sizes[i] = registers[map.axes[i].size], strides[i] = registers[map.axes[i].stride];
+    box[i] = map.axes[i].box, steps[i] = 1;
+  }
+  const auto swizzle = box[0] == 128  ? cuda::kSwizzle128Bytes
+                       : box[0] == 64 ? cuda::kSwizzle64Bytes
+                                      : cuda::kSwizzle32Bytes;
+  check(driver().cuTensorMapEncodeTiled(argument + map.offset, cuda::kBytes, map.axes.size(), registers[map.address],
+                                        sizes, strides + 1, box, steps, cuda::kNoInterleave, swizzle,
+                                        cuda::kPromote256Bytes, cuda::kFillWithZeros),
+        "describing a tensor to the copy engine");
+}
+
+}  // namespace
+
+Gpu::Gpu(std::optional<int> number) {
+  const cuda::Driver& cu = driver();
+  if (!number) check(cu.cuCtxGetCurrent(&context), "finding the CUDA context");
+  check(context ? cu.cuCtxGetDevice(&device_) : cu.cuDeviceGet(&device_, number.value_or(0)), "finding the GPU");
+  auto attribute = [&](cuda::DeviceAttribute which) {
+    int value = 0;
+    check(cu.cuDeviceGetAttribute(&value, which, device_), "asking about the GPU");
+    return value;
+  };
+  capability = 10 * attribute(cuda::kMajor) + attribute(cuda::kMinor);
+  multiprocessors = attribute(cuda::kMultiprocessors), most_shared_bytes = attribute(cuda::kMostSharedBytes);
+  retained_ = !context;
+  if (retained_) check(cu.cuDevicePrimaryCtxRetain(&context, device_), "making a CUDA context");
+}
+
+Gpu::~Gpu() {
+  if (retained_) driver().cuDevicePrimaryCtxRelease_v2(device_);
+}
+
+std::shared_ptr<void> Kernels::module(const std::shared_ptr<const Gpu>& gpu, size_t image) {
+  const std::lock_guard lock(mutex_);
+  std::weak_ptr<void>& known = modules_[{gpu->context, image}];
+  if (auto loaded = known.lock()) return loaded;
+  cuda::Handle handle = nullptr;
+  check(driver().cuModuleLoadData(&handle, bundle.images[image].data()), "loading a MixQ kernel");
+  // A deleter lives as long as `known` does, so it lets go of the GPU itself.
+  const std::shared_ptr<void> loaded(handle, [owner = gpu](cuda::Handle unused) mutable {
+    const std::shared_ptr<const Gpu> last = std::move(owner);
+    const InContext scope(last->context);
+    driver().cuModuleUnload(unused);
+  });
+  known = loaded;
+  return loaded;
+}
+
+Program::Program(Kernels& kernels, const Table& table, std::optional<int> gpu_number)
+    : table(table),
+      gpu_(std::make_shared<Gpu>(gpu_number)),
+      variant_(variant_for(table, gpu_->capability)),
+      overlap_(variant_.may_overlap && overlap_allowed()) {
+  const InContext scope(gpu_->context);
+  for (const Range& range : variant_.ranges) {
+    std::vector<cuda::Handle>& functions = functions_.emplace_back();
+    for (const Launch& launch : range.launches) {
+      cuda::Handle module = modules_.emplace_back(kernels.module(gpu_, launch.image)).get();
+      cuda::Handle& function = functions.emplace_back();
+      check(driver().cuModuleGetFunction(&function, module, launch.entry.c_str()), "finding a MixQ kernel");
+      if (launch.shared_bytes > 0)  // Other launches of this kernel may ask for more.
+        check(driver().cuFuncSetAttribute(function, cuda::kMostDynamicSharedBytes, gpu_->most_shared_bytes),
+              "giving a MixQ kernel its shared memory");
+    }
+  }
+}
+
+void Program::run(const Call& call, const Sizes& sizes) const {
+  if (sizes.rows() == 0) return;
+  check_alignment(table, call, sizes);
+  size_t chosen = 0;
+  while (chosen + 1 < variant_.ranges.size() && variant_.ranges[chosen].most_rows < sizes.rows()) chosen++;
+  const Range& range = variant_.ranges[chosen];
+  Registers registers;
+  evaluate(range.code, table, call, gpu_->multiprocessors, registers);
+  const InContext scope(gpu_->context);
+  for (size_t i = 0; i < range.launches.size(); i++)
+    launch(range.launches[i], functions_[chosen][i], registers, call.stream);
+}
+
+void Program::launch(const Launch& launch, cuda::Handle function, const Registers& registers,
+                     cuda::Handle stream) const {
+  const unsigned across = registers[launch.grid_x], down = registers[launch.grid_y];
+  if (across == 0 || down == 0) return;
+
+  alignas(64) char argument[kMostArgumentBytes];
+  std::memset(argument, 0, launch.argument_bytes);
+  for (const Scalar& scalar : launch.scalars)  // Every CUDA host is little-endian.
+    std::memcpy(argument + scalar.offset, &registers[scalar.value], scalar.bytes);
+  for (const TensorMap& map : launch.maps) encode(map, registers, argument);
+
+  cuda::LaunchAttribute attributes[2];
+  cuda::LaunchConfig config{
+      {across, down, 1}, {unsigned(launch.threads), 1, 1}, unsigned(launch.shared_bytes), stream, attributes, 0};
+  if (launch.zeroed_words > 0)
+    check(driver().cuMemsetD32Async(registers[launch.zeroed], 0, launch.zeroed_words, stream), "clearing a workspace");
+  else if (overlap_)
+    attributes[config.attribute_count++] = {cuda::kOverlap, {1}};
+  if (launch.cluster > 1)
+    attributes[config.attribute_count++] = {cuda::kClusterDimension, {unsigned(launch.cluster), 1, 1}};
+  void* arguments[] = {argument};
+  check(driver().cuLaunchKernelEx(&config, function, arguments, nullptr), "launching a MixQ kernel");
+}
+
+}  // namespace mixq

@@ -1,0 +1,63 @@
+// A table's kernels, loaded on one GPU. This is the only code in the project that launches them.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "runtime/driver.h"
+#include "runtime/evaluate.h"
+
+namespace mixq {
+
+// A CUDA context and its GPU.
+class Gpu {
+ public:
+  // Holds the primary context of the GPU with this number. With none, takes this thread's context, or else GPU 0.
+  explicit Gpu(std::optional<int> number);
+  Gpu(const Gpu&) = delete;
+  ~Gpu();
+
+  cuda::Handle context = nullptr;
+  int capability, multiprocessors, most_shared_bytes;
+
+ private:
+  int device_ = 0;
+  bool retained_ = false;
+};
+
+// A bundle, and those of its images that are loaded. Programs share an image, and the last one unloads it.
+class Kernels {
+ public:
+  explicit Kernels(std::string_view bytes) : bundle(bytes) {}
+
+  std::shared_ptr<void> module(const std::shared_ptr<const Gpu>& gpu, size_t image);
+
+  const Bundle bundle;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<cuda::Handle, size_t>, std::weak_ptr<void>> modules_;
+};
+
+class Program {
+ public:
+  // Loads every kernel that the table has for the GPU, and throws if it has none.
+  Program(Kernels& kernels, const Table& table, std::optional<int> gpu_number);
+
+  // Never compiles, allocates or waits, and may be called from several threads at once.
+  void run(const Call& call, const Sizes& sizes) const;
+
+  const Table& table;
+
+ private:
+  void launch(const Launch& launch, cuda::Handle function, const Registers& registers, cuda::Handle stream) const;
+
+  std::shared_ptr<const Gpu> gpu_;
+  const Variant& variant_;
+  bool overlap_;
+  std::vector<std::shared_ptr<void>> modules_;
+  std::vector<std::vector<cuda::Handle>> functions_;  // by range, then by launch
+};
+
+}  // namespace mixq

@@ -1,0 +1,143 @@
+// Reading a bundle, in the order in which launch/table.py writes it.
+#include "runtime/table.h"
+
+#include <cstring>
+
+namespace mixq {
+namespace {
+
+constexpr int64_t kVersion = 1;
+
+void require(bool condition) {
+  if (!condition) throw Error("the MixQ launch tables are damaged; build them again");
+}
+
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+
+  bool finished() const { return rest_.empty(); }
+
+  int64_t word() {
+    int64_t value;
+    require(rest_.size() >= sizeof value);
+    std::memcpy(&value, rest_.data(), sizeof value);
+    rest_.remove_prefix(sizeof value);
+    return value;
+  }
+
+  size_t below(size_t end) {
+    const uint64_t value = word();
+    require(value < end);
+    return value;
+  }
+
+  size_t count() { return below(size_t{1} << 31); }
+
+  std::string_view bytes() {
+    const size_t size = count(), padded = (size + 7) / 8 * 8;
+    require(padded <= rest_.size());
+    const std::string_view content = rest_.substr(0, size);
+    rest_.remove_prefix(padded);
+    return content;
+  }
+
+  std::string text() { return std::string(bytes()); }
+
+  template <typename Read>
+  auto list(Read read) {
+    std::vector<decltype(read())> items;
+    for (size_t left = count(); left > 0; left--) items.push_back(read());
+    return items;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+Code read_code(Reader& in) {
+  Code code = in.list([&] {
+    return Instruction{Operation(in.below(size_t(Operation::kSelect) + 1)), in.word(), in.word(), in.word()};
+  });
+  require(code.size() <= kMostRegisters);
+  return code;
+}
+
+// Makes sure that an instruction reads only earlier registers, and tensors and axes that exist.
+void check_code(const Code& code, const Table& table) {
+  for (size_t i = 0; i < code.size(); i++) {
+    const uint64_t a = code[i].a, b = code[i].b, c = code[i].c;
+    const Operation operation = code[i].operation;
+    if (operation >= Operation::kAdd) require(a < i && b < i && c < i);
+    if (operation == Operation::kDimension) require(a < table.inputs.size() && b < table.inputs[a].dims.size());
+    if (operation == Operation::kAddress) require(a < table.inputs.size() + table.outputs.size());
+  }
+}
+
+Launch read_launch(Reader& in, size_t images, size_t registers) {
+  Launch launch;
+  launch.image = in.below(images), launch.entry = in.text();
+  launch.grid_x = in.below(registers), launch.grid_y = in.below(registers);
+  launch.threads = in.count(), launch.shared_bytes = in.count(), launch.cluster = in.count();
+  launch.zeroed = in.below(registers), launch.zeroed_words = in.count();
+  launch.argument_bytes = in.below(kMostArgumentBytes + 1);
+  launch.scalars = in.list([&] {
+    const Scalar scalar{in.count(), in.count(), in.below(registers)};
+    require((scalar.bytes == 4 || scalar.bytes == 8) && scalar.offset + scalar.bytes <= launch.argument_bytes);
+    return scalar;
+  });
+  launch.maps = in.list([&] {
+    auto axis = [&] { return MapAxis{in.below(registers), in.below(registers), in.count()}; };
+    TensorMap map{in.count(), in.below(registers), in.list(axis)};
+    require(map.offset % 64 == 0 && map.offset + kMapBytes <= launch.argument_bytes);
+    require(map.axes.size() >= 2 && map.axes.size() <= kMostMapRank);
+    return map;
+  });
+  return launch;
+}
+
+Variant read_variant(Reader& in, size_t images, const Table& table) {
+  auto range = [&] {
+    Range range{in.word(), read_code(in), {}};
+    check_code(range.code, table);
+    range.launches = in.list([&] { return read_launch(in, images, range.code.size()); });
+    return range;
+  };
+  Variant variant{in.word(), in.word(), in.word() != 0, in.list(range)};
+  require(!variant.ranges.empty());
+  return variant;
+}
+
+Table read_table(Reader& in, size_t images) {
+  Table table;
+  table.op = in.text();
+  table.attributes = in.list([&] { return Attribute{in.text(), in.word() != 0, in.word()}; });
+  table.code = read_code(in);
+  auto any_register = [&] { return in.below(table.code.size()); };
+  auto tensor = [&] {
+    Tensor tensor{in.text(), in.word(), in.word() != 0, in.list(any_register)};
+    require(!tensor.dims.empty() && tensor.dims.size() <= (tensor.has_rows ? 1 : kMostRank));
+    return tensor;
+  };
+  table.inputs = in.list(tensor), table.outputs = in.list(tensor);
+  require(!table.inputs.empty() && table.inputs.size() + table.outputs.size() <= kMostTensors);
+  check_code(table.code, table);
+  table.rows = any_register(), table.workspace_bytes = any_register(), table.past_limit = any_register();
+  table.limit = in.text();
+  table.variants = in.list([&] { return read_variant(in, images, table); });
+  return table;
+}
+
+}  // namespace
+
+Bundle::Bundle(std::string_view bytes) {
+  Reader in(bytes);
+  if (in.word() != kVersion) throw Error("the MixQ launch tables are of another version; build them again");
+  name = in.text();
+  ops = in.list([&] { return Op{in.text(), in.below(kMostTensors)}; });
+  images = in.list([&] { return in.bytes(); });
+  tables = in.list([&] { return read_table(in, images.size()); });
+  require(in.finished());
+}
+
+}  // namespace mixq

@@ -1,0 +1,260 @@
+// The TensorRT plugin for programs without Python: an IPluginV3 over the core, with one engine's kernels linked in.
+//
+// It avoids IPluginRegistry, which differs between TensorRT and TensorRT-RTX, so one library loads in both.
+#include <NvInferRuntime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+
+#include "runtime/linked.h"
+
+namespace mixq {
+namespace {
+
+using namespace nvinfer1;
+
+constexpr char kPluginVersion[] = "1", kTableField[] = "table";
+
+std::atomic<ILoggerFinder*> logger_finder;
+
+// Returns the result of the work. If that throws, logs the reason and returns `failure`.
+template <typename Result, typename Work>
+Result guarded(Result failure, Work work) noexcept {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    ILoggerFinder* finder = logger_finder;
+    if (ILogger* logger = finder ? finder->findLogger() : nullptr)
+      logger->log(ILogger::Severity::kERROR, error.what());
+    else
+      std::fprintf(stderr, "MixQ: %s\n", error.what());
+    return failure;
+  }
+}
+
+const Bundle& bundle() { return linked_kernels().bundle; }
+
+DataType type_of(const Tensor& tensor) {
+  static const std::map<int64_t, DataType> by_onnx_number = {{1, DataType::kFLOAT}, {3, DataType::kINT8},
+                                                             {6, DataType::kINT32}, {10, DataType::kHALF},
+                                                             {16, DataType::kBF16}, {17, DataType::kFP8}};
+  return by_onnx_number.at(tensor.type);
+}
+
+Shape shape_of(const Dims& dims) { return Shape::of(dims.d, dims.nbDims); }
+
+Shape shape_of(const DimsExprs& dims) {
+  Shape shape{size_t(dims.nbDims), {}};
+  for (size_t i = 0; i < shape.rank; i++) shape.dims[i] = dims.d[i]->isConstant() ? dims.d[i]->getConstantValue() : -1;
+  return shape;
+}
+
+class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
+ public:
+  // The tables are all that have the node's attributes. The shapes of its weights then choose among them.
+  Plugin(std::vector<const Table*> tables, bool from_engine)
+      : tables_(std::move(tables)), table_(tables_.at(0)), from_engine_(from_engine) {}
+
+  IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
+    if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
+    if (type == PluginCapabilityType::kRUNTIME) return static_cast<IPluginV3OneRuntime*>(this);
+    return static_cast<IPluginV3OneCore*>(this);
+  }
+
+  IPluginV3* clone() noexcept override {
+    return guarded<IPluginV3*>(nullptr, [&] { return twin().release(); });
+  }
+
+  const char* getPluginName() const noexcept override { return table_->op.c_str(); }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
+  int32_t getNbOutputs() const noexcept override { return table_->outputs.size(); }
+
+  int32_t getOutputDataTypes(DataType* types, int32_t count, const DataType*, int32_t) const noexcept override {
+    std::fill_n(types, count, type_of(table_->outputs[0]));
+    return 0;
+  }
+
+  int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t, DimsExprs* outputs,
+                          int32_t output_count, IExprBuilder& builder) noexcept override {
+    return guarded(1, [&] {
+      table_ = &best_fit(tables_, call_of(input_count, [&](size_t i) { return shape_of(inputs[i]); }));
+      for (int32_t i = 0; i < output_count; i++) {
+        outputs[i].nbDims = 0;
+        for (const Origin& origin : origins(*table_, table_->outputs.at(i), inputs[0].nbDims))
+          outputs[i].d[outputs[i].nbDims++] =
+              origin.constant ? builder.constant(*origin.constant) : inputs[origin.input].d[origin.axis];
+      }
+      return 0;
+    });
+  }
+
+  bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
+                                 int32_t) noexcept override {
+    return guarded(false, [&] {
+      const Tensor& tensor = position < input_count ? table_->inputs.at(position) : table_->outputs[0];
+      return tensors[position].desc.format == TensorFormat::kLINEAR && tensors[position].desc.type == type_of(tensor);
+    });
+  }
+
+  int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc*,
+                          int32_t) noexcept override {
+    return guarded(1, [&] {
+      const Call call = largest(inputs, count);
+      table_ = &best_fit(tables_, call);
+      Sizes::most_workspace_bytes(*table_, call);  // It refuses sizes past the kernels' limit.
+      return 0;
+    });
+  }
+
+  size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc*,
+                          int32_t) const noexcept override {
+    return guarded<size_t>(0, [&] {
+      const Call call = largest(inputs, count);
+      return Sizes::most_workspace_bytes(best_fit(tables_, call), call);
+    });
+  }
+
+  const PluginFieldCollection* getFieldsToSerialize() noexcept override {
+    number_ = table_ - bundle().tables.data();
+    return &fields_;
+  }
+
+  IPluginV3* attachToContext(IPluginResourceContext*) noexcept override {
+    return guarded<IPluginV3*>(nullptr, [&] {
+      std::unique_ptr<Plugin> attached = twin();
+      if (from_engine_) attached->load();  // A builder may have no GPU.
+      return attached.release();
+    });
+  }
+
+  int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t count, const PluginTensorDesc*,
+                        int32_t) noexcept override {
+    return guarded(1, [&] {
+      table_ = &best_fit(tables_, call_of(count, [&](size_t i) { return shape_of(inputs[i].dims); }));
+      load();
+      return 0;
+    });
+  }
+
+  int32_t enqueue(const PluginTensorDesc* described, const PluginTensorDesc*, const void* const* inputs,
+                  void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+    return guarded(1, [&] {
+      if (!program_) throw Error(table_->op + " was run before TensorRT gave it its shapes");
+      const size_t count = table_->inputs.size();
+      Call call = call_of(count, [&](size_t i) { return shape_of(described[i].dims); });
+      for (size_t i = 0; i < count + table_->outputs.size(); i++)
+        call.addresses[i] = reinterpret_cast<uint64_t>(i < count ? inputs[i] : outputs[i - count]);
+      call.workspace = reinterpret_cast<uint64_t>(workspace), call.stream = stream;
+      program_->run(call, Sizes(*table_, call));
+      return 0;
+    });
+  }
+
+ private:
+  std::unique_ptr<Plugin> twin() const {
+    auto made = std::make_unique<Plugin>(tables_, from_engine_);
+    made->table_ = table_;
+    return made;
+  }
+
+  void load() {
+    if (!program_ || &program_->table != table_) program_.emplace(linked_kernels(), *table_, std::nullopt);
+  }
+
+  template <typename ShapeOf>
+  Call call_of(size_t input_count, ShapeOf shape_of_input) const {
+    if (input_count != table_->inputs.size())
+      throw Error("a " + table_->op + " takes " + std::to_string(table_->inputs.size()) + " inputs");
+    Call call;
+    for (size_t i = 0; i < input_count; i++) call.shapes[i] = shape_of_input(i);
+    return call;
+  }
+
+  Call largest(const DynamicPluginTensorDesc* inputs, size_t count) const {
+    return call_of(count, [&](size_t i) {
+      const Shape shape = shape_of(inputs[i].max);
+      if (std::any_of(shape.dims, shape.dims + shape.rank, [](int64_t size) { return size < 0; }))
+        throw Error("TensorRT knows no upper bound for the input of a " + table_->op);
+      return shape;
+    });
+  }
+
+  const std::vector<const Table*> tables_;
+  const Table* table_;
+  const bool from_engine_;
+  std::optional<Program> program_;
+
+  // An engine stores only the table's number. The namespace is a digest of the tables, so no other library is asked.
+  int64_t number_ = 0;
+  const PluginField field_{kTableField, &number_, PluginFieldType::kINT64, 1};
+  const PluginFieldCollection fields_{1, &field_};
+};
+
+std::optional<int64_t> field_value(const PluginFieldCollection& fields, const std::string& name) {
+  for (int32_t i = 0; i < fields.nbFields; i++) {
+    const PluginField& field = fields.fields[i];
+    if (name != field.name || !field.data) continue;
+    int64_t bits = 0;  // Every CUDA host is little-endian.
+    std::memcpy(&bits, field.data, field.type == PluginFieldType::kINT64 ? 8 : 4);
+    return bits;
+  }
+  return std::nullopt;
+}
+
+class Creator final : public IPluginCreatorV3One {
+ public:
+  explicit Creator(const Table& example) : op_(example.op) {
+    for (const Attribute& attribute : example.attributes)
+      names_.emplace_back(attribute.name.c_str(), nullptr,
+                          attribute.is_float ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT64, 1);
+    collection_ = {int32_t(names_.size()), names_.data()};
+  }
+
+  IPluginV3* createPlugin(const char* name, const PluginFieldCollection* fields, TensorRTPhase) noexcept override {
+    return guarded<IPluginV3*>(nullptr, [&] {
+      if (const auto number = field_value(*fields, kTableField))
+        return new Plugin({&bundle().tables.at(*number)}, true);
+      auto tables = tables_for(bundle(), op_, [&](const Attribute& which) { return field_value(*fields, which.name); });
+      if (tables.empty()) throw Error("this plugin library has no kernel for the " + op_ + " '" + name + "'");
+      return new Plugin(std::move(tables), false);
+    });
+  }
+
+  const PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
+  const char* getPluginName() const noexcept override { return op_.c_str(); }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
+
+ private:
+  const std::string& op_;
+  std::vector<PluginField> names_;
+  PluginFieldCollection collection_;
+};
+
+struct Creators {
+  Creators() {
+    for (const Table& table : bundle().tables)
+      if (const auto [place, is_new] = by_op.try_emplace(table.op, table); is_new) listed.push_back(&place->second);
+  }
+
+  std::map<std::string, Creator> by_op;
+  std::vector<IPluginCreatorInterface*> listed;
+};
+
+}  // namespace
+
+MIXQ_EXPORT void setLoggerFinder(ILoggerFinder* finder) { logger_finder = finder; }
+
+MIXQ_EXPORT IPluginCreatorInterface* const* getCreators(int32_t& count) {
+  count = 0;
+  return guarded<IPluginCreatorInterface* const*>(nullptr, [&] {
+    static Creators& creators = *new Creators;  // TensorRT's registry may outlive static objects.
+    count = creators.listed.size();
+    return creators.listed.data();
+  });
+}
+
+}  // namespace mixq

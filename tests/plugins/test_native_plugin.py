@@ -1,0 +1,108 @@
+"""The C++ plugin, which needs TensorRT's headers."""
+
+import ctypes
+import struct
+from dataclasses import asdict
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import pytest
+from support.attention_cases import attention_case
+from support.command import run_mixq
+from support.gpu import assert_matches, needs_gpu, resident
+from support.graphs import small_decoder
+from support.layers import node_model
+from support.native import HERE, compiled, default_choices
+
+import mixq_onnx
+from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops.attention import Attention
+from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.prologues import LAYER_NORM
+from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.compiler import architecture_for
+from mixq_onnx.plugins.launch.driver import current_gpu
+from mixq_onnx.plugins.launch.resident import Resident
+from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
+from mixq_onnx.plugins.tensorrt import builder, native
+
+HEADERS = native.find_headers()
+pytestmark = pytest.mark.skipif(not HEADERS, reason=f"TensorRT's headers are not here; {native.VARIABLE} can name them")
+needs_builder = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX's builder")
+
+TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3}  # TensorRT's numbers
+
+
+@needs_builder
+def test_a_decoder_builds_with_the_library_inside_its_engine(tmp_path, capsys):
+    model = tmp_path / "quantized.onnx"
+    mixq_onnx.quantize(small_decoder(tmp_path), model, calib=tmp_path / "calib", fuse_attention=True, outliers=0)
+    shape = f"{onnx.load(model).graph.input[0].name}:1x1:1x8:2x40"
+    outcome = run_mixq(capsys, "build", model, "-o", tmp_path / "a.engine", "--shape", shape, "--arch", "89")
+    assert "The C++ plugin is inside the engine" in outcome.out, outcome.err
+    assert b"getCreators" in (tmp_path / "a.engine").read_bytes()
+
+
+@needs_builder
+def test_a_library_that_was_not_embedded_is_written_beside_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(builder, "_embeds", lambda *_: False)
+    case = random_case(DYNAMIC["w8a8"], 64, 64, 8)
+    model, shape = node_model(case.op, case.packed), "x:1x1x64:1x2x64:2x50x64"
+    engine = mixq_onnx.build(model, tmp_path / "a.engine", shapes=shape, architectures=[89], tune=False)
+    assert (engine.plugin, engine.plugin_file) == ("c++", tmp_path / "a.engine.plugin.so")
+    assert ctypes.CDLL(str(engine.plugin_file)).getCreators
+
+
+@cache
+def host():
+    with TemporaryDirectory() as folder:
+        for name, content in HEADERS.items():
+            Path(folder, name).write_bytes(content)
+        Path(folder, "host.so").write_bytes(compiled("-w", "-shared", "-fPIC", "-I", folder, HERE / "tensorrt_host.cc"))
+        return ctypes.CDLL(f"{folder}/host.so")
+
+
+def enqueued(layer, stored, feed, others=()):
+    """Return the number of the step that failed, and the outputs."""
+    node, placed, size = layer.node, layer.place(feed), ctypes.c_size_t()
+    choices = default_choices([*others, node], architecture_for(current_gpu().capability))
+    library, _ = native.plugin_library(choices, HEADERS)
+    options = [(name, asdict(node.spec)[name]) for name in ("dtype", *node.op.options)]
+    attributes = b"".join(struct.pack("f4x" if name in FLOAT_OPTIONS else "q", value) for name, value in options)
+    arrays = [(stored | feed)[name] for name in node.op.inputs]
+    arrays = [array if array.size else np.zeros((), array.dtype) for array in arrays]  # as in an engine
+    arrays += [np.empty(shape, placed.dtype) for shape in placed.output_shapes.values()]
+    tensors = np.array([[TYPES[a.dtype.name], a.ndim, *a.shape, *[0] * (8 - a.ndim)] for a in arrays], np.int64)
+    addresses = np.array([buffer.address for buffer in placed.buffers.values()], np.int64)
+    described = tensors.tobytes(), len(node.op.inputs), len(node.op.outputs), addresses.tobytes()
+    workspace = ctypes.c_void_p(placed.workspace.address), ctypes.byref(size)
+    step = host().run_plugin(bytes(library), node.op.name.encode(), attributes, *described, *workspace)
+    assert step or size.value == placed.workspace.size
+    return step, placed.outputs()
+
+
+@needs_gpu
+@pytest.mark.parametrize("outliers", [0, 16])
+@pytest.mark.parametrize(
+    "op", [SCHEMES["w8a8"], DYNAMIC["w4a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]], ids=lambda op: op.name
+)
+def test_enqueue_of_a_layer(op, outliers):
+    case, other = (random_case(op, n, 320, outliers) for n in (200, 64))
+    for rows in (2, 150):
+        feed = case.feed(rows)
+        step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, [resident(other).node])
+        assert step == 0
+        assert_matches(case, feed, outputs, weight_only=rows == 2)
+    assert enqueued(resident(case), dict(case.packed.arrays), feed | {"x": feed["x"].astype(np.float32)})[0] == 3
+
+
+@needs_gpu
+def test_enqueue_of_attention():
+    node, feed = attention_case(Attention("packed", "lengths"), 3, 150, 150)
+    step, outputs = enqueued(Resident(node, {}), {}, feed)
+    assert step == 0
+    np.testing.assert_allclose(outputs["y"], node.op.reference(feed, asdict(node.spec)), atol=1e-2)
