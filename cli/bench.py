@@ -1,70 +1,136 @@
 """`mixq bench`."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from enum import StrEnum
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mixq_onnx.cli import display
+from mixq_onnx.cli import display, options
+from mixq_onnx.cli.speed import show_profile, show_speed
 from mixq_onnx.errors import MixQError
 
 if TYPE_CHECKING:
+    from mixq_onnx.data import Feeds
+    from mixq_onnx.graph.model import Model
     from mixq_onnx.models.benchmarks.report import Row
 
 
 class Suite(StrEnum):
+    MODEL = "model"
     LINEAR = "linear"
     BLOCK = "block"
     ATTENTION = "attention"
     HOST = "host"
 
 
-_PEERS = {Suite.LINEAR: "cuBLAS fp16", Suite.BLOCK: "torch.compile", Suite.ATTENTION: "cuDNN", Suite.HOST: "torch.mm"}
+_PEERS = {
+    Suite.MODEL: "fp16",
+    Suite.LINEAR: "cuBLAS fp16",
+    Suite.BLOCK: "torch.compile",
+    Suite.ATTENTION: "cuDNN",
+    Suite.HOST: "torch.mm",
+}
+_DEFAULT_SAMPLES = 8
+_REPORT_VERSION = 1
 
 
 def bench(
-    model: Annotated[Path | None, typer.Argument(metavar="[OUT.onnx]", help="Time this model's linear layers.")] = None,
-    suite: Annotated[Suite | None, typer.Option(help="Time a fixed set of shapes.")] = None,
+    model: Annotated[
+        Path | None,
+        typer.Argument(metavar="[MODEL.onnx]", help="The source model. Or alone, a quantized one: time its layers."),
+    ] = None,
+    quantized: Annotated[
+        Path | None, typer.Argument(metavar="[OUT.onnx]", help="The quantized model: time both whole.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:SHAPE", help="Time made-up inputs, as input_ids:8x128. Repeatable."),
+    ] = None,
+    data: Annotated[str | None, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)] = None,
+    tokenizer: options.Tokenizer = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help=f"Time this many samples, evenly spaced. Default: {_DEFAULT_SAMPLES}.")
+    ] = None,
+    window: options.Window = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where the time goes, by op type.")] = False,
+    suite: Annotated[Suite | None, typer.Option(help="Time a fixed set of models or shapes.")] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Of the linear suite: a scheme, `dynamic` or `small`. Repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="Of the linear suite: a scheme, `dynamic` or `small`. Of the model suite: `decoder`, `base` or "
+            "`large`. Repeatable.",
+        ),
     ] = None,
-    json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the rows as JSON.")] = None,
+    json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the times as JSON.")] = None,
 ) -> None:
-    """Time the kernels beside PyTorch's on this machine's GPU, and check their results."""
+    """Time a quantized model beside its source on this machine's GPU, or our kernels beside their peers."""
     if (model is None) == (suite is None):
-        raise MixQError(f"name either a quantized model or a --suite ({', '.join(Suite)})")
-    if only and suite != Suite.LINEAR:
-        raise MixQError("--only goes with --suite linear")
-    from mixq_onnx.files import check_writable, write_json
+        raise MixQError(f"name either a quantized model or a --suite ({', '.join(Suite)}), or two models to time whole")
+    if only and suite not in (Suite.LINEAR, Suite.MODEL):
+        raise MixQError("--only goes with --suite linear or model")
+    if not quantized and (shape or data or profile):
+        raise MixQError("--shape, --data and --profile go with two models: the source, and then the quantized one")
+    if shape and data:
+        raise MixQError("give either --shape or --data")
+    if not data and (tokenizer or samples or window):
+        raise MixQError("--tokenizer, --samples and --window go with --data")
+    from mixq_onnx.data.load import data_files, load_feeds
+    from mixq_onnx.files import check_outputs, write_json
     from mixq_onnx.graph.load import load_model
 
-    sources = load_model(model).files if model else ()
+    models = [load_model(path) for path in (model, quantized) if path]
+    check_outputs([json_path], [*(file for each in models for file in each.files), *data_files(data, tokenizer)])
+    if quantized:
+        from mixq_onnx.models.benchmarks.feeds import feed_for
+
+        inputs, count = models[0].inputs, samples or _DEFAULT_SAMPLES
+        given = data or [feed_for(models[0], shape or ())]
+        feeds = load_feeds(
+            given, inputs, defaults=models[0].defaults, tokenizer=tokenizer, samples=count, window=window
+        )
+        report = _time_whole(models, feeds, profile)
+    else:
+        report = _time_suite(suite or Suite.LINEAR, model, only or ())
     if json_path:
-        check_writable(json_path, sources)
-    device, suite = _device(), suite or Suite.LINEAR
+        write_json(json_path, report)
+
+
+def _time_whole(models: "Sequence[Model]", feeds: "Feeds", profile: bool) -> dict[str, Any]:
+    from mixq_onnx.execution.cuda import usable_gpu
+    from mixq_onnx.models.benchmarks.pair import measure, time_by_op_type
+
+    device, (source, quantized) = usable_gpu().name, (measure(model, feeds) for model in models)
+    show_speed(source, quantized, device)
+    report: dict[str, Any] = {"source": asdict(source), "quantized": asdict(quantized)}
+    if profile:
+        profiles = [time_by_op_type(model.files[0], feeds) for model in models]
+        show_profile(*profiles)
+        for entry, times in zip(report.values(), profiles, strict=True):
+            entry["us_by_op_type"] = times
+    return {"version": _REPORT_VERSION, "device": device, "samples": len(feeds), **report}
+
+
+def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:
+    from mixq_onnx.plugins.launch.driver import current_gpu
+
+    device = current_gpu().name
+    if suite != Suite.MODEL and not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        raise MixQError("the peers need PyTorch with CUDA: install mixq-onnx with its `bench` extra")
     module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:
-            rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only or ()), progress))
+            rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only), progress))
         else:
-            rows = list(module.rows(progress))
+            rows = list(module.rows(only, progress) if suite == Suite.MODEL else module.rows(progress))
     rows.sort(key=lambda row: row.band)
     _show(rows, device, _PEERS[suite])
-    if json_path:
-        write_json(json_path, {"device": device, "rows": [row.to_dict() for row in rows]})
-
-
-def _device() -> str:
-    from mixq_onnx.plugins.launch.driver import current_gpu
-
-    name = current_gpu().name
-    if not (find_spec("torch") and import_module("torch").cuda.is_available()):
-        raise MixQError("the peers need PyTorch with CUDA: install mixq-onnx with its `bench` extra")
-    return name
+    return {"device": device, "rows": [row.to_dict() for row in rows]}
 
 
 def _show(rows: "list[Row]", device: str, peer: str) -> None:

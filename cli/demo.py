@@ -8,15 +8,18 @@ import typer
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.metrics import show_comparison
+from mixq_onnx.cli.speed import show_speed
 from mixq_onnx.cli.summary import show_summary
+from mixq_onnx.errors import MixQError
 
 _MIN_COSINE = 0.999
+_BATCH, _LENGTH = 32, 128
 
 
 def demo(
     keep: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep both models in this folder.")] = None,
 ) -> None:
-    """Fetch MiniLM (90 MB), make it fp16, quantize it and compare the two. Needs no GPU."""
+    """Fetch MiniLM (90 MB), make it fp16, quantize it and compare the two. With a GPU, time them too."""
     import mixq_onnx
     from mixq_onnx.models.catalog import CALIBRATION, EVALUATION, MINILM, write_model
 
@@ -37,7 +40,27 @@ def demo(
                 source, quantized, EVALUATION, tokenizer=MINILM, min_cosine=_MIN_COSINE, progress=progress
             )
         show_comparison(comparison)
+        _show_speed_up(source, quantized)
     if not keep:
         display.say("The models were temporary. `mixq demo --keep FOLDER` keeps them.", "dim")
     if not comparison.passed:
         raise typer.Exit(1)
+
+
+def _show_speed_up(source: Path, quantized: Path) -> None:
+    from mixq_onnx.graph.load import load_model
+
+    try:
+        from mixq_onnx.execution.cuda import usable_gpu
+
+        device = usable_gpu().name
+    except MixQError as reason:
+        display.say(f"Speed was not measured: {reason}", "dim")
+        return
+    from mixq_onnx.models.benchmarks.feeds import feed_for
+    from mixq_onnx.models.benchmarks.pair import measure
+
+    display.say(f"4. Timing both on {_BATCH} sentences of {_LENGTH} tokens", "bold cyan")
+    models = load_model(source), load_model(quantized)
+    feeds = [feed_for(models[0], [f"input_ids:{_BATCH}x{_LENGTH}"])]
+    show_speed(measure(models[0], feeds), measure(models[1], feeds), device)

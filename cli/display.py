@@ -1,5 +1,6 @@
 """Terminal output that all commands share. Results go to stdout; progress, warnings and errors to stderr."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,13 @@ def say(message: object, style: str = "") -> None:
 
 def warn(message: object) -> None:
     err.print(plain(f"Warning: {message}", "bold yellow"))
+
+
+class WarningHandler(logging.Handler):
+    """Shows what the library logs as the command's own warnings."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
 
 
 def fail(message: object) -> None:

@@ -1,5 +1,6 @@
 """The `mixq` command. Command modules import the library inside their function, so that `--help` is instant."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -36,11 +37,13 @@ def _mixq(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Mixed-precision quantization of ONNX transformers, with TensorRT plugins."""
+    """Mixed-precision quantization of ONNX transformers, with GPU kernels for ONNX Runtime and TensorRT."""
 
 
 def run(command: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command line and exit. 1 is kept for a failed check, so that no crash can pass for one."""
+    log, handler = logging.getLogger("mixq_onnx"), display.WarningHandler(logging.WARNING)
+    log.addHandler(handler)
     try:
         command(arguments, prog_name=name)
     except (MixQError, OSError) as error:
@@ -52,6 +55,8 @@ def run(command: typer.Typer, name: str, arguments: Sequence[str] | None = None)
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(INTERNAL_ERROR)
+    finally:
+        log.removeHandler(handler)
     sys.exit(0)
 
 

@@ -14,6 +14,7 @@ from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import open_session, runtime_errors
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.widen import widened
 from mixq_onnx.scratch import Scratch
 
 Results = Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]
@@ -67,12 +68,7 @@ BACKENDS: dict[str, Callable[[Model, Model, Feeds], Results]] = {"ort": _on_cpu,
 
 
 def run_together(runners: Sequence[Any], feeds: Feeds) -> Results:
-    # Polygraphy has no NumPy bfloat16. fp32 holds those values exactly.
-    widened = (
-        {name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in feed.items()}
-        for feed in feeds
-    )
-    with closing(Comparator.run(runners, data_loader=widened, streaming=True)) as results:
+    with closing(Comparator.run(runners, data_loader=map(widened, feeds), streaming=True)) as results:
         for index, feed in enumerate(feeds):
             with _quiet(f"{feeds.origin(index)}: the models can't run this sample"):
                 outputs = [dict(iterations[0].items()) for iterations in next(results).values()]

@@ -9,7 +9,7 @@ from typing import Any
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
-from mixq_onnx.files import StrPath, check_outputs, naming, replacing, write_json
+from mixq_onnx.files import StrPath, check_outputs, naming, replacing, resolved, write_json
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
@@ -54,15 +54,18 @@ def build_folder(
         genai, other_graphs = _for_genai(config, model.files[0])
         companions |= {file.relative_to(config.parent): file for file in other_graphs}
     names: list[StrPath] = [MODEL_NAME, FILE_NAME, *companions, *([_GENAI_CONFIG] if config else [])]
-    check_outputs([*(folder / name for name in names), *other_outputs], [*model.files, *companions.values()])
+    inputs = [*model.files, *companions.values(), *([config] if config else [])]
+    check_outputs([*(folder / name for name in names), *other_outputs], inputs)
+    if (resolved(folder) / MODEL_NAME).exists() and not (resolved(folder) / FILE_NAME).exists():
+        raise MixQError(f"{folder} has a {MODEL_NAME} that `mixq build` didn't write: name another folder")
 
     ready, nodes = for_kernels(model)
     targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
     companions[Path(FILE_NAME)] = op_library(targets.choices(nodes, progress))
-    written = save_model(ready, folder / MODEL_NAME, progress)
     for name, file in companions.items():
         with replacing(folder / name) as draft:
             shutil.copyfile(file, draft)
+    written = save_model(ready, folder / MODEL_NAME, progress)
     if genai:
         write_json(folder / _GENAI_CONFIG, genai)
     return ModelFolder(

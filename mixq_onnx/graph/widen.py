@@ -1,6 +1,6 @@
 """Running a 16-bit model in fp32, which holds every one of its values exactly."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
@@ -51,6 +51,11 @@ def widen_interface(model: Model) -> Model:
     for value in (*inputs, *outputs):
         value.type.tensor_type.elem_type = TensorProto.FLOAT
     return model
+
+
+def widened(feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return a feed with fp32 for bf16, which neither ONNX Runtime nor Polygraphy takes from NumPy."""
+    return {name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in feed.items()}
 
 
 def uses_type(proto: ModelProto, element_type: int) -> bool:

@@ -1,5 +1,6 @@
 """Compiling kernels with NVRTC for a named architecture, which needs no GPU."""
 
+import ctypes
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, Self
 
 from mixq_onnx.errors import MixQError
@@ -119,8 +121,12 @@ def _read(get_size: Any, get: Any, program: Any) -> bytes:
 def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise MixQError(f"compiling kernels needs NVRTC: install mixq-onnx with its `cuda` extra ({error})") from error
+    # pip's NVRTC can't find its second half. cuda-bindings loads that too, unless ONNX Runtime loaded NVRTC first.
+    for builtins in Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent.glob("libnvrtc-builtins.so.13.*"):
+        ctypes.CDLL(str(builtins))
     return nvrtc

@@ -3,12 +3,17 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from support.command import run_mixq
+from support.feeds import declared
 from support.gpu import needs_gpu
-from support.graphs import chain, samples
+from support.graphs import Builder, chain, samples, save_samples
 
 import mixq_onnx
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.models.benchmarks.feeds import feed_for
+from mixq_onnx.models.benchmarks.pair import summed_by_op_type
 from mixq_onnx.models.benchmarks.report import Row, speeds_by_band
 from mixq_onnx.plugins.launch.driver import why_no_gpu
 
@@ -20,6 +25,9 @@ from mixq_onnx.plugins.launch.driver import why_no_gpu
         (["model.onnx", "--suite", "linear"], "either a quantized model or a --suite"),
         (["--suite", "block", "--only", "fp8"], "--only goes with --suite linear"),
         (["missing.onnx"], "missing.onnx"),
+        (["model.onnx", "--profile"], "go with two models"),
+        (["a.onnx", "b.onnx", "--shape", "x:1x2", "--data", "samples"], "either --shape or --data"),
+        (["a.onnx", "b.onnx", "--tokenizer", "name"], "go with --data"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
@@ -62,3 +70,44 @@ def test_a_models_own_layers(tmp_path, capsys):
     ]
     assert {row["band"] for row in rows} == {"w8a8/decode", "w8a8/batch", "w8a8/prefill"}
     assert all(row["us"] > 0 and row["peer_us"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("flag", ["input_ids:2x5", "input_ids: 2 X 5", "input_ids:1x1:2x5:9x9"])
+def test_one_shape_gives_a_feed_for_all_inputs_with_its_dimensions(flag):
+    b, names = Builder(), ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+    b.op("Identity", "input_ids", out="y")
+    inputs = {name: declared(name, ["batch", "length"]) for name in names} | {"pixels": ["batch", 3]}
+    model = load_model(b.model(inputs, {"y": declared("y", ["batch", "length"])}))
+    feed = feed_for(model, [flag])
+    assert feed["attention_mask"].tolist() == [[1] * 5] * 2
+    assert feed["position_ids"].tolist() == [[0, 1, 2, 3, 4]] * 2
+    assert (feed["token_type_ids"].any(), feed["input_ids"].any(), feed["pixels"].shape) == (False, True, (2, 3))
+    with pytest.raises(mixq_onnx.MixQError, match="--shape input_ids:SHAPE"):
+        feed_for(model, [])
+
+
+def test_a_profile_leaves_out_first_runs_and_counts_a_loops_body_once():
+    def run(us):
+        nodes = [("MatMul", us), ("Add", 1), ("MatMul", us), ("Loop", 999)]
+        return [
+            *({"name": "a_kernel_time", "dur": t, "args": {"op_name": op}} for op, t in nodes),
+            {"name": "model_run"},
+        ]
+
+    events = [{"name": "session_initialization"}, *run(500), *run(10), *run(700), *run(20)]
+    assert list(summed_by_op_type(events, 2).items()) == [("MatMul", 30), ("Add", 1)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("inputs", [["--shape", "x:40x512", "--profile"], ["--data", "samples"]], ids=str)
+def test_two_models_whole(inputs, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain(width=512, dtype=np.float16), "source.onnx")
+    save_samples(tmp_path / "samples", samples(40, 512, dtype=np.float16))
+    mixq_onnx.quantize("source.onnx", "quantized.onnx", calib="samples")
+    outcome = run_mixq(capsys, "bench", "source.onnx", "quantized.onnx", *inputs, "--json", "report.json")
+    assert (outcome.code, "Speed-up on" in outcome.out) == (0, True), outcome.err
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert all(report[model][time] > 0 for model in ("source", "quantized") for time in ("us", "graph_us"))
+    if "--profile" in inputs:
+        assert any(op_type.startswith("MixQLinear") for op_type in report["quantized"]["us_by_op_type"])

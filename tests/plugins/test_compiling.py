@@ -1,6 +1,8 @@
 """Every kernel compiles for every architecture, with no GPU."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from importlib.resources import files
 
@@ -120,3 +122,19 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, monkeypatch,
     monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path / "file"))
     assert disk_cache.cached("a/b", lambda: b"made") == b"made"
     assert "MIXQ_CACHE_DIR" in caplog.text
+
+
+def test_kernels_compile_after_onnx_runtime_has_loaded_nvrtc():
+    program = """
+import onnxruntime
+from onnx import TensorProto
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.compiler import compile_with_log
+
+onnxruntime.preload_dlls()
+node = AttentionNode(AttentionSpec("MixQAttentionPacked", TensorProto.FLOAT16, 1, 1, 16, 1.0, 0))
+assert compile_with_log(node.sources(node.default_tactics(80, 100, 1).values())[0], 80)[0]
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

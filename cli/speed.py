@@ -1,0 +1,37 @@
+"""Showing how fast a quantized model is beside its source."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mixq_onnx.cli import display
+from mixq_onnx.cli.summary import size
+
+if TYPE_CHECKING:
+    from mixq_onnx.models.benchmarks.pair import Measurement
+
+
+def show_speed(source: "Measurement", quantized: "Measurement", device: str) -> None:
+    both = {"source": source, "quantized": quantized}
+    rows = ([name, _ms(each.us), _ms(each.graph_us), size(each.gpu_bytes)] for name, each in both.items())
+    display.show_table(["model", "latency, ms", "as a CUDA graph", "GPU memory"], rows)
+    for name, each in both.items():
+        if each.why_no_graph:
+            display.say(f"The {name} model can't be a CUDA graph: {each.why_no_graph}.")
+    as_graph = ""
+    if source.graph_us and quantized.graph_us:
+        as_graph = f", and {source.graph_us / quantized.graph_us:.2f}x as a CUDA graph"
+    display.say(f"Speed-up on {device}: {source.us / quantized.us:.2f}x{as_graph}", "bold")
+
+
+def show_profile(source: Mapping[str, float], quantized: Mapping[str, float]) -> None:
+    def cells(times: Mapping[str, float], op_type: str) -> list[str]:
+        return [_ms(times[op_type]), f"{times[op_type] / sum(times.values()):.0%}"] if op_type in times else ["", ""]
+
+    op_types = sorted({*source, *quantized}, key=lambda name: (-max(source.get(name, 0), quantized.get(name, 0)), name))
+    rows = ([op_type, *cells(source, op_type), *cells(quantized, op_type)] for op_type in op_types)
+    display.show_table(["op type", "source, ms", "share", "quantized, ms", "share"], rows)
+    display.say("Each node was timed alone, with its launches, so the sums are more than the latency.", "dim")
+
+
+def _ms(us: float | None) -> str:
+    return "" if us is None else f"{us / 1000:.3f}"
