@@ -1,6 +1,8 @@
 """`mixq_onnx.compare`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
@@ -12,6 +14,7 @@ from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath
+from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import model_nodes
@@ -48,8 +51,11 @@ def compare(
     reference, candidate = load_model(source), load_model(quantized)
     logits = [logits] if isinstance(logits, str) else logits
     _check_interfaces(reference, candidate, logits)
+    read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
+    feeds = read(data, reference.inputs, defaults=reference.defaults)
+    # Every feed has these inputs, so no backend needs their defaults. TensorRT would take them for constants.
+    reference, candidate = (replace(requiring(model, feeds.names), withheld=()) for model in (reference, candidate))
     by_layer = LayerComparison(reference, candidate) if layers else None
-    feeds = load_feeds(data, reference.inputs, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
     if candidate.inputs != reference.inputs:
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
 

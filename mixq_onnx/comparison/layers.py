@@ -18,6 +18,7 @@ from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.fusion.unfuse import unfuse
+from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, byte_size
@@ -62,7 +63,10 @@ class LayerComparison:
 
     def __init__(self, source: Model, quantized: Model) -> None:
         self._source, self._quantized = pruned(prepare(source)), unfuse(prepare(quantized))
-        self._layers = {layer.key: layer for layer in find_layers(self._source) if isinstance(layer, Layer)}
+        # A default that is still an input was not folded into any layer, as a bias may be.
+        unfolded = {value.name for value, _ in source.defaults} & {value.name for value, _ in quantized.defaults}
+        found = find_layers(requiring(self._source, unfolded))
+        self._layers = {layer.key: layer for layer in found if isinstance(layer, Layer)}
         nodes = quantized_nodes(self._quantized)
         shapes = {key: (layer.n, layer.k) for key, layer in self._layers.items()}
         self._nodes = [node for node in nodes if shapes.get(node.key) == (node.n, node.k)]

@@ -18,7 +18,7 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.opset import convert_opset
-from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.prepare import fill_bodies, prepare
 from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.graph.widen import uses_type, widen
@@ -68,6 +68,7 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
     if uses_type(model.proto, TensorProto.BFLOAT16):
         model = widen(model, [TensorProto.BFLOAT16])
     model = runnable(prepare(model))
+    fill_bodies(model)
     names, values = [], []
     for tensor in filter(is_lazy, model.proto.graph.initializer):
         if can_feed(tensor):

@@ -1,7 +1,6 @@
 """The Polygraphy runner for `mixq compare --backend trt`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 from polygraphy.backend.base import BaseRunner
@@ -48,7 +47,6 @@ def _carried(dtype: np.dtype) -> np.dtype:
 def _loaded_engine(model: Model, feeds: Feeds) -> GraphedEngine:
     trt = library.load_plugins()
     current_gpu()
-    model = replace(model, withheld=())  # TensorRT would take these defaults for constants, and ignore the feed.
     log, engine = library.log(), build_engine(model, shapes=covering(feeds))
     runtime = trt.Runtime(log)
     runtime.engine_host_code_allowed = True  # The C++ plugin may be inside it.

@@ -5,6 +5,7 @@ import pytest
 from support.graphs import Builder, K, N, check, error, run, samples
 
 import mixq_onnx
+from mixq_onnx import MixQError
 
 
 def tunable():
@@ -37,3 +38,21 @@ def test_an_input_that_a_sample_sets_stays_an_input_with_its_default(options, tm
 def test_one_file_of_samples_may_set_it(tmp_path):
     np.savez(tmp_path / "calib.npz", x=np.stack([feed["x"] for feed in samples(9, K)]), strength=np.float32(2))
     check(tunable(), tmp_path / "calib.npz", samples(9, K, strength=np.float32(3)), layers=3)
+
+
+@pytest.mark.parametrize("seeds", [(), (2, 3)], ids=["left out", "set"])
+def test_compare_feeds_it_to_both_models_and_to_their_layers(seeds):
+    source, unseen = tunable(), samples(9, K, count=1, seed=2)
+    unseen += [feed for seed in seeds for feed in samples(9, K, count=1, **settings(seed))]
+    quantized = mixq_onnx.quantize(source, calib=samples(9, K, **settings(1))).model
+    comparison = mixq_onnx.compare(source, quantized, unseen, layers=True)
+    differences = [a[0] - b[0] for a, b in zip(run(source, unseen), run(quantized, unseen), strict=True)]
+    assert comparison.outputs["y"].max_error == pytest.approx(np.abs(differences).max(), rel=0.01)
+    assert [max(layer.own_error, layer.accumulated_error) < 0.03 for layer in comparison.layers] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["gain", "bias", "adapter"])
+def test_compare_refuses_to_set_a_default_that_was_folded(name):
+    quantized = mixq_onnx.quantize(tunable(), calib=samples(9, K)).model
+    with pytest.raises(MixQError, match=f"has no input '{name}', which the samples set"):
+        mixq_onnx.compare(tunable(), quantized, samples(9, K, **{name: settings(2)[name]}))

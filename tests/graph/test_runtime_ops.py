@@ -92,3 +92,12 @@ def test_a_large_search_keeps_its_bodies_weights_in_the_data_file(tmp_path, monk
     model, data = mixq_onnx.quantize(source, tmp_path / "out.onnx", scheme="w8a16").files
     assert model.stat().st_size < data.stat().st_size
     np.testing.assert_array_equal(run(model, PROMPTS), run(source, PROMPTS))
+
+
+@pytest.mark.parametrize("op_type", ["BeamSearch", "GreedySearch"])
+def test_compare_runs_a_search_and_says_why_its_layers_have_no_figures(op_type, tmp_path):
+    onnx.save(generator(op_type), source := tmp_path / "source.onnx")
+    (quantized,) = mixq_onnx.quantize(source, tmp_path / "out.onnx", calib=PROMPTS).files
+    comparison = mixq_onnx.compare(source, quantized, PROMPTS, layers=True)
+    assert (comparison.passed, comparison.outputs["sequences"].exact) == (True, 1)
+    assert [layer.problem for layer in comparison.layers] == [f"it can't be measured inside {op_type}"] * 2
