@@ -8,6 +8,7 @@ import typer
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.summary import size
+from mixq_onnx.errors import MixQError
 
 if TYPE_CHECKING:
     from mixq_onnx import Engine, ModelFolder
@@ -26,7 +27,16 @@ def build(
     runtime: Annotated[Runtime, typer.Option(help="What will run the model.")] = Runtime.TENSORRT,
     shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME:MIN:OPT:MAX", help="An input's shapes, as input_ids:1x2:4x128:8x256. Repeatable."),
+        typer.Option(
+            metavar="NAME:MIN:OPT:MAX",
+            help="An input's shapes, as input_ids:1x2:4x128:8x256, or its values if it sets a shape. Repeatable.",
+        ),
+    ] = None,
+    branch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=true|false", help="Build one branch of an If, as use_cache_branch=true. Repeatable."
+        ),
     ] = None,
     arch: Annotated[
         list[int] | None,
@@ -53,7 +63,16 @@ def build(
 
     with display.progress_bars() as progress:
         built = build_for(
-            runtime, model, output, shape or (), arch or (), tune, tensorrt_include, progress, [json_path]
+            runtime,
+            model,
+            output,
+            shape or (),
+            _branches(branch or []),
+            arch or (),
+            tune,
+            tensorrt_include,
+            progress,
+            [json_path],
         )
     targets = ", ".join(f"sm_{architecture}" for architecture in built.architectures)
     if isinstance(built, Engine):
@@ -62,6 +81,18 @@ def build(
         _show_folder(built, targets)
     if json_path:
         write_json(json_path, built.to_dict())
+
+
+def _branches(flags: list[str]) -> dict[str, bool]:
+    branches = {}
+    for flag in flags:
+        name, _, value = flag.rpartition("=")
+        if not name or value.lower() not in ("true", "false", "1", "0"):
+            raise MixQError(f"--branch {flag} is not NAME=true or NAME=false")
+        if name in branches:
+            raise MixQError(f"--branch names '{name}' twice")
+        branches[name] = value.lower() in ("true", "1")
+    return branches
 
 
 def _show_engine(engine: "Engine", targets: str) -> None:
@@ -77,6 +108,8 @@ def _show_engine(engine: "Engine", targets: str) -> None:
         display.say(f"This TensorRT can't embed the C++ plugin: load {engine.plugin_file} before the engine.", "yellow")
     else:
         display.say("The C++ plugin is inside the engine, so it needs no Python.")
+    for note in engine.notes:
+        display.say(note, "yellow")
 
 
 def _show_folder(built: "ModelFolder", targets: str) -> None:

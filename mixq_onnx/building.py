@@ -1,6 +1,6 @@
 """`mixq_onnx.build`: what a GPU runtime loads, made from a quantized model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, overload
 
 from mixq_onnx.errors import MixQError
@@ -21,6 +21,7 @@ def build(
     *,
     runtime: Literal["tensorrt"] = "tensorrt",
     shapes: ShapesArgument = (),
+    branches: Mapping[str, bool] | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
     tensorrt_include: StrPath | None = None,
@@ -42,6 +43,7 @@ def build(
     *,
     runtime: str = "tensorrt",
     shapes: ShapesArgument = (),
+    branches: Mapping[str, bool] | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
     tensorrt_include: StrPath | None = None,
@@ -50,8 +52,9 @@ def build(
     """Build a TensorRT engine, or a folder for ONNX Runtime. The arguments are the options of `mixq build`.
 
     `shapes` maps an input's name to its smallest, typical and largest shape, or is a list of `--shape` strings.
+    `branches` maps an If's switch to its value, as {"use_cache_branch": True}.
     """
-    return build_for(runtime, model, output, shapes, architectures, tune, tensorrt_include, progress)
+    return build_for(runtime, model, output, shapes, branches or {}, architectures, tune, tensorrt_include, progress)
 
 
 def build_for(
@@ -59,6 +62,7 @@ def build_for(
     source: ModelSource,
     output: StrPath | None,
     shapes: ShapesArgument,
+    branches: Mapping[str, bool],
     architectures: Iterable[int],
     tune: bool,
     tensorrt_include: StrPath | None,
@@ -70,11 +74,15 @@ def build_for(
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
-        return build_engine(model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs)
+        return build_engine(
+            model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs, branches
+        )
     if runtime != "onnxruntime":
         raise MixQError(f"the runtime is tensorrt or onnxruntime, not {runtime!r}")
     if shapes or tensorrt_include:
         raise MixQError("--shape and --tensorrt-include are for TensorRT: the ONNX Runtime ops take any shape")
+    if branches:
+        raise MixQError("--branch is for TensorRT: ONNX Runtime runs both branches of an If from one model")
     if output is None:
         raise MixQError("a build for ONNX Runtime needs a folder to write")
     from mixq_onnx.execution.folder import build_folder

@@ -82,13 +82,16 @@ class MixQArgs(BaseArgs):
             return
         from mixq_onnx.data import load_feeds
         from mixq_onnx.graph.load import load_model
+        from mixq_onnx.graph.prepare import prepare
+        from mixq_onnx.plugins.tensorrt.builder import shape_tensors
         from mixq_onnx.plugins.tensorrt.profiles import covering
 
         try:
             model = load_model(path)
             feeds = (feed for file in saved for feed in load_feeds(file, model.inputs, defaults=model.defaults))
             # TensorRT takes an input with a default for a constant.
-            builder.profile_dicts = [covering({v.name: feed[v.name] for v in model.inputs} for feed in feeds)]
+            taken = ({value.name: feed[value.name] for value in model.inputs} for feed in feeds)
+            builder.profile_dicts = [covering(taken, shape_tensors(prepare(model)))]
         except MixQError as error:
             G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 

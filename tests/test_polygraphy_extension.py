@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from polygraphy.json import save_json
 from support.engines import why_no_engine_runs
 from support.feeds import declared
-from support.graphs import Builder
+from support.graphs import Builder, first_rows, samples
 
 import mixq_onnx
 
@@ -101,3 +101,10 @@ def test_tensorrt_builds_with_the_plugin_for_the_shapes_of_the_saved_inputs(run)
 def test_shapes_that_the_user_gives_stand(run):
     shapes = [word for end in ("min", "opt", "max") for word in (f"--trt-{end}-shapes", "x:[77,64]")]
     assert "max=[77, 64]" in run("good.onnx", "--trt", *SAVED, *shapes, "--gen-script", "-").stdout
+
+
+def test_a_shape_tensor_gets_the_range_of_its_saved_values(run):
+    mixq_onnx.quantize(first_rows(), run.folder / "rows.onnx", scheme="w8a16", quantize_head=True)
+    save_json([*samples(9, 64, keep=[4]), *samples(9, 64, keep=[7])], str(run.folder / "rows.json"))
+    script = run("rows.onnx", "--trt", "--load-inputs", "rows.json", "--gen-script", "-").stdout
+    assert "'keep', min=(4,), opt=(7,), max=(7,)" in script

@@ -10,6 +10,7 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, check_outputs, existing_folder, output_file
 from mixq_onnx.fusion.editor import splice
 from mixq_onnx.fusion.unfuse import unfuse
+from mixq_onnx.graph.branches import copy_for_each_scope
 from mixq_onnx.graph.find import PART_OF_A_LAYER
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -27,6 +28,8 @@ from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.ops.body import Body
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.scratch import Scratch
+
+_COPIES = "Branches that share a weight each get a copy, as TensorRT demands. The engine stores the weight once."
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,10 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
     _lower(target, Scratch(existing_folder(output)), progress)
     target = _without_functions(target)
+    copied = copy_for_each_scope(target.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
     files = save_model(target, output, progress)
-    return NativeExport(files, tuple(layer.scheme for layer in layers), tuple(_notes(source, target, layers)))
+    notes = (*_notes(source, target, layers), *([_COPIES] if copied else []))
+    return NativeExport(files, tuple(layer.scheme for layer in layers), notes)
 
 
 def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:

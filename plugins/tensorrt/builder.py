@@ -3,29 +3,34 @@
 import math
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
+from mixq_onnx.data.inputs import listed
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, atomic_write, check_outputs, output_file, replacing
+from mixq_onnx.graph.branches import copy_for_each_scope, holds_mixq, switches, take_branches
+from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq, prepare
 from mixq_onnx.graph.temporary import as_file
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes
+from mixq_onnx.graph.types import static_shape
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, is_op
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.native import find_headers, plugin_library
-from mixq_onnx.plugins.tensorrt.profiles import Range, ShapesArgument, profile_for
+from mixq_onnx.plugins.tensorrt.profiles import Range, ShapesArgument, profile_for, ranges_by_name
 from mixq_onnx.progress import Progress, silent
 
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
+_SHAPE_TYPES, _MOST_SHAPE_VALUES = (TensorProto.INT32, TensorProto.INT64), 64  # TensorRT's limits for a shape tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,7 @@ class Engine:
     serialized: memoryview = field(repr=False, compare=False)
     plugin: str = "python"
     plugin_file: Path | None = None
+    notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: str(value) if isinstance(value, Path) else value for name, value in vars(self).items()}
@@ -57,14 +63,20 @@ def build_engine(
     tensorrt_include: StrPath | None = None,
     progress: Progress = silent,
     other_outputs: Sequence[StrPath | None] = (),
+    branches: Mapping[str, bool] | None = None,
 ) -> Engine:
     """Build with the C++ plugin if TensorRT's headers are at hand, and otherwise with the Python plugin."""
     headers = find_headers(tensorrt_include)
     file = None if output is None else output_file(output, model.files, ".engine")
     plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
     check_outputs([file, plugin_file, *other_outputs], model.files)
-    profile, prepared = profile_for(model.inputs, shapes, model.name), prepare(model)
+    given = ranges_by_name(shapes)
+    model = replace(requiring(model, [value.name for value, _ in model.defaults if value.name in given]), withheld=())
+    prepared = take_branches(prepare(model), branches or {})
     nodes = {proto.name or proto.output[0]: node for proto, node in checked_nodes(prepared)}
+    kept, by_value = {value.name for value in prepared.inputs}, shape_tensors(prepared)
+    unused = {value.name for value in model.inputs} - kept
+    profile = profile_for(model.inputs, given, model.name, by_value, unused)
     trt, log = library.load_plugins(), library.log()
     from mixq_onnx.plugins.tensorrt.plugin import building
 
@@ -72,7 +84,8 @@ def build_engine(
     compiled_for = targets.architectures(any(node.needs_fp8 for node in nodes.values()))
     log.errors.clear()
     builder = _builder(trt, log)
-    config, native, namespace = _config(trt, builder, profile, targets.capabilities, prepared), None, NAMESPACE
+    config = _config(trt, builder, profile, by_value, targets.capabilities, prepared)
+    native, namespace = None, NAMESPACE
     if headers:
         native, namespace = plugin_library(targets.choices([*nodes.values()], progress), headers)
         if not builder.get_plugin_registry().load_library(str(native)):
@@ -80,16 +93,14 @@ def build_engine(
         config.plugins_to_serialize = [str(native)]
     with building(targets) as context, as_file(_for_parser(prepared, namespace)) as path:
         progress("Parsing", 0, 1)
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, log)
-        if not parser.parse_from_file(str(path)):
-            raise MixQError(f"TensorRT can't read {model.name}: {_causes(context.errors, parser, log)}")
+        network, parser = _parse(trt, builder, path, context.errors, prepared)
         _check_plugins(trt, network, nodes, model.name)
         progress("Parsing", 1, 1)
         progress("Building", 0, 1)
         serialized = builder.build_serialized_network(network, config)
         if serialized is None or context.errors:
-            raise MixQError(f"TensorRT can't build {model.name}: {_causes(context.errors, parser, log)}")
+            advice = "" if context.errors else _advice(prepared)
+            raise MixQError(f"TensorRT can't build {model.name}: {_causes(context.errors, parser, log)}{advice}")
         progress("Building", 1, 1)
     left_out = native if native and not _embeds(memoryview(serialized), native) else None
     if file:
@@ -107,13 +118,63 @@ def build_engine(
         serialized=memoryview(serialized),
         plugin="c++" if native else "python",
         plugin_file=left_out and (plugin_file or left_out),
+        notes=tuple(_notes(model, prepared, branches or {})),
     )
+
+
+def shape_tensors(prepared: Model) -> list[str]:
+    """List the inputs whose values decide a shape. Only TensorRT's parser can tell, so it reads any model in doubt."""
+    shapes = (static_shape(v.type) for v in prepared.inputs if v.type.tensor_type.elem_type in _SHAPE_TYPES)
+    if not any(shape is not None and math.prod(shape) <= _MOST_SHAPE_VALUES for shape in shapes):
+        return []
+    trt = library.load_plugins()
+    from mixq_onnx.plugins.tensorrt.plugin import building
+
+    library.log().errors.clear()
+    builder = _builder(trt, library.log())
+    with building(library.DEFAULT_TARGETS) as context, as_file(_for_parser(prepared, NAMESPACE)) as path:
+        network, _parser = _parse(trt, builder, path, context.errors, prepared)
+        return [tensor.name for tensor in map(network.get_input, range(network.num_inputs)) if tensor.is_shape_tensor]
+
+
+def _parse(trt: Any, builder: Any, path: Path, raised: list[MixQError], prepared: Model) -> tuple[Any, Any]:
+    """Return the network, and the parser, which owns its weights."""
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, library.log())
+    if not parser.parse_from_file(str(path)):
+        causes, advice = _causes(raised, parser, library.log()), "" if raised else _advice(prepared)
+        raise MixQError(f"TensorRT can't read {prepared.name}: {causes}{advice}")
+    return network, parser
+
+
+def _advice(prepared: Model) -> str:
+    """Return the ways around what TensorRT refuses inside an If or a loop, such as a plugin with a workspace."""
+    holders = [
+        node.op_type for node in prepared.proto.graph.node if is_op(node, "If", "Loop", "Scan") and holds_mixq(node)
+    ]
+    if not holders:
+        return ""
+    ways = ["use `mixq export --native`, which needs no plugin"]
+    if names := switches(prepared):
+        flags = " ".join(f"--branch {name}=true" for name in names)
+        ways.insert(0, f"build one engine for each branch, with {flags} and then with false")
+    return f"\nTensorRT may refuse MixQ layers inside {holders[0]}. If so, {', or '.join(ways)}."
+
+
+def _notes(source: Model, built: Model, branches: Mapping[str, bool]) -> Iterator[str]:
+    kept = {value.name for value in built.proto.graph.input}
+    if gone := [value.name for value in source.inputs if value.name not in kept]:
+        yield f"The engine has only the named branch, and so does not take {listed(gone)}."
+    if computed := [name for name in branches if all(value.name != name for value in source.proto.graph.input)]:
+        yield f"The engine no longer checks {listed(computed)}: give it only inputs that take the named branch."
+    if constant := [value.name for value, _ in built.defaults]:
+        yield f"The engine holds the default of {listed(constant)} as a constant. --shape NAME:... keeps it an input."
 
 
 def _for_parser(prepared: Model, namespace: str) -> Model:
     """Return a copy whose MixQ nodes name the plugins' namespace, and have a scalar for each empty initializer.
 
-    TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch.
+    TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch. Branches share no weight.
     """
     model = prepared.copy()
     graph, names = model.proto.graph, Names.of(model.proto.graph)
@@ -126,6 +187,7 @@ def _for_parser(prepared: Model, namespace: str) -> Model:
                 node.input[position] = names.fresh(name)
                 scalar = np.zeros((), dtype_of(empty[name].data_type))
                 graph.initializer.append(numpy_helper.from_array(scalar, node.input[position]))
+    copy_for_each_scope(graph, lambda node: is_mixq(node.op_type))
     return model
 
 
@@ -144,10 +206,17 @@ def _builder(trt: Any, log: Any) -> Any:
         raise MixQError(f"{trt.__name__} can't start on this machine: {' '.join(log.errors) or error}") from error
 
 
-def _config(trt: Any, builder: Any, ranges: dict[str, Range], capabilities: Sequence[int], model: Model) -> Any:
+def _config(
+    trt: Any,
+    builder: Any,
+    ranges: dict[str, Range],
+    by_value: Collection[str],
+    capabilities: Sequence[int],
+    model: Model,
+) -> Any:
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for name, shapes in ranges.items():
-        profile.set_shape(name, *shapes)
+        (profile.set_shape_input if name in by_value else profile.set_shape)(name, *shapes)
     if ranges:
         config.add_optimization_profile(profile)
     if library.is_rtx():  # Full TensorRT builds for the GPU that it runs on.

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.graphs import BF16, small_decoder
+from support.graphs import BF16, error, merged_decoder, merged_samples, run, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
@@ -61,3 +61,13 @@ def test_a_decoder_with_fused_layers_and_attention(tmp_path):
     export = mixq_onnx.export_native(result.model, tmp_path / "native.onnx")
     assert "Fused attention is spelled out" in export.notes[0]
     assert engine_sizes(export.files)[0] > sum(layer.n * layer.k for layer in result.layers)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_a_merged_decoder_builds_whole_and_its_engine_holds_a_shared_weight_once(scheme, tmp_path):
+    width = 2048
+    source, feeds = merged_decoder(width, np.float16), merged_samples(width, np.float16)
+    result = mixq_onnx.quantize(source, calib=feeds, scheme=scheme, quantize_head=True)
+    (file,) = mixq_onnx.export_native(result.model, tmp_path / "native.onnx").files
+    assert error(run(result.model, feeds), run(file, feeds)) < 0.03
+    assert engine_sizes([file])[0] < 0.8 * file.stat().st_size

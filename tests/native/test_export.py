@@ -107,7 +107,8 @@ def test_branches_functions_shared_weights_and_an_old_opset(out):
     native, feeds = exported(quantized, out), samples(5, K, flag=True) + samples(5, K, flag=False)
     assert error(exactly(quantized, feeds), exactly(native, feeds)) < 1e-5
     assert error(run(source, feeds), run(native, feeds)) < 0.03
-    assert sum(t.data_type == TensorProto.INT8 and t.dims == [K, K] for t in native.graph.initializer) == 2
+    # TensorRT refuses a quantized weight that two scopes read, so the shared one is there twice.
+    assert sum(t.data_type == TensorProto.INT8 and t.dims == [K, K] for t in native.graph.initializer) == 3
     for field in ("input", "output"):
         assert getattr(native.graph, field) == getattr(source.graph, field)
     assert native.metadata_props == source.metadata_props

@@ -1,6 +1,7 @@
 """Engines from TensorRT's real parser and builder."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from support.command import run_mixq
-from support.graphs import BF16, chain, samples
+from support.engines import why_no_engine_runs
+from support.graphs import BF16, Builder, chain, first_rows, info, samples
 from support.layers import node_model
 
 import mixq_onnx
@@ -18,7 +20,7 @@ from mixq_onnx.models.catalog import CALIBRATION, MINILM, write_model
 from mixq_onnx.ops import DYNAMIC, SCHEMES
 from mixq_onnx.plugins.launch import checks
 from mixq_onnx.plugins.launch.cases import random_case
-from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
+from mixq_onnx.plugins.launch.driver import why_no_gpu
 from mixq_onnx.plugins.tensorrt import builder, library, native
 
 pytest.importorskip("tensorrt_rtx")
@@ -180,11 +182,39 @@ def test_a_model_that_is_not_quantized_is_refused():
         build(chain(), shapes="x:1x64:1x64:1x64")
 
 
-def why_no_engine_runs():
-    if why_no_gpu():
-        return why_no_gpu()
-    refused = library.module().__name__ == "tensorrt_rtx" and 90 <= current_gpu().capability < 120
-    return f"TensorRT-RTX doesn't run on sm_{current_gpu().capability}" if refused else None
+def weight_only(source):
+    return mixq_onnx.quantize(source, scheme="w8a16", quantize_head=True).model
+
+
+def test_a_shape_tensor_gets_its_values():
+    model, rows = weight_only(first_rows()), "x:16x64:16x64:32x64"
+    assert build(model, shapes=[rows, "keep:1:8:16"]).shapes["keep"] == ((1,), (8,), (16,))
+    assert build(model, shapes={"x": [(16, 64)] * 3, "keep": (-8, -2, -1)}).shapes["keep"] == ((-8,), (-2,), (-1,))
+    for values, message in (("1x1:2x2:3x3", "needs 1 of them"), ("9:8:16", "MIN <= OPT <= MAX")):
+        with pytest.raises(MixQError, match=message):
+            build(model, shapes=[rows, f"keep:{values}"])
+
+
+def test_all_missing_ranges_are_asked_for_at_once():
+    b = Builder()
+    rows = b.op("Concat", b.op("Add", "x", "same"), "other", b.op("Gather", "x", "index"), axis=0)
+    b.linear(b.op("Tile", rows, "repeats"), 64, 64, out="y")
+    inputs = {"x": ["rows", 64], "same": ["rows", 64], "other": [None, 64]}
+    inputs |= {name: info(name, [2], np.int64) for name in ("repeats", "index")}
+    with pytest.raises(MixQError) as refusal:
+        build(weight_only(b.model(inputs, {"y": [None, 64]})), shapes=())
+    assert re.findall(r"--shape (\w+):", str(refusal.value)) == ["x", "other", "repeats"]
+
+
+def test_a_default_is_a_constant_unless_a_range_names_it(monkeypatch):
+    counts, check = [], builder._check_plugins
+    monkeypatch.setattr(builder, "_check_plugins", lambda *given: counts.append(given[1].num_inputs) or check(*given))
+    b = Builder()
+    b.linear(b.op("Mul", "x", b.constant(np.float32(1), "strength")), 64, 64, out="y")
+    model, rows = weight_only(b.model({"x": ["rows", 64], "strength": []}, {"y": ["rows", 64]})), "x:1x64:1x64:2x64"
+    constant, kept = build(model, shapes=rows), build(model, shapes=[rows, "strength:1:1:1"])
+    assert ("'strength' as a constant" in constant.notes[0], kept.notes) == (True, ())
+    assert counts == [1, 2]
 
 
 @pytest.mark.skipif(why_no_engine_runs() is not None, reason=why_no_engine_runs() or "")

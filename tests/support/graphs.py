@@ -95,6 +95,33 @@ def chain(layers=3, width=64, dtype=np.float32, seed=0):
     return b.model({"x": ["rows", width]}, {x: ["rows", width]})
 
 
+def merged_decoder(width=64, dtype=np.float32):
+    """Return an If on `use_cache_branch` whose two branches read one weight. Only the first reads `past`."""
+    top, shape = Builder(dtype), ["rows", width]
+    weight, cached, plain = top.weight(width, width), top.scope(), top.scope()
+    cached.op("MatMul", cached.op("Add", "x", cached.op("ReduceMean", "past", axes=[0])), weight, out="y")
+    plain.op("MatMul", "x", weight, out="y")
+    then_branch, else_branch = (b.graph({}, {"y": shape}) for b in (cached, plain))
+    top.op("If", "use_cache_branch", then_branch=then_branch, else_branch=else_branch, out="y")
+    inputs = {"x": shape, "past": ["seen", width], "use_cache_branch": info("use_cache_branch", [1], bool)}
+    return top.model(inputs, {"y": shape})
+
+
+def merged_samples(width=64, dtype=np.float32):
+    """Return a sample for each branch of `merged_decoder`, the cached one first."""
+    return [
+        *samples(1, width, count=1, dtype=dtype, past=np.ones((4, width), dtype), use_cache_branch=[True]),
+        *samples(9, width, count=1, dtype=dtype, past=np.ones((0, width), dtype), use_cache_branch=[False]),
+    ]
+
+
+def first_rows():
+    """Return a layer that reads as many rows of `x` as the shape tensor `keep` says."""
+    b = Builder()
+    b.linear(b.op("Slice", "x", b.ints([0]), "keep", b.ints([0])), 64, 64, out="y")
+    return b.model({"x": ["rows", 64], "keep": info("keep", [1], np.int64)}, {"y": ["kept", 64]})
+
+
 def small_decoder(folder):
     """The path of a model of two Llama blocks, with samples in calib/ and eval/ beside it."""
     return generate(folder, Shape(blocks=2, width=64, hidden=96, heads=2, vocabulary=100), samples=3, tokens=7)
