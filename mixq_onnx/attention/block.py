@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from onnx import NodeProto
 
-from mixq_onnx.attention.expressions import Expression, Step
+from mixq_onnx.attention.expressions import Expression, Step, Term
 from mixq_onnx.fusion.sizes import Dim
 
 Arrangement = Literal["heads", "batched", "tokens", "rows"]
@@ -16,6 +16,10 @@ Arrangement = Literal["heads", "batched", "tokens", "rows"]
 
 class Declined(Exception):
     """Why a block stays as it is."""
+
+
+class Unproved(Declined):
+    """Why padding stays in a block that has the right form. Unlike other reasons, it doesn't stop the run."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,15 @@ class Operands:
     scale: float
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """What the graph itself hands to the Softmax, as an expression of the product of Q and K."""
+
+    result: Expression
+    product: Term
+    scale: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block:
     node: NodeProto
@@ -47,6 +60,10 @@ class Block:
     """Values of the graph, if all three are only rearranged on their way here and have the same tokens."""
     bias: Expression
     """Elementwise in numbers and terms, which broadcast to [B,H,Sq,Sk]."""
+    spelling: Spelling | None = None
+    """Given if the graph replaces or clamps scores, which the bias can only approximate."""
+    key_roots: frozenset[tuple[str, int]]
+    """Where the token axis of its keys comes from."""
     results: Mapping[str, Arrangement]
     """The values that hold its result, the last of the graph first."""
     caches: Mapping[str, Step] = field(default_factory=dict)

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from mixq_onnx.attention.block import Block, Declined
-from mixq_onnx.attention.expressions import Expression, step
+from mixq_onnx.attention.expressions import step
 from mixq_onnx.attention.layouts import from_tokens
-from mixq_onnx.attention.masks import lengths_of, mask_of
+from mixq_onnx.attention.mask_inputs import MaskInputs
+from mixq_onnx.attention.masks import Mask, lengths_of, mask_of
 from mixq_onnx.attention.options import Options
+from mixq_onnx.attention.origins import Origins
 from mixq_onnx.attention.projections import Projections
 from mixq_onnx.attention.writer import Writer
 from mixq_onnx.fusion.editor import Editor
@@ -17,20 +19,23 @@ from mixq_onnx.ops.attention import Attention
 class Lowered(NamedTuple):
     op_type: str
     output: str
-    real: Expression | None
-    """Which keys aren't padding, if its mask says no more than that."""
+    mask: Mask
 
 
 class Lowering:
-    def __init__(self, editor: Editor, options: Options) -> None:
+    def __init__(self, editor: Editor, origins: Origins, options: Options) -> None:
         self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
+        self._inputs = MaskInputs(editor, origins)
 
-    def lower(self, block: Block) -> Lowered:
-        """The graph is not touched if the block is declined."""
+    def mask(self, block: Block, *, loses_padding: bool) -> Mask:
+        """Return the block's mask, or decline it. If it `loses_padding`, its results for padding don't matter."""
+        if not 0 < (scale := (block.by_token or block.by_head).scale) < math.inf:
+            raise Declined(f"its scale is {scale:g}")
+        return mask_of(block, self._inputs, sees_a_real_key=self._options.right_padded or loses_padding)
+
+    def lower(self, block: Block, mask: Mask) -> Lowered:
+        """Put a node with this mask in the place of the block."""
         options, operands, extent = self._options, block.by_token or block.by_head, block.extent
-        mask = mask_of(block, padding_matters=not (options.right_padded or options.remove_padding))
-        if not 0 < operands.scale < math.inf:
-            raise Declined(f"its scale is {operands.scale:g}")
         inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
         if block.by_token and mask.real and options.right_padded:
             op = Attention("packed", "lengths", options.int8)
@@ -46,4 +51,4 @@ class Lowering:
             self._writer.release(name)
         for name, value in values.items():
             self._writer.define(name, value, block.node)
-        return Lowered(op.name, self._writer.write(y, block.node), mask.real)
+        return Lowered(op.name, self._writer.write(y, block.node), mask)

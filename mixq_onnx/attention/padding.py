@@ -4,18 +4,19 @@ Attention under a mask of keys, and the row-wise nodes around it, form a region.
 and unpacked, with zeros for padding, where they leave. Positions are already in the embedding, so any mask will do.
 """
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from mixq_onnx.attention.block import Declined
+from mixq_onnx.attention.block import Declined, Unproved
 from mixq_onnx.attention.expressions import Expression, Number, Step, counting, step
+from mixq_onnx.attention.leaks import Leaks
+from mixq_onnx.attention.mask_inputs import PaddingMask
 from mixq_onnx.attention.masks import lengths_of
+from mixq_onnx.attention.origins import Origins
 from mixq_onnx.attention.rowwise import RowWise
 from mixq_onnx.attention.writer import Writer
 from mixq_onnx.fusion.editor import Editor
-from mixq_onnx.graph.walk import all_graphs, is_op, reads
+from mixq_onnx.graph.walk import all_graphs, is_op
 from mixq_onnx.ops.attention import ATTENTION, Attention
 
 VARLEN = Attention("varlen")
@@ -26,60 +27,42 @@ _Nodes = list[tuple[NodeProto, list[str]]]
 
 
 class Padding:
-    def __init__(self, editor: Editor, masks: Mapping[str, Expression | None]) -> None:
-        """`masks` has the output of every attention block, fused or not, and which keys are real if that is known."""
-        self._editor, self._masks, self._writer = editor, masks, Writer(editor)
-        self._zeroed: set[str] = set()
+    def __init__(self, editor: Editor, origins: Origins, *, right_padded: bool) -> None:
+        self._editor, self._origins, self._right_padded, self._writer = editor, origins, right_padded, Writer(editor)
         self._edits: list[tuple[Expression, RowWise, _Nodes]] = []
 
-    def plan(self, real: Expression) -> None:
-        """Prepare to pack the blocks that have this mask, or decline them all."""
+    def plan(self, blocks: list[str], mask: PaddingMask, real: Expression) -> None:
+        """Prepare to pack the blocks that have these outputs and this mask, or decline them all."""
         flow = self._editor.flow
-        blocks = [name for name, mask in self._masks.items() if mask == real and is_packed(flow.producer[name])]
         if len({flow.scope[name] for name in blocks}) > 1:
             raise Declined("its blocks lie in different subgraphs")
-        nodes = list(all_graphs(self._editor.model.proto.graph))[flow.scope[blocks[0]]].node
         rows = RowWise(self._editor, blocks[0])
-        inputs = [node.input[:1] if node.output[0] in blocks else rows.token_inputs(node) for node in nodes]
-        region = self._region(list(zip(nodes, inputs, strict=True)), blocks)
-        self._zeroed = self._spread(nodes, region, real)
-        self._edits.append((real, rows, region))
+        if not all(self._editor.shapes.same_rows(blocks[0], name) for name in blocks):
+            raise Unproved("the graph doesn't prove that its blocks have the same tokens")
+        graph = list(all_graphs(self._editor.model.proto.graph))[flow.scope[blocks[0]]]
+        nodes = [(node, node.input[:1] if node.output[0] in blocks else rows.token_inputs(node)) for node in graph.node]
+        leaks = Leaks(self._editor, self._origins, mask, blocks, right_padded=self._right_padded)
+        zeroed = _following(nodes, blocks, leaks)
+        leaks.check(zeroed)
+        region = self._with_feeders(nodes, zeroed)
+        if any(node.output[0] in region for _, _, others in self._edits for node, _ in others):
+            raise Unproved("it shares nodes with the blocks of another mask")
+        self._edits.append((real, rows, [(node, inputs) for node, inputs in nodes if node.output[0] in region]))
 
     def apply(self) -> None:
         for real, rows, region in self._edits:
             self._pack(real, rows, region)
 
-    def _region(self, nodes: _Nodes, blocks: list[str]) -> _Nodes:
-        """The blocks, the row-wise nodes after them, and those before them that serve nothing else."""
-        flow, packed = self._editor.flow, set(blocks)
-        for node, inputs in nodes:
-            if not packed.isdisjoint(inputs):
-                packed.update(filter(None, node.output))
+    def _with_feeders(self, nodes: _Nodes, region: set[str]) -> set[str]:
+        """Add the outputs of the row-wise nodes that do nothing but make rows of tokens for the region."""
+        flow, region = self._editor.flow, set(region)
+        rows_of = {node.output[0]: inputs for node, inputs in nodes}
         for node, inputs in reversed(nodes):
-            readers = [reader for name in node.output if name for reader in flow.readers[name]]
-            if inputs and flow.graph_outputs.isdisjoint(node.output) and all(r.output[0] in packed for r in readers):
-                packed.update(filter(None, node.output))
-        return [(node, inputs) for node, inputs in nodes if node.output[0] in packed]
-
-    def _spread(self, nodes: Sequence[NodeProto], region: _Nodes, real: Expression) -> set[str]:
-        """The values that depend on zeroed padding. Real tokens would change if any came back to a block."""
-        inside = {name for node, _ in region for name in node.output}
-        zeroed, cause = set(self._zeroed), "another mask's padding"
-        for node in nodes:
-            output = node.output[0]
-            hides_padding = self._masks.get(output) == real  # as a decoder's attention over the encoder does
-            read = zeroed.intersection(node.input[:1] if hides_padding else reads(node))
-            if output in inside:
-                if read - inside or output in zeroed:
-                    raise Declined(f"{cause} between its blocks may mix padding into real tokens")
-            elif not read or is_op(node, "Shape"):
-                continue
-            elif output in self._masks:
-                raise Declined("a later block doesn't hide the same padding")
-            elif read <= inside:
-                cause = f"a {node.op_type}"
-            zeroed.update(filter(None, node.output))
-        return zeroed
+            uses = [(name, reader.output[0]) for name in node.output if name for reader in flow.readers[name]]
+            is_private = flow.graph_outputs.isdisjoint(node.output)
+            if inputs and is_private and all(reader in region and name in rows_of[reader] for name, reader in uses):
+                region.update(filter(None, node.output))
+        return region
 
     def _pack(self, real: Expression, rows: RowWise, region: _Nodes) -> None:
         writer, (kept, places, offsets) = self._writer, _indices(real)
@@ -96,6 +79,19 @@ class Padding:
                 unpacked = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
                 writer.define(name, step("Flatten", unpacked, axis=2) if rows.is_flat(name) else unpacked, node)
             packed |= outputs
+
+
+def _following(nodes: _Nodes, blocks: list[str], leaks: Leaks) -> set[str]:
+    """Return the outputs of the blocks and of the row-wise nodes after them.
+
+    A node that puts something other than 0 in the place of padding stays outside, so that later nodes still find it.
+    """
+    found = set(blocks)
+    for node, inputs in nodes:
+        fills_padding = not is_op(node, "Mul") and any(map(leaks.repeats_the_mask, inputs))
+        if not found.isdisjoint(inputs) and not fills_padding:
+            found.update(filter(None, node.output))
+    return found
 
 
 def _indices(real: Expression) -> tuple[Step, Step, Step]:

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from mixq_onnx.attention.mask_inputs import PaddingMask
 from mixq_onnx.graph.find import NO_WEIGHT
 from mixq_onnx.graph.layer import Skipped
 from mixq_onnx.graph.model import Model
@@ -19,6 +20,8 @@ class AttentionBlock:
     """What it became. None if it stays as it was."""
     reason: str | None = None
     """Why it stays as it was, or else why it keeps its padding."""
+    padding: PaddingMask | None = field(default=None, repr=False, compare=False)
+    """The input that its mask was proved to repeat."""
 
 
 def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:

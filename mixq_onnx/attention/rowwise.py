@@ -3,16 +3,12 @@
 import numpy as np
 from onnx import NodeProto, helper
 
-from mixq_onnx.attention.expressions import ELEMENTWISE
+from mixq_onnx.attention.axes import POINTWISE
 from mixq_onnx.attention.values import RESHAPES
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.graph.walk import assign, attributes, is_op
 from mixq_onnx.ops import OPS
 
-_ELEMENTWISE = (
-    *(*ELEMENTWISE, "Identity", "Cast", "CastLike", "Dropout", "Clip", "Abs", "Exp", "Log", "Erf", "Tanh", "Sigmoid"),
-    *("Relu", "LeakyRelu", "Elu", "Gelu", "Swish", "Softplus", "Mish", "HardSwish", "HardSigmoid"),
-)
 _DEFAULT_AXES = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
 
 
@@ -25,7 +21,10 @@ class RowWise:
         return self._editor.shapes.rank(name) == 2
 
     def token_inputs(self, node: NodeProto) -> list[str]:
-        """Its inputs that have a row for each token. Empty if the node isn't row-wise."""
+        """Return the inputs whose rows the node would take for tokens if its output's were. Empty if it mixes rows.
+
+        Sizes only tell that the rows fit. That they are tokens follows from how the node is joined to a block.
+        """
         shapes, inputs = self._editor.shapes, [name for name in node.input if name]
         if not inputs or not all(self._has_tokens(name) for name in node.output if name):
             return []
@@ -37,7 +36,7 @@ class RowWise:
             tokens = inputs[:1] if fits and not attributes(node).get("transA") and inputs[0] not in inputs[1:] else []
         elif is_op(node, *RESHAPES) or (is_op(node, "ReduceMean") and shapes.reduces_last_axis(node)):
             tokens = inputs[:1]
-        elif is_op(node, *_ELEMENTWISE) or self._works_on_last_axis(node):
+        elif is_op(node, *POINTWISE) or self._works_on_last_axis(node):
             tokens = [name for name in inputs if not self._is_shared(name)]
         else:
             return []

@@ -7,10 +7,11 @@ from functools import partial
 import ml_dtypes
 from onnx import NodeProto
 
-from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent
+from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent, Spelling
 from mixq_onnx.attention.expressions import Expression, Number, Term, folded, substituted
 from mixq_onnx.attention.layouts import AXES, split_batch
-from mixq_onnx.attention.masks import HIDDEN
+from mixq_onnx.attention.origins import Origins
+from mixq_onnx.attention.ranges import HIDDEN, SWALLOWING
 from mixq_onnx.attention.reader import Reader
 from mixq_onnx.attention.tracing import Operand, Tracer
 from mixq_onnx.attention.values import RESHAPES, UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
@@ -59,7 +60,7 @@ def _path(
     return None
 
 
-def spelled_block(editor: Editor, chain: Chain) -> Block:
+def spelled_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
     softmax, last = chain.weights[0], chain.weights[-1]
     _check_chain(editor, chain)
     dtype = float_type_of(editor, last.output[0])
@@ -67,14 +68,23 @@ def spelled_block(editor: Editor, chain: Chain) -> Block:
     extent = extent_of(*(operand.dims for operand in operands))
     reader = Reader(editor, extent)
     _check_weights(editor, chain, reader)
-    scale, bias = _scale_and_bias(editor, chain, reader, extent)
+    _check_scores(editor, softmax, extent)
+    scale, bias, spelling = _scale_and_bias(editor, chain, reader, extent)
     if type_of(editor, softmax.input[0]) != dtype:
         bias = folded("Cast", bias, to=editor.element_type(last.output[0]))
-    tracer = Tracer(editor, extent, editor.element_type(last.output[0]))
+    tracer = Tracer(editor, origins, extent, editor.element_type(last.output[0]))
     by_head, by_token = tracer.operands(operands, scale)
     results = tracer.results(last.output[0], arrangement)
     return Block(
-        node=softmax, dtype=dtype, extent=extent, by_head=by_head, by_token=by_token, bias=bias, results=results
+        node=softmax,
+        dtype=dtype,
+        extent=extent,
+        by_head=by_head,
+        by_token=by_token,
+        bias=bias,
+        spelling=spelling,
+        key_roots=origins.of_axis(operands[1].name, -1),
+        results=results,
     )
 
 
@@ -93,8 +103,8 @@ def _check_chain(editor: Editor, chain: Chain) -> None:
     if not editor.shapes.is_last_axis(attributes(softmax).get("axis", -1), softmax.input[0]):
         raise Declined("its Softmax isn't over the last axis")
     reshapes, shapes = _reshapes(chain), editor.shapes
-    keep_keys = all(shapes[node.input[0]].dims[-1:] == shapes[node.output[0]].dims[-1:] for node in reshapes)
-    if reshapes and not (keep_keys and shapes[nodes[0].output[0]].dims[:-2] == shapes[last.input[0]].dims[:-2]):
+    keep_rows = all(shapes[node.input[0]].dims[-2:] == shapes[node.output[0]].dims[-2:] for node in reshapes)
+    if reshapes and not (keep_rows and shapes[nodes[0].output[0]].dims[:-2] == shapes[last.input[0]].dims[:-2]):
         raise Declined(_RESHAPED)
 
 
@@ -124,6 +134,18 @@ def _batch(editor: Editor, both: Dim, heads: Dim) -> Dim:
     return batch
 
 
+def _check_scores(editor: Editor, softmax: NodeProto, extent: Extent) -> None:
+    """A mask may be broadcast over the scores, but the ops can't broadcast the scores over a mask."""
+    dims = dims_of(editor, softmax.input[0])
+    leading = (
+        (extent.batch, extent.heads) if len(dims) == 4 else (editor.shapes.sizes.product([extent.batch, extent.heads]),)
+    )
+    if len(dims) > 4:
+        raise Declined("its mask has more than four axes")
+    if any(own == 1 != dim for own, dim in zip((*leading, extent.queries, extent.keys), dims, strict=False)):
+        raise Declined("its mask is larger than its scores")
+
+
 def _check_weights(editor: Editor, chain: Chain, reader: Reader) -> None:
     """The ops give zeros to a query that sees no key, as IsNaN and Where do."""
     inner = [*chain.scores, *chain.weights]
@@ -131,40 +153,47 @@ def _check_weights(editor: Editor, chain: Chain, reader: Reader) -> None:
         guard = editor.made_by(node.input[0], node, "IsNaN") if is_op(node, "Where") else None
         if guard and guard.input[0] == node.input[2] == before.output[0] and reader.number(node.input[1]) == 0:
             inner.append(guard)
-        elif not _passes_on(editor, node):
+        elif not _passes_on(editor, reader, node):
             raise Declined(f"a {node.op_type} stands between its Softmax and V")
     made = {name for node in inner for name in node.output if name} - set(chain.weights[-1].output)
     if any(editor.is_needed(name, inner) for name in made):
         raise Declined("its scores or weights are also used elsewhere")
 
 
-def _passes_on(editor: Editor, node: NodeProto) -> bool:
+def _passes_on(editor: Editor, reader: Reader, node: NodeProto) -> bool:
     if is_op(node, "Cast", "CastLike"):
         return type_of(editor, node.output[0]).name in ("float16", "bfloat16", "float32", "float64")
     if is_op(node, "Dropout"):
-        return all(name in editor.constants and not editor.constants[name].read() for name in node.input[2:] if name)
+        return all(reader.number(name) == 0 for name in node.input[2:] if name)
     return is_op(node, "Identity", *RESHAPES)
 
 
-def _scale_and_bias(editor: Editor, chain: Chain, reader: Reader, extent: Extent) -> tuple[float, Expression]:
+def _scale_and_bias(
+    editor: Editor, chain: Chain, reader: Reader, extent: Extent
+) -> tuple[float, Expression, Spelling | None]:
     """The bias is what the nodes make of scores that are zero."""
-    scores, scale = chain.scores[0].output[0], 1.0
-    bias: Expression = Number(0, type_of(editor, scores))
+    scores, scale, is_exact = chain.scores[0].output[0], 1.0, True
+    product = Term(scores, (), type_of(editor, scores))
+    bias: Expression = Number(0, product.dtype)
+    spelled: Expression = product
     for node in chain.scores[1:-1]:
         op, dtype, place = node.op_type, type_of(editor, node.output[0]), list(node.input).index(scores)
         refusal = Declined(f"a {op} stands between Q.K and its Softmax")
-        if _passes_on(editor, node):
+        if _passes_on(editor, reader, node):
             if dtype != type_of(editor, scores):
-                bias = folded("Cast", bias, to=editor.element_type(node.output[0]))
+                bias, spelled = (folded("Cast", x, to=editor.element_type(node.output[0])) for x in (bias, spelled))
         elif is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Where") and list(node.input).count(scores) == 1:
             lift = partial(_lifted, extent.heads) if _has_batched_heads(editor, node, extent) else lambda term: term
             others = [substituted(reader.read(name), lift) for name in node.input if name != scores]
             number = others[-1].value if isinstance(others[-1], Number) else float("nan")
+            spelled = folded(op, *others[:place], spelled, *others[place:])
+            swallowing = max(SWALLOWING, float(ml_dtypes.finfo(dtype).min))
+            is_exact &= op not in ("Where", "Max") or number <= swallowing
             if op in ("Mul", "Div") and number > 0 and (op == "Mul" or not place):
                 scale *= number if op == "Mul" else 1 / number
             elif op == "Where" and place and number <= HIDDEN:
-                # Only the lowest float, once added, swallows the score that Where would have replaced.
-                others[-1] = Number(min(number, float(ml_dtypes.finfo(dtype).min)), dtype)
+                # Only a bias that swallows the score can stand in for the number that replaces it.
+                others[-1] = Number(min(number, swallowing), dtype)
             elif not (op == "Add" or (op == "Sub" and not place) or (op == "Max" and number <= HIDDEN)):
                 raise refusal
             place *= op == "Where"
@@ -172,7 +201,7 @@ def _scale_and_bias(editor: Editor, chain: Chain, reader: Reader, extent: Extent
         else:
             raise refusal
         scores = node.output[0]
-    return scale, bias
+    return scale, bias, None if is_exact else Spelling(spelled, product, scale)
 
 
 def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:

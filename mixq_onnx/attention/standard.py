@@ -9,6 +9,7 @@ from onnx import NodeProto, helper
 from mixq_onnx.attention.block import Arrangement, Block, Declined, Extent, Operands
 from mixq_onnx.attention.expressions import BOOL, Expression, Number, Term, counting, folded, size_of, step
 from mixq_onnx.attention.layouts import AXES, to_heads
+from mixq_onnx.attention.origins import Origins
 from mixq_onnx.attention.reader import Reader
 from mixq_onnx.attention.tracing import Operand, Tracer
 from mixq_onnx.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
@@ -20,7 +21,7 @@ _UNSUPPORTED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}  
 _SHORT_MASKS_OPSET = 24
 
 
-def standard_block(editor: Editor, node: NodeProto) -> Block:
+def standard_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
     options = attributes(node)
     mask, past_key, past_value, lengths = [*node.input[3:], *[""] * 4][:4]
     dtype = float_type_of(editor, node.output[0])
@@ -38,7 +39,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
     ]
     new = extent_of(*(operand.dims for operand in operands))
     extent = replace(new, keys=editor.shapes.sizes.symbol((node.output[0], "keys"))) if past_key else new
-    tracer, scale = Tracer(editor, new, editor.element_type(node.output[0])), options.get("scale")
+    tracer, scale = Tracer(editor, origins, new, editor.element_type(node.output[0])), options.get("scale")
     scale = 1 / math.sqrt(new.head_size) if scale is None else scale
 
     q, k, v = (to_heads(operand.name, arrangement, int(operand.dims[1]), new.head_size) for operand in operands)
@@ -70,6 +71,7 @@ def standard_block(editor: Editor, node: NodeProto) -> Block:
         by_head=by_head,
         by_token=by_token,
         bias=bias,
+        key_roots=origins.of_axis(node.input[1], -2),
         results=tracer.results(node.output[0], arrangement),
         caches={name: cache for name, cache in zip(node.output[1:], caches, strict=False) if name},
     )

@@ -8,6 +8,7 @@ from onnx import NodeProto
 from mixq_onnx.attention.block import Arrangement, Declined, Extent, Operands
 from mixq_onnx.attention.expressions import Expression
 from mixq_onnx.attention.layouts import AXES, Layout
+from mixq_onnx.attention.origins import Origins
 from mixq_onnx.attention.reader import Reader
 from mixq_onnx.attention.values import FLOATS, RESHAPES
 from mixq_onnx.fusion.editor import Editor
@@ -41,8 +42,8 @@ class _Form:
 
 
 class Tracer:
-    def __init__(self, editor: Editor, extent: Extent, element_type: int) -> None:
-        self._editor, self._extent, self._type = editor, extent, element_type
+    def __init__(self, editor: Editor, origins: Origins, extent: Extent, element_type: int) -> None:
+        self._editor, self._origins, self._extent, self._type = editor, origins, extent, element_type
         self._reader = Reader(editor, extent)
 
     def operands(self, operands: Sequence[Operand], scale: float) -> tuple[Operands, Operands | None]:
@@ -63,7 +64,7 @@ class Tracer:
         plain = [
             form for forms in (q, k, v) for form in [f for f in forms if f.private and f.layout.fits("tokens")][:1]
         ]
-        if len(plain) < 3 or not all(self._editor.shapes.same_rows(plain[0].name, form.name) for form in plain):
+        if len(plain) < 3 or not all(self._have_same_tokens(plain[0].name, form.name) for form in plain):
             return by_head, None
         return by_head, Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain))
 
@@ -78,6 +79,11 @@ class Tracer:
             for merged in filter(layout.fits, _MERGED) if layout else ():
                 return {value: merged, name: arrangement}
         return {name: arrangement}
+
+    def _have_same_tokens(self, one: str, other: str) -> bool:
+        """Whether two values of shape [B,S,width] are one sequence, and not only as long as each other."""
+        same_origin = self._origins.of_axis(one, 1) == self._origins.of_axis(other, 1)
+        return same_origin and self._editor.shapes.same_rows(one, other)
 
     def _forms(self, operand: Operand) -> Iterator[_Form]:
         """Those of the block's type, from the operand itself backwards."""

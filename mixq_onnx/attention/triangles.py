@@ -30,12 +30,12 @@ class _Positions:
 
 
 class Triangles:
-    def __init__(self, editor: Editor, extent: Extent) -> None:
+    def __init__(self, editor: Editor, extent: Extent | None) -> None:
         self._editor, self._extent = editor, extent
 
     def of_constant(self, array: np.ndarray) -> tuple[float, float] | None:
         rows, columns = array.shape[-2:] if array.ndim > 1 else (0, 0)
-        if (rows, columns) != (self._extent.queries, self._extent.keys) or not 1 < rows <= columns:
+        if not self._extent or (rows, columns) != (self._extent.queries, self._extent.keys) or not 1 < rows <= columns:
             return None
         seen, hidden = array.flat[0], array.flat[columns - 1]
         wanted = np.where(np.tri(rows, columns, columns - rows, bool), seen, hidden)
@@ -70,9 +70,9 @@ class Triangles:
 
     def _is_causal(self, offset: _Sum, queries: _Sum, keys: _Sum) -> bool:
         """Whether `j <= i + offset`, in a matrix of this size, ends in the last key and hides no whole row."""
-        block = _of(self._extent.queries), _of(self._extent.keys)
-        if _of(1) in (queries, keys) or any(count < 0 for count in offset.values()):
+        if not self._extent or _of(1) in (queries, keys) or any(count < 0 for count in offset.values()):
             return False
+        block = _of(self._extent.queries), _of(self._extent.keys)
         return any(offset == _combined([columns], [rows]) for rows, columns in ((queries, keys), block))
 
     def _axis(self, name: str) -> int | None:

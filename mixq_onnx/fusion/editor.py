@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from mixq_onnx.fusion.shapes import Shapes
+from mixq_onnx.fusion.shapes import Namesakes, Shapes
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model
@@ -24,16 +24,17 @@ class Editor:
     A pass deletes nothing: it reroutes, and `settle` then drops the nodes that nothing needs any more.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, namesakes: Namesakes | None = None) -> None:
         self.model = model.copy()
         self._graph = self.model.proto.graph
         self.types = value_types(model)
         self.constants = Constants(model, self.types)
-        self.shapes = Shapes(model, self.types)
+        self.shapes = Shapes(model, self.types, namesakes)
         self.names = Names.of(self._graph)
         self.flow = Flow(self._graph)
         self._following: dict[str, list[NodeProto]] = defaultdict(list)
         self._edited = False
+        self._inputs = {value.name for value in self._graph.input}
 
     def layers(self) -> list[QuantizedNode]:
         return quantized_nodes(self.model)
@@ -43,6 +44,10 @@ class Editor:
 
     def element_type(self, name: str) -> int:
         return self.types.get(name, TypeProto()).tensor_type.elem_type
+
+    def may_be_overridden(self, constant: str) -> bool:
+        """Whether a constant comes from an initializer that is also an input, so that a feed can change it."""
+        return not self._inputs.isdisjoint(tensor.name for tensor in self.constants[constant].tensors)
 
     def made_by(self, name: str, beside: NodeProto, *op_types: str) -> NodeProto | None:
         """The value's producer, if that is one of these standard ops and in the same graph as the node `beside`."""
@@ -83,8 +88,12 @@ class Editor:
 
     def freeze(self, nodes: Sequence[NodeProto]) -> None:
         """An initializer that is also an input may be overridden, which wouldn't reach a node that took it in."""
-        read = [self.constants[name] for node in nodes for name in node.input if name in self.constants]
-        folded = {tensor.name for constant in read for tensor in constant.tensors}
+        self.freeze_constants(name for node in nodes for name in node.input if name in self.constants)
+
+    def freeze_constants(self, names: Iterable[str]) -> None:
+        """Take the initializers behind these constants off the list of inputs."""
+        folded = {tensor.name for name in names for tensor in self.constants[name].tensors}
+        self._inputs -= folded
         assign(self._graph.input, [value for value in self._graph.input if value.name not in folded])
 
     def connect(self, node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ ONNX's inference loses the shapes of most exports at their first Reshape. Here i
 our own for what it can't do with symbols: broadcasting, and the arithmetic behind a Reshape.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -19,7 +19,10 @@ from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgrap
 from mixq_onnx.ops import OPS
 from mixq_onnx.ops.attention import ATTENTION
 
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Equal", "Less", "Greater", "Min", "Max")
+_BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Min", "Max", "Where", "And", "Or", "Xor"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+)
 _PRESERVING = (
     *("Identity", "Cast", "CastLike", "Dropout", "Sqrt", "Reciprocal", "Neg", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu"),
     *("Swish", "Softmax", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
@@ -28,6 +31,8 @@ _HIGHEST_RANK = 16
 _ANONYMOUS = ("", "?", "*", "-1", "None")  # what some converters call every dynamic dimension
 
 _Dims = Sequence[Dim | None]
+Namesakes = Mapping[str, Mapping[tuple[str, int], Hashable]]
+"""Dimension names that don't prove equal sizes. Each maps its inputs' axes to a key, which equal axes share."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,8 @@ class Shape:
 class Shapes:
     """Those of a prepared model's values, at any depth."""
 
-    def __init__(self, model: Model, types: Mapping[str, TypeProto]) -> None:
-        self._types, self._opset = types, opset_of(model.proto)
+    def __init__(self, model: Model, types: Mapping[str, TypeProto], namesakes: Namesakes | None = None) -> None:
+        self._types, self._opset, self._namesakes = types, opset_of(model.proto), namesakes or {}
         self.sizes = Sizes()
         self.integers = Integers(model, self.sizes)
         self._known: dict[str, Shape] = {}
@@ -87,7 +92,11 @@ class Shapes:
     def _declared_dim(self, dim: onnx.TensorShapeProto.Dimension, place: tuple[str, int]) -> Dim:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
-        return self.sizes.symbol(place if dim.dim_param in _ANONYMOUS else dim.dim_param)
+        if dim.dim_param in _ANONYMOUS:
+            return self.sizes.symbol(place)
+        if dim.dim_param in self._namesakes:
+            return self.sizes.symbol((dim.dim_param, self._namesakes[dim.dim_param].get(place, place)))
+        return self.sizes.symbol(dim.dim_param)
 
     def _visit(self, node: NodeProto) -> None:
         if is_op(node, "Constant"):
@@ -160,6 +169,9 @@ class Shapes:
         if is_op(node, "Expand") and (target := self._target(node.input[1])) is not None:
             wanted = [self.sizes.symbol((node.input[1], i)) if dim is None else dim for i, dim in enumerate(target)]
             return {node.output[0]: self._broadcast([inputs[0], Shape(tuple(wanted))], node.output[0]).dims}
+        if is_op(node, "Flatten"):
+            old, axis = inputs[0].dims, attributes(node).get("axis", 1)
+            return {node.output[0]: [self.sizes.product(part) for part in (old[:axis], old[axis:])]}
         if is_op(node, "Tile") and (counts := self.integers.get(node.input[1])):
             pairs = zip(inputs[0].dims, counts, strict=False)
             return {node.output[0]: [None if count is None else self.sizes.product([d, count]) for d, count in pairs]}

@@ -35,9 +35,9 @@ def test_cross_attention(queries, keys, precision):
 def test_heads_that_are_merged_into_the_batch():
     b, shape = Net(), ["rows", "tokens", SIZE]
     scores = b.op("MatMul", "q", b.op("Transpose", "k", perm=[0, 2, 1]))
-    length, rows = b.size("q", 1), b.size("q", 0)
-    apart = b.op("Reshape", scores, b.vector(2, HEADS, length, length), allowzero=1)
-    scores = b.op("Reshape", b.op("Add", apart, b.bias(b.keys())), b.vector(rows, length, length), allowzero=1)
+    rows, *lengths = b.size("q", 0), b.size("q", 1), b.size("k", 1)
+    apart = b.op("Reshape", scores, b.vector(2, HEADS, *lengths), allowzero=1)
+    scores = b.op("Reshape", b.op("Add", apart, b.bias(b.keys())), b.vector(rows, *lengths), allowzero=1)
     y = b.op("MatMul", b.op("Softmax", scores, axis=-1), "v")
     source = b.finish(y, {name: [2 * HEADS, "tokens", SIZE] for name in "qkv"}, shape=shape)
     feeds = [feed(np.ones((2, n), np.int64), **dict.fromkeys("qkv", (2 * HEADS, n, SIZE))) for n in (0, 3)]

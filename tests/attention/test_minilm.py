@@ -1,7 +1,9 @@
 """The real MiniLM in fp16, on a padded batch of sentences that calibration didn't see."""
 
 import numpy as np
+import onnx
 import pytest
+from support.attending import fused
 from tokenizers import Tokenizer
 
 import mixq_onnx
@@ -47,3 +49,13 @@ def test_without_padding_it_is_as_exact_and_builds(source, tmp_path):
     shapes = [f"{name}:1x2:4x32:8x64" for name in FIELDS]
     engine = mixq_onnx.build(tmp_path / "unpadded.onnx", shapes=shapes, architectures=[89], tune=False)
     assert engine.plugin_layers == result.fusions.nodes + 6
+
+
+def test_as_many_tokens_as_columns(source):
+    model, batch = onnx.load(source), padded_batch()
+    for value in (*model.graph.input, *model.graph.output):
+        for dim, size in zip(value.type.tensor_type.shape.dim, (1, 384), strict=False):
+            dim.dim_value = size
+    feed = {name: np.pad(rows[:1], [(0, 0), (0, 384 - rows.shape[1])]) for name, rows in batch.items()}
+    result = fused(model, [feed], 0.01, where=feed["attention_mask"] != 0, remove_padding=True)
+    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 6

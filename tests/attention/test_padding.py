@@ -86,8 +86,11 @@ def test_a_decoder_may_attend_to_the_packed_encoder():
 
 
 def refusal(source):
+    def progress(title, done, total):
+        assert not title.startswith("Calibrating")
+
     with pytest.raises(mixq_onnx.MixQError, match="--remove-padding applies to no block") as caught:
-        mixq_onnx.quantize(source, calib=(pytest.fail("the samples were read") for _ in "x"), remove_padding=True)
+        mixq_onnx.quantize(source, calib=[feed()], remove_padding=True, progress=progress)
     return str(caught.value)
 
 
