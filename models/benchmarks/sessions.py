@@ -20,6 +20,7 @@ _WARM_UP_RUNS = 5  # ONNX Runtime captures a graph during its first few runs.
 _TIMED_RUNS = 21
 _REST_S = 0.05
 _NO_GRAPH = -1
+_EXACT_ARENA = {"arena_extend_strategy": "kSameAsRequested"}  # By default it doubles, which hides what a model needs.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class TimedModel:
         self._name, self._in_place, self._graph_ids = model.name, in_place or {}, itertools.count(1)
         self.why_no_graph: str | None = None
         try:
-            self._session = measured_session(model, _quiet_options(), {"enable_cuda_graph": 1})
+            self._session = measured_session(model, _quiet_options(), {**_EXACT_ARENA, "enable_cuda_graph": 1})
         except MixQError as error:
             if "graph capture" not in str(error).lower():
                 raise
             self.why_no_graph = "it has control flow, or nodes that run on the CPU"
-            self._session = measured_session(model, _quiet_options())
+            self._session = measured_session(model, _quiet_options(), _EXACT_ARENA)
 
     def time(self, feed: Feed) -> Timing:
         """Return the median time of a call, from its start until the GPU has finished."""

@@ -6,6 +6,7 @@ import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.util import find_spec
 from io import BytesIO
 from types import SimpleNamespace
 
@@ -63,6 +64,7 @@ def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_l
     assert set(zipfile.ZipFile(BytesIO(content)).namelist()) == {"node.json", *needed}
 
 
+@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX: the lean runtime has no tensor formats")
 def test_a_plugin_takes_only_its_own_types_and_keeps_its_options_through_an_engine():
     case, trt = random_case(DYNAMIC["w4a8"], 64, 128, 8), library.load_plugins()
     plugin = built(case, 2, targets=Targets((80,)))[0]
