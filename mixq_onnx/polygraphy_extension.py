@@ -87,11 +87,11 @@ class MixQArgs(BaseArgs):
         from mixq_onnx.plugins.tensorrt.profiles import covering
 
         try:
-            model = load_model(path)
+            model = prepare(load_model(path))
             feeds = (feed for file in saved for feed in load_feeds(file, model.inputs, defaults=model.defaults))
             # TensorRT takes an input with a default for a constant.
             taken = ({value.name: feed[value.name] for value in model.inputs} for feed in feeds)
-            builder.profile_dicts = [covering(taken, shape_tensors(prepare(model)))]
+            builder.profile_dicts = [covering(taken, shape_tensors(model))]
         except MixQError as error:
             G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 

@@ -17,6 +17,7 @@ from mixq_onnx.files import StrPath
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.progress import Progress, silent
 
@@ -48,7 +49,8 @@ def compare(
     asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact)
     if backend not in BACKENDS:
         raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
-    reference, candidate = load_model(source), load_model(quantized)
+    loaded = load_model(source), load_model(quantized)
+    reference, candidate = map(prepare, loaded)
     logits = [logits] if isinstance(logits, str) else logits
     _check_interfaces(reference, candidate, logits)
     read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
@@ -70,8 +72,8 @@ def compare(
     return Comparison(
         source=reference.name,
         quantized=candidate.name,
-        source_bytes=reference.size_on_disk,
-        quantized_bytes=candidate.size_on_disk,
+        source_bytes=loaded[0].size_on_disk,
+        quantized_bytes=loaded[1].size_on_disk,
         backend=backend,
         samples=len(feeds),
         thresholds=thresholds.applied(outputs),

@@ -12,6 +12,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
@@ -50,6 +51,12 @@ def switches(model: Model) -> list[str]:
     return list(dict.fromkeys(found[node.input[0]][0] for node in holders))
 
 
+def constant_switches(model: Model) -> dict[str, bool]:
+    """Return the values of the switches that are stored, as a default is. TensorRT reads only the taken branch."""
+    constants = Constants(model, {})
+    return {name: bool(constants[name].read().item()) for name in switches(model) if name in constants}
+
+
 def holds_mixq(node: NodeProto) -> bool:
     return any(is_mixq(inner.op_type) for body in subgraphs(node) for inner in all_nodes(body))
 
@@ -66,6 +73,8 @@ def take_branches(model: Model, values: Mapping[str, bool]) -> Model:
     if unknown := [name for name in values if name not in known]:
         others = f"It can name {listed(known)}." if known else "The model has no If."
         raise MixQError(f"{model.name}: --branch names {listed(unknown)}, which chooses no branch of an If. {others}")
+    if unclear := [name for name, value in values.items() if value not in (True, False)]:
+        raise MixQError(f"the branch for '{unclear[0]}' is True or False, not {values[unclear[0]]!r}")
     model = model.copy()
     top = model.proto.graph
     needed = _needed(top)

@@ -14,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath, atomic_write, check_outputs, output_file, replacing
-from mixq_onnx.graph.branches import copy_for_each_scope, holds_mixq, switches, take_branches
+from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, holds_mixq, switches, take_branches
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq, prepare
@@ -70,9 +70,9 @@ def build_engine(
     file = None if output is None else output_file(output, model.files, ".engine")
     plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
     check_outputs([file, plugin_file, *other_outputs], model.files)
-    given = ranges_by_name(shapes)
+    given, model = ranges_by_name(shapes), prepare(model)
     model = replace(requiring(model, [value.name for value, _ in model.defaults if value.name in given]), withheld=())
-    prepared = take_branches(prepare(model), branches or {})
+    prepared = take_branches(model, {**constant_switches(model), **(branches or {})})
     nodes = {proto.name or proto.output[0]: node for proto, node in checked_nodes(prepared)}
     kept, by_value = {value.name for value in prepared.inputs}, shape_tensors(prepared)
     unused = {value.name for value in model.inputs} - kept
@@ -164,10 +164,10 @@ def _advice(prepared: Model) -> str:
 def _notes(source: Model, built: Model, branches: Mapping[str, bool]) -> Iterator[str]:
     kept = {value.name for value in built.proto.graph.input}
     if gone := [value.name for value in source.inputs if value.name not in kept]:
-        yield f"The engine has only the named branch, and so does not take {listed(gone)}."
+        yield f"The engine has only one branch, and so does not take {listed(gone)}."
     if computed := [name for name in branches if all(value.name != name for value in source.proto.graph.input)]:
         yield f"The engine no longer checks {listed(computed)}: give it only inputs that take the named branch."
-    if constant := [value.name for value, _ in built.defaults]:
+    if constant := [value.name for value, _ in source.defaults if value.name not in branches]:
         yield f"The engine holds the default of {listed(constant)} as a constant. --shape NAME:... keeps it an input."
 
 

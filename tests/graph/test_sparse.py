@@ -47,3 +47,12 @@ def test_indices_that_do_not_fit_are_refused(indices):
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [K, N]))
     with pytest.raises(MixQError, match="damaged: the indices of sparse tensor 'w'"):
         mixq_onnx.quantize(source, scheme="w8a16")
+
+
+def test_a_sample_may_set_an_input_whose_default_is_sparse():
+    b = Builder()
+    b.op("Add", b.linear("x"), "bias", out="y")
+    source = b.model({"x": [9, K], "bias": [N]}, {"y": [9, N]})
+    source.graph.sparse_initializer.append(sparse(b, "bias", N))
+    feeds = [*samples(9, K), *samples(9, K, bias=b.values(N))]
+    assert mixq_onnx.compare(source, check(source, feeds).model, feeds).outputs["y"].cosine > 0.999

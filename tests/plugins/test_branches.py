@@ -82,6 +82,14 @@ def test_both_branches_build_together_where_no_plugin_needs_a_workspace():
     assert mixq_onnx.build(model, **OPTIONS).plugin_layers == 2
 
 
+def test_a_switch_with_a_default_takes_that_branch_unless_the_other_is_named():
+    model = quantized()
+    model.graph.initializer.append(numpy_helper.from_array(np.array([False]), "use_cache_branch"))
+    default, named = (mixq_onnx.build(model, branches=each, **OPTIONS) for each in ({}, {"use_cache_branch": True}))
+    assert (list(default.shapes), list(named.shapes), named.notes) == (["x"], ["x", "past"], ())
+    assert "default of 'use_cache_branch' as a constant" in default.notes[1]
+
+
 def test_a_refusal_inside_an_if_names_the_flag():
     with pytest.raises(MixQError, match="with --branch use_cache_branch=true and then with false"):
         mixq_onnx.build(quantized(), **OPTIONS)
@@ -100,6 +108,11 @@ def test_bad_flags(flags, message, tmp_path, capsys):
     onnx.save(quantized(), tmp_path / "model.onnx")
     outcome = run_mixq(capsys, "build", tmp_path / "model.onnx", "-o", tmp_path / "out", *flags)
     assert (outcome.code, message in outcome.err) == (2, True), outcome.err
+
+
+def test_a_word_is_not_taken_for_true():
+    with pytest.raises(MixQError, match="is True or False, not 'false'"):
+        mixq_onnx.build(quantized(), branches={"use_cache_branch": "false"}, **OPTIONS)
 
 
 def test_compare_gives_each_sample_to_the_engine_of_its_branch(monkeypatch):
