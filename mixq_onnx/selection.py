@@ -13,6 +13,7 @@ from mixq_onnx.graph.quantized import quantized_nodes
 Patterns = str | Iterable[str] | None
 
 HEAD = "the output head (--quantize-head quantizes it)"
+_ANGLES = "it turns positions into angles, which need all of fp32's precision"
 
 
 def select(
@@ -28,6 +29,8 @@ def select(
             return "matches --exclude"
         if included and layer.key not in included:
             return "doesn't match --include"
+        if layer.makes_angles:  # On a GPU, a MixQ node's float products keep only 11 bits of a position.
+            return _ANGLES
         return HEAD if layer.is_head and not quantize_head else None
 
     return [

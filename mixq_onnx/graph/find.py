@@ -27,6 +27,10 @@ _QUANTIZED_OP = re.compile(
     r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
 )
 _OTHER_PRODUCT = re.compile(r"MatMul|Gemm")
+_KEEPING_ANGLES = (
+    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
+    *("Concat", "Split", "Slice", "Gather", "Add", "Sub", "Mul", "Div"),
+)
 
 
 class _Declined(Exception):
@@ -114,7 +118,19 @@ class _Finder:
             input_perm=input_perm,
             output_perm=output_perm,
         )
-        return replace(self._with_bias(layer, node), is_head=layer in self.heads)
+        makes_angles = layer.k == 1 and self._is_angle(layer.product)
+        return replace(self._with_bias(layer, node), is_head=layer in self.heads, makes_angles=makes_angles)
+
+    def _is_angle(self, name: str) -> bool:
+        """Return whether a value reaches Sin or Cos with nothing but moving, scaling and shifting in between."""
+        reached = [name]
+        for value in reached:
+            for reader in self.flow.readers[value]:
+                if is_op(reader, "Sin", "Cos"):
+                    return True
+                if is_op(reader, *_KEEPING_ANGLES):
+                    reached += [output for output in reader.output if output not in reached]
+        return False
 
     def _matrix(self, weight: str, x: str) -> tuple[tuple[int, ...], np.dtype]:
         shape, dtype = self.constants.describe(weight)

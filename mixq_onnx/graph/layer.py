@@ -37,6 +37,8 @@ class Layer:
     input_perm: Permutation = None
     output_perm: Permutation = None
     is_head: bool = False
+    makes_angles: bool = False
+    """Whether it multiplies positions by frequencies for Sin or Cos, as a rotary embedding does."""
 
     def read_weight(self) -> np.ndarray:
         """[N,K] in fp32. It may be a transposed view, and read-only."""
