@@ -3,6 +3,7 @@
 import argparse
 import mmap
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ class MixQArgs(BaseArgs):
             self._register_plugins()
             if model.model_type == "onnx":
                 self._fit_profile(model.path)
+                _warn_of_bodies(model.path)
 
     def _fit_tolerances(self, args: argparse.Namespace, op_types: set[str]) -> None:
         """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
@@ -111,6 +113,19 @@ class MixQArgs(BaseArgs):
             return add_runner(script)
 
         runner.add_to_script = add_with_plugins
+
+
+def _warn_of_bodies(path: str) -> None:
+    """Polygraphy gives TensorRT the file as it is, and only `mixq build` adapts the layers inside an If or a loop."""
+    from mixq_onnx.graph.branches import holds_mixq
+    from mixq_onnx.graph.load import read_graph
+
+    with suppress(MixQError):  # Polygraphy reports a broken model itself.
+        if holder := next(filter(holds_mixq, read_graph(Path(path))[0].graph.node), None):
+            G_LOGGER.warning(
+                f"MixQ model: TensorRT may refuse its layers inside {holder.op_type}. "
+                "If so, make the engine with `mixq build`, and give that to `polygraphy run --trt`."
+            )
 
 
 def _mixq_ops(path: str | None, kind: str) -> set[str]:

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from polygraphy.json import save_json
 from support.engines import why_no_engine_runs
 from support.feeds import declared
-from support.graphs import Builder, first_rows, samples
+from support.graphs import Builder, first_rows, merged_decoder, samples
 
 import mixq_onnx
 
@@ -96,6 +96,11 @@ def test_tensorrt_builds_with_the_plugin_for_the_shapes_of_the_saved_inputs(run)
     script = (run.folder / "script.py").read_text()
     assert "mixq_onnx.load_plugins()" in script
     assert "SnrCompareFunc" in script
+
+
+def test_a_merged_decoder_is_pointed_to_mixq_build(run):
+    mixq_onnx.quantize(merged_decoder(), run.folder / "merged.onnx", scheme="w8a16", quantize_head=True)
+    assert "make the engine with `mixq build`" in run("merged.onnx", "--trt", "--gen-script", "merged.py").stdout
 
 
 def test_shapes_that_the_user_gives_stand(run):

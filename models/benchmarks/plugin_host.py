@@ -20,13 +20,13 @@ def description(shape: tuple[int, ...]) -> Any:
     return tensor
 
 
-def _creator(op_type: str) -> Any:
-    return library.load_plugins().get_plugin_registry().get_creator(op_type, FORMAT_VERSION, NAMESPACE)
+def _creator(op_type: str, version: str) -> Any:
+    return library.load_plugins().get_plugin_registry().get_creator(op_type, version, NAMESPACE)
 
 
 def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[int, ...]]) -> tuple[Any, int]:
     """The plugin as the builder has it, and the workspace that it asks for."""
-    trt, creator = library.load_plugins(), _creator(op_type)
+    trt, creator = library.load_plugins(), _creator(op_type, attributes.get("plugin_version", FORMAT_VERSION))
     kinds = {field.name: field.type for field in creator.field_names}
     values = {
         name: np.array([attributes[name]], np.float32 if kind == trt.PluginFieldType.FLOAT32 else np.int64)
@@ -47,8 +47,8 @@ def deserialized(plugin: Any) -> Any:
     stored = {field.name: (field.data.tobytes(), field.type) for field in plugin.get_fields_to_serialize()}
     arrays = {name: np.frombuffer(content, np.uint8) for name, (content, _) in stored.items()}
     fields = [trt.PluginField(name, arrays[name], kind) for name, (_, kind) in stored.items()]
-    name = plugin.plugin_name
-    return _creator(name).create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME)
+    name, version = plugin.plugin_name, plugin.plugin_version
+    return _creator(name, version).create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME)
 
 
 def reloaded(plugin: Any) -> Any:

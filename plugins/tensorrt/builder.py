@@ -20,13 +20,15 @@ from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq, prepare
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.types import static_shape
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, is_op
+from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, is_op, subgraphs
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.plugins.tensorrt.flat_outputs import flatten_if_outputs
 from mixq_onnx.plugins.tensorrt.native import find_headers, plugin_library
 from mixq_onnx.plugins.tensorrt.profiles import Range, ShapesArgument, profile_for, ranges_by_name
+from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.progress import Progress, silent
 
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
@@ -148,7 +150,7 @@ def _parse(trt: Any, builder: Any, path: Path, raised: list[MixQError], prepared
 
 
 def _advice(prepared: Model) -> str:
-    """Return the ways around what TensorRT refuses inside an If or a loop, such as a plugin with a workspace."""
+    """Return the ways around what TensorRT refuses inside an If or a loop."""
     holders = [
         node.op_type for node in prepared.proto.graph.node if is_op(node, "If", "Loop", "Scan") and holds_mixq(node)
     ]
@@ -174,9 +176,11 @@ def _notes(source: Model, built: Model, branches: Mapping[str, bool]) -> Iterato
 def _for_parser(prepared: Model, namespace: str) -> Model:
     """Return a copy whose MixQ nodes name the plugins' namespace, and have a scalar for each empty initializer.
 
-    TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch. Branches share no weight.
+    TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch. Branches share no weight,
+    a node inside an If or a loop gets a scratch output, and such an If gives vectors.
     """
     model = prepared.copy()
+    flatten_if_outputs(model)
     graph, names = model.proto.graph, Names.of(model.proto.graph)
     empty = {t.name: t for inner in all_graphs(graph) for t in inner.initializer if math.prod(t.dims) == 0}
     for node in (node for node in all_nodes(graph) if is_mixq(node.op_type)):
@@ -187,6 +191,10 @@ def _for_parser(prepared: Model, namespace: str) -> Model:
                 node.input[position] = names.fresh(name)
                 scalar = np.zeros((), dtype_of(empty[name].data_type))
                 graph.initializer.append(numpy_helper.from_array(scalar, node.input[position]))
+    for body in (body for holder in graph.node for body in subgraphs(holder)):
+        for node in (node for node in all_nodes(body) if is_mixq(node.op_type)):
+            next(a for a in node.attribute if a.name == "plugin_version").s = SCRATCH_VERSION.encode()
+            node.output.append(names.fresh(f"{node.name}/scratch"))
     copy_for_each_scope(graph, lambda node: is_mixq(node.op_type))
     return model
 

@@ -29,17 +29,20 @@ class GraphedEngine:
             self._context = engine.create_execution_context()
         if self._context is None:
             raise _failure("make a context")
-        self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._bound: tuple[dict, dict] | None = None
+        self._on_host: dict[str, np.ndarray] = {}
         self._tensors: dict[str, tuple[Buffer, tuple[int, ...], np.dtype]] = {}
         self._graph: Graph | None = None
         self._repeats = 0
 
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if (shapes := {name: array.shape for name, array in feed.items()}) != self._shapes:
-            self._bind(shapes)
-        for name, array in feed.items():
+        shapes = {name: array.shape for name, array in feed.items()}
+        sizes = {name: array.tolist() for name, array in feed.items() if self._engine.is_shape_inference_io(name)}
+        if (shapes, sizes) != self._bound:
+            self._bind(shapes, sizes)
+        for name in feed.keys() - sizes.keys():
             buffer, _, dtype = self._tensors[name]
-            buffer.write(array.astype(dtype, copy=False))
+            buffer.write(feed[name].astype(dtype, copy=False))
         self._repeats += 1
         if self._repeats == 2:  # the first run finishes TensorRT's own setup, which can't be captured
             self._capture()
@@ -56,20 +59,25 @@ class GraphedEngine:
         if self._cache is not None:
             disk_cache.write(_cache_name(), bytes(self._cache.serialize()))
 
-    def _bind(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """A graph holds the context's state, so new shapes end it."""
+    def _bind(self, shapes: dict[str, tuple[int, ...]], sizes: dict[str, Any]) -> None:
+        """A graph holds the context's state, so new shapes end it. `sizes` has the values of the shape tensors."""
         engine, context = self._engine, self._context
-        self._shapes, self._graph, self._repeats, self._tensors = None, None, 0, {}
+        self._bound, self._graph, self._repeats, self._tensors = None, None, 0, {}
         for name, shape in shapes.items():
             if not context.set_input_shape(name, shape):
                 raise _failure(f"take the shape {shape} for '{name}'")
+        self._on_host = {name: np.array(sizes[name], _numpy_type(engine.get_tensor_dtype(name))) for name in sizes}
+        for name, array in self._on_host.items():  # TensorRT reads these to work out the outputs' shapes.
+            context.set_tensor_address(name, array.ctypes.data)
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if name in sizes:
+                continue
             shape, dtype = tuple(context.get_tensor_shape(name)), _numpy_type(engine.get_tensor_dtype(name))
             if engine.is_shape_inference_io(name) or min(shape, default=0) < 0:
-                raise MixQError(f"'{name}' sets a shape or has one that depends on data; use `polygraphy run --trt`")
+                raise MixQError(f"'{name}' is a shape or has one that depends on data; use `polygraphy run --trt`")
             self._tensors[name] = Buffer(math.prod(shape) * dtype.itemsize), shape, dtype
             context.set_tensor_address(name, self._tensors[name][0].address)
-        self._shapes = shapes
+        self._bound = shapes, sizes
 
     def _enqueue(self) -> None:
         if not self._context.execute_async_v3(self._stream.handle):

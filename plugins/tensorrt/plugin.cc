@@ -15,7 +15,12 @@ namespace {
 
 using namespace nvinfer1;
 
-constexpr char kPluginVersion[] = "1", kTableField[] = "table";
+constexpr char kTableField[] = "table";
+
+// Inside an If or a loop, an extra INT32 output takes the place of the workspace. scratch.py says why.
+enum class Form { kWorkspace, kScratchOutput };
+
+const char* version_of(Form form) { return form == Form::kWorkspace ? "1" : "1-scratch"; }
 
 std::atomic<ILoggerFinder*> logger_finder;
 
@@ -51,11 +56,48 @@ Shape shape_of(const DimsExprs& dims) {
   return shape;
 }
 
+// Returns the scratch output's length, which is never 0, as a TensorRT expression of the inputs' dimensions.
+const IDimensionExpr* scratch_length(const Table& table, const DimsExprs* inputs, IExprBuilder& builder) {
+  using To = DimensionOperation;
+  static const std::map<Operation, To> operations = {
+      {Operation::kAdd, To::kSUM},          {Operation::kSubtract, To::kSUB}, {Operation::kMultiply, To::kPROD},
+      {Operation::kDivide, To::kFLOOR_DIV}, {Operation::kMinimum, To::kMIN},  {Operation::kMaximum, To::kMAX},
+      {Operation::kLess, To::kLESS}};
+  using Value = const IDimensionExpr*;
+  auto apply = [&](To operation, Value a, Value b) { return builder.operation(operation, *a, *b); };
+  const Value zero = builder.constant(0), one = builder.constant(1);
+
+  std::vector<Value> registers;
+  auto translated = [&](const Instruction& step) -> Value {
+    switch (step.operation) {
+      case Operation::kConstant:
+        return builder.constant(step.a);
+      case Operation::kDimension: {
+        const DimsExprs& dims = inputs[step.a];
+        return dims.nbDims == 0 ? zero : dims.d[table.inputs[step.a].has_rows ? dims.nbDims - 1 : step.b];
+      }
+      case Operation::kRows: {
+        Value rows = one;
+        for (int32_t axis = 0; axis + 1 < inputs[0].nbDims; axis++) rows = apply(To::kPROD, rows, inputs[0].d[axis]);
+        return rows;
+      }
+      case Operation::kSelect: {  // TensorRT's expressions can't choose, so this is a sum of products.
+        const Value fails = apply(To::kEQUAL, registers[step.a], zero), holds = apply(To::kSUB, one, fails);
+        return apply(To::kSUM, apply(To::kPROD, holds, registers[step.b]), apply(To::kPROD, fails, registers[step.c]));
+      }
+      default:
+        return apply(operations.at(step.operation), registers[step.a], registers[step.b]);
+    }
+  };
+  for (size_t i = 0; i <= table.workspace_bytes; i++) registers.push_back(translated(table.code[i]));
+  return apply(To::kMAX, apply(To::kCEIL_DIV, registers.back(), builder.constant(sizeof(int32_t))), one);
+}
+
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
  public:
   // The tables are all that have the node's attributes. The shapes of its weights then choose among them.
-  Plugin(std::vector<const Table*> tables, bool from_engine)
-      : tables_(std::move(tables)), table_(tables_.at(0)), from_engine_(from_engine) {}
+  Plugin(std::vector<const Table*> tables, Form form, bool from_engine)
+      : tables_(std::move(tables)), table_(tables_.at(0)), form_(form), from_engine_(from_engine) {}
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
     if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
@@ -68,24 +110,28 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   }
 
   const char* getPluginName() const noexcept override { return table_->op.c_str(); }
-  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginVersion() const noexcept override { return version_of(form_); }
   const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
-  int32_t getNbOutputs() const noexcept override { return table_->outputs.size(); }
+  int32_t getNbOutputs() const noexcept override { return table_->outputs.size() + (has_scratch() ? 1 : 0); }
 
   int32_t getOutputDataTypes(DataType* types, int32_t count, const DataType*, int32_t) const noexcept override {
-    std::fill_n(types, count, type_of(table_->outputs[0]));
+    for (int32_t i = 0; i < count; i++) types[i] = output_type(i);
     return 0;
   }
 
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t, DimsExprs* outputs,
-                          int32_t output_count, IExprBuilder& builder) noexcept override {
+                          int32_t, IExprBuilder& builder) noexcept override {
     return guarded(1, [&] {
       table_ = &best_fit(tables_, call_of(input_count, [&](size_t i) { return shape_of(inputs[i]); }));
-      for (int32_t i = 0; i < output_count; i++) {
+      for (size_t i = 0; i < table_->outputs.size(); i++) {
         outputs[i].nbDims = 0;
         for (const Origin& origin : origins(*table_, table_->outputs.at(i), inputs[0].nbDims))
           outputs[i].d[outputs[i].nbDims++] =
               origin.constant ? builder.constant(*origin.constant) : inputs[origin.input].d[origin.axis];
+      }
+      if (has_scratch()) {
+        DimsExprs& scratch = outputs[table_->outputs.size()];
+        scratch.nbDims = 1, scratch.d[0] = scratch_length(*table_, inputs, builder);
       }
       return 0;
     });
@@ -94,8 +140,9 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
                                  int32_t) noexcept override {
     return guarded(false, [&] {
-      const Tensor& tensor = position < input_count ? table_->inputs.at(position) : table_->outputs[0];
-      return tensors[position].desc.format == TensorFormat::kLINEAR && tensors[position].desc.type == type_of(tensor);
+      const DataType type =
+          position < input_count ? type_of(table_->inputs.at(position)) : output_type(position - input_count);
+      return tensors[position].desc.format == TensorFormat::kLINEAR && tensors[position].desc.type == type;
     });
   }
 
@@ -113,7 +160,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                           int32_t) const noexcept override {
     return guarded<size_t>(0, [&] {
       const Call call = largest(inputs, count);
-      return Sizes::most_workspace_bytes(best_fit(tables_, call), call);
+      return has_scratch() ? 0 : Sizes::most_workspace_bytes(best_fit(tables_, call), call);
     });
   }
 
@@ -147,15 +194,22 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
       Call call = call_of(count, [&](size_t i) { return shape_of(described[i].dims); });
       for (size_t i = 0; i < count + table_->outputs.size(); i++)
         call.addresses[i] = reinterpret_cast<uint64_t>(i < count ? inputs[i] : outputs[i - count]);
-      call.workspace = reinterpret_cast<uint64_t>(workspace), call.stream = stream;
+      call.workspace = reinterpret_cast<uint64_t>(has_scratch() ? outputs[table_->outputs.size()] : workspace);
+      call.stream = stream;
       program_->run(call, Sizes(*table_, call));
       return 0;
     });
   }
 
  private:
+  bool has_scratch() const { return form_ == Form::kScratchOutput; }
+
+  DataType output_type(size_t output) const {
+    return output < table_->outputs.size() ? type_of(table_->outputs[output]) : DataType::kINT32;
+  }
+
   std::unique_ptr<Plugin> twin() const {
-    auto made = std::make_unique<Plugin>(tables_, from_engine_);
+    auto made = std::make_unique<Plugin>(tables_, form_, from_engine_);
     made->table_ = table_;
     return made;
   }
@@ -184,6 +238,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
   const std::vector<const Table*> tables_;
   const Table* table_;
+  const Form form_;
   const bool from_engine_;
   std::optional<Program> program_;
 
@@ -206,7 +261,7 @@ std::optional<int64_t> field_value(const PluginFieldCollection& fields, const st
 
 class Creator final : public IPluginCreatorV3One {
  public:
-  explicit Creator(const Table& example) : op_(example.op) {
+  Creator(const Table& example, Form form) : op_(example.op), form_(form) {
     for (const Attribute& attribute : example.attributes)
       names_.emplace_back(attribute.name.c_str(), nullptr,
                           attribute.is_float ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT64, 1);
@@ -216,20 +271,21 @@ class Creator final : public IPluginCreatorV3One {
   IPluginV3* createPlugin(const char* name, const PluginFieldCollection* fields, TensorRTPhase) noexcept override {
     return guarded<IPluginV3*>(nullptr, [&] {
       if (const auto number = field_value(*fields, kTableField))
-        return new Plugin({&bundle().tables.at(*number)}, true);
+        return new Plugin({&bundle().tables.at(*number)}, form_, true);
       auto tables = tables_for(bundle(), op_, [&](const Attribute& which) { return field_value(*fields, which.name); });
       if (tables.empty()) throw Error("this plugin library has no kernel for the " + op_ + " '" + name + "'");
-      return new Plugin(std::move(tables), false);
+      return new Plugin(std::move(tables), form_, false);
     });
   }
 
   const PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
   const char* getPluginName() const noexcept override { return op_.c_str(); }
-  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginVersion() const noexcept override { return version_of(form_); }
   const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
 
  private:
   const std::string& op_;
+  const Form form_;
   std::vector<PluginField> names_;
   PluginFieldCollection collection_;
 };
@@ -237,10 +293,12 @@ class Creator final : public IPluginCreatorV3One {
 struct Creators {
   Creators() {
     for (const Table& table : bundle().tables)
-      if (const auto [place, is_new] = by_op.try_emplace(table.op, table); is_new) listed.push_back(&place->second);
+      for (const Form form : {Form::kWorkspace, Form::kScratchOutput})
+        if (const auto [place, is_new] = by_op.try_emplace({table.op, form}, table, form); is_new)
+          listed.push_back(&place->second);
   }
 
-  std::map<std::string, Creator> by_op;
+  std::map<std::pair<std::string, Form>, Creator> by_op;
   std::vector<IPluginCreatorInterface*> listed;
 };
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION, scratch_length
 from mixq_onnx.plugins.tensorrt.state import State, make_state
 
 trt = library.module()
@@ -44,15 +46,18 @@ def building(targets: Targets) -> Iterator[BuildContext]:
 
 
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[name-defined]
-    def __init__(self, op_type: str, options: Mapping[str, Any], state: State | None = None) -> None:
+    def __init__(self, op_type: str, version: str, options: Mapping[str, Any], state: State | None = None) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
         self._kind, self.options, self._context = NODE_TYPES[op_type], options, _contexts[-1]
         self._op = self._kind.ops[op_type]
         self._types = [*map(library.data_type, self._kind.input_types(op_type, options["dtype"]).values())]
         self._types += [library.data_type(options["dtype"])] * len(self._op.outputs)
-        self.plugin_name, self.plugin_version, self.plugin_namespace = op_type, FORMAT_VERSION, NAMESPACE
-        self.num_outputs = len(self._op.outputs)
+        self._has_scratch = version == SCRATCH_VERSION
+        if self._has_scratch:
+            self._types.append(trt.DataType.INT32)
+        self.plugin_name, self.plugin_version, self.plugin_namespace = op_type, version, NAMESPACE
+        self.num_outputs = len(self._types) - len(self._op.inputs)
         self._state, self._most_rows = state, 0
         self._node = state.node if state else None
         self._from_engine = state is not None
@@ -62,7 +67,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         return self
 
     def clone(self) -> "Plugin":
-        twin = Plugin(self.plugin_name, self.options, self._state)
+        twin = Plugin(self.plugin_name, self.plugin_version, self.options, self._state)
         twin._node, twin._most_rows, twin._context = self._node, self._most_rows, self._context
         twin._from_engine = self._from_engine
         return twin
@@ -76,8 +81,12 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
         shapes = {name: [dims[i] for i in range(len(dims))] for name, dims in zip(self._op.inputs, inputs, strict=True)}
-        outputs = []
-        for shape in self._kind.output_shapes(self.plugin_name, self.options, shapes, builder.constant):
+        results, outputs = self._kind.output_shapes(self.plugin_name, self.options, shapes, builder.constant), []
+        if self._has_scratch:
+            fixed = {name: [*map(_constant_or_unknown, shape)] for name, shape in shapes.items()}
+            with self._reporting():
+                results.append([scratch_length(self._kind.of(self.plugin_name, self.options, fixed), shapes, builder)])
+        for shape in results:
             outputs.append(trt.DimsExprs(len(shape)))
             for axis, size in enumerate(shape):
                 outputs[-1][axis] = size
@@ -96,7 +105,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
         with self._reporting():
             node, size = self._largest(inputs)
-            return node.workspace_bytes(size)
+            return 0 if self._has_scratch else node.workspace_bytes(size)
 
     def get_fields_to_serialize(self) -> Any:
         self._serialized = np.frombuffer(self._ready_state().content, np.uint8)  # the field only points to it
@@ -127,6 +136,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         if not self._program:
             raise MixQError(f"{self.plugin_name} was run before TensorRT gave it its shapes")
         shapes = {name: input_descriptions[position].dims[:] for name, position in self._program.varying.items()}
+        if self._has_scratch:
+            *outputs, workspace = outputs
         self._program.run(shapes, (*inputs, *outputs), workspace, stream)
 
     def _largest(self, inputs: Sequence[Any]) -> tuple[Node, Any]:
@@ -156,10 +167,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             raise
 
 
+def _constant_or_unknown(dimension: Any) -> int:
+    return dimension.get_constant_value() if dimension.is_constant() else -1
+
+
 class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
-    def __init__(self, op_type: str) -> None:
+    def __init__(self, op_type: str, version: str) -> None:
         trt.IPluginCreatorV3One.__init__(self)
-        self.name, self.plugin_version, self.plugin_namespace = op_type, FORMAT_VERSION, NAMESPACE
+        self.name, self.plugin_version, self.plugin_namespace = op_type, version, NAMESPACE
         self._names = ("dtype", *NODE_TYPES[op_type].ops[op_type].options)
         kinds = (trt.PluginFieldType.FLOAT32 if n in FLOAT_OPTIONS else trt.PluginFieldType.INT64 for n in self._names)
         fields = [trt.PluginField(name, np.empty(0), kind) for name, kind in zip(self._names, kinds, strict=True)]
@@ -169,12 +184,13 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
         given = {field.name: field.data for field in fields}
         if _STATE in given:
             state = State(given[_STATE].tobytes())
-            return Plugin(self.name, {name: asdict(state.node.spec)[name] for name in self._names}, state)
-        return Plugin(self.name, {name: given[name].item() for name in self._names})
+            options = {name: asdict(state.node.spec)[name] for name in self._names}
+            return Plugin(self.name, self.plugin_version, options, state)
+        return Plugin(self.name, self.plugin_version, {name: given[name].item() for name in self._names})
 
 
 def register() -> None:
-    for op_type in NODE_TYPES:
-        _creators.append(Creator(op_type))
+    for op_type, version in product(NODE_TYPES, (FORMAT_VERSION, SCRATCH_VERSION)):
+        _creators.append(Creator(op_type, version))
         if not trt.get_plugin_registry().register_creator(_creators[-1], NAMESPACE):
             raise MixQError(f"TensorRT already has another plugin named {op_type}")

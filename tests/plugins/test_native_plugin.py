@@ -7,6 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ from support.layers import node_model
 from support.native import HERE, compiled, default_choices
 
 import mixq_onnx
-from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, SCHEMES
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
@@ -29,6 +30,7 @@ from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.resident import Resident
 from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
 from mixq_onnx.plugins.tensorrt import builder, native
+from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 
 HEADERS = native.find_headers()
 pytestmark = pytest.mark.skipif(not HEADERS, reason=f"TensorRT's headers are not here; {native.VARIABLE} can name them")
@@ -66,7 +68,7 @@ def host():
         return ctypes.CDLL(f"{folder}/host.so")
 
 
-def enqueued(layer, stored, feed, others=()):
+def enqueued(layer, stored, feed, others=(), version=FORMAT_VERSION):
     """Return the number of the step that failed, and the outputs."""
     node, placed, size = layer.node, layer.place(feed), ctypes.c_size_t()
     choices = default_choices([*others, node], architecture_for(current_gpu().capability))
@@ -76,12 +78,16 @@ def enqueued(layer, stored, feed, others=()):
     arrays = [(stored | feed)[name] for name in node.op.inputs]
     arrays = [array if array.size else np.zeros((), array.dtype) for array in arrays]  # as in an engine
     arrays += [np.empty(shape, placed.dtype) for shape in placed.output_shapes.values()]
+    buffers, workspace = [*placed.buffers.values()], placed.workspace
+    if version == SCRATCH_VERSION:
+        arrays.append(np.empty(max(workspace.size // 4, 1), np.int32))
+        buffers, workspace = [*buffers, workspace], SimpleNamespace(address=0, size=0)
     tensors = np.array([[TYPES[a.dtype.name], a.ndim, *a.shape, *[0] * (8 - a.ndim)] for a in arrays], np.int64)
-    addresses = np.array([buffer.address for buffer in placed.buffers.values()], np.int64)
-    described = tensors.tobytes(), len(node.op.inputs), len(node.op.outputs), addresses.tobytes()
-    workspace = ctypes.c_void_p(placed.workspace.address), ctypes.byref(size)
-    step = host().run_plugin(bytes(library), node.op.name.encode(), attributes, *described, *workspace)
-    assert step or size.value == placed.workspace.size
+    addresses = np.array([buffer.address for buffer in buffers], np.int64)
+    described = tensors.tobytes(), len(node.op.inputs), len(arrays) - len(node.op.inputs), addresses.tobytes()
+    named = bytes(library), node.op.name.encode(), version.encode()
+    step = host().run_plugin(*named, attributes, *described, ctypes.c_void_p(workspace.address), ctypes.byref(size))
+    assert step or size.value == workspace.size
     return step, placed.outputs()
 
 
@@ -98,6 +104,16 @@ def test_enqueue_of_a_layer(op, outliers):
         assert step == 0
         assert_matches(case, feed, outputs, weight_only=rows == 2)
     assert enqueued(resident(case), dict(case.packed.arrays), feed | {"x": feed["x"].astype(np.float32)})[0] == 3
+
+
+@needs_gpu
+def test_enqueue_with_a_scratch_output():
+    case = random_case(FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")], 200, 320, 16)
+    for rows in (2, 150):
+        feed = case.feed(rows)
+        step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, version=SCRATCH_VERSION)
+        assert step == 0
+        assert_matches(case, feed, outputs, weight_only=rows == 2)
 
 
 @needs_gpu

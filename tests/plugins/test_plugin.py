@@ -1,5 +1,6 @@
 """The real plugin class, with TensorRT's own registry, fields and descriptors."""
 
+import ctypes
 import json
 import logging
 import weakref
@@ -25,6 +26,7 @@ from mixq_onnx.plugins.launch.driver import Buffer, Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import execution, library, state
+from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.plugins.tensorrt.state import State, make_state
 
 OPS = [*SCHEMES.values(), DYNAMIC["w8a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]]
@@ -34,18 +36,22 @@ def shapes_of(case, feed):
     return [(case.packed.arrays | feed)[name].shape for name in case.op.inputs]
 
 
-def built(case, *rows, targets=None):
+def built(case, *rows, targets=None, **attributes):
     library.load_plugins()
     from mixq_onnx.plugins.tensorrt.plugin import building
 
     with building(targets or Targets(tune=False)):
-        return configured(case.op.name, case.op.attributes(case.packed), shapes_of(case, case.feed(*rows)))
+        return configured(case.op.name, case.op.attributes(case.packed) | attributes, shapes_of(case, case.feed(*rows)))
 
 
-def enqueued(plugin, workspace_bytes, case, feed):
+def enqueued(plugin, workspace_bytes, case, feed, scratch=False):
     placed, stream = replace(resident(case).place(feed), workspace=Buffer(workspace_bytes)), Stream()
     placed.workspace.fill(0xFF)
     given = arguments(placed, shapes_of(case, feed), stream.handle)
+    if scratch:
+        described, outputs, inputs, addresses, workspace, _ = given
+        outputs = [*outputs, description((workspace_bytes // 4,))]
+        given = described, outputs, inputs, [*addresses, workspace], 0, stream.handle
     plugin.on_shape_change(*given[:2])
     plugin.enqueue(*given)
     stream.synchronize()
@@ -82,6 +88,12 @@ def test_a_plugin_takes_only_its_own_types_and_keeps_its_options_through_an_engi
     assert deserialized(plugin).options == plugin.options != {}
 
 
+def test_the_form_with_a_scratch_output_asks_for_no_workspace_and_stays_so_through_an_engine():
+    case = random_case(SCHEMES["w8a8"], 64, 128, 8)
+    plugin, workspace_bytes = built(case, 30, targets=Targets((80,)), plugin_version=SCRATCH_VERSION)
+    assert (workspace_bytes, plugin.clone().num_outputs, deserialized(plugin).num_outputs) == (0, 2, 2)
+
+
 def rewritten(content, **changes):
     description, result = json.loads(zipfile.ZipFile(BytesIO(content)).read("node.json")), BytesIO()
     with zipfile.ZipFile(result, "w") as archive:
@@ -112,6 +124,18 @@ def test_enqueue(op, serialized):
         feed = case.feed(*rows, unseen=2)
         weight_only = np.prod(rows) <= LinearNode.packed(op, case.packed).spec.weight_only_rows
         assert_matches(case, feed, enqueued(plugin, workspace_bytes, case, feed), weight_only)
+
+
+@needs_gpu
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_enqueue_with_a_scratch_output(op):
+    case = random_case(op, 200, 320, 16)
+    plugin = reloaded(built(case, 3, 50, plugin_version=SCRATCH_VERSION)[0])
+    node = LinearNode.packed(op, case.packed)
+    for rows in (150, 1):
+        feed = case.feed(rows, unseen=2)
+        outputs = enqueued(plugin, max(node.workspace_bytes(rows), 4), case, feed, scratch=True)
+        assert_matches(case, feed, outputs, weight_only=rows <= node.spec.weight_only_rows)
 
 
 @needs_gpu
@@ -234,3 +258,43 @@ def test_the_runner_has_one_context_replays_repeated_shapes_and_keeps_the_runtim
     engine.save_cache()
     execution.GraphedEngine(stand_in)
     assert events == ["cache", "context", 40, 40, 3, 3, 40, b"compiled", "cache", "context"]
+
+
+class RepeatingEngine:
+    """Stands in for an engine whose output has as many values as its shape tensor `count` says."""
+
+    num_io_tensors = 2
+
+    def __init__(self):
+        self.at = {}
+
+    def create_execution_context(self):
+        return self
+
+    def get_tensor_name(self, index):
+        return ("y", "count")[index]
+
+    def get_tensor_dtype(self, name):
+        return library.load_plugins().int32
+
+    def is_shape_inference_io(self, name):
+        return name == "count"
+
+    def set_input_shape(self, name, shape):
+        return True
+
+    def set_tensor_address(self, name, address):
+        self.at[name] = address
+
+    def get_tensor_shape(self, name):
+        return (ctypes.c_int32.from_address(self.at["count"]).value,)
+
+    def execute_async_v3(self, stream):
+        return True
+
+
+@needs_gpu
+def test_the_runner_gives_a_shape_tensor_on_the_host_and_binds_again_for_new_values(monkeypatch):
+    monkeypatch.setattr(library, "is_rtx", lambda: False)
+    engine = execution.GraphedEngine(RepeatingEngine())
+    assert [engine.run({"count": np.array([count])})["y"].shape for count in (3, 7, 3)] == [(3,), (7,), (3,)]

@@ -20,15 +20,17 @@ struct Described {
 };
 
 // Returns 0, or the number of the step that failed.
-extern "C" int run_plugin(const char* path, const char* op, const int64_t* attributes, const Described* tensors,
-                          int inputs, int outputs, void** addresses, void* workspace, size_t* workspace_bytes) {
+extern "C" int run_plugin(const char* path, const char* op, const char* version, const int64_t* attributes,
+                          const Described* tensors, int inputs, int outputs, void** addresses, void* workspace,
+                          size_t* workspace_bytes) {
   void* library = dlopen(path, RTLD_NOW);
   int32_t count = 0;
   auto* const* creators =
       reinterpret_cast<IPluginCreatorInterface* const* (*)(int32_t&)>(dlsym(library, "getCreators"))(count);
   IPluginCreatorV3One* creator = nullptr;
   for (int32_t i = 0; i < count; i++)
-    if (auto* each = static_cast<IPluginCreatorV3One*>(creators[i]); each->getPluginName() == std::string(op))
+    if (auto* each = static_cast<IPluginCreatorV3One*>(creators[i]);
+        each->getPluginName() == std::string(op) && each->getPluginVersion() == std::string(version))
       creator = each;
   if (!creator) return 1;
 
@@ -50,6 +52,7 @@ extern "C" int run_plugin(const char* path, const char* op, const int64_t* attri
     plain.push_back(tensor.desc);
   }
   auto& building = part<IPluginV3OneBuild>(*made, PluginCapabilityType::kBUILD);
+  if (building.getNbOutputs() != outputs) return 3;
   for (int i = 0; i < inputs + outputs; i++)
     if (!building.supportsFormatCombination(i, dynamic.data(), inputs, outputs)) return 3;
   if (building.configurePlugin(dynamic.data(), inputs, &dynamic[inputs], outputs)) return 4;
