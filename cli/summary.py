@@ -30,6 +30,8 @@ def show_summary(result: "Quantization") -> None:
         display.say(f"Skipped {len(keys)}, {reason}: {keys[0]}{', ...' * (len(keys) > 1)}")
     ratio = result.output_bytes / result.source_bytes
     display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
+    if result.probes:
+        display.say(f"Checked: with float layers, the graph matches the source on {counted(result.probes, 'probe')}")
     for note in result.notes:
         display.say(f"Note: {note}")
     if result.samples:

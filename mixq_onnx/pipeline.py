@@ -1,7 +1,8 @@
-"""`quantize`: load, find layers, calibrate, plan, pack, rewrite, measure and save."""
+"""`quantize`: load, find layers, calibrate, plan, pack, rewrite, check, measure and save."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -30,6 +31,7 @@ from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.notes import fp16_overflows, notes, warnings
 from mixq_onnx.progress import Progress, silent
 from mixq_onnx.result import Quantization
+from mixq_onnx.rewrites import Rewrites
 from mixq_onnx.selection import Patterns, by_layer, select
 from mixq_onnx.tuning.budget import hold_out
 from mixq_onnx.tuning.choice import Outliers
@@ -39,6 +41,7 @@ from mixq_onnx.tuning.plan import load_plan, write_plan
 from mixq_onnx.tuning.request import Request, check_data
 from mixq_onnx.tuning.search import meet_budget
 from mixq_onnx.tuning.target import Target
+from mixq_onnx.verification import Verifier
 
 
 def quantize(
@@ -112,8 +115,9 @@ def quantize(
         source = requiring(source, feeds.names)
     found = find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
+    rewrites = Rewrites(fuse, attending, Verifier(loaded, source, feeds, right_padded=right_padded), progress)
     if alone or (attending and not candidates):
-        return fuse_alone(source, output, attending, dtype, feeds, folder, progress)
+        return fuse_alone(source, output, replace(rewrites, fused=False), dtype, feeds, folder, progress)
     if plan is None:
         found = select(found, source.name, include=include, exclude=exclude, quantize_head=quantize_head)
         asked = request.plan_for([layer.key for layer in found if isinstance(layer, Layer)])
@@ -148,9 +152,7 @@ def quantize(
     if dtype and statistics:
         _check_range(source, layers, statistics)
 
-    job = Job(
-        source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress, fuse, attending
-    )
+    job = Job(source, target, find_groups(layers), statistics, feeds, asked.high_effort, folder, progress, rewrites)
     if budget and check:
         built, errors = meet_budget(job, budget, request.allowed, list(asked.choices), check.measure)
     else:
@@ -166,6 +168,7 @@ def quantize(
         skipped=still_there(skipped, built.model) if attending else tuple(skipped),
         fusions=Fusions.of(built.model),
         attention=built.attention,
+        probes=built.probes,
         source_bytes=sum(file.stat().st_size for file in loaded.files) or loaded.size,
         output_bytes=sum(file.stat().st_size for file in files) or built.model.size,
         samples=len(check.feeds) if check else 0,

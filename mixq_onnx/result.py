@@ -27,6 +27,8 @@ class Quantization:
     skipped: tuple[Skipped, ...] = field(repr=False)
     fusions: Fusions
     attention: tuple[AttentionBlock, ...] = field(repr=False)
+    probes: int = 0
+    """On how many small inputs the rewritten graph was found to agree with the source."""
     source_bytes: int
     output_bytes: int
     samples: int

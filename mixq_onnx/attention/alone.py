@@ -5,9 +5,7 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from mixq_onnx.attention.fuse import fuse_attention
-from mixq_onnx.attention.options import Options
-from mixq_onnx.attention.report import attention_notes, listed_reasons
+from mixq_onnx.attention.report import listed_reasons
 from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check
 from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import Feeds
@@ -21,21 +19,23 @@ from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.notes import conversion
 from mixq_onnx.progress import Progress
 from mixq_onnx.result import Quantization
+from mixq_onnx.rewrites import Rewrites
 
 
 def fuse_alone(
     source: Model,
     output: StrPath | None,
-    options: Options,
+    rewrites: Rewrites,
     dtype: str | None,
     feeds: Feeds,
     folder: Path | None,
     progress: Progress,
 ) -> Quantization:
-    """`source` is prepared. The feeds, if there are any, only measure the error."""
+    """`source` is prepared. The feeds, if there are any, measure the error and give the probes their values."""
     if dtype and uses_type(source.proto, TensorProto.BFLOAT16):
         raise MixQError(f"--dtype fp16 converts fp32 models, but {source.name} is bf16; leave it out")
-    model, blocks = fuse_attention(to_fp16(source) if dtype else source, options)
+    done = rewrites.apply(to_fp16(source) if dtype else source, {})
+    model, blocks = done.model, done.blocks
     if not any(block.op_type for block in blocks):
         raise MixQError(f"{source.name} has no attention to fuse ({listed_reasons(blocks)})")
     model, feeds = replace(model, name=f"the fused form of {source.name}"), feeds[:CHECKED_SAMPLES]
@@ -48,12 +48,13 @@ def fuse_alone(
         skipped=(),
         fusions=Fusions.of(model),
         attention=blocks,
+        probes=done.probes,
         source_bytes=source.size_on_disk,
         output_bytes=sum(file.stat().st_size for file in files) or model.size,
         samples=len(feeds),
         held_out=False,
         outputs={metrics.name: metrics for metrics in errors},
-        notes=(*conversion(source, model), *attention_notes(blocks)),
+        notes=(*conversion(source, model), *done.notes),
         warnings=Thresholds().failures(errors) if errors else (),
         _model=model,
     )

@@ -98,10 +98,11 @@ def to_heads(value: Expression, arrangement: Arrangement, heads: int, head_size:
     return value
 
 
-def split_batch(value: Expression, heads: int) -> Step:
-    """Return [B,H,m,n] from [B*H,m,n]."""
-    single = step("Unsqueeze", value, (1,))
-    shape = _shape(step("Div", size_of(value, 0), (heads,)), (heads, 0, 0))
+def split_batch(value: Expression, heads: int, *, may_broadcast: bool = False) -> Step:
+    """Return [B,H,m,n] from [B*H,m,n]. A value that `may_broadcast` can also come as [1,m,n], and gives [1,1,m,n]."""
+    single, rows = step("Unsqueeze", value, (1,)), size_of(value, 0)
+    count = step("Where", step("Equal", rows, (1,)), (1,), (heads,)) if may_broadcast else (heads,)
+    shape = _shape(step("Div", rows, count), count, (0, 0))
     return single if heads == 1 else step("Reshape", single, shape)
 
 

@@ -119,7 +119,7 @@ class MaskInputs:
         editor, origins = self._editor, self._origins
         if name not in self._inputs or not (rank := editor.shapes.rank(name)):
             return False
-        tokens, likeness = (name, rank - 1), _mask_likeness(name)
+        tokens, likeness = (name, rank - 1), mask_likeness(name)
         if likeness is None or (not likeness and tokens in keys) or (not real and "pad" not in name.lower()):
             return False
         if set(editor.shapes[name].dims[1:-1]) - {1}:
@@ -134,7 +134,7 @@ class MaskInputs:
 
     def _is_rival(self, other: str, tokens: Root, likeness: int) -> bool:
         """Whether another input is as likely to be the mask of this sequence."""
-        editor, rivalry = self._editor, _mask_likeness(other)
+        editor, rivalry = self._editor, mask_likeness(other)
         if rivalry is None or rivalry < likeness or not (rank := editor.shapes.rank(other)):
             return False
         if not editor.flow.readers[other]:
@@ -152,7 +152,7 @@ class MaskInputs:
         )
 
 
-def _mask_likeness(name: str) -> int | None:
+def mask_likeness(name: str) -> int | None:
     """Return how surely a name is that of a padding mask, from 0 to 2, or None if it names another kind of input."""
     if role := role_of(name):
         return 2 if role in (Role.MASK, Role.DECODER_MASK) else None

@@ -183,7 +183,7 @@ def _scale_and_bias(
             if dtype != type_of(editor, scores):
                 bias, spelled = (folded("Cast", x, to=editor.element_type(node.output[0])) for x in (bias, spelled))
         elif is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Where") and list(node.input).count(scores) == 1:
-            lift = partial(_lifted, extent.heads) if _has_batched_heads(editor, node, extent) else lambda term: term
+            lift = partial(_lifted, editor, extent) if _has_batched_heads(editor, node, extent) else lambda term: term
             others = [substituted(reader.read(name), lift) for name in node.input if name != scores]
             number = others[-1].value if isinstance(others[-1], Number) else float("nan")
             spelled = folded(op, *others[:place], spelled, *others[place:])
@@ -212,7 +212,10 @@ def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:
     return len(dims) == 3
 
 
-def _lifted(heads: int, term: Term) -> Term:
+def _lifted(editor: Editor, extent: Extent, term: Term) -> Term:
     if len(term.dims) != 3 or term.dims[0] == 1:
         return term
-    return replace(term, source=split_batch(term.source, heads), dims=(term.dims[0], heads, *term.dims[1:]))
+    rows, heads = term.dims[0], extent.heads
+    may_broadcast = isinstance(rows, str) and rows != editor.shapes.sizes.product([extent.batch, heads])
+    source = split_batch(term.source, heads, may_broadcast=may_broadcast)
+    return replace(term, source=source, dims=(rows, heads, *term.dims[1:]))

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mixq_onnx.attention.fuse import fuse_attention
-from mixq_onnx.attention.options import Options
-from mixq_onnx.attention.report import AttentionBlock, attention_notes
+from mixq_onnx.attention.report import AttentionBlock
 from mixq_onnx.calibration.statistics import Statistics
 from mixq_onnx.data import Feeds
-from mixq_onnx.fusion.fuse import fuse
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.rewrite import PackedLayer, QuantizedLayer, rewrite
 from mixq_onnx.packing import pack_layer
 from mixq_onnx.planning import Recipes, make_recipes
 from mixq_onnx.progress import Progress, counted
+from mixq_onnx.rewrites import Rewrites
 from mixq_onnx.scratch import Scratch
 from mixq_onnx.tuning.choice import Choice
 from mixq_onnx.tuning.groups import Group
@@ -29,6 +27,7 @@ class Built:
     recipes: Recipes
     notes: tuple[str, ...]
     attention: tuple[AttentionBlock, ...]
+    probes: int
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class Job:
     high_effort: bool
     folder: Path | None
     progress: Progress
-    fused: bool
-    attention: Options
+    rewrites: Rewrites
 
     def build(self, choices: Mapping[str, Choice]) -> Built:
         """`choices` has every layer of the groups, in the order for the result."""
@@ -58,7 +56,5 @@ class Job:
         model, layers = rewrite(model, counted(packed, "Quantizing", len(choices), self.progress), Scratch(self.folder))
         by_key = {layer.key: layer for layer in layers}
         model = replace(model, name=f"the quantized form of {self.source.name}")
-        model, notes = fuse(model) if self.fused else (model, ())
-        model, blocks = fuse_attention(model, self.attention)
-        notes += tuple(attention_notes(blocks) if self.attention else ())
-        return Built(model, tuple(by_key[key] for key in choices), recipes, notes, blocks)
+        done = self.rewrites.apply(model, targets)
+        return Built(done.model, tuple(by_key[key] for key in choices), recipes, done.notes, done.blocks, done.probes)

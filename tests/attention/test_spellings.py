@@ -99,7 +99,7 @@ def test_heads_merged_into_the_batch(masked, heads):
         scores = b.op("Reshape", b.op("Add", apart, b.bias(b.keys())), b.vector(both, tokens, tokens))
     y = b.op("Reshape", b.op("MatMul", b.op("Softmax", scores, axis=-1), v), b.vector(batch, HEADS, tokens, SIZE))
     source = b.finish(b.merge(y), {"extra": ["both", "tokens", "tokens"]})
-    assert only_node(fused(source, [feed(extra=(6 * HEADS, 7, 7))]))[1]["heads"] == heads
+    assert only_node(fused(source, [feed(extra=(rows, 7, 7)) for rows in (6 * HEADS, 1)]))[1]["heads"] == heads
 
 
 def test_operands_that_are_the_inputs_and_a_result_that_keeps_its_heads():

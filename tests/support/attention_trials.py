@@ -1,5 +1,7 @@
 """Rewriting a generated attention graph, and comparing the result with its source on inputs of every kind."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -25,9 +27,14 @@ def trial(seed):
     try:
         result = mixq_onnx.quantize(graph.source, **options, **layers)
     except mixq_onnx.MixQError as error:
-        if "applies to no block" not in str(error) and "has no attention to fuse" not in str(error):
+        if "failed the check" in str(error) or not re.search(
+            "applies to no block|has no attention to fuse", str(error)
+        ):
             raise
         return "refused"
+    # The proofs alone must be right, and the probes must raise no false alarm.
+    assert result.probes
+    assert not [note for note in result.notes if "failed the check" in note], result.notes
     onnx.checker.check_model(result.model, full_check=True)
     # Both sides have the same rounded weights, so any difference comes from a rewrite.
     source = _session(mixq_onnx.quantize(graph.source, fuse=False, **layers).model if layers else graph.source)
