@@ -156,8 +156,8 @@ class Probes:
             return np.broadcast_to(np.arange(shape[-1]) + form.cached, shape)
         if given is not None and given.size:
             return np.resize(given, shape)
-        if is_float(spec.dtype):
-            return self._random.normal(size=shape) if shape else np.ones(shape)
+        if is_float(spec.dtype):  # with few axes it may be a mask or a factor, whatever its name
+            return self._random.normal(size=shape) if len(shape) > 2 else self._random.random(shape)
         if role in (Role.IDS, Role.DECODER_IDS):
             return self._random.integers(*_IDS, shape)
         if role is Role.TOKEN_TYPES:

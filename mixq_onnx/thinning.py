@@ -5,14 +5,16 @@ every embedding keeps only its first rows. Two graphs that are equal for any wei
 """
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from mixq_onnx.fusion.editor import splice
 from mixq_onnx.fusion.unfuse import unfuse
+from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.find import find_layers
 from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, Weights, is_lazy
@@ -48,6 +50,10 @@ class Thinning:
         """Return a thin model whose MixQ nodes took the places of these layers."""
         return self._thinned(model, replaced, 0)
 
+    def watched(self, layer: Layer) -> Layer:
+        """Return a layer whose weight is thinned when it is read for packing, which spares reading it again."""
+        return replace(layer, weight=_Watched(**vars(layer.weight), notify=partial(self._weight, layer)))
+
     def _thinned(self, model: Model, replaced: Mapping[str, Layer], jitter: float) -> Model:
         plain = unfuse(model)
         layers = self._layers if plain is self._source else _float_layers(plain)
@@ -78,10 +84,10 @@ class Thinning:
     def _columns(self, k: int) -> np.ndarray:
         return np.linspace(0, k - 1, min(k, self._most_columns)).round().astype(np.int64)
 
-    def _weight(self, layer: Layer) -> np.ndarray:
+    def _weight(self, layer: Layer, whole: np.ndarray | None = None) -> np.ndarray:
         """Return [columns, N], scaled so that the layer's outputs stay about as large."""
         if (key := (layer.weight.name, layer.stored_transposed)) not in self._read:
-            whole, columns = layer.weight.read(), self._columns(layer.k)
+            whole, columns = layer.weight.read() if whole is None else whole, self._columns(layer.k)
             by_column = whole.reshape(layer.k, -1) if layer.stored_transposed else whole.reshape(-1, layer.k).T
             self._read[key] = by_column[columns].astype(np.float32) * np.float32(np.sqrt(layer.k / len(columns)))
         return self._read[key]
@@ -117,6 +123,16 @@ class Thinning:
         rows = edit.node("Mod", ids.output[0], np.array(_TABLE_ROWS, np.int64))
         node.input[:] = edit.weight(self._read[table.name, None]), rows.output[0]
         return [ids, rows, node]
+
+
+@dataclass(frozen=True, eq=False)
+class _Watched(Constant):
+    notify: Callable[[np.ndarray], object]
+
+    def read(self) -> np.ndarray:
+        array = super().read()
+        self.notify(array)
+        return array
 
 
 class _Edit:

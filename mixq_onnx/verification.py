@@ -65,12 +65,12 @@ class Verifier:
             return np.array([_errors(p, wanted, _run(session, p), precision, lenient) for p, wanted in cases])
 
         try:
-            found = errors(self._thinning.result(model, replaced))
+            found = errors(self.thinning.result(model, replaced))
         except MixQError as error:
             return Verdict(len(probes), str(error))
         limits = np.full(found.shape[1], precision.tolerance)
         if (found > limits).any():
-            limits = np.maximum(limits, _NOISE_MARGIN * errors(self._thinning.source(precision.jitter)).max(0))
+            limits = np.maximum(limits, _NOISE_MARGIN * errors(self.thinning.source(precision.jitter)).max(0))
         for probe, output in np.argwhere(found > limits):
             how = (
                 f"is off by {found[probe, output]:.2g}" if found[probe, output] < np.inf else "has NaN or another shape"
@@ -80,7 +80,7 @@ class Verifier:
         return Verdict(len(probes))
 
     @cached_property
-    def _thinning(self) -> Thinning:
+    def thinning(self) -> Thinning:
         return Thinning(self._source)
 
     @cached_property
@@ -89,7 +89,7 @@ class Verifier:
 
     def _cases(self, blocks: Sequence[AttentionBlock]) -> list[tuple[Probe, list[Any]]]:
         """Return the probes that the source takes, with its outputs. Raise if it takes none."""
-        session = open_session(self._thinning.source())
+        session = open_session(self.thinning.source())
         inputs = [Input.of(value) for value in self._source.inputs]
         masks = {block.padding for block in blocks if block.padding}
         probes = Probes(inputs, self._feeds[0] if len(self._feeds) else None, masks, right_padded=self._right_padded)

@@ -48,7 +48,8 @@ class Job:
         """`choices` has every layer of the groups, in the order for the result."""
         recipes = make_recipes(self.groups, choices, self.statistics, self.high_effort, self.progress)
         model, targets = self.target.holding(recipe.choice for recipe in recipes.values())
-        packed: Iterator[PackedLayer] = (pack_layer(targets[key], recipes[key]) for key in choices)
+        watched = self.rewrites.verifier.thinning.watched
+        packed: Iterator[PackedLayer] = (pack_layer(watched(targets[key]), recipes[key]) for key in choices)
         if self.high_effort and self.statistics:
             packed = pack_compensated(
                 self.source, self.feeds, self.groups, self.statistics, recipes, targets, self.folder
