@@ -41,18 +41,20 @@ _REPORT_VERSION = 1
 
 def bench(
     model: Annotated[
-        Path | None,
-        typer.Argument(metavar="[MODEL.onnx]", help="The source model. Or alone, a quantized one: time its layers."),
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="The source model. Or alone, a quantized one: time its layers."),
     ] = None,
     quantized: Annotated[
-        Path | None, typer.Argument(metavar="[OUT.onnx]", help="The quantized model: time both whole.")
+        str | None, typer.Argument(metavar="[OUT]", help="The quantized model: time both whole.")
     ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME:SHAPE", help="Time made-up inputs, as input_ids:8x128. Repeatable."),
     ] = None,
     data: Annotated[str | None, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)] = None,
+    variant: options.Variant = None,
     tokenizer: options.Tokenizer = None,
+    text_column: options.TextColumn = None,
     samples: Annotated[
         int | None, typer.Option(min=1, help=f"Time this many samples, evenly spaced. Default: {_DEFAULT_SAMPLES}.")
     ] = None,
@@ -78,25 +80,31 @@ def bench(
         raise MixQError("--shape, --data and --profile go with two models: the source, and then the quantized one")
     if shape and data:
         raise MixQError("give either --shape or --data")
-    if not data and (tokenizer or samples or window):
-        raise MixQError("--tokenizer, --samples and --window go with --data")
+    if not data and (tokenizer or text_column or samples or window):
+        raise MixQError("--text-column, --tokenizer, --samples and --window go with --data")
+    from mixq_onnx.data.dataset import Columns
     from mixq_onnx.data.load import data_files, load_feeds
     from mixq_onnx.files import check_outputs, write_json
     from mixq_onnx.graph.load import load_model
+    from mixq_onnx.progress import silent
+    from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.samples import Samples
 
-    models = [load_model(path) for path in (model, quantized) if path]
-    check_outputs([json_path], [*(file for each in models for file in each.files), *data_files(data, tokenizer)])
+    sources = [locate(name, which) for name, which in ((model, variant), (quantized, None)) if name]
+    models = [load_model(source.only_graph("timing")) for source in sources]
+    check_outputs([json_path], [*(file for each in sources for file in each.files()), *data_files(data, tokenizer)])
     if quantized:
         from mixq_onnx.models.benchmarks.feeds import feed_for
 
         inputs, count = models[0].inputs, samples or _DEFAULT_SAMPLES
-        given = data or [feed_for(models[0], shape or ())]
-        feeds = load_feeds(
-            given, inputs, defaults=models[0].defaults, tokenizer=tokenizer, samples=count, window=window
-        )
+        given: Any = data or [feed_for(models[0], shape or ())]
+        found = Samples(sources[0], given, Columns.of(text_column or ()), tokenizer, count, window, silent)
+        given, reading = found.arguments(next(iter(sources[0].graphs)))
+        reading["samples"] = count
+        feeds = load_feeds(given, inputs, defaults=models[0].defaults, **reading)
         report = _time_whole(models, feeds, profile)
     else:
-        report = _time_suite(suite or Suite.LINEAR, model, only or ())
+        report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
     if json_path:
         write_json(json_path, report)
 

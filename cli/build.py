@@ -20,7 +20,7 @@ class Runtime(StrEnum):
 
 
 def build(
-    model: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="A model made by `mixq quantize`.")],
+    model: Annotated[str, typer.Argument(metavar="OUT", help="A file or folder made by `mixq quantize`.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="PATH", help="The engine, or the folder for ONNX Runtime.")
     ],

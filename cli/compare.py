@@ -1,6 +1,5 @@
 """`mixq compare`."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -10,19 +9,30 @@ from mixq_onnx.cli.metrics import show_comparison, show_layers
 
 
 def compare(
-    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The unmodified model.")],
-    quantized: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="The quantized model.")],
+    source: Annotated[str, typer.Argument(metavar="MODEL", help=f"The unmodified model. {options.MODEL_HELP}")],
+    quantized: Annotated[str, typer.Argument(metavar="OUT", help="The quantized model.")],
     data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
+    variant: options.Variant = None,
     tokenizer: options.Tokenizer = None,
+    text_column: options.TextColumn = None,
+    label_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A table's column of true classes, for accuracy.")
+    ] = None,
+    group_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Rank the rows that share this column's value, as a query.")
+    ] = None,
     samples: options.Samples = None,
     window: options.Window = None,
     backend: Annotated[
         Literal["ort", "cuda", "trt"],
-        typer.Option(help="ort: both on the CPU. cuda: both on the GPU. trt: OUT.onnx as a TensorRT engine."),
+        typer.Option(help="ort: both on the CPU. cuda: both on the GPU. trt: OUT as a TensorRT engine."),
     ] = "ort",
     logits: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Treat this output as logits. May be repeated.")
     ] = None,
+    continuations: Annotated[
+        int, typer.Option(min=0, metavar="N", help="For a decoder: how many samples to continue.")
+    ] = 3,
     min_cosine: Annotated[float | None, typer.Option(help="Lowest cosine. Default: 0.99, or 0.95 at 4 bits.")] = None,
     min_snr: Annotated[float | None, typer.Option(help="Lowest SNR in dB. Default: 15, or 10 at 4 bits.")] = None,
     max_error: Annotated[float | None, typer.Option(help="Largest absolute error. Default: any.")] = None,
@@ -32,6 +42,21 @@ def compare(
     min_top1: Annotated[float | None, typer.Option(help="Lowest top-1 agreement, 0 to 1. Default: any.")] = None,
     min_exact: Annotated[
         float | None, typer.Option(help="Lowest share of equal integer outputs. Default: 0.9, or 0.7 at 4 bits.")
+    ] = None,
+    max_accuracy_drop: Annotated[
+        float | None, typer.Option(help="Largest loss of accuracy: 0.01 is one point. Default: any.")
+    ] = None,
+    min_rank_agreement: Annotated[
+        float | None, typer.Option(help="Lowest share of pairs in the source's order. Default: any.")
+    ] = None,
+    min_same_order: Annotated[
+        float | None, typer.Option(help="Lowest share of groups whose whole order stays. Default: any.")
+    ] = None,
+    min_neighbour_overlap: Annotated[
+        float | None, typer.Option(help="Lowest share of the 10 nearest neighbours that stay. Default: any.")
+    ] = None,
+    min_same_tokens: Annotated[
+        float | None, typer.Option(help="Lowest share of generated tokens before the models part. Default: any.")
     ] = None,
     json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by own and accumulated error.")] = False,
@@ -43,28 +68,37 @@ def compare(
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
     from mixq_onnx.files import atomic_write, check_outputs, write_json
-    from mixq_onnx.graph.load import load_model
+    from mixq_onnx.sources.locate import locate
 
-    if json_path is not None or html_path is not None:
-        inputs = [*load_model(source).files, *load_model(quantized).files, *data_files(data, tokenizer)]
-        check_outputs([json_path, html_path], inputs)
     with display.progress_bars() as progress:
+        original, changed = locate(source, variant, progress), locate(quantized, None, progress)
+        if json_path is not None or html_path is not None:
+            check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
         comparison = api.compare(
-            source,
-            quantized,
+            original,
+            changed,
             data,
             backend=backend,
             tokenizer=tokenizer,
+            text_column=text_column or (),
+            label_column=label_column,
+            group_column=group_column,
             samples=samples,
             window=window,
             logits=logits or (),
             layers=layers or bool(html_path),
+            continuations=continuations,
             min_cosine=min_cosine,
             min_snr=min_snr,
             max_error=max_error,
             max_kl=max_kl,
             min_top1=min_top1,
             min_exact=min_exact,
+            max_accuracy_drop=max_accuracy_drop,
+            min_rank_agreement=min_rank_agreement,
+            min_same_order=min_same_order,
+            min_neighbour_overlap=min_neighbour_overlap,
+            min_same_tokens=min_same_tokens,
             progress=progress,
         )
     if layers:

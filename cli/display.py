@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mixq_onnx.choices import CHOICE
 from mixq_onnx.progress import Progress
 
 # Nothing in a string is markup or an emoji code, and a long path is never broken across lines.
@@ -35,10 +36,13 @@ def warn(message: object) -> None:
 
 
 class WarningHandler(logging.Handler):
-    """Shows what the library logs as the command's own warnings."""
+    """Shows what the library logs as the command's own warnings and notes."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        warn(record.getMessage())
+        if hasattr(record, CHOICE):
+            err.print(plain(f"Note: {record.getMessage()}"))
+        else:
+            warn(record.getMessage())
 
 
 def fail(message: object) -> None:

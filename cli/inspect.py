@@ -1,14 +1,16 @@
 """`mixq inspect`."""
 
 from collections import Counter
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mixq_onnx.cli import display
+from mixq_onnx.cli import display, options
 from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead
 from mixq_onnx.cli.summary import size
+
+if TYPE_CHECKING:
+    from mixq_onnx.inspection import Inspection
 
 # Each column's title and field. One that is empty throughout is left out, as names take much room.
 _TEXTS = {"layer": "key", "weight": "weight", "op": "op_type", "state": "state"}
@@ -16,15 +18,28 @@ _NUMBERS = {"N": "n", "K": "k", "outliers": "outliers"}
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="A model, quantized or not.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"A model, quantized or not. {options.MODEL_HELP}")],
+    variant: options.Variant = None,
     include: Include = None,
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
 ) -> None:
     """List a model's layers: those that are quantized, those that would be, and why the others would be skipped."""
+    from mixq_onnx.folders import filters_for
     from mixq_onnx.inspection import inspect_model
+    from mixq_onnx.sources.locate import locate
 
-    report = inspect_model(model, include=include, exclude=exclude, quantize_head=quantize_head)
+    with display.progress_bars() as progress:
+        source = locate(model, variant, progress)
+    for name, graph in source.graphs.items():
+        filters = filters_for(source, name, include, exclude)
+        _show(
+            inspect_model(graph, quantize_head=quantize_head, **filters),
+            f"{model}, {name}" if source.is_folder else model,
+        )
+
+
+def _show(report: "Inspection", model: str) -> None:
     if rows := report.rows:
         cells = [{title: getattr(row, field) for title, field in (_TEXTS | _NUMBERS).items()} for row in rows]
         titles = [title for title in cells[0] if any(row[title] not in ("", None) for row in cells)]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mixq_onnx.comparison.result import Comparison, LayerError
 
 _MOST_ROWS = 10  # A decoder with a cache has two outputs per block.
+_LONGEST_TEXT = 70
 
 
 def show_metrics(outputs: Iterable["OutputMetrics"]) -> None:
@@ -44,7 +45,39 @@ def show_layers(layers: tuple["LayerError", ...]) -> None:
         display.say(f"Not measured, {problem}: {first}{f' and {len(others)} more' if others else ''}", "yellow")
 
 
+def _show_differences(comparison: "Comparison") -> None:
+    from mixq_onnx.comparison.figures import parting, task_tables
+
+    for title, headings, rows in task_tables(comparison):
+        display.say(f"{title}: {len(rows):,}", "bold")
+        shown = [
+            [_shortened(cell, keep_end=name == "sample") for name, cell in zip(headings, row, strict=True)]
+            for row in rows[:_MOST_ROWS]
+        ]
+        display.show_table(headings, shown, text_columns=len(headings))
+        if len(rows) > _MOST_ROWS:
+            display.say("--json and --html list the others.", "dim")
+        display.say("")
+    for each in comparison.continuations:
+        display.say(f"{each.sample}: {parting(each)}", "bold")
+        if each.prompt:
+            display.say(f"  prompt:    {_shortened(each.prompt, keep_end=True)}", "dim")
+        if each.same_tokens == each.tokens:
+            display.say(f"  both:      {each.shared}")
+        else:
+            for title, rest in (("source:   ", each.source), ("quantized:", each.quantized)):
+                display.out.print(display.plain(f"  {title} {each.shared}") + display.plain(f"|{rest}", "yellow"))
+        display.say("")
+
+
+def _shortened(text: str, *, keep_end: bool) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"...{text[-_LONGEST_TEXT:]}" if keep_end else f"{text[:_LONGEST_TEXT]}..."
+
+
 def show_comparison(comparison: "Comparison") -> None:
+    _show_differences(comparison)
     show_metrics(comparison.outputs.values())
     display.say("")
     for failure in comparison.failures:

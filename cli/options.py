@@ -4,14 +4,28 @@ from typing import Annotated
 
 import typer
 
-DATA_HELP = "A folder of .npz or .npy files, one such file, text, JSON Lines, or Polygraphy's JSON or script."
+DATA_HELP = (
+    "Text, a table (CSV, TSV, Parquet, JSON Lines), a folder of pictures, WAV, .npz or .npy files, one such file, "
+    "or Polygraphy's JSON or script."
+)
+MODEL_HELP = "An .onnx file, a folder, or a name on the Hugging Face Hub."
 
 # An output is a str, because a Path would drop the slash that makes "new/" a folder.
 OutputModel = Annotated[
     str, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write, or FOLDER/ to keep its name.")
 ]
 Tokenizer = Annotated[
-    str | None, typer.Option(metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a tokenizer.json.")
+    str | None,
+    typer.Option(
+        metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a tokenizer.json. Default: the model's own."
+    ),
+]
+TextColumn = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A table's column of text. Given twice, it makes pairs.")
+]
+Variant = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Which of a folder's models to take, as fp16. Default: the float one."),
 ]
 Samples = Annotated[
     int | None,

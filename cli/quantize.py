@@ -21,10 +21,14 @@ QuantizeHead = Annotated[bool, typer.Option("--quantize-head", help="Also quanti
 
 
 def quantize(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model to quantize. It is only read.")],
-    output: options.OutputModel,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{options.MODEL_HELP} It is only read.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="The .onnx file, or the folder, to write.")
+    ],
+    variant: options.Variant = None,
     calib: Annotated[str | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP}")] = None,
     tokenizer: options.Tokenizer = None,
+    text_column: options.TextColumn = None,
     samples: options.Samples = None,
     window: options.Window = None,
     scheme: Annotated[
@@ -80,15 +84,17 @@ def quantize(
     save_stats: Annotated[str | None, typer.Option(metavar="FILE", help="Save the statistics for --stats.")] = None,
 ) -> None:
     """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
-    from mixq_onnx import pipeline
+    from mixq_onnx import folders
 
     count: Any = int(outliers) if outliers.isdecimal() else outliers
     with _exit_if_over_budget(), display.progress_bars() as progress:
-        result = pipeline.quantize(
+        result = folders.quantize(
             model,
             output,
+            variant=variant,
             calib=calib,
             tokenizer=tokenizer,
+            text_column=text_column or (),
             samples=samples,
             window=window,
             scheme=scheme and scheme.lower(),

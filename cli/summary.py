@@ -13,6 +13,17 @@ _MOST_WARNINGS = 5
 
 
 def show_summary(result: "Quantization") -> None:
+    for name, graph in (result.graphs or {"": result}).items():
+        if len(result.graphs) > 1:
+            display.say(name, "bold cyan")
+        _show_graph(graph)
+    own = {file for graph in result.graphs.values() for file in graph.files}
+    if own and (copied := [file for file in result.files if file not in own]):
+        folder = result.files[0].parent
+        display.say(f"Copied to {folder}: {', '.join(str(file.relative_to(folder)) for file in copied)}")
+
+
+def _show_graph(result: "Quantization") -> None:
     from mixq_onnx.attention.report import summary
 
     display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from mixq_onnx.execution.cuda import session as session
     from mixq_onnx.execution.cuda import session_options as session_options
     from mixq_onnx.execution.folder import ModelFolder as ModelFolder
+    from mixq_onnx.folders import quantize as quantize
     from mixq_onnx.native.export import export_native as export_native
-    from mixq_onnx.pipeline import quantize as quantize
     from mixq_onnx.plugins.tensorrt.builder import Engine as Engine
     from mixq_onnx.plugins.tensorrt.library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
@@ -29,7 +29,7 @@ _PUBLIC = {
     "export_native": "mixq_onnx.native.export",
     "load_plugins": "mixq_onnx.plugins.tensorrt.library",
     "Quantization": "mixq_onnx.result",
-    "quantize": "mixq_onnx.pipeline",
+    "quantize": "mixq_onnx.folders",
     "session": "mixq_onnx.execution.cuda",
     "session_options": "mixq_onnx.execution.cuda",
 }

@@ -8,6 +8,7 @@ from mixq_onnx.files import StrPath
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.progress import Progress, silent
+from mixq_onnx.sources.locate import locate
 
 if TYPE_CHECKING:
     from mixq_onnx.execution.folder import ModelFolder
@@ -70,10 +71,11 @@ def build_for(
     other_outputs: Sequence[StrPath | None] = (),
 ) -> "Engine | ModelFolder":
     """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
-    model = load_model(source)
+    found = locate(source, progress=progress)
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
+        model = load_model(found.only_graph("an engine"))
         return build_engine(
             model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs, branches
         )
@@ -87,4 +89,5 @@ def build_for(
         raise MixQError("a build for ONNX Runtime needs a folder to write")
     from mixq_onnx.execution.folder import build_folder
 
-    return build_folder(model, output, architectures, tune, progress, other_outputs)
+    graphs = {name: load_model(graph) for name, graph in found.graphs.items()}
+    return build_folder(graphs, found.settings, output, architectures, tune, progress, other_outputs)

@@ -24,6 +24,12 @@ def naming(subject: object, action: str) -> Iterator[None]:
         raise MixQError(f"{subject}: can't {action}: {error.strerror or error}") from error
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with naming(path, "be read"), path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise MixQError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def output_file(output: StrPath, model_files: Sequence[Path], suffix: str = ".onnx") -> Path:
     """Return the file that `-o` means. A path that ends with a slash is a folder, for a file named after the model."""
     stem = model_files[0].stem if model_files else "model"
@@ -184,6 +190,32 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` as `replacing` describes."""
     with replacing(path) as name, durable(name, like=path) as file:
         yield file
+
+
+@contextmanager
+def whole_folder(path: StrPath) -> Iterator[Path]:
+    """Yield an empty folder, whose files appear in `path` only if the block ends without an error.
+
+    A new folder appears in one step. One that exists keeps its other files, and gets the new ones once all are whole.
+    """
+    target = resolved(path)
+    with naming(path, "write"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        name = _draft_name(target / "new" if target.is_dir() else target)
+        name.mkdir()
+    try:
+        yield name
+        with naming(path, "write"):
+            if not target.exists():
+                name.rename(target)
+            # A model's weights go first, since its graph refers to them.
+            for file in sorted(filter(Path.is_file, name.rglob("*")), key=lambda file: file.suffix == ".onnx"):
+                place = target / file.relative_to(name)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                _copy_permissions(place, file)
+                file.replace(place)
+    finally:
+        shutil.rmtree(name, ignore_errors=True)
 
 
 def write_json(path: StrPath, value: object) -> None:

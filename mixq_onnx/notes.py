@@ -27,6 +27,8 @@ def notes(
         yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
         if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
             yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
+        if idle := [layer.key for layer in layers if layer.key in statistics and not statistics[layer.key].peak.any()]:
+            yield f"Calibration gave only zeros to {_some(idle)}, so it learned nothing there. Use other samples."
     asked = {layer: count for layer in layers if is_count(count := recipes[layer.key].choice.outliers)}
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]

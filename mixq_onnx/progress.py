@@ -13,6 +13,11 @@ def silent(stage: str, done: int, total: int) -> None:
     """Show nothing."""
 
 
+def titled(progress: Progress, title: str) -> Progress:
+    """Return a progress whose stages start with a title, such as the name of one graph of several."""
+    return lambda stage, done, total: progress(f"{title}: {stage}", done, total)
+
+
 def counted(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
     """The items, with a step reported as each is done with."""
     if total:

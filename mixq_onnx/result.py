@@ -40,6 +40,8 @@ class Quantization:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     """Why the result looks poor. Empty if it doesn't."""
+    graphs: dict[str, "Quantization"] = field(default_factory=dict, repr=False)
+    """For a folder, the result of each of its graphs by file name."""
     _model: Model = field(repr=False, compare=False)
 
     @property

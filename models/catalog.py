@@ -1,10 +1,10 @@
 """Every example model by name. PyTorch is imported only for those that need it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from mixq_onnx.errors import MixQError
+from mixq_onnx.extras import needing_extra
 from mixq_onnx.files import atomic_write, check_writable, replacing
 from mixq_onnx.models.families import FAMILIES
 from mixq_onnx.progress import Progress, silent
@@ -22,7 +22,7 @@ def write_model(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "
         raise MixQError(f"unknown model '{name}'. The models are {', '.join(NAMES)}.")
     check_writable(path)
     if name in FAMILIES:
-        with _export_extra(), replacing(path) as unfinished:
+        with needing_extra("export"), replacing(path) as unfinished:
             from mixq_onnx.models.export import export
 
             export(name, unfinished, dtype=dtype, exporter=exporter, tiny=tiny)
@@ -37,7 +37,7 @@ def write_samples(name: str, files: Sequence[Path], folder: Path, progress: Prog
 
     if folder.is_dir() and any(folder.iterdir()):
         raise MixQError(f"{folder}: the folder is not empty, so old samples would mix with the new")
-    with _export_extra():
+    with needing_extra("export"):
         from mixq_onnx.models.samples import READERS
 
         for done, feed in enumerate(READERS[name](files), 1):
@@ -55,11 +55,3 @@ def _fetch_minilm(path: Path, dtype: str) -> None:
 
     model = load_model(download(MINILM, "onnx/model.onnx"))
     save_model(to_fp16(prepare(model)) if dtype == "fp16" else model, path)
-
-
-@contextmanager
-def _export_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise MixQError(f"this needs {error.name}: install mixq-onnx with its `export` extra") from error

@@ -1,17 +1,23 @@
 """`mixq_onnx.compare`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+from mixq_onnx.choices import announce
 from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
-from mixq_onnx.comparison.metrics import Accumulator
-from mixq_onnx.comparison.result import Comparison
-from mixq_onnx.comparison.running import BACKENDS
+from mixq_onnx.comparison.metrics import Accumulator, OutputMetrics
+from mixq_onnx.comparison.result import Comparison, LayerError
+from mixq_onnx.comparison.running import BACKENDS, session_opener
+from mixq_onnx.comparison.tasks.answers import Answers, Findings
+from mixq_onnx.comparison.tasks.continuations import Continuation
+from mixq_onnx.comparison.tasks.continuations import continuations as continued
 from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import DataSource, load_feeds
+from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.inputs import listed
+from mixq_onnx.data.load import is_raw
 from mixq_onnx.errors import MixQError
 from mixq_onnx.files import StrPath
 from mixq_onnx.graph.defaults import requiring
@@ -19,42 +25,122 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.walk import model_nodes
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.progress import Progress, silent, titled
+from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.samples import Samples
+
+_CONTINUATIONS = 3
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """What was found for one graph."""
+
+    samples: int
+    outputs: list[OutputMetrics]
+    findings: Findings
+    layers: tuple[LayerError, ...]
 
 
 def compare(
-    source: ModelSource,
-    quantized: ModelSource,
+    source: ModelSource | Source,
+    quantized: ModelSource | Source,
     data: DataSource,
     *,
+    variant: str | None = None,
     backend: str = "ort",
     tokenizer: StrPath | None = None,
+    text_column: str | Sequence[str] = (),
+    label_column: str | None = None,
+    group_column: str | None = None,
     samples: int | None = None,
     window: int | None = None,
     logits: str | Sequence[str] = (),
     layers: bool = False,
+    continuations: int = _CONTINUATIONS,
     min_cosine: float | None = None,
     min_snr: float | None = None,
     max_error: float | None = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
     min_exact: float | None = None,
+    max_accuracy_drop: float | None = None,
+    min_rank_agreement: float | None = None,
+    min_same_order: float | None = None,
+    min_neighbour_overlap: float | None = None,
+    min_same_tokens: float | None = None,
     progress: Progress = silent,
 ) -> Comparison:
     """Run both models on `backend`, and measure how their outputs differ.
 
-    The models are paths or ModelProtos, and `data` a path or any iterable of feeds. The options are the flags of
-    `mixq compare`. A missed threshold gives a result whose `passed` is false; bad input raises MixQError.
+    The models are files, folders, names on the Hugging Face Hub or ModelProtos, and `data` is a path or any iterable of
+    feeds. The options are the flags of `mixq compare`. A missed threshold gives a result whose `passed` is false; bad
+    input raises MixQError.
     """
-    asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact)
+    task_limits = max_accuracy_drop, min_rank_agreement, min_same_order, min_neighbour_overlap, min_same_tokens
+    asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact, *task_limits)
     if backend not in BACKENDS:
         raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
-    loaded = load_model(source), load_model(quantized)
-    reference, candidate = map(prepare, loaded)
+    if continuations < 0:
+        raise MixQError(f"continuations must be at least 0, not {continuations}")
+    columns = Columns.of(text_column, label_column, group_column)
+    original, changed = _paired(locate(source, variant, progress), locate(quantized, None, progress))
+    given = Samples(original, data, columns, tokenizer, samples, window, progress)
+    loaded, candidates = given.models, {name: load_model(graph) for name, graph in changed.graphs.items()}
     logits = [logits] if isinstance(logits, str) else logits
-    _check_interfaces(reference, candidate, logits)
-    read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)
-    feeds = read(data, reference.inputs, defaults=reference.defaults)
+    _check_logits([*loaded.values()], logits, original.name)
+    for name in loaded:
+        _check_interfaces(loaded[name], candidates[name])
+
+    measured = {name: _measure(given, name, candidates[name], backend, logits, layers) for name in loaded}
+    *_, last = measured.values()
+    written = _continuations(given, candidates, last, backend, continuations)
+    if written:
+        same = sum(each.same_tokens for each in written) / sum(each.tokens for each in written)
+        last.outputs[0] = replace(last.outputs[0], same_tokens=same)
+    prefixes = {name: f"{name.removesuffix('.onnx')}: " if len(measured) > 1 else "" for name in measured}
+    outputs = [replace(x, name=prefixes[name] + x.name) for name in reversed(measured) for x in measured[name].outputs]
+    asked.check_applicable(outputs)
+    op_types = {node.op_type for model in candidates.values() for node in model_nodes(model.proto)}
+    thresholds = asked.over(default_thresholds(op_types))
+    return Comparison(
+        source=original.name,
+        quantized=changed.name,
+        source_bytes=sum(model.size_on_disk for model in loaded.values()),
+        quantized_bytes=sum(model.size_on_disk for model in candidates.values()),
+        backend=backend,
+        samples=next(iter(measured.values())).samples,
+        thresholds=thresholds.applied(outputs),
+        outputs={output.name: output for output in outputs},
+        failures=thresholds.failures(outputs),
+        layers=tuple(replace(x, name=prefixes[name] + x.name) for name in measured for x in measured[name].layers),
+        flips=last.findings.flips,
+        reordered=last.findings.reordered,
+        continuations=written,
+    )
+
+
+def _paired(original: Source, changed: Source) -> tuple[Source, Source]:
+    """Return both models with their graphs under the same names."""
+    if len(original.graphs) == len(changed.graphs) == 1:
+        settings = original.settings if original.settings.files else changed.settings
+        graphs = dict(zip(original.graphs, changed.graphs.values(), strict=True))
+        return replace(original, settings=settings), replace(changed, graphs=graphs)
+    if original.graphs.keys() != changed.graphs.keys():
+        raise MixQError(
+            f"{changed.name} has {listed(list(changed.graphs))}, but {original.name} has "
+            f"{listed(list(original.graphs))}. Name two folders with the same graphs, or two files."
+        )
+    return original, changed
+
+
+def _measure(
+    given: Samples, graph: str, quantized: Model, backend: str, logits: Sequence[str], layers: bool
+) -> _Measured:
+    progress = titled(given.progress, graph) if len(given.models) > 1 else given.progress
+    reference, candidate = prepare(given.models[graph]), prepare(quantized)
+    data, reading = given.arguments(graph)
+    feeds = load_feeds(data, reference.inputs, defaults=reference.defaults, progress=progress, **reading)
     # Every feed has these inputs, so no backend needs their defaults. TensorRT would take them for constants.
     reference, candidate = (replace(requiring(model, feeds.names), withheld=()) for model in (reference, candidate))
     by_layer = LayerComparison(reference, candidate) if layers else None
@@ -62,33 +148,50 @@ def compare(
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
 
     progress("Comparing", 0, len(feeds))
-    accumulator = Accumulator(reference.proto.graph.output, logits=logits)
-    for done, (feed, (expected, actual)) in enumerate(BACKENDS[backend](reference, candidate, feeds), 1):
+    declared = reference.proto.graph.output
+    accumulator = Accumulator(declared, logits=logits)
+    own_logits = [name for name in logits if any(value.name == name for value in declared)]
+    answers = Answers(declared, own_logits, feeds, given.columns, given.source.settings.class_names())
+    for index, (feed, (expected, actual)) in enumerate(BACKENDS[backend](reference, candidate, feeds)):
         accumulator.add(feed, expected, actual)
-        progress("Comparing", done, len(feeds))
-    outputs = accumulator.result()
-    asked.check_applicable(outputs)
-    thresholds = asked.over(default_thresholds({node.op_type for node in model_nodes(candidate.proto)}))
-    return Comparison(
-        source=reference.name,
-        quantized=candidate.name,
-        source_bytes=loaded[0].size_on_disk,
-        quantized_bytes=loaded[1].size_on_disk,
-        backend=backend,
-        samples=len(feeds),
-        thresholds=thresholds.applied(outputs),
-        outputs={output.name: output for output in outputs},
-        failures=thresholds.failures(outputs),
-        layers=by_layer.measure(feeds, progress) if by_layer else (),
-    )
+        answers.add(index, feed, expected, actual)
+        progress("Comparing", index + 1, len(feeds))
+    findings = answers.result()
+    outputs = [
+        replace(output, **findings.metrics) if output.name == answers.output and not output.problem else output  # type: ignore[arg-type]
+        for output in accumulator.result()
+    ]
+    return _Measured(len(feeds), outputs, findings, by_layer.measure(feeds, progress) if by_layer else ())
 
 
-def _check_interfaces(reference: Model, candidate: Model, logits: Sequence[str]) -> None:
+def _continuations(
+    given: Samples, candidates: Mapping[str, Model], last: _Measured, backend: str, count: int
+) -> tuple[Continuation, ...]:
+    """Generate text if the model gives logits over its own tokens, and there is a tokenizer to read them with."""
+    opener, tokenizer = session_opener(backend), given.tokenizer or given.source.settings.files.get("tokenizer.json")
+    is_decoder = last.outputs[0].perplexity is not None or given.is_generated
+    if not (count and opener and tokenizer and is_raw(given.data) and is_decoder):
+        return ()
+    from mixq_onnx.data.tokens import Tokenizer
+
+    source, quantized = (partial(given.generator, graphs, opener) for graphs in ({}, candidates))
+    try:
+        return continued(source, quantized, given.prompts, count, Tokenizer(tokenizer).decode, given.progress)
+    except MixQError as error:
+        announce(f"No continuations were compared: {error}")
+        return ()
+
+
+def _check_interfaces(reference: Model, candidate: Model) -> None:
     inputs, other_inputs = ([value.name for value in model.inputs] for model in (reference, candidate))
     outputs, other_outputs = ([value.name for value in model.proto.graph.output] for model in (reference, candidate))
     if set(inputs) != set(other_inputs):
         raise MixQError(f"{candidate.name} takes {listed(other_inputs)}, but {reference.name} takes {listed(inputs)}")
     if missing := [name for name in outputs if name not in other_outputs]:
         raise MixQError(f"{candidate.name} lacks the output {listed(missing)} of {reference.name}")
+
+
+def _check_logits(graphs: Sequence[Model], logits: Sequence[str], model: str) -> None:
+    outputs = list({value.name: None for graph in graphs for value in graph.proto.graph.output})
     if unknown := [name for name in logits if name not in outputs]:
-        raise MixQError(f"{reference.name} has no output {listed(unknown)}. Its outputs are {listed(outputs)}.")
+        raise MixQError(f"{model} has no output {listed(unknown)}. Its outputs are {listed(outputs)}.")

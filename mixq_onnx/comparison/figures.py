@@ -1,8 +1,10 @@
 """Metrics as text, the same in the terminal and on the page."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mixq_onnx.comparison.metrics import OutputMetrics
+from mixq_onnx.comparison.result import Comparison
+from mixq_onnx.comparison.tasks.continuations import Continuation
 
 _COLUMNS: dict[str, tuple[str, Callable[[OutputMetrics], str]]] = {
     "cosine": ("cosine", lambda m: f"{m.cosine:.6f}"),
@@ -13,6 +15,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[OutputMetrics], str]]] = {
     "top1": ("top-1", lambda m: f"{m.top1:.1%}"),
     "perplexity": ("perplexity", lambda m: f"{m.source_perplexity:.5g} -> {m.perplexity:.5g}"),
     "exact": ("exact", lambda m: f"{m.exact:.1%}"),
+    "accuracy": ("accuracy", lambda m: f"{m.source_accuracy:.2%} -> {m.accuracy:.2%}"),
+    "rank_agreement": ("rank agreement", lambda m: f"{m.rank_agreement:.2%}"),
+    "same_order": ("same order", lambda m: f"{m.same_order:.1%}"),
+    "same_best": ("same best", lambda m: f"{m.same_best:.1%}"),
+    "neighbour_overlap": ("neighbours", lambda m: f"{m.neighbour_overlap:.1%}"),
+    "same_tokens": ("same tokens", lambda m: f"{m.same_tokens:.1%}"),
     "problem": ("problem", lambda m: str(m.problem)),
 }
 
@@ -25,6 +33,26 @@ def output_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list
         for output in outputs
     ]
     return ["output", *(_COLUMNS[field][0] for field in fields)], rows
+
+
+def task_tables(comparison: Comparison) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """Yield a title, headings and rows for each list of samples on which the models differ."""
+    if comparison.flips:
+        headings = ["sample", "text", "label", "source", "quantized"]
+        used = [name for name in headings if any(getattr(flip, name) for flip in comparison.flips)]
+        yield "Samples that changed class", used, [[getattr(x, name) or "" for name in used] for x in comparison.flips]
+    if comparison.reordered:
+        rows = [
+            [x.group, str(x.samples), str(x.swapped_pairs), "changed" if x.best_changed else "the same"]
+            for x in comparison.reordered
+        ]
+        yield "Groups whose order changed", ["group", "samples", "swapped pairs", "best"], rows
+
+
+def parting(continuation: Continuation) -> str:
+    if continuation.same_tokens == continuation.tokens:
+        return f"the same for all {continuation.tokens} tokens"
+    return f"they part after {continuation.same_tokens} of {continuation.tokens} tokens"
 
 
 def percent(share: float | None) -> str:

@@ -11,7 +11,7 @@ from mixq_onnx.comparison.sums import ErrorSums, LogitSums, Mean, cosine, perple
 from mixq_onnx.data.inputs import is_float
 
 _CHUNK = 1 << 18  # Elements widened to float64 at a time.
-_SMALLEST_VOCABULARY = 20_000  # Wider than any hidden state, so such an output is logits whatever its name.
+SMALLEST_VOCABULARY = 20_000  # Wider than any hidden state, so such an output is logits whatever its name.
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,15 @@ class OutputMetrics:
     """The share of equal elements, for an output that isn't float."""
     problem: str | None = None
     """Why the output couldn't be measured: NaN, infinity or another shape. It then has no metrics, and never passes."""
+    # Only `compare` measures these, for the output that serves the model's task.
+    source_accuracy: float | None = None
+    accuracy: float | None = None
+    accuracy_drop: float | None = None
+    rank_agreement: float | None = None
+    same_order: float | None = None
+    same_best: float | None = None
+    neighbour_overlap: float | None = None
+    same_tokens: float | None = None
 
 
 class Accumulator:
@@ -82,7 +91,7 @@ class _Output:
             self.exact.add(same if real is None else same[real])
             return
         width = expected.shape[-1] if expected.ndim else 1
-        is_logits = width > 1 and (self.named_logits or (expected.ndim == 3 and width >= _SMALLEST_VOCABULARY))
+        is_logits = width > 1 and (self.named_logits or (expected.ndim == 3 and width >= SMALLEST_VOCABULARY))
         self._add_rows(expected, actual, real, is_logits, tokens.following(expected.shape, real) if is_logits else None)
         if expected.ndim == 3 and not is_logits and not self.problem:
             self._add_pooled(expected, actual, np.ones(expected.shape[:2], bool) if real is None else real)

@@ -20,6 +20,8 @@ def render(comparison: Comparison) -> str:
     return environment.get_template("page.html").render(
         comparison=comparison,
         output_table=figures.output_table(list(comparison.outputs.values())),
+        task_tables=figures.task_tables(comparison),
+        parting=figures.parting,
         ranked=ranked,
         charts=charts,
     )

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from mixq_onnx.comparison.metrics import OutputMetrics
+from mixq_onnx.comparison.tasks.classes import Flip
+from mixq_onnx.comparison.tasks.continuations import Continuation
+from mixq_onnx.comparison.tasks.ranks import Reordered
 
 REPORT_VERSION = 1
 
@@ -49,6 +52,9 @@ class Comparison:
     failures: tuple[str, ...]
     layers: tuple[LayerError, ...] = field(default=(), repr=False)
     """In the order of the graph. Empty unless asked for."""
+    flips: tuple[Flip, ...] = field(default=(), repr=False)
+    reordered: tuple[Reordered, ...] = field(default=(), repr=False)
+    continuations: tuple[Continuation, ...] = field(default=(), repr=False)
 
     @property
     def passed(self) -> bool:

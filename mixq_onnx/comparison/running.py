@@ -42,16 +42,25 @@ def _on_cpu(source: Model, quantized: Model, feeds: Feeds) -> Results:
 
 def _on_cuda(source: Model, quantized: Model, feeds: Feeds) -> Results:
     """The models take turns, so that memory never holds both. The source's outputs wait on disk."""
-    from mixq_onnx.execution.cuda import measured_session
 
     def results(model: Model) -> Results:
-        runner = SessionRunner(model, feeds, lambda model: measured_session(model, provider_options={"use_tf32": 0}))
-        return run_together([runner], feeds)
+        return run_together([SessionRunner(model, feeds, _cuda_session)], feeds)
 
     scratch = Scratch()
     parked = [{name: _parked(array, scratch) for name, array in outputs.items()} for _, (outputs,) in results(source)]
     for readers, (feed, (actual,)) in zip(parked, results(quantized), strict=True):
         yield feed, [{name: read() for name, read in readers.items()}, actual]
+
+
+def _cuda_session(model: Model) -> Any:
+    from mixq_onnx.execution.cuda import measured_session
+
+    return measured_session(model, provider_options={"use_tf32": 0})
+
+
+def session_opener(backend: str) -> Callable[[Model], Any] | None:
+    """Return what opens a model for inputs of any shape. An engine is built for known ones, so TensorRT has none."""
+    return {"ort": open_session, "cuda": _cuda_session}.get(backend)
 
 
 def _parked(value: Any, scratch: Scratch) -> Callable[[], Any]:

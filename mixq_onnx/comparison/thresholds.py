@@ -15,6 +15,18 @@ _RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
     "max_kl": (0.05, (0, math.inf), ("kl",)),
     "min_top1": (None, (0, 1), ("top1",)),
     "min_exact": (0.9, (0, 1), ("exact",)),
+    "max_accuracy_drop": (None, (-1, 1), ("accuracy_drop",)),
+    "min_rank_agreement": (None, (0, 1), ("rank_agreement",)),
+    "min_same_order": (None, (0, 1), ("same_order",)),
+    "min_neighbour_overlap": (None, (0, 1), ("neighbour_overlap",)),
+    "min_same_tokens": (None, (0, 1), ("same_tokens",)),
+}
+_NEEDS = {
+    "max_accuracy_drop": "a classifier, and --label-column or a folder for each class",
+    "min_rank_agreement": "one score for each sample, and samples whose scores differ",
+    "min_same_order": "one score for each sample, and --group-column",
+    "min_neighbour_overlap": "embeddings of at least 12 different samples",
+    "min_same_tokens": "a decoder, text or sound as the data, and the backend ort or cuda",
 }
 
 
@@ -28,6 +40,11 @@ class Thresholds:
     max_kl: float | None = None
     min_top1: float | None = None
     min_exact: float | None = None
+    max_accuracy_drop: float | None = None
+    min_rank_agreement: float | None = None
+    min_same_order: float | None = None
+    min_neighbour_overlap: float | None = None
+    min_same_tokens: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():
@@ -63,8 +80,7 @@ class Thresholds:
             return
         for name in self._given():
             if name not in self.applied(outputs):
-                hint = " Name the logits with --logits NAME." if name in ("max_kl", "min_top1") else ""
-                raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{hint}")
+                raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{_hint(name, outputs)}")
 
     def _given(self) -> dict[str, float]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -78,6 +94,16 @@ class Thresholds:
                 value = getattr(output, metric)
                 if value is not None and not (value >= limit if is_floor else value <= limit):
                     yield f"{metric} {value:.8g} is {'below' if is_floor else 'above'} {limit:.8g} ({_flag(name)})"
+
+
+def _hint(name: str, outputs: Sequence[OutputMetrics]) -> str:
+    if name in _NEEDS:
+        return f" It needs {_NEEDS[name]}."
+    if name not in ("max_kl", "min_top1"):
+        return ""
+    if any(output.rank_agreement is not None for output in outputs):
+        return " The model gives one score for each sample, so use --min-rank-agreement."
+    return " It needs logits of two or more classes, which --logits NAME can name."
 
 
 def _flag(name: str) -> str:

@@ -1,40 +1,39 @@
-"""The lines of a text file, or the texts of a JSON Lines file."""
+"""The records of a text file, of a table or of a folder of texts."""
 
-import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from mixq_onnx.data.files import reading
-from mixq_onnx.data.inputs import listed
+from mixq_onnx.data.columns import table_records
+from mixq_onnx.data.dataset import Columns
+from mixq_onnx.data.feeds import Record
+from mixq_onnx.data.files import read_text, tidy
+from mixq_onnx.data.tables import READERS, apparent_suffix
 from mixq_onnx.errors import MixQError
-
-_JSON_LINES = (".jsonl", ".ndjson")
-
-
-def read_documents(path: Path) -> list[str]:
-    with reading(path, "UTF-8 text"):
-        text = path.read_text(encoding="utf-8-sig")
-    if "\0" in text:
-        raise MixQError(f"{path}: can't be read as UTF-8 text: it contains NUL characters")
-    documents = text.split("\n")
-    if path.suffix.lower() in _JSON_LINES:
-        numbered = enumerate(documents, 1)
-        documents = [_text_of(line, f"{path}, line {number}") for number, line in numbered if line.strip()]
-    return [tidy for document in documents if (tidy := _tidy(document))]
+from mixq_onnx.files import refuse_lfs_pointer
 
 
-def _tidy(document: str) -> str:
-    """Blank lines and white space at a line's end are accidents of editing. Indentation may be content."""
-    return "\n".join(line.rstrip() for line in document.split("\n") if line.strip())
+def read_records(path: Path, columns: Columns) -> list[Record]:
+    """Return a record for each row of a table, or for each line of any other file."""
+    if reader := READERS.get(path.suffix.lower()):
+        return table_records(reader(path), columns)
+    text = read_text(path)
+    suffix = apparent_suffix(text)
+    if columns.text or (suffix and columns != Columns()):
+        return table_records(READERS[suffix or ".csv"](path), columns)
+    if suffix:
+        raise MixQError(
+            f"{path} looks like a table, so it is not read as prose. Name it {path.stem}{suffix}, or give "
+            "--text-column NAME. Its first line must name its columns."
+        )
+    columns.refuse(path)
+    lines = enumerate(map(tidy, text.split("\n")), 1)
+    return [Record(f"{path}, line {number}", (line,)) for number, line in lines if line]
 
 
-def _text_of(line: str, origin: str) -> str:
-    with reading(origin, "one whole JSON value, as each line must be"):
-        record = json.loads(line)
-        text = record.get("text") if isinstance(record, dict) else record
-        if isinstance(text, str):
-            text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
-            return text
-    if isinstance(record, dict) and "text" in record:
-        raise MixQError(f'{origin}: "text" must be a string, but is {json.dumps(text)[:40]}')
-    fields = f" Its fields are {listed(list(record))}." if isinstance(record, dict) and record else ""
-    raise MixQError(f'{origin}: expected a string, or an object whose "text" is a string.{fields}')
+def read_documents(files: Sequence[Record]) -> list[Record]:
+    """Give each record the whole text of its file, and leave out the empty ones."""
+    for record in files:
+        refuse_lfs_pointer(Path(record.origin))
+    texts = (tidy(read_text(Path(record.origin))) for record in files)
+    return [replace(record, texts=(text,)) for record, text in zip(files, texts, strict=True) if text]

@@ -13,10 +13,23 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Record:
+    """One row of a sample's batch as the user gave it: a line, a table's row, a picture or a sound."""
+
+    origin: str
+    texts: tuple[str, ...] = ()
+    """One text, or two for a pair."""
+    label: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
 class Sample:
     origin: str
     """The file, and the place in it, as messages name them."""
     read: Callable[[], Any]
+    records: tuple[Record, ...] = ()
+    """One for each row of the batch, but for rows that only fill it up. Arrays have none."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -42,14 +42,20 @@ def folder_samples(folder: Path, inputs: Sequence[Input]) -> list[Sample]:
         return [_whole(_by_stem(files), path) for path, files in nested.items()]
     if saved := _entries(folder, ".json"):
         return [sample for path in saved for sample in json_samples(path, inputs)]
-    raise MixQError(f"{folder}: no samples. The folder has no .npz, .npy or Polygraphy .json files.")
+    raise MixQError(
+        f"{folder}: no samples. The folder has no .npz, .npy or Polygraphy .json files, pictures, WAV or .txt files."
+    )
 
 
 def folder_files(folder: Path) -> list[Path]:
     """List the files that `folder_samples` may read. JSON counts only where there are no arrays, as it does there."""
+    return array_files(folder) or _entries(folder, ".json")
+
+
+def array_files(folder: Path) -> list[Path]:
     readable = [path for path in _entries(folder) if path.is_dir() and os.access(path, os.R_OK)]
     nested = [file for path in readable for file in _entries(path, ".npy")]
-    return [*_entries(folder, ".npz"), *_entries(folder, ".npy"), *nested] or _entries(folder, ".json")
+    return [*_entries(folder, ".npz"), *_entries(folder, ".npy"), *nested]
 
 
 def _entries(folder: Path, suffix: str = "") -> list[Path]:

@@ -12,12 +12,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mixq_onnx.data.feeds import Feeds, Sample, spaced
+from mixq_onnx.data.collection import KINDS, PICTURES, SOUNDS, TEXTS, collected_files, collection
+from mixq_onnx.data.dataset import Columns, Dataset
+from mixq_onnx.data.documents import read_documents, read_records
+from mixq_onnx.data.feeds import Feeds, Record, Sample, spaced
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.data.layouts import folder_files, folder_samples, npy_samples, npz_samples
+from mixq_onnx.data.layouts import array_files, folder_files, folder_samples, npy_samples, npz_samples
 from mixq_onnx.data.polygraphy_inputs import json_samples, script_samples
 from mixq_onnx.data.streams import spooled_samples
 from mixq_onnx.errors import MixQError
+from mixq_onnx.files import StrPath, refuse_lfs_pointer
 from mixq_onnx.progress import Progress, silent
 
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -49,11 +53,12 @@ def load_feeds(
     }
     specs = [*required, *readers]
     if isinstance(source, str | os.PathLike):
-        origin, found = os.fspath(source), _from_path(os.fspath(source), specs, tokenizer, samples, window)
+        data = source if isinstance(source, Dataset) else Dataset(os.fspath(source))
+        origin, found = data.path, _from_path(data, specs, tokenizer, samples, window)
     else:
         _refuse_window(window, "the feeds")
-        origin, found = "the feeds", _from_iterable(source, specs, samples)
-    feeds = Feeds(spaced(found, samples), specs)
+        origin, found = "the feeds", spaced(_from_iterable(source, specs, samples), samples)
+    feeds = Feeds(found, specs)
     if not feeds:
         raise MixQError(f"{origin}: no samples")
     given: set[str] = set()
@@ -64,48 +69,90 @@ def load_feeds(
     return Feeds(feeds.samples, [*required, *filled])
 
 
+def as_dataset(source: DataSource, columns: Columns) -> DataSource:
+    """Attach the columns to a path. Feeds have none."""
+    if isinstance(source, str | os.PathLike):
+        return Dataset(os.fspath(source), columns)
+    columns.refuse("the feeds")
+    return source
+
+
 def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | None = None) -> list[Path]:
     """The files that `load_feeds` may read, which no output may replace."""
     files = [Path(tokenizer), Path(tokenizer, "tokenizer.json")] if tokenizer else []
     if isinstance(source, str | os.PathLike):
         script = _SCRIPT.fullmatch(os.fspath(source))
         path = Path(script[1] if script else source)
-        files += folder_files(path) if os.path.isdir(path) else [path]
+        if not os.path.isdir(path):
+            files.append(path)
+        elif is_raw(path):
+            files += itertools.chain(*collected_files(path).values())
+        else:
+            files += folder_files(path)
     return files
 
 
+def is_raw(source: DataSource | None) -> bool:
+    """Return whether the data is text, pictures or sound, as opposed to arrays that are ready for a graph."""
+    if not isinstance(source, str | os.PathLike) or _SCRIPT.fullmatch(os.fspath(source)):
+        return False
+    path = Path(source)
+    if not os.path.isdir(path):
+        return path.suffix.lower() not in _READERS
+    kinds = set() if array_files(path) else collected_files(path).keys()
+    return bool(kinds - {TEXTS} or (kinds and not folder_files(path)))  # Notes may lie beside Polygraphy's files.
+
+
 def _from_path(
-    name: str, inputs: list[Input], tokenizer: str | os.PathLike[str] | None, samples: int | None, window: int | None
+    data: Dataset, inputs: list[Input], tokenizer: StrPath | None, samples: int | None, window: int | None
 ) -> Sequence[Sample]:
-    script = _SCRIPT.fullmatch(name)
+    name, script = data.path, _SCRIPT.fullmatch(data.path)
     path = Path(script[1] if script else name)
     if not name or not os.path.exists(path):
         raise MixQError(f"{name or repr(name)}: no such file or folder")
-    reader = folder_samples if path.is_dir() else _READERS.get(path.suffix.lower())
-    if reader is json_samples and tokenizer is not None:
+    if path.is_file():
+        refuse_lfs_pointer(path)
+    if is_raw(data):
+        return _from_raw(data, inputs, tokenizer, samples, window)
+    if path.is_file() and path.suffix.lower() == ".json" and (tokenizer is not None or data.columns.text):
         raise MixQError(
             f"{path}: --tokenizer is for text, and JSON is read as text only if it is named .jsonl and has a record "
             "on each line. A .json file is taken for Polygraphy's inputs, which need no tokenizer."
         )
-    if reader:
-        _refuse_window(window, name)
-        return reader(path, inputs)
-    if script:
-        _refuse_window(window, name)
-        return script_samples(path, script[2] or "load_data", inputs, samples)
-    if tokenizer is None:
+    _refuse_window(window, name)
+    data.columns.refuse(name)
+    if script and not path.is_dir():
+        return spaced(script_samples(path, script[2] or "load_data", inputs, samples), samples)
+    return spaced((folder_samples if path.is_dir() else _READERS[path.suffix.lower()])(path, inputs), samples)
+
+
+def _from_raw(
+    data: Dataset, inputs: list[Input], tokenizer: StrPath | None, samples: int | None, window: int | None
+) -> Sequence[Sample]:
+    path = Path(data)
+    kind, files = collection(path) if path.is_dir() else (KINDS.get(path.suffix.lower()), [Record(str(path))])
+    if kind in (PICTURES, SOUNDS):
+        from mixq_onnx.data.media import media_samples
+
+        _refuse_window(window, data.path)
+        data.columns.refuse(path)
+        return spaced(media_samples(kind, files, inputs, data.settings, samples), samples)
+    if (tokenizer := tokenizer or data.settings.files.get("tokenizer.json")) is None:
         raise MixQError(
-            f"{path}: text needs --tokenizer NAME_OR_PATH. "
+            f"{path}: text needs --tokenizer NAME_OR_PATH, or a tokenizer.json beside the model. "
             "Other data is a folder, an .npz or .npy file, Polygraphy's .json or a .py script."
         )
     from mixq_onnx.data.text import text_samples
 
-    return text_samples(path, inputs, tokenizer, samples, window)
+    if path.is_dir():
+        data.columns.refuse(path)
+    records = read_documents(files) if path.is_dir() else read_records(path, data.columns)
+    return text_samples(data, records, inputs, tokenizer, samples, window)
 
 
 def _from_iterable(source: Any, inputs: list[Input], samples: int | None) -> Sequence[Sample]:
     if isinstance(source, Feeds):
-        return [Sample(source.origin(i), partial(source.__getitem__, i)) for i in range(len(source))]
+        return [replace(sample, read=partial(source.__getitem__, i)) for i, sample in enumerate(source.samples)]
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise MixQError(f"data is a path or an iterable of feeds, such as [feed], not a {type(source).__name__}")
     if isinstance(source, Sequence):

@@ -4,21 +4,34 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
-from mixq_onnx.data.feeds import spaced
+from mixq_onnx.data.feeds import Record, spaced
 from mixq_onnx.errors import MixQError
-from mixq_onnx.hub import download
+from mixq_onnx.files import refuse_lfs_pointer
+from mixq_onnx.hub import download, is_repository_name
 
 DEFAULT_TOKENS = 4096
 """How much of a text is used when the number of samples isn't given."""
-_DEFAULT_MOST_LINES = 256
+DEFAULT_MOST_LINES = 256
 # The tokenizer needs about 100 bytes per character, so long text reaches it in blocks, cut before white space.
 _BLOCK = re.compile(r".{1,32768}(?=\s|\Z)|.{1,32768}", re.DOTALL)
 _MOST_BLOCKS = 128
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One sequence of tokens, with the special ones."""
+
+    record: Record
+    ids: np.ndarray
+    types: np.ndarray | int = 0
+    """Which text of a pair each token belongs to."""
+    is_cut: bool = False
 
 
 class Tokenizer:
@@ -26,8 +39,10 @@ class Tokenizer:
         path = Path(source)
         if path.is_dir():
             path /= "tokenizer.json"
-        elif not path.exists() and path.suffix != ".json" and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(source)):
+        elif not path.exists() and path.suffix != ".json" and is_repository_name(str(source)):
             path = download(str(source), "tokenizer.json")
+        if path.is_file():
+            refuse_lfs_pointer(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing narrower.
@@ -42,25 +57,46 @@ class Tokenizer:
         content = [index for index, owner in enumerate(probe.sequence_ids) if owner is not None] or [0, -1]
         self._prefix, self._suffix = probe.ids[: content[0]], probe.ids[content[-1] + 1 :]
 
-    def lines(self, documents: Sequence[str], longest: int, count: int | None) -> list[np.ndarray]:
-        """One sequence for each chosen document, or several where it is longer than `longest` tokens."""
+    def lines(self, records: Sequence[Record], longest: int, count: int | None) -> list[Encoded]:
+        """One sequence for each chosen record, or several where it is longer than `longest` tokens."""
         room = self._room(longest)
         pieces = [
-            ids[start : start + room]
-            for document in spaced(documents, count or _DEFAULT_MOST_LINES)
-            for ids in [self._encode(document, (count or 0) * longest)]
+            (record, ids[start : start + room])
+            for record in spaced(records, count or DEFAULT_MOST_LINES)
+            for ids in [self._encode(record.texts[0], (count or 0) * longest)]
             for start in range(0, len(ids), room)
         ]
         if pieces and count is None:
-            count = math.ceil(DEFAULT_TOKENS * len(pieces) / sum(map(len, pieces)))
-        return [self._frame(piece) for piece in spaced(pieces, count)]
+            count = math.ceil(DEFAULT_TOKENS * len(pieces) / sum(len(ids) for _, ids in pieces))
+        return [Encoded(record, self._frame(ids)) for record, ids in spaced(pieces, count)]
 
-    def windows(self, documents: Sequence[str], length: int, count: int | None) -> list[np.ndarray]:
+    def whole(self, records: Sequence[Record], longest: int) -> list[Encoded]:
+        """Return one sequence for each text or pair, cut off at `longest` tokens as it would be in production."""
+        self._room(longest)
+        self._tokenizer.enable_truncation(longest)
+        # No token has this many characters, and the tokenizer would keep all that it cuts off.
+        texts = ([text[: 32 * longest] for text in record.texts] for record in records)
+        encodings = (self._tokenizer.encode(first, rest[0] if rest else None) for first, *rest in texts)
+        sequences = [
+            Encoded(record, np.array(each.ids, np.int64), np.array(each.type_ids, np.int8), bool(each.overflowing))
+            for record, each in zip(records, encodings, strict=True)
+        ]
+        self._tokenizer.no_truncation()
+        return sequences
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids)))
+
+    def windows(self, records: Sequence[Record], length: int, count: int | None) -> list[Encoded]:
         """Evenly spaced windows of the joined text that don't overlap, so a short text gives fewer."""
         room, count = self._room(length), count or math.ceil(DEFAULT_TOKENS / length)
-        ids = self._encode("\n".join(documents), count * length)
+        ids = self._encode("\n".join(record.texts[0] for record in records), count * length)
         starts = np.linspace(0, len(ids) - room, min(count, len(ids) // room)).astype(int)
-        return [self._frame(ids[start : start + room]) for start in starts]
+        windows = (ids[start : start + room] for start in starts)
+        return [
+            Encoded(Record(f"window {number}", (self.decode(window.tolist()),)), self._frame(window))
+            for number, window in enumerate(windows, 1)
+        ]
 
     def _encode(self, text: str, needed: int) -> np.ndarray:
         """The text's tokens. Of a text of many megabytes, evenly spaced blocks that hold well over `needed`."""

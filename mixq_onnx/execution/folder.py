@@ -1,15 +1,15 @@
 """`mixq build --runtime onnxruntime`: a folder that any ONNX Runtime program can load, with no Python."""
 
 import json
-import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from mixq_onnx.data.settings import GENAI_CONFIG, Settings
 from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
-from mixq_onnx.files import StrPath, check_outputs, naming, replacing, resolved, write_json
+from mixq_onnx.files import StrPath, check_outputs, naming, resolved, write_json
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
@@ -17,11 +17,6 @@ from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
 from mixq_onnx.progress import Progress
 
-_GENAI_CONFIG = "genai_config.json"
-_COMPANIONS = (
-    *("config.json", "*_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.model", "*.jinja"),
-)
 _USUAL_GPUS = (80, 89, 90, 100, 120)
 
 
@@ -40,62 +35,57 @@ class ModelFolder:
 
 
 def build_folder(
-    model: Model,
+    graphs: Mapping[str, Model],
+    settings: Settings,
     output: StrPath,
     capabilities: Iterable[int],
     tune: bool,
     progress: Progress,
     other_outputs: Sequence[StrPath | None] = (),
 ) -> ModelFolder:
-    """Write the model, its op library, and the configuration and tokenizer that lie beside the model."""
-    folder, companions, genai = Path(output), _companions(model), None
-    config = companions.pop(Path(_GENAI_CONFIG), None)
-    if config:
-        genai, other_graphs = _for_genai(config, model.files[0])
-        companions |= {file.relative_to(config.parent): file for file in other_graphs}
-    names: list[StrPath] = [MODEL_NAME, FILE_NAME, *companions, *([_GENAI_CONFIG] if config else [])]
-    inputs = [*model.files, *companions.values(), *([config] if config else [])]
-    check_outputs([*(folder / name for name in names), *other_outputs], inputs)
-    if (resolved(folder) / MODEL_NAME).exists() and not (resolved(folder) / FILE_NAME).exists():
-        raise MixQError(f"{folder} has a {MODEL_NAME} that `mixq build` didn't write: name another folder")
+    """Write the model's graphs, one op library for them all, and its configuration and tokenizer."""
+    folder, companions, genai = Path(output), dict(settings.files), None
+    models = {MODEL_NAME if len(graphs) == 1 else name: model for name, model in graphs.items()}
+    if config := companions.pop(GENAI_CONFIG, None):
+        genai, other_graphs = _for_genai(config, {model.files[0].name: name for name, model in models.items()})
+        companions |= {str(file.relative_to(config.parent)): file for file in other_graphs}
+    others = [FILE_NAME, *companions, *([GENAI_CONFIG] if config else [])]
+    inputs = [*(file for model in models.values() for file in model.files), *companions.values()]
+    check_outputs([*(folder / name for name in (*models, *others)), *other_outputs], [*inputs, *filter(None, [config])])
+    for name in models:
+        if (resolved(folder) / name).exists() and not (resolved(folder) / FILE_NAME).exists():
+            raise MixQError(f"{folder} has a {name} that `mixq build` didn't write: name another folder")
 
-    ready, nodes = for_kernels(model)
+    ready = {name: for_kernels(model) for name, model in models.items()}
+    nodes = [node for _, own in ready.values() for node in own]
     targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
-    companions[Path(FILE_NAME)] = op_library(targets.choices(nodes, progress))
-    for name, file in companions.items():
-        with replacing(folder / name) as draft:
-            shutil.copyfile(file, draft)
-    written = save_model(ready, folder / MODEL_NAME, progress)
+    Settings(companions | {FILE_NAME: op_library(targets.choices(nodes, progress))}).copy_to(folder)
+    written = [file for name, (model, _) in ready.items() for file in save_model(model, folder / name, progress)]
     if genai:
-        write_json(folder / _GENAI_CONFIG, genai)
+        write_json(folder / GENAI_CONFIG, genai)
     return ModelFolder(
         folder=folder,
-        files=(*written, *(folder / name for name in names[1:])),
+        files=(*written, *(folder / name for name in others)),
         kernel_nodes=len(nodes),
         architectures=tuple(targets.architectures(any(node.needs_fp8 for node in nodes))),
         genai=genai is not None,
     )
 
 
-def _companions(model: Model) -> dict[Path, Path]:
-    """Return the configuration and tokenizer files beside a model, by their names."""
-    found = (file for pattern in _COMPANIONS for file in model.files[0].parent.glob(pattern)) if model.files else ()
-    return {Path(file.name): file for file in sorted(found) if file.is_file()}
-
-
-def _for_genai(path: Path, model_file: Path) -> tuple[dict[str, Any], list[Path]]:
-    """Return GenAI's configuration with our model and library in it, and the files of its other graphs."""
+def _for_genai(path: Path, renamed: Mapping[str, str]) -> tuple[dict[str, Any], list[Path]]:
+    """Return GenAI's configuration with our graphs and library in it, and the files of its other graphs."""
     try:
         with naming(path, "read"):
             config = json.loads(path.read_bytes())
         graphs = [part for part in config["model"].values() if isinstance(part, dict) and "filename" in part]
-        ours = next((part for part in graphs if part["filename"] == model_file.name), config["model"]["decoder"])
-        others = [Path(part["filename"]) for part in graphs if part is not ours]
-        ours["filename"] = MODEL_NAME
-        options = ours.setdefault("session_options", {})
-        options["custom_ops_library"] = FILE_NAME
-        if not any("cuda" in map(str.lower, provider) for provider in options.get("provider_options", ())):
-            options["provider_options"] = [{"cuda": {}}]
+        ours = [part for part in graphs if part["filename"] in renamed] or [config["model"]["decoder"]]
+        others = [Path(part["filename"]) for part in graphs if part not in ours]
+        for part in ours:
+            part["filename"] = renamed.get(part.get("filename", ""), MODEL_NAME)
+            options = part.setdefault("session_options", {})
+            options["custom_ops_library"] = FILE_NAME
+            if not any("cuda" in map(str.lower, provider) for provider in options.get("provider_options", ())):
+                options["provider_options"] = [{"cuda": {}}]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MixQError(f"{path} is not a configuration of ONNX Runtime GenAI: {error!r}") from error
     if outside := [name for name in others if name.is_absolute() or ".." in name.parts]:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, naming
+from mixq_onnx.files import StrPath, naming, refuse_lfs_pointer
 from mixq_onnx.graph import wire
 from mixq_onnx.graph.limits import check_limits, too_deep
 from mixq_onnx.graph.model import Model, Weights, byte_size, copied, is_lazy
@@ -43,7 +43,7 @@ def read_graph(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, int, int
     with naming(path, "read the model"):
         if path.exists() and not path.is_file():
             raise MixQError(f"{path} is {'a folder' if path.is_dir() else 'not a plain file'}; name the .onnx file")
-        _refuse_lfs_pointer(path)
+        refuse_lfs_pointer(path)
         with path.open("rb") as file:
             try:
                 wire.skim(file, path.stat().st_size, proto, lambda *found: skipped.append(found))
@@ -137,15 +137,9 @@ def _external_range(tensor: TensorProto, path: Path) -> tuple[Path, int, int]:
             raise MixQError(f"{path}: its external data file {file} is missing")
         size, end = file.stat().st_size, int(offset or 0) + int(length or 0)
         if size < end:
-            _refuse_lfs_pointer(file)
+            refuse_lfs_pointer(file)
             raise MixQError(f"{path}: its external data file {file} is cut off: {size} bytes of at least {end}")
     return file, int(offset or 0), int(length or 0)
-
-
-def _refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise MixQError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def _read(path: Path, offset: int, length: int) -> np.ndarray:

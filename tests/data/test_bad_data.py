@@ -73,7 +73,7 @@ def test_an_additive_mask_may_hold_minus_infinity():
     ("name", "content", "cause"),
     [
         ("a.npz", b"", "can't be read as an .npz file"),
-        ("a.npy", b"version https://git-lfs.github.com/spec/v1", "can't be read as an .npy file"),
+        ("a.npy", b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
         ("a.json", b"[{", "can't be read as Polygraphy's input JSON"),
         ("a.json", b"[" * 100_000, "can't be read as Polygraphy's input JSON"),
         ("a.json", b"[]", "no samples"),

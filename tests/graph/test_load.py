@@ -82,7 +82,7 @@ def test_a_file_that_is_not_a_model(tmp_path, content, cause):
 
 def test_a_missing_file_and_a_folder(tmp_path):
     assert "No such file" in refusal(tmp_path / "m.onnx")
-    assert "is a folder" in refusal(tmp_path)
+    assert "has no .onnx file" in refusal(tmp_path)
 
 
 def test_external_data_that_is_missing_cut_off_or_a_pointer(tmp_path):

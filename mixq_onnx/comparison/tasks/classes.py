@@ -1,0 +1,103 @@
+"""A classifier's accuracy, and the samples whose class changed."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mixq_onnx.choices import announce
+from mixq_onnx.data.feeds import Record
+from mixq_onnx.data.inputs import listed
+from mixq_onnx.errors import MixQError
+
+_MOST_FLIPS = 1000
+
+
+@dataclass(frozen=True)
+class Flip:
+    """A sample to which the two models give different classes."""
+
+    sample: str
+    text: str
+    label: str | None
+    source: str
+    quantized: str
+
+
+def class_numbers(records: Sequence[Record], names: Mapping[int, str], count: int, *, required: bool) -> list[int]:
+    """Return each record's class. Unless `required`, labels of which none is a class are only folders' names."""
+    labels = {record.label: record for record in reversed(records) if record.label is not None}
+    known = _spellings(names)
+    numbers = {label: _number(label, known, count) for label in labels}
+    unknown = [label for label, number in numbers.items() if number is None]
+    if not required and len(unknown) == len(labels):
+        if labels:
+            announce(f"Accuracy is not measured, as the folder '{unknown[-1]}' is named after no class of the model.")
+        return []
+    if unknown:
+        choices = f", or one of {listed(list(names.values()))}" if names else ""
+        raise MixQError(
+            f"{labels[unknown[-1]].origin}: '{unknown[-1]}' is no class of the model. "
+            f"A class is a number from 0 to {count - 1}{choices}."
+        )
+    if unlabelled := [record for record in records if record.label is None]:
+        raise MixQError(f"{unlabelled[0].origin} is in no class's folder, as the other samples are")
+    return [numbers[record.label or ""] or 0 for record in records]
+
+
+def _spellings(names: Mapping[int, str]) -> dict[str, int]:
+    """Map each name to its class. ImageNet's names list synonyms, each of which counts if only one class has it."""
+    whole = [(_plain(name), number) for number, name in names.items()]
+    parts = [(_plain(part), number) for number, name in names.items() for part in name.split(",")]
+    found: dict[str, int] = {}
+    for pairs in (set(parts), whole):
+        counts = Counter(name for name, _ in pairs)
+        found |= {name: number for name, number in pairs if counts[name] == 1}
+    return found
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def _number(label: str, known: Mapping[str, int], count: int) -> int | None:
+    plain = _plain(label)
+    if plain in known:
+        return known[plain]
+    if count == 2 and plain in ("true", "false"):
+        return int(plain == "true")
+    match = re.fullmatch(r"(\d{1,9})([.,]0+)?", plain)  # A spreadsheet may write 1 as 1.0.
+    return int(match[1]) if match and int(match[1]) < count else None
+
+
+def accuracies(source: np.ndarray, quantized: np.ndarray, labels: Sequence[int]) -> dict[str, float]:
+    before, after = (int(np.count_nonzero(classes == labels)) for classes in (source, quantized))
+    return {
+        "source_accuracy": before / len(labels),
+        "accuracy": after / len(labels),
+        "accuracy_drop": (before - after) / len(labels),
+    }
+
+
+def flips(
+    source: np.ndarray,
+    quantized: np.ndarray,
+    records: Sequence[Record],
+    labels: Sequence[int],
+    names: Mapping[int, str],
+) -> tuple[Flip, ...]:
+    def name(number: int) -> str:
+        return names.get(int(number), str(number))
+
+    return tuple(
+        Flip(
+            sample=records[row].origin,
+            text=" | ".join(records[row].texts),
+            label=name(labels[row]) if labels else None,
+            source=name(source[row]),
+            quantized=name(quantized[row]),
+        )
+        for row in np.flatnonzero(source != quantized)[:_MOST_FLIPS]
+    )

@@ -1,0 +1,107 @@
+"""Choosing a table's columns, and turning its rows into records."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from mixq_onnx.choices import announce
+from mixq_onnx.data.dataset import Columns
+from mixq_onnx.data.feeds import Record
+from mixq_onnx.data.files import reading, tidy
+from mixq_onnx.data.inputs import listed
+from mixq_onnx.data.tables import Table
+from mixq_onnx.errors import MixQError
+
+_PAIRS = (
+    *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
+    *(("question1", "question2"), ("premise", "hypothesis"), ("query", "passage"), ("query", "document")),
+    *(("query", "text"), ("question", "context"), ("question", "passage"), ("question", "sentence")),
+)
+_SINGLES = (("text",), ("sentence",), ("content",))
+_ROWS_TO_JUDGE = 100
+_LONGEST_NAME = 40
+
+
+def table_records(table: Table, named: Columns) -> list[Record]:
+    """Return a record for each row that has text."""
+    label, group = (name and _column(table, name) for name in (named.label, named.group))
+    texts = [_column(table, name) for name in named.text] or _obvious(table, label, group)
+    records, empty = [], 0
+    for origin, cells in table.rows([*texts, *filter(None, (label, group))]):
+        found = tuple(tidy(_text(cells, name, origin)) for name in texts)
+        if any(found):
+            records.append(Record(origin, found, *(name and _key(cells, name, origin) for name in (label, group))))
+        else:
+            empty += 1
+    if not named.text and len(table.columns) > 1:
+        kind = "pairs from the columns" if len(texts) > 1 else "the column"
+        announce(f"{table.path}: reading {kind} {listed(texts)}. --text-column chooses otherwise.")
+    if empty and records and len(table.columns) > 1:
+        announce(f"{table.path}: rows with no text are left out: {empty:,} of {empty + len(records):,}.")
+    return records
+
+
+def _column(table: Table, name: str) -> str:
+    """Return the column of this name, in whatever case the table spells it."""
+    found = [column for column in table.columns if column == name] or _called(table, name)
+    if len(found) != 1:
+        fault = "several columns" if found else "no column"
+        raise MixQError(f"{table.path} has {fault} '{name}'. Its columns are {listed(table.columns, 30)}.")
+    return found[0]
+
+
+def _called(table: Table, name: str) -> list[str]:
+    return [column for column in table.columns if column.casefold() == name.casefold()]
+
+
+def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
+    """Return the one column or pair with a usual name, or else the only one of several columns that holds text."""
+    for usual in (_PAIRS, _SINGLES):
+        if found := [names for names in usual if all(_called(table, name) for name in names)]:
+            break
+    else:
+        found = [(name,) for name in _holding_text(table) if name not in (label, group)]
+    if len(found) == 1:
+        return [_column(table, name) for name in found[0]]
+    raise MixQError(
+        f"{table.path}: name the column that holds the text with --text-column NAME, or two for pairs. "
+        f"The columns are {listed([name[:_LONGEST_NAME] for name in table.columns], 30)}. "
+        "If those are no names, add a first line that has them."
+    )
+
+
+def _holding_text(table: Table) -> Iterator[str]:
+    """Yield the columns of words, unless the first line may be a row of data."""
+    if len(table.columns) < 2 or any(len(name) > _LONGEST_NAME or _is_number(name) for name in table.columns):
+        return
+    rows = [cells for _, cells in islice(table.rows(table.columns), _ROWS_TO_JUDGE)]
+    for name in table.columns:
+        if any(isinstance(cell := row.get(name), str) and cell.strip() and not _is_number(cell) for row in rows):
+            yield name
+
+
+def _is_number(cell: str) -> bool:
+    return any(map(str.isdigit, cell)) and not any(map(str.isalpha, cell))
+
+
+def _cell(cells: dict[str, Any], name: str, origin: str, types: Sequence[type], kind: str) -> Any:
+    if name not in cells:
+        raise MixQError(f'{origin}: there is no "{name}". Its fields are {listed(list(cells))}.')
+    if not isinstance(cells[name], tuple(types)):
+        raise MixQError(f'{origin}: "{name}" must be {kind}, but is {json.dumps(cells[name], default=str)[:40]}')
+    return cells[name]
+
+
+def _text(cells: dict[str, Any], name: str, origin: str) -> str:
+    text: str = _cell(cells, name, origin, [str], "a string")
+    with reading(origin, "text"):
+        text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
+    return text
+
+
+def _key(cells: dict[str, Any], name: str, origin: str) -> str:
+    """Return a label or a group's name."""
+    if key := str(_cell(cells, name, origin, [str, int, float], "a string or a number")).strip():
+        return key
+    raise MixQError(f'{origin}: "{name}" is empty')

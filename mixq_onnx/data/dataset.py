@@ -1,0 +1,47 @@
+"""A path to samples, together with what else it takes to read them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from mixq_onnx.data.settings import Settings
+from mixq_onnx.errors import MixQError
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of a table that the user named."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.text) > 2:
+            raise MixQError(f"--text-column names one column, or two for pairs, but was given {len(self.text)} times")
+
+    @classmethod
+    def of(cls, text: str | Sequence[str], label: str | None = None, group: str | None = None) -> Self:
+        return cls((text,) if isinstance(text, str) else tuple(text), label, group)
+
+    def refuse(self, origin: object) -> None:
+        """Raise if any column is named, for data that is no table."""
+        for flag, named in (("text", self.text), ("label", self.label), ("group", self.group)):
+            if named:
+                raise MixQError(f"{origin}: --{flag}-column applies only to a table: CSV, TSV, Parquet or JSON Lines")
+
+
+@dataclass(frozen=True)
+class Dataset(os.PathLike):
+    """It passes for its path, so it goes wherever data can be named."""
+
+    path: str
+    columns: Columns = field(default_factory=Columns)
+    settings: Settings = field(default_factory=Settings)
+    """Those of the model that the samples are for."""
+    head_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The last dimension of each cache input for which the graph or the configuration tells it."""
+
+    def __fspath__(self) -> str:
+        return self.path

@@ -1,0 +1,1 @@
+"""Models as users name them: a file, a folder, or a repository on the Hugging Face Hub."""

@@ -1,0 +1,134 @@
+"""Finding a model's graphs, and the files that come with them."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from onnx import ModelProto
+
+from mixq_onnx import hub
+from mixq_onnx.data.inputs import listed
+from mixq_onnx.data.settings import PATTERNS, Settings
+from mixq_onnx.errors import MixQError
+from mixq_onnx.graph.load import ModelSource, load_model, read_graph
+from mixq_onnx.graph.walk import all_tensors
+from mixq_onnx.progress import Progress, silent
+from mixq_onnx.sources.exports import exported
+from mixq_onnx.sources.variants import choose_variant, split_name
+
+_DEEPEST = 2  # ONNX Runtime GenAI's repositories have folders such as cuda/cuda-fp16.
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    graphs: Mapping[str, ModelSource]
+    """Each graph by its name without the variant's, in the order of use."""
+    settings: Settings = field(default_factory=Settings)
+    is_folder: bool = False
+
+    def only_graph(self, purpose: str) -> ModelSource:
+        if len(self.graphs) > 1:
+            files = listed([*map(str, self.graphs.values())])
+            raise MixQError(f"{self.name} has several graphs, and {purpose} takes one. Name one of {files}.")
+        return next(iter(self.graphs.values()))
+
+    def files(self) -> list[Path]:
+        """List every file that a command may read, and so must not write."""
+        paths = [graph for graph in self.graphs.values() if not isinstance(graph, ModelProto)]
+        stored = [file for path in paths for file in load_model(path).files]
+        return [*stored, *self.settings.files.values(), *self.neighbours().values()]
+
+    def neighbours(self) -> dict[str, Path]:
+        """Return the other graphs of the same variant that lie beside a single file."""
+        file = next(iter(self.graphs.values()))
+        if self.is_folder or isinstance(file, ModelProto):
+            return {}
+        others = ((other, *split_name(other.name)) for other in sorted(Path(file).parent.glob("*.onnx")))
+        own_name, own_variant = split_name(Path(file).name)
+        return {name: other for other, name, variant in others if variant == own_variant and name != own_name}
+
+
+def locate(model: ModelSource | Source, variant: str | None = None, progress: Progress = silent) -> Source:
+    """Find a model. One on the hub is downloaded, and one with no ONNX file is exported."""
+    if isinstance(model, Source):
+        return model
+    if not isinstance(model, ModelProto):
+        name, path = os.fspath(model), Path(model)
+        if name and os.path.isdir(path):
+            return _in_repository(name, [*_local_files(path)], path.joinpath, variant, progress)
+        if _may_be_on_the_hub(name):
+            return _in_repository(name, hub.file_names(name), lambda file: hub.download(name, file), variant, progress)
+    if variant is not None:
+        raise MixQError("--variant chooses among the models of a folder or a repository, and this is a single file")
+    if isinstance(model, ModelProto):
+        return Source("the given ModelProto", {"model.onnx": model})
+    return Source(name, {split_name(path.name)[0]: path}, Settings.beside(path))
+
+
+def _may_be_on_the_hub(name: str) -> bool:
+    """A mistyped path should be reported as that, and not be sent to the hub."""
+    looks_local = name.lower().endswith(".onnx") or os.path.lexists(name.partition("/")[0])
+    return hub.is_repository_name(name) and not looks_local
+
+
+def _local_files(folder: Path) -> Iterator[str]:
+    for inner, folders, names in os.walk(folder, followlinks=True):
+        place = Path(inner).relative_to(folder)
+        folders[:] = [name for name in folders if name[0] != "." and len(place.parts) < _DEEPEST]
+        yield from ((place / name).as_posix() for name in names if name[0] != ".")
+
+
+def _in_repository(
+    name: str, files: Sequence[str], fetch: Callable[[str], Path], variant: str | None, progress: Progress
+) -> Source:
+    graphs = [file for file in files if file.lower().endswith(".onnx")]
+    if not graphs:
+        if variant is not None:
+            raise MixQError(f"{name} has no ONNX file, so --variant has nothing to choose from")
+        folder = exported(name, _checkpoint(name, files, fetch), progress)
+        return Source(name, _in_order({x.name: x for x in folder.glob("*.onnx")}), Settings.within(folder), True)
+    chosen = choose_variant(graphs, variant, name)
+    paths = _in_order({graph: _with_its_data(file, files, fetch) for graph, file in chosen.items()})
+    inner = PurePosixPath(next(iter(chosen.values()))).parent
+    settings = _settings(files, fetch, PurePosixPath()) | _settings(files, fetch, inner)
+    if not settings and (first := next(iter(paths.values()))).parent.name == "onnx":
+        return Source(name, paths, Settings.beside(first), True)
+    return Source(name, paths, Settings(settings), True)
+
+
+def _in_order(graphs: Mapping[str, Path]) -> dict[str, Path]:
+    order = sorted(graphs, key=lambda name: (not name.startswith("encoder"), "merged" in name, name))
+    return {name: graphs[name] for name in order}
+
+
+def _with_its_data(file: str, files: Sequence[str], fetch: Callable[[str], Path]) -> Path:
+    path = fetch(file)
+    entries = (entry for tensor in all_tensors(read_graph(path)[0]) for entry in tensor.external_data)
+    for location in {entry.value for entry in entries if entry.key == "location"}:
+        if (data := (PurePosixPath(file).parent / str(location)).as_posix()) in files:  # Loading reports the others.
+            fetch(data)
+    return path
+
+
+def _settings(files: Sequence[str], fetch: Callable[[str], Path], folder: PurePosixPath) -> dict[str, Path]:
+    inside = (path.relative_to(folder) for path in map(PurePosixPath, files) if path.is_relative_to(folder))
+    return {
+        str(path): fetch(str(folder / path))
+        for path in inside
+        if any(path.match(pattern) and len(path.parts) == pattern.count("/") + 1 for pattern in PATTERNS)
+    }
+
+
+def _checkpoint(name: str, files: Sequence[str], fetch: Callable[[str], Path]) -> dict[str, Path]:
+    """Fetch what it takes to export a PyTorch model."""
+    weights = [file for file in files if file.startswith("model") and ".safetensors" in file and "/" not in file]
+    if "config.json" not in files:
+        raise MixQError(f"{name} has no .onnx file, and no config.json of a model to export")
+    if not weights:
+        raise MixQError(
+            f"{name} has no .onnx file, and no model.safetensors to export. Weights in any other form, such as "
+            "pytorch_model.bin, are pickled and so never loaded."
+        )
+    return _settings(files, fetch, PurePosixPath()) | {file: fetch(file) for file in weights}

@@ -1,0 +1,169 @@
+"""The samples for each graph of a model. Those of a decoder's steps come from running the model as it is used."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from mixq_onnx.data import DataSource, Feed, Feeds, load_feeds
+from mixq_onnx.data.dataset import Columns, Dataset
+from mixq_onnx.data.feeds import Sample, spaced
+from mixq_onnx.data.filling import is_cross_cache
+from mixq_onnx.data.inputs import Input
+from mixq_onnx.data.load import as_dataset, is_raw
+from mixq_onnx.data.text import LONGEST_LINE
+from mixq_onnx.execution.cpu import open_session
+from mixq_onnx.execution.generation import Decoder, Generator, Step
+from mixq_onnx.files import StrPath
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.model import Model
+from mixq_onnx.progress import Progress, counted
+from mixq_onnx.roles import Role, role_of
+from mixq_onnx.scratch import Scratch
+from mixq_onnx.sources.caches import head_sizes
+from mixq_onnx.sources.locate import Source
+
+_GENERATED_TOKENS, _FEWEST_STEPS, _MOST_STEPS = 1024, 4, 64  # in all, and for one sample
+_CACHED_STEPS, _CACHED_SAMPLES = 256, 64
+_ENCODERS = ("encoder_model.onnx", "encoder.onnx")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A user's data for a model."""
+
+    source: Source
+    data: DataSource
+    columns: Columns
+    tokenizer: StrPath | None
+    count: int | None
+    window: int | None
+    progress: Progress
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        return {name: load_model(graph) for name, graph in self.source.graphs.items()}
+
+    def arguments(self, graph: str) -> tuple[DataSource, dict[str, Any]]:
+        """Return the data for one graph, and the keywords of `load_feeds` that go with it."""
+        if self.is_generated:
+            return self._recorded[graph], {}
+        sizes = head_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
+        return self._dataset(sizes), self._options
+
+    def generator(
+        self, replacing: Mapping[str, Model] | None = None, open_model: Callable[[Model], Any] = open_session
+    ) -> Generator:
+        """Return a generator of the model, or of one with these graphs in the place of its own."""
+        models = {**self._neighbours, **self.models, **(replacing or {})}
+        encoder = next((models[name] for name in _ENCODERS if name in models and len(models) > 1), None)
+        originals = {**self._neighbours, **self.models}  # Their graphs show the head sizes best.
+        sizes = {name: head_sizes(model, self.source.settings) for name, model in originals.items()}
+        decoders = [Decoder(model, sizes[name]) for name, model in models.items() if model is not encoder]
+        return Generator(encoder, decoders, self.source.settings.generation(), open_model)
+
+    @cached_property
+    def prompts(self) -> Feeds:
+        """The samples of the model's first inputs, from which it generates."""
+        return load_feeds(self._dataset({}), self.generator().prompt_inputs, progress=self.progress, **self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer, "samples": self.count, "window": self.window}
+
+    def _dataset(self, sizes: Mapping[str, int]) -> DataSource:
+        data = as_dataset(self.data, self.columns)
+        return replace(data, settings=self.source.settings, head_sizes=sizes) if isinstance(data, Dataset) else data
+
+    @cached_property
+    def _own_decoder(self) -> Decoder:
+        return Decoder(next(iter(self.models.values())), {})
+
+    @cached_property
+    def _neighbours(self) -> dict[str, Model]:
+        """The graphs beside a single file that it can't generate without."""
+        if len(self.models) > 1:
+            return {}
+        decoder, found = self._own_decoder, self.source.neighbours()
+        encoders = [name for name in _ENCODERS if name in found and decoder.needs_encoder]
+        firsts = [name for name in ("decoder_model.onnx", "decoder_model_merged.onnx") if name in found]
+        return {name: load_model(found[name]) for name in encoders[:1] + ([] if decoder.can_start else firsts[:1])}
+
+    @cached_property
+    def is_generated(self) -> bool:
+        """Whether some input or branch can be reached only by running the model."""
+        if len(self.source.graphs) > 1:
+            return True
+        if not is_raw(self.data):
+            return False
+        decoder = self._own_decoder
+        roles = {role_of(spec.name) for spec in decoder.inputs}
+        if decoder.holds_encoder:
+            return Role.IDS not in roles  # Text can be given to both sides, and sound can't.
+        has_cached_branch = decoder.is_merged and bool(decoder.caches)
+        return decoder.needs_encoder or has_cached_branch or (not decoder.can_start and bool(self._neighbours))
+
+    @cached_property
+    def _recorded(self) -> dict[str, Feeds]:
+        generator, prompts, scratch = self.generator(), self.prompts, Scratch()
+        count = int(np.clip(_GENERATED_TOKENS // len(prompts), _FEWEST_STEPS, _MOST_STEPS))
+        with_cache, runs = set(spaced(range(len(prompts)), _CACHED_SAMPLES)), []
+        for index, prompt in enumerate(counted(prompts, "Generating", len(prompts), self.progress)):
+            for start in generator.starts(prompt):
+                if not generator.has_encoder:  # The new tokens need positions too.
+                    room = max(self.source.settings.most_tokens() or LONGEST_LINE, len(start.tokens)) - count
+                    start = replace(start, tokens=start.tokens[: max(room, len(start.tokens) // 2, 1)])
+                end = generator.generate(start, count)
+                end = end if index in with_cache else replace(end, cache={})
+                runs.append(_Run.parked(prompts.origin(index), len(start.tokens), end, scratch))
+        cached = set(spaced([(run, n) for run in runs for n in run.cached_lengths], _CACHED_STEPS))
+        feeds = {}
+        for name, model in self.models.items():
+            if model is generator.encoder:
+                feeds[name] = prompts
+                continue
+            decoder = Decoder(model, head_sizes(model, self.source.settings))
+            steps = chain.from_iterable(run.samples(decoder, cached) for run in runs)
+            feeds[name] = Feeds([*steps], [*map(Input.of, model.inputs)])
+        return feeds
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """One generated sequence, parked on disk. An earlier step's cache is the start of the last one's."""
+
+    origin: str
+    prompt_length: int
+    tokens: list[int]
+    context: Mapping[str, Callable[[], np.ndarray]]
+    cache: Mapping[str, Callable[[], np.ndarray]]
+
+    @classmethod
+    def parked(cls, origin: str, prompt_length: int, end: Step, scratch: Scratch) -> "_Run":
+        context, cache = ({name: scratch.keep(x) for name, x in feed.items()} for feed in (end.context, end.cache))
+        return cls(origin, prompt_length, end.tokens, context, cache)
+
+    @property
+    def cached_lengths(self) -> range:
+        """The number of tokens in each cached step."""
+        return range(self.prompt_length + 1, len(self.tokens) + 1) if self.cache else range(0)
+
+    def samples(self, decoder: Decoder, chosen: set[tuple["_Run", int]]) -> list[Sample]:
+        """Return a first step on the whole sequence, and the chosen cached steps, as far as the graph takes them."""
+        first = [Sample(self.origin, partial(self._feed, decoder, None))] if decoder.can_start else []
+        lengths = [n for n in self.cached_lengths if decoder.caches and (self, n) in chosen]
+        return first + [Sample(f"{self.origin}, token {n}", partial(self._feed, decoder, n)) for n in lengths]
+
+    def _feed(self, decoder: Decoder, length: int | None) -> Feed:
+        names = {spec.name for spec in decoder.inputs}
+        context = {name: read() for name, read in self.context.items() if name in names}
+        if length is None:
+            return decoder.feed(Step(context, self.tokens[:-1], {}))
+        cache = {
+            name: read() if is_cross_cache(name) else read().take(range(length - 1), decoder.caches[name])
+            for name, read in self.cache.items()
+        }
+        return decoder.feed(Step(context, self.tokens[:length], cache))
