@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from mixq_onnx.attention.axes import COPYING, Place, carried, reduced_axes, whole_axis
 from mixq_onnx.attention.block import Declined, Unproved
@@ -18,6 +18,7 @@ from mixq_onnx.attention.mask_inputs import PaddingMask
 from mixq_onnx.attention.origins import Origins
 from mixq_onnx.attention.ranges import SCORES, ZERO, Range, applied
 from mixq_onnx.attention.reader import Reader
+from mixq_onnx.attention.values import FLOATS
 from mixq_onnx.fusion.editor import Editor
 from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, subgraphs
@@ -44,6 +45,9 @@ class _Fact:
     finite: bool = True
     """Whether it is sure to hold no NaN at padding, which a factor of 0 would keep."""
 
+    is_float_mask: bool = False
+    """Whether it is a copy of a float mask, which may be anything but 0 at the real tokens."""
+
     @property
     def hides_padding(self) -> bool:
         return self.finite and self.padded.is_far_below(self.real)
@@ -60,7 +64,9 @@ class Leaks:
         self._blocks, self._right_padded = blocks, right_padded
         rank = len(editor.shapes[mask.name].dims)
         places = whole_axis(editor, mask.name, 0) if rank > 1 else None, whole_axis(editor, mask.name, -1)
-        self._facts = {mask.name: _Fact(places, Range.of(1 - mask.real), Range.of(mask.real), differs=False)}
+        is_float = editor.element_type(mask.name) in (*FLOATS, TensorProto.DOUBLE)
+        real = Range(-np.inf, np.inf) if is_float else Range.of(mask.real)
+        self._facts = {mask.name: _Fact(places, Range.of(1 - mask.real), real, differs=False, is_float_mask=is_float)}
         self._tokens = origins.of_axis(blocks[0], 1) | {(mask.name, rank - 1)}
         self._walk(())
 
@@ -154,7 +160,7 @@ class Leaks:
 
     def _after_arithmetic(self, node: NodeProto, places: _Places, aligned: dict[int, _Fact]) -> _Fact | None:
         padded = self._range(node, {index: fact.padded for index, fact in aligned.items()})
-        real = self._range(node, {index: fact.real for index, fact in aligned.items()})
+        real = self._range(node, {index: self._real_for(node, fact) for index, fact in aligned.items()})
         read = list(aligned.values())
         if is_op(node, "Where") and 0 in aligned and not aligned[0].differs and aligned[0].padded.is_point:
             read = [aligned[index] for index in [2 - int(aligned[0].padded.low)] if index in aligned]
@@ -163,6 +169,14 @@ class Leaks:
         if not differs and not padded.is_point:
             return None
         return _Fact(places, padded, real, differs and not (finite and padded.is_point), finite)
+
+    def _real_for(self, node: NodeProto, fact: _Fact) -> Range:
+        """Return an operand's range at the real tokens. A node that tests a float mask for 0 takes them all for 1."""
+        if not fact.is_float_mask:
+            return fact.real
+        is_cast = is_op(node, "Cast") and attributes(node)["to"] == TensorProto.BOOL
+        is_test = is_cast or (is_op(node, "Equal") and ZERO in map(self._reader.known_range, node.input))
+        return Range.of(1) if is_test else fact.real
 
     def _range(self, node: NodeProto, given: dict[int, Range]) -> Range:
         """Return the range of an elementwise node's output, from those of some of its inputs."""

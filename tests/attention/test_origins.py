@@ -77,6 +77,18 @@ def test_a_float_mask_may_hold_a_half(is_tested_for_zero, kind):
     assert kinds(fused(b.finish(y, {"mask": TOKENS}), [feed(mask)], remove_padding=True)) == [kind]
 
 
+def test_a_later_block_may_read_a_float_mask_otherwise():
+    def source(through):
+        b, shape = Net(), ["batch", "targets", WIDTH]
+        y = b.attention("other", b.bias(b.keys(b.cast("mask", through))), memory=b.layer("x", b.bias(b.keys())))
+        return b.finish(y, {"mask": TOKENS, "other": shape}, shape=shape)
+
+    inputs = feed((PADDED / 2).astype(np.float32), other=(5, 3, WIDTH))
+    assert kinds(fused(source(bool), [inputs], remove_padding=True)) == ["Varlen", "Bias"]
+    with pytest.raises(mixq_onnx.MixQError, match="a later block doesn't hide the same padding"):
+        mixq_onnx.quantize(source(np.int64), remove_padding=True)
+
+
 def convolved(b, x):
     y = b.op("Conv", b.op("Transpose", x, perm=[0, 2, 1]), b.weight(WIDTH, WIDTH, 3), pads=[1, 1])
     return b.op("Transpose", y, perm=[0, 2, 1])

@@ -42,6 +42,7 @@ class AttentionGraph(Net):
         self.opset = self.pick(14, 17, 17, 23)
         self.oddness = self.pick(0, 0.1, 0.4)  # the chance of each thing that no exporter writes
         self.token_axes, self._results = {}, {}
+        self.stacks_masks = False
         self._build()
         self.source = self.model(self._inputs(), self._results, self.opset, 10)
 
@@ -153,6 +154,7 @@ class AttentionGraph(Net):
             join = "Or" if self.chance(self.oddness) else "And"
             masks[:2] = [self.op(join, *(self.cast(mask, bool) for mask in masks[:2]))]
         steps = [self._hiding(masks[index]) for index in self.random.permutation(len(masks))]
+        self.stacks_masks |= len(steps) > 1
         if self.chance(self.oddness / 2) and isinstance(keys.length, int):
             steps.append(("Add", None, self.weight(self.heads, 1, keys.length)))
         if self.chance(0.1):

@@ -89,7 +89,8 @@ def _feed(graph, padding, options):
         if padding == "other values" and mask.dtype.kind == "f":
             mask *= random.choice(np.float32([1, 0.5, 0.9999]), mask.shape)
         elif padding == "other values" and mask.dtype.kind == "i" and not options.get("remove_padding"):
-            mask *= random.choice([1, 2, -1], mask.shape).astype(mask.dtype)
+            # A 2 gives +1e9. Where that cancels another mask, only the source loses the score to rounding.
+            mask *= random.choice([1, -2 if graph.stacks_masks else 2, -1], mask.shape).astype(mask.dtype)
         ids, rows = random.integers(VOCABULARY, size=mask.shape), random.normal(size=(*mask.shape, graph.width))
         feed |= {sequence.mask: mask, sequence.name: ids if sequence.has_ids else rows.astype(np.float32)}
     return feed
