@@ -45,6 +45,9 @@ def quantize(
     dynamic_outliers: Annotated[
         bool, typer.Option("--dynamic-outliers", help="Also look for outlier columns at run time.")
     ] = False,
+    rotate: Annotated[
+        bool | None, typer.Option(help="Rotate the other columns before rounding them. Default: where it pays.")
+    ] = None,
     effort: Annotated[
         Literal["normal", "high"] | None,
         typer.Option(help="high is slower and more exact: it smooths, and rounds with error compensation."),
@@ -101,6 +104,7 @@ def quantize(
             outliers=count,
             group_size=group_size,
             dynamic_outliers=dynamic_outliers,
+            rotate=rotate,
             effort=effort,
             max_kl=max_kl,
             min_cosine=min_cosine,

@@ -23,6 +23,8 @@ def notes(
     if statistics is None:
         if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
             yield f"Without data, the outlier columns of {_some(guessed)} are those with the largest weights."
+        if unbalanced := [key for key, recipe in recipes.items() if recipe.choice.rotate and recipe.choice.op.rows]:
+            yield f"Without data, {_some(unbalanced)} got no gains. Pass --calib or --stats for less error."
     else:
         yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
         if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:

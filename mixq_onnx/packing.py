@@ -18,7 +18,15 @@ def pack_layer(layer: Layer, recipe: Recipe, rounder: Rounder | None = None) -> 
     choice, op = recipe.choice, recipe.choice.op
     rounder = rounder or partial(_to_nearest, op.grid, choice.grid_options(layer.k))
     columns = np.array(recipe.columns, np.int32)
-    packed = op.pack(finite_weight(layer), layer.read_bias(), columns, layer.dtype, gain=recipe.gain, rounder=rounder)
+    packed = op.pack(
+        finite_weight(layer),
+        layer.read_bias(),
+        columns,
+        layer.dtype,
+        gain=recipe.gain,
+        mean=recipe.mean,
+        rounder=rounder,
+    )
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
     return PackedLayer(layer, choice.scheme, len(columns), packed, op)

@@ -56,6 +56,7 @@ def quantize(
     outliers: Outliers = "auto",
     group_size: int | None = None,
     dynamic_outliers: bool = False,
+    rotate: bool | None = None,
     effort: str | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
@@ -87,9 +88,11 @@ def quantize(
         quantizing={"outliers": outliers != "auto", "group_size": group_size, "dynamic_outliers": dynamic_outliers}
         | {"effort": effort, "max_kl": max_kl, "min_cosine": min_cosine, "plan": plan, "save_plan": save_plan}
         | {"include": include, "exclude": exclude, "quantize_head": quantize_head}
-        | {"stats": stats, "save_stats": save_stats},
+        | {"stats": stats, "save_stats": save_stats, "rotate": rotate},
     )
-    request = Request(None if alone else scheme, outliers, group_size, dynamic_outliers, effort, max_kl, min_cosine)
+    request = Request(
+        None if alone else scheme, outliers, group_size, dynamic_outliers, effort, max_kl, min_cosine, rotate
+    )
     budget = request.budget
     if plan is not None:
         request.refuse_beside_plan(include=include, exclude=exclude, quantize_head=quantize_head)

@@ -8,8 +8,10 @@ import numpy as np
 
 from mixq_onnx.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
+from mixq_onnx.ops.rotation import BLOCK
 from mixq_onnx.progress import Progress, counted
 from mixq_onnx.tuning.allocation import upgrades
+from mixq_onnx.tuning.balance import Balance
 from mixq_onnx.tuning.choice import Choice, Columns
 from mixq_onnx.tuning.columns import (
     count_that_pays,
@@ -30,6 +32,8 @@ class Recipe:
     gain: np.ndarray | float = 1.0
     threshold: float = 0.0
     """For outliers found at run time."""
+    mean: np.ndarray | None = None
+    """The mean input, if the bias is to take off the error that rounding the weights gives for it."""
 
 
 Recipes = dict[str, Recipe]
@@ -53,6 +57,9 @@ def make_recipes(
     progress: Progress,
 ) -> Recipes:
     """`statistics` is None if there is no data."""
+    # A layer narrower than a block has nothing to rotate.
+    narrow = {layer.key for group in groups for layer in group if layer.k < BLOCK}
+    choices = {key: replace(choice, rotate=False) if key in narrow else choice for key, choice in choices.items()}
     parts = _parts(groups, choices, statistics or {})
     shared = _share_outliers(parts, progress) if high_effort else {}
     recipes = {}
@@ -69,7 +76,7 @@ def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: S
     for index, group in enumerate(groups):
         for layer in group:
             choice = choices[layer.key]
-            alike[index, choice.op.grid, choice.outliers, choice.group_size].append(layer)
+            alike[index, choice.op.grid, choice.outliers, choice.group_size, choice.rotate].append(layer)
     parts = []
     for layers in map(tuple, alike.values()):
         leader = max(layers, key=lambda layer: layer.key in statistics)
@@ -93,6 +100,10 @@ def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, C
 
 def _recipe(part: _Part, high_effort: bool) -> Recipe:
     choice, stats = part.choice, part.stats
+    if stats and choice.rotate:
+        balance = Balance(part.layers, stats)
+        columns = balance.columns(choice)
+        return Recipe(choice, columns, balance.gain(columns), mean=stats.mean)
     estimator = Estimator(part.layers, stats, high_effort=True) if stats and high_effort else None
     columns = _columns(part, estimator)
     gain = estimator.best_gain(choice, np.array(columns, np.intp)) if estimator else 1.0

@@ -76,7 +76,7 @@ def test_outlier_columns_are_found_at_any_scale_and_cut_the_error(gain):
     source, gains = layer(Builder().values(512, 64)), np.ones(512)
     gains[[5, 99, 300]] = 200
     calib, unseen = (scaled(samples(1, 20, 512, seed=seed), gains * gain) for seed in (1, 2))
-    results = [mixq_onnx.quantize(source, calib=calib, outliers=outliers) for outliers in (0, "auto")]
+    results = [mixq_onnx.quantize(source, calib=calib, **options) for options in ({"outliers": 0, "rotate": False}, {})]
     plain, mixed = (error(run(source, unseen), run(result.model, unseen)) for result in results)
     assert mixed < plain / 10
     assert results[1].bits_per_weight <= 10

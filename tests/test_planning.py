@@ -24,6 +24,7 @@ def quantized(k, large, dtype):
         (8192, 128, np.float16, 128),
         (768, 90, np.float16, 80),
         (768, 90, np.float32, 80),
+        (768, 0, np.float16, 32),
         (64, 5, np.float16, 0),
     ],
 )

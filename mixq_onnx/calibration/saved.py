@@ -14,9 +14,9 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.files import atomic_write, naming
 from mixq_onnx.graph.layer import Layer
 
-VERSION = 1
+VERSION = 2  # Version 1 has no mean, and reads as if that were 0.
 _FORMAT = "mixq-statistics"
-_SUMS = ("peak", "share", "share_squared")
+_SUMS = ("peak", "share", "share_squared", "mean")
 
 
 def fingerprint(layers: Sequence[Layer]) -> str:
@@ -58,11 +58,13 @@ def load_statistics(path: Path, layers: Sequence[Layer], model_name: str) -> Sta
                 raise MixQError(f"{path} has version {header['version']}, newer than {VERSION}; upgrade mixq-onnx")
             if header["model"] != fingerprint(layers):
                 raise other_model
-            sums = np.stack([read(name) for name in _SUMS]).astype(np.float32)
+            arrays = [read(name) for name in _SUMS[:-1]]
+            mean = read("mean") if header["version"] > 1 else np.zeros_like(arrays[0])
+            sums = np.stack([*arrays, mean]).astype(np.float32)
         statistics, start = {}, 0
         for key, k, rows, bad_rows in header["layers"]:
             part = sums[:, start : (start := start + k)]
-            if part.shape != (len(_SUMS), widths[key]) or not (np.isfinite(part) & (part >= 0)).all():
+            if part.shape != (len(_SUMS), widths[key]) or not np.isfinite(part).all() or (part[:-1] < 0).any():
                 raise ValueError(key)
             statistics[key] = ColumnStats(int(rows), int(bad_rows), *part)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, IndexError) as error:

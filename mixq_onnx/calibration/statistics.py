@@ -25,16 +25,20 @@ class ColumnStats:
     """The largest magnitude."""
     share: np.ndarray
     share_squared: np.ndarray
+    mean: np.ndarray
+    """Of the rows themselves."""
     sampled: tuple[Callable[[], np.ndarray], ...] = ()
     """Readers of a few rows of length 1, if those were asked for. They are not saved."""
 
     def __add__(self, other: "ColumnStats") -> "ColumnStats":
+        part = other.rows / max(self.rows + other.rows, 1)
         return ColumnStats(
             self.rows + other.rows,
             self.bad_rows + other.bad_rows,
             np.maximum(self.peak, other.peak),
             self.share + other.share,
             self.share_squared + other.share_squared,
+            self.mean * (1 - part) + other.mean * part,
             self.sampled + other.sampled,
         )
 
@@ -50,7 +54,7 @@ Statistics = dict[str, ColumnStats]
 class ColumnCollector:
     def __init__(self, k: int) -> None:
         self.reached = False
-        self.stats = ColumnStats(0, 0, np.zeros(k, np.float32), np.zeros(k, np.float32), np.zeros(k, np.float32))
+        self.stats = ColumnStats(0, 0, *np.zeros((4, k), np.float32))
 
     def add(self, rows: np.ndarray) -> None:
         self.reached |= len(rows) > 0
@@ -59,12 +63,13 @@ class ColumnCollector:
         usable = (np.isfinite(largest) & (largest > 0))[:, 0]
         bad_rows = int(np.count_nonzero(~np.isfinite(largest)))
         if not usable.all():
-            size, largest = size[usable], largest[usable]
+            rows, size, largest = rows[usable], size[usable], largest[usable]
         peak = size.max(axis=0, initial=0)
+        mean = np.full(len(rows), 1 / max(len(rows), 1), np.float32) @ rows
         size /= largest  # so that no square leaves fp32's range
         np.square(size, out=size)
         size /= size.sum(axis=1, keepdims=True)
-        self.stats += ColumnStats(len(size), bad_rows, peak, size.sum(axis=0), np.einsum("mk,mk->k", size, size))
+        self.stats += ColumnStats(len(size), bad_rows, peak, size.sum(axis=0), np.einsum("mk,mk->k", size, size), mean)
 
 
 class SamplingCollector(ColumnCollector):

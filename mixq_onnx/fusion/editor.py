@@ -14,7 +14,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.surgery import operate
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import Names, all_graphs, assign, is_op, sort_nodes
-from mixq_onnx.ops import DYNAMIC, FUSED
+from mixq_onnx.ops import DYNAMIC, FUSED, rotated_if
 from mixq_onnx.ops.fused import Fusion
 
 
@@ -114,7 +114,7 @@ class Editor:
         self, layer: QuantizedNode, fusion: Fusion, values: Mapping[str, str], options: Mapping[str, float]
     ) -> None:
         """Make the layer the fused op. `values` names its new or changed inputs and outputs."""
-        node, op = layer.node, FUSED[layer.scheme, fusion]
+        node, op = layer.node, rotated_if(layer.op.rotated, FUSED[layer.scheme, fusion])
         names = {**dict(zip(layer.op.inputs, node.input, strict=True)), "y": node.output[0], **values}
         node.op_type = op.name
         node.attribute.extend(helper.make_attribute(name, value) for name, value in options.items())

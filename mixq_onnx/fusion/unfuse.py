@@ -14,7 +14,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.rewrite import define_ops
 from mixq_onnx.graph.surgery import operate
 from mixq_onnx.graph.walk import Names, assign, attributes, is_op, opset_of
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import SCHEMES, rotated_if
 from mixq_onnx.ops.body import Body
 from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.prologues import PLAIN
@@ -40,7 +40,7 @@ def _replace(top: GraphProto, replacements: Mapping[str, Sequence[NodeProto]]) -
 
 
 def _with_neighbours(layer: QuantizedNode, names: Names) -> Iterator[NodeProto]:
-    fusion, op, old = fusion_of(layer.op), SCHEMES[layer.scheme], layer.node
+    fusion, op, old = fusion_of(layer.op), rotated_if(layer.op.rotated, SCHEMES[layer.scheme]), layer.node
     values = dict(zip((*layer.op.inputs, *layer.op.outputs), (*old.input, *old.output), strict=True))
 
     def named(role: str) -> str:

@@ -9,13 +9,14 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
-from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, OPS, SCHEMES, Linear, Packed
+from mixq_onnx.ops import DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
 SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
+SCHEME_OF |= {rotated.name: SCHEME_OF[op.name] for op, rotated in ROTATED.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ def quantized_nodes(model: Model) -> list[QuantizedNode]:
 def _checked(node: NodeProto, stored: dict[str, TensorProto], model: Model) -> QuantizedNode:
     given = attributes(node)
     version = given.get("plugin_version", b"")
-    if node.op_type not in OPS or version != FORMAT_VERSION.encode():
+    if node.op_type not in OPS or version != OPS[node.op_type].version.encode():
         raise MixQError(
             f"{model.name}: layer '{node.name}' is a {node.op_type} of a format that this release doesn't know; "
             "upgrade mixq-onnx"

@@ -4,16 +4,17 @@ Every form keeps the node's levels and rounds activations to the same codes, so 
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from mixq_onnx.ops import SCHEMES, Linear, Packed
+from mixq_onnx.ops import ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.activations import SMALLEST_PEAK
 from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.rotation import BLOCK, HADAMARD
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,6 +37,7 @@ class Form(ABC):
         stored = packed.arrays
         kept = stored["outlier_weight"].astype(np.float32) * stored["scale"][:, None]
         shared = {role: stored[role] for role in ("column_gain", "outlier_index", "bias")}
+        shared["hadamard"] = HADAMARD.astype(packed.dtype)
         return shared | {"outlier_weight": kept.T.astype(packed.dtype)} | self._weights(packed)
 
     def nodes(self, b: Body, packed: Packed, *, nested: bool) -> str:
@@ -45,6 +47,17 @@ class Form(ABC):
         if not len(packed.arrays["outlier_index"]):
             return b("Concat", y, axis=0)  # as in the op's function, a Cast must not come last
         return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
+
+    def _rotated(self, b: Body, z: str, packed: Packed, dtype: np.dtype) -> str:
+        """Add the op's rotation, if it has one. Unlike the op's function, this states every size that it can."""
+        k = len(packed.arrays["column_gain"])
+        if not self.op.rotated or not (whole := k // BLOCK * BLOCK):
+            return z
+        head, leading = b("Slice", z, [0], [whole], [-1]) if whole < k else z, b("Shape", z, end=-1)
+        in_blocks = b("Reshape", head, b("Concat", leading, [whole // BLOCK, BLOCK], axis=0))
+        turned = b("MatMul", in_blocks, "hadamard" if dtype == packed.dtype else b.fp32("hadamard"))
+        turned = b("Reshape", turned, b("Concat", leading, [whole], axis=0))
+        return b("Concat", turned, b("Slice", z, [whole], [k], [-1]), axis=-1) if whole < k else turned
 
     @abstractmethod
     def _weights(self, packed: Packed) -> Arrays: ...
@@ -67,7 +80,7 @@ class _PerToken(Form):
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         assert self.op.rows
         limit = self.op.rows.limit
-        z = b("Mul", b.fp32("x"), b.fp32("column_gain"))
+        z = self._rotated(b, b("Mul", b.fp32("x"), b.fp32("column_gain")), packed, np.dtype(np.float32))
         peak = b("Max", b.reduce("ReduceMax", b("Abs", z), -1), SMALLEST_PEAK)
         rounded = self._rounded(b, b("Mul", z, b("Div", limit, peak)))
         product = b("MatMul", rounded, b("DequantizeLinear", "weight", "scale", axis=1))
@@ -94,7 +107,11 @@ class _Int8Weights(Form):
         return {"weight": packed.arrays["weight"].T, "power": power.astype(packed.dtype), "scale": rest}
 
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
-        product = b("MatMul", b("Mul", "x", "column_gain"), _float_weight(b, "power", nested, axis=1))
+        product = b(
+            "MatMul",
+            self._rotated(b, b("Mul", "x", "column_gain"), packed, packed.dtype),
+            _float_weight(b, "power", nested, axis=1),
+        )
         return b("Mul", b.fp32(product), "scale")
 
 
@@ -119,7 +136,7 @@ class _Int4Weights(Form):
 
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
         size, groups = int(packed.options["group_size"]), packed.arrays["groups"].shape[1]
-        z = b("Mul", "x", "column_gain")
+        z = self._rotated(b, b("Mul", "x", "column_gain"), packed, packed.dtype)
         if padding := _padding(packed):
             z = b("Pad", z, [0, padding], "", [-1])
         product = b("MatMul", z, _float_weight(b, "step", nested, axis=0, block_size=size))
@@ -156,3 +173,4 @@ FORMS: dict[str, Form] = {
     )
 }
 """By op type. The ops that find outliers at run time have none."""
+FORMS |= {ROTATED[form.op].name: replace(form, op=ROTATED[form.op]) for form in FORMS.values()}

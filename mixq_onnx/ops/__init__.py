@@ -1,5 +1,7 @@
 """The MixQ ops. Each is defined once: what it stores, its NumPy reference and its ONNX function."""
 
+from dataclasses import replace
+
 from mixq_onnx.ops.activations import E4M3_ROWS, INT8_ROWS
 from mixq_onnx.ops.body import DOMAIN, FORMAT_VERSION, NAMESPACE
 from mixq_onnx.ops.dynamic import DynamicLinear
@@ -27,7 +29,19 @@ FUSED: dict[tuple[str, Fusion], FusedLinear] = {
 }
 """The schemes together with neighbours from the graph."""
 
-OPS: dict[str, Linear] = {op.name: op for op in (*SCHEMES.values(), *DYNAMIC.values(), *FUSED.values())}
+ROTATED: dict[Linear, Linear] = {
+    op: replace(op, name=f"{SCHEMES[scheme].name}Rotated{op.name.removeprefix(SCHEMES[scheme].name)}", rotated=True)
+    for scheme, op in (*SCHEMES.items(), *((scheme, op) for (scheme, _), op in FUSED.items()))
+}
+"""The rotated form of each plain and each fused op."""
+
+
+def rotated_if(rotated: bool, op: Linear) -> Linear:
+    """Return the rotated form of an op, or the op itself."""
+    return ROTATED[op] if rotated else op
+
+
+OPS: dict[str, Linear] = {op.name: op for ops in (SCHEMES, DYNAMIC, FUSED, ROTATED) for op in ops.values()}
 """By op type."""
 
-__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "SCHEMES", "Linear", "Packed"]
+__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "ROTATED", "SCHEMES", "Linear", "Packed"]

@@ -40,6 +40,7 @@ class Attention:
     outputs: ClassVar[tuple[str, ...]] = ("y",)
     options: ClassVar[tuple[str, ...]] = ("heads", "kv_heads", "head_size", "scale", "causal")
     min_opset: ClassVar[int] = 13
+    version: ClassVar[str] = FORMAT_VERSION
 
     @property
     def name(self) -> str:

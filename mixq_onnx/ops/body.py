@@ -10,6 +10,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, helper, 
 DOMAIN = "trt.plugins"  # where ONNX Runtime's TensorRT provider looks for plugins
 NAMESPACE = ""
 FORMAT_VERSION = "1"
+"""Each op keeps the version of the format that it came with. This is the first."""
 
 
 @dataclass(frozen=True)

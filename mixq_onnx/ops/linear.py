@@ -1,12 +1,12 @@
 """The linear layer with outlier columns, for any grid of weights and any rounding of activations:
 
-z = x * column_gain                                   0 in the outlier columns
+z = x * column_gain                                   0 in the outlier columns; then rotated, if the op is
 y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnx import FunctionProto, TensorProto, helper
 
 from mixq_onnx.ops.activations import Rows
 from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body
+from mixq_onnx.ops.rotation import rotate, rotation_body, signs
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
@@ -48,11 +49,16 @@ class Linear:
     grid: type[Grid]
     rows: Rows | None
     """None where activations stay float."""
+    rotated: bool = field(default=False, kw_only=True)
     extra_attributes: ClassVar[tuple[str, ...]] = ()
 
     @property
     def min_opset(self) -> int:
         return self.grid.min_opset
+
+    @property
+    def version(self) -> str:
+        return "2" if self.rotated else FORMAT_VERSION
 
     @property
     def stored(self) -> tuple[str, ...]:
@@ -103,34 +109,42 @@ class Linear:
         dtype: np.dtype,
         *,
         gain: np.ndarray | float = 1.0,
+        mean: np.ndarray | None = None,
         rounder: Rounder | None = None,
     ) -> Packed:
         """`weight` is [N,K] in fp32.
 
-        `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights.
+        `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights. With the `mean`
+        input, the bias takes off the error that rounding the weights gives for it.
         """
         (n, k), dtype = weight.shape, np.dtype(dtype)
-        column_gain = np.broadcast_to(gain, k).astype(dtype)
+        column_gain = np.broadcast_to(gain * signs(k) if self.rotated else gain, k).astype(dtype)
         units, kept = weight / column_gain.astype(np.float32), weight[:, outliers]
         units[:, outliers] = column_gain[outliers] = 0
+        units = rotate(units) if self.rotated else units
         scale = np.maximum(_peaks(units) / np.float32(self.grid.limit), _peaks(kept) / _LARGEST_OUTLIER)
         scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         units /= scale[:, None]
         grid, levels, kept = (rounder or self._round_to_nearest)(units, kept / scale[:, None])
+        bias = np.zeros(n, np.float32) if bias is None else bias.astype(np.float32)
+        if mean is not None:
+            z = mean * column_gain.astype(np.float32)
+            rounded = levels @ (rotate(z) if self.rotated else z) + kept @ mean[outliers]
+            bias += weight @ mean - scale * rounded
         arrays, options = grid.store(levels)
         arrays |= {
             "scale": scale,
             "column_gain": column_gain,
             "outlier_index": np.asarray(outliers, np.int32),
             "outlier_weight": kept.astype(np.float16 if dtype == np.float32 else dtype, order="C"),
-            "bias": np.zeros(n, np.float32) if bias is None else bias.astype(np.float32),
+            "bias": bias,
         }
         return Packed({name: arrays[name] for name in self.stored}, options)
 
     def attributes(self, packed: Packed) -> dict[str, Any]:
         return {
             "plugin_namespace": NAMESPACE,
-            "plugin_version": FORMAT_VERSION,
+            "plugin_version": self.version,
             "dtype": helper.np_dtype_to_tensor_dtype(packed.dtype),
             **{name: packed.options[name] for name in self.options},
         }
@@ -140,6 +154,7 @@ class Linear:
         stored = packed.arrays
         levels = self.grid.levels(stored, packed.options).astype(np.float64)
         z = x.astype(np.float32) * stored["column_gain"].astype(np.float32)
+        z = rotate(z) if self.rotated else z
         total = z @ levels.T if weight_only else self._product(z, levels, packed)
         total += x[..., stored["outlier_index"]].astype(np.float64) @ stored["outlier_weight"].astype(np.float64).T
         return total * stored["scale"] + stored["bias"]
@@ -160,7 +175,8 @@ class Linear:
         return [b.narrow(self._layer_body(b, b.fp32("x")))]
 
     def _layer_body(self, b: Body, x: str) -> str:
-        product = self._product_body(b, b("Mul", x, b.fp32("column_gain")), self.grid.levels_body(b))
+        z = b("Mul", x, b.fp32("column_gain"))
+        product = self._product_body(b, rotation_body(b, z) if self.rotated else z, self.grid.levels_body(b))
         kept = b("Transpose", b.fp32("outlier_weight"), perm=[1, 0])
         total = b("Add", product, b("MatMul", b("Gather", x, "outlier_index", axis=-1), kept))
         return b("Add", b("Mul", total, "scale"), "bias")

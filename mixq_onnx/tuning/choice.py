@@ -7,7 +7,7 @@ from typing import Literal, TypeGuard
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.layer import Layer
-from mixq_onnx.ops import DYNAMIC, SCHEMES, Linear
+from mixq_onnx.ops import DYNAMIC, SCHEMES, Linear, rotated_if
 from mixq_onnx.ops.int4 import GROUP_SIZES
 from mixq_onnx.tuning.schemes import DEFAULT_SCHEME, TRAITS, Traits
 
@@ -24,10 +24,11 @@ class Choice:
     """How many input columns stay float, or which, ascending."""
     group_size: int | None = None
     dynamic_outliers: bool = False
+    rotate: bool = False
 
     @property
     def op(self) -> Linear:
-        return (DYNAMIC if self.dynamic_outliers else SCHEMES)[self.scheme]
+        return DYNAMIC[self.scheme] if self.dynamic_outliers else rotated_if(self.rotate, SCHEMES[self.scheme])
 
     @property
     def traits(self) -> Traits:
@@ -39,7 +40,7 @@ class Choice:
 
     def in_scheme(self, scheme: str) -> "Choice":
         """With only the options that this scheme has."""
-        other = Choice(scheme, self.outliers, None, self.dynamic_outliers and scheme in DYNAMIC)
+        other = Choice(scheme, self.outliers, None, self.dynamic_outliers and scheme in DYNAMIC, self.rotate)
         return replace(other, group_size=self.group_size) if other.grouped else other
 
     def weight_only(self) -> "Choice":
@@ -64,8 +65,11 @@ class Choice:
         if self.group_size is not None and not (is_count(self.group_size) and self.group_size in GROUP_SIZES):
             sizes = ", ".join(map(str, GROUP_SIZES))
             raise MixQError(f"{spell('group_size')} is one of {sizes}, not {self.group_size!r}")
-        if self.dynamic_outliers not in (True, False):
-            raise MixQError(f"{spell('dynamic_outliers')} is true or false, not {self.dynamic_outliers!r}")
+        for name in ("dynamic_outliers", "rotate"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise MixQError(f"{spell(name)} is true or false, not {value!r}")
+        if self.rotate and self.dynamic_outliers:
+            raise MixQError(f"{spell('rotate')} can't go with dynamic outliers, which need each column's own weights")
 
 
 def is_count(value: object) -> TypeGuard[int]:

@@ -58,10 +58,17 @@ def group_bits(group: Group, choice: Choice, outliers: int) -> int:
 
 
 def count_that_pays(group: Group, choice: Choice, stats: ColumnStats, ranked: np.ndarray) -> int:
-    k, most = group[0].k, most_bits(group, choice)
-    counts = np.array([count for count in possible_counts(k) if group_bits(group, choice, count) <= most])
     # The root of the summed squared shares follows the square of a row's largest remaining value.
     sums, power = (stats.share_squared, 0.5) if choice.traits.peak_bound else (stats.share, 1)
-    noise = np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1][counts] ** power
-    cost = noise * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
+    return cheapest_count(group, choice, np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1] ** power)
+
+
+def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:
+    """Weigh the `noise` that is left with each number of outliers against their bits."""
+    k, most, weights = group[0].k, most_bits(group, choice), sum(layer.n * layer.k for layer in group)
+    counts = np.array([count for count in possible_counts(k) if group_bits(group, choice, count) <= most])
+    cost = noise[counts] * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
+    if choice.rotate:  # It takes more than its usual bits only for columns that are far out.
+        bits = np.array([group_bits(group, choice, count) / weights for count in counts])
+        cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(choice.traits.usual_bits_rotated, bits[0]), 0)
     return int(counts[np.argmin(cost)])

@@ -6,8 +6,12 @@ to the first, each aiming at its weight plus that sum, and no inverse of H is ne
 they come last, and take up what error they can.
 """
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 
+from mixq_onnx.ops.rotation import rotate, signs
 from mixq_onnx.ops.weights import Grid
 from mixq_onnx.planning import Recipe
 from mixq_onnx.tuning.clipping import clipped_grid
@@ -23,14 +27,17 @@ _ENERGY_FLOOR = 0.01  # of the median, lest a column that calibration hardly saw
 class Compensation:
     """A `Rounder` for all the layers of one recipe."""
 
-    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe) -> None:
-        """`moments` is [K,K], summed over `tokens` rows. It is overwritten, since it may be the largest thing held."""
+    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
+        """`moments` is [K,K], summed over `tokens` rows. It is overwritten, since it may be the largest thing held.
+
+        `damped` says that its chance correlations have been damped already.
+        """
         k = len(moments)
         self._choice, self._outliers = recipe.choice, np.array(recipe.columns, np.intp)
         gain = np.broadcast_to(recipe.gain, k).astype(np.float32)
         gain[self._outliers] = 1
         energy = moments.diagonal()
-        size = np.sqrt(energy + max(_ENERGY_FLOOR * np.median(energy), 1e-12 * tokens, 1e-12)).astype(np.float32)
+        size = np.sqrt(energy + _energy_floor(energy, tokens)).astype(np.float32)
         rest = np.setdiff1d(np.argsort(size * gain, kind="stable"), self._outliers, assume_unique=True)
         self._order = order = np.concatenate([self._outliers, rest])
         size, gain = size[order], gain[order]
@@ -41,7 +48,7 @@ class Compensation:
                 matrix[start : start + _FACTOR_BLOCK] = matrix[start : start + _FACTOR_BLOCK, order]
         factor /= size
         factor /= size[:, None]
-        np.fill_diagonal(factor, 1 + _DAMPING + _DAMPING_PER_WIDTH * k / max(tokens, 1))
+        np.fill_diagonal(factor, 1 + _DAMPING + (0 if damped else _DAMPING_PER_WIDTH * k / max(tokens, 1)))
         _cholesky_in_place(factor)
         factor *= (size * gain)[:, None]
         pivots = factor.diagonal().copy()
@@ -74,6 +81,37 @@ class Compensation:
         if options := self._choice.grid_options(units.shape[1]):
             return clipped_grid(units, self._importance, **options)
         return self._choice.op.grid.fit(units)
+
+
+class RotatedCompensation:
+    """The same for a rotated recipe, whose outlier columns are not among those that are rounded.
+
+    They take up whatever part of the error follows from them. So the rounding sees only the moments that are left.
+    """
+
+    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe) -> None:
+        k, outliers = len(moments), np.array(recipe.columns, np.intp)
+        gain = (recipe.gain * signs(k)).astype(np.float32)
+        gain[outliers] = 0
+        energy = moments.diagonal()
+        damping = 1 + _DAMPING + _DAMPING_PER_WIDTH * k / max(tokens, 1)
+        np.fill_diagonal(moments, damping * (energy + _energy_floor(energy, tokens)))
+        crossed = rotate(moments[outliers] * gain)  # [O,K]
+        self._taken_up = np.linalg.solve(moments[np.ix_(outliers, outliers)].astype(np.float64), crossed).astype("f")
+        blocks = [slice(start, start + _FACTOR_BLOCK) for start in range(0, k, _FACTOR_BLOCK)]
+        for matrix, rows in product((moments, moments.T), blocks):
+            matrix[rows] = rotate(matrix[rows] * gain)
+        for rows in blocks:
+            moments[rows] -= crossed[:, rows].T @ self._taken_up
+        self._rest = Compensation(moments, tokens, replace(recipe, columns=(), gain=1.0), damped=True)
+
+    def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
+        grid, levels, _ = self._rest(units, kept[:, :0])
+        return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-_LARGEST_KEPT, _LARGEST_KEPT)
+
+
+def _energy_floor(energy: np.ndarray, tokens: int) -> float:
+    return max(_ENERGY_FLOOR * np.median(energy), 1e-12 * tokens, 1e-12)
 
 
 def _cholesky_in_place(matrix: np.ndarray) -> None:

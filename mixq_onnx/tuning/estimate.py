@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from mixq_onnx.calibration.statistics import ColumnStats
+from mixq_onnx.ops.rotation import block_means, rotate, signs
 from mixq_onnx.tuning.allocation import Option
+from mixq_onnx.tuning.balance import Balance
 from mixq_onnx.tuning.choice import Choice
 from mixq_onnx.tuning.columns import first_columns, group_bits, rank_by_input, rank_columns
 from mixq_onnx.tuning.groups import Group, finite_weight
@@ -38,18 +41,24 @@ class Estimator:
         self._weight = np.concatenate(weights)
         self._square, self._fourth = np.mean(squares, 0), np.mean(fourths, 0)
 
+    @cached_property
+    def _balance(self) -> Balance:
+        return Balance(self._group, self._stats)
+
     def error(self, choice: Choice, columns: np.ndarray, gain: np.ndarray | float) -> float:
         """The two roundings' errors are independent, between columns too, so their squares add up."""
         op, k = choice.op, len(self._energy)
         gain = np.broadcast_to(gain, k).astype(np.float32)
         units = self._weight / gain
         units[:, columns] = gain[columns] = 0
+        energy, z = self._energy * gain**2, self._rows * gain
+        if op.rotated:
+            units, z, energy = rotate(units * signs(k)), rotate(z * signs(k)), block_means(energy)
         scale = np.maximum(np.abs(units).max(1, keepdims=True) / op.grid.limit, _TINY)
         scaled = units / scale
         missed = (op.grid.fit(scaled, **choice.grid_options(k)).nearest(scaled) - scaled) * scale
-        error = _mean_square(missed) @ (self._energy * gain**2) * (_LEFT_BY_COMPENSATION if self._high_effort else 1)
+        error = _mean_square(missed) @ energy * (_LEFT_BY_COMPENSATION if self._high_effort else 1)
         if op.rows and len(self._rows):
-            z = self._rows * gain
             codes, steps = op.rows.quantize(z)
             error += _mean_square(codes * steps - z) @ _mean_square(units)
         return float(error)
@@ -68,6 +77,8 @@ class Estimator:
 
     def ranking(self, choice: Choice) -> tuple[np.ndarray, np.ndarray | float]:
         """The columns, most harmful first, and the gain with which that was judged."""
+        if choice.rotate:
+            return self._balance.ranking(), self._balance.gain(())
         by_input = rank_by_input(self._stats)
         if not self._high_effort:
             return by_input, 1.0

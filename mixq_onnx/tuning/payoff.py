@@ -7,7 +7,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.tuning.schemes import TRAITS
 
 _SMALL_NODE = 1 << 22  # weights. In a smaller node, quantizing the activations costs what the product saves.
-_SMALL = "in layers of under 4 million weights, which gain no speed over fp16 beyond about 16 tokens a call"
+_SMALL = "in small layers with no norm or activation fused in, which are slower than fp16 beyond 256 tokens a call"
 
 
 def speed_warnings(model: Model) -> tuple[str, ...]:
@@ -24,5 +24,5 @@ def speed_warnings(model: Model) -> tuple[str, ...]:
 
 
 def _drawbacks(node: QuantizedNode) -> list[str]:
-    small = [_SMALL] if node.n * node.k < _SMALL_NODE else []
+    small = [_SMALL] if node.n * node.k < _SMALL_NODE and node.is_plain else []
     return small + ([slow] if (slow := TRAITS[node.scheme].slow) else [])

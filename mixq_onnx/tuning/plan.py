@@ -14,7 +14,7 @@ from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.planning import Recipes
 from mixq_onnx.tuning.choice import Choice, Columns, is_count
 
-VERSION = 1
+VERSION = 2  # Version 1 has no "rotate", and reads as if that were false.
 EFFORTS = ("normal", "high")
 _FORMAT = "mixq-plan"
 _FLOAT = "float"
@@ -50,8 +50,8 @@ def write_plan(path: Path, plan: Plan, recipes: Recipes, layers: Sequence[Layer]
         entry: dict[str, Any] = {"scheme": _FLOAT}
         if recipe := recipes.get(layer.key):
             choice = recipe.choice
-            dynamic = {"dynamic_outliers": True} if choice.dynamic_outliers else {}
-            entry = {"scheme": choice.scheme, **choice.grid_options(layer.k), **dynamic, "outliers": recipe.columns}
+            switches = {name: True for name in ("dynamic_outliers", "rotate") if getattr(choice, name)}
+            entry = {"scheme": choice.scheme, **choice.grid_options(layer.k), **switches, "outliers": recipe.columns}
         return f"    {json.dumps(layer.key)}: {json.dumps(entry)}"
 
     head = {"format": _FORMAT, "version": VERSION, "effort": plan.effort, "hold_out": plan.hold_out}

@@ -1,6 +1,6 @@
 """The options that say how to quantize, checked against each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import DYNAMIC
@@ -20,6 +20,8 @@ class Request:
     effort: str | None
     max_kl: float | None
     min_cosine: float | None
+    rotate: bool | None = None
+    """None rotates where that pays."""
 
     def __post_init__(self) -> None:
         choice = self._choice
@@ -41,7 +43,12 @@ class Request:
     def allowed(self) -> list[Choice]:
         """What a layer may get, the default first. Only a budget has more than one."""
         schemes = MIXED_SCHEMES if self.budget and self.scheme is None else [self._choice.scheme]
-        return [self._choice.in_scheme(scheme) for scheme in schemes]
+        choices = [self._choice.in_scheme(scheme) for scheme in schemes]
+        if self.rotate is not None or self.dynamic_outliers:
+            return choices
+        # In a mix, float activations are the way out for input unlike the samples, which rotating would spread.
+        pays = [choice.traits.gains_by_rotation and bool(choice.op.rows or len(choices) == 1) for choice in choices]
+        return [replace(choice, rotate=rotate) for choice, rotate in zip(choices, pays, strict=True)]
 
     def plan_for(self, keys: list[str]) -> Plan:
         return Plan(dict.fromkeys(keys, self.allowed[0]), self.effort or EFFORTS[0], self.budget is not None)
@@ -55,7 +62,7 @@ class Request:
     @property
     def _choice(self) -> Choice:
         scheme = DEFAULT_SCHEME if self.scheme is None else self.scheme
-        return Choice(scheme, self.outliers, self.group_size, self.dynamic_outliers)
+        return Choice(scheme, self.outliers, self.group_size, self.dynamic_outliers, self.rotate or False)
 
 
 def check_data(plan: Plan, budget: Budget | None, *, has_samples: bool, has_statistics: bool) -> None:

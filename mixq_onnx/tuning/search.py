@@ -23,7 +23,9 @@ MIXED_SCHEMES = ("w8a8", "w8a16", "w4a8", "w4a16")
 """Not fp8, which has w8a8's size and more error, and needs a newer GPU."""
 
 _COUNTS = (0, 16, 32, 64, 128)
-_FLOAT_PRODUCT_BITS = 2  # added to a weight-only scheme's cost, since it is slower than fp16 at prefill
+_FLOAT_PRODUCT_BITS = (
+    2  # added to a weight-only scheme's cost, since at prefill it has about half the speed of the others
+)
 _AIM, _CLOSE_ENOUGH = 0.9, 0.8  # shares of the budget. The rest is a margin for other data.
 _TRIES = 4
 

@@ -15,7 +15,7 @@ from mixq_onnx.graph.rewrite import PackedLayer
 from mixq_onnx.packing import pack_layer
 from mixq_onnx.planning import Recipes
 from mixq_onnx.scratch import Scratch
-from mixq_onnx.tuning.compensation import Compensation
+from mixq_onnx.tuning.compensation import Compensation, RotatedCompensation
 from mixq_onnx.tuning.groups import Group, readers
 
 _STAGE_BYTES = 64 << 20  # a quarter of plain calibration's, which leaves room for the moments
@@ -82,8 +82,9 @@ def _pack_group(
     alike = defaultdict(list)
     for layer in group:
         recipe = recipes[layer.key]
-        grid = recipe.choice.op.grid, recipe.choice.group_size
+        grid = recipe.choice.op.grid, recipe.choice.group_size, recipe.choice.rotate
         alike[grid, recipe.columns, np.asarray(recipe.gain).tobytes()].append(layer.key)
     for done, keys in enumerate(alike.values(), 1):
-        rounder = Compensation(sums if done == len(alike) else sums.copy(), tokens, recipes[keys[0]])
+        kind = RotatedCompensation if recipes[keys[0]].choice.rotate else Compensation
+        rounder = kind(sums if done == len(alike) else sums.copy(), tokens, recipes[keys[0]])
         yield from (pack_layer(targets[key], recipes[key], rounder) for key in keys)

@@ -25,7 +25,7 @@ def drawn(pool: int, count: int) -> torch.Tensor:
     return (torch.randperm(count, generator=torch.Generator().manual_seed(count)) % pool).cuda()
 
 
-class RotatedLayer:
+class LayerCopies:
     """Enough copies of a random layer that no weight is read from L2."""
 
     def __init__(self, spec: LayerSpec) -> None:

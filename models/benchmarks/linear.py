@@ -10,11 +10,12 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import SCHEME_OF
-from mixq_onnx.models.benchmarks.layers import RotatedLayer
+from mixq_onnx.models.benchmarks.humming_peer import HummingPeer
+from mixq_onnx.models.benchmarks.layers import LayerCopies
 from mixq_onnx.models.benchmarks.report import TOKENS, Row, band_of
 from mixq_onnx.models.benchmarks.tensors import compile_ahead
 from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
-from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.ops import DYNAMIC, SCHEMES, rotated_if
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import OLDEST_WITH_FP8
@@ -22,6 +23,7 @@ from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.progress import Progress, counted
+from mixq_onnx.tuning.schemes import TRAITS
 
 _LARGE = (4096, 4096), (12288, 4096), (4096, 11008), (28672, 8192)
 _SMALL = (384, 384), (1536, 384), (384, 1536), (2304, 768), (768, 768), (1536, 1536)
@@ -35,9 +37,10 @@ def suite_layers(only: Sequence[str] = ()) -> Layers:
     def spec(op_type: str, shape: tuple[int, int], outliers: int) -> LayerSpec:
         return LayerSpec(op_type, TensorProto.FLOAT16, *shape, outliers)
 
-    named = [(name, spec(op.name, s, _OUTLIERS * (name != "fp8"))) for s in _LARGE for name, op in SCHEMES.items()]
+    defaults = {name: rotated_if(TRAITS[name].gains_by_rotation, op) for name, op in SCHEMES.items()}
+    named = [(name, spec(op.name, s, _OUTLIERS * (name != "fp8"))) for s in _LARGE for name, op in defaults.items()]
     named += [("dynamic", replace(spec(DYNAMIC["w8a8"].name, s, _OUTLIERS), spare_slots=SPARE_SLOTS)) for s in _LARGE]
-    named += [("small", spec(SCHEMES["w8a8"].name, s, _SMALL_OUTLIERS)) for s in _SMALL]
+    named += [("small", spec(defaults["w8a8"].name, s, _SMALL_OUTLIERS)) for s in _SMALL]
     known = list(dict.fromkeys(name for name, _ in named))
     if unknown := set(only) - set(known):
         raise MixQError(f"--only takes {', '.join(known)}, not '{min(unknown)}'")
@@ -51,7 +54,7 @@ def model_layers(model: ModelSource) -> Layers:
     for _, node in checked_nodes(loaded):
         if isinstance(node, LinearNode):
             scheme = SCHEME_OF[node.op.name]
-            op = (DYNAMIC if node.spec.spare_slots else SCHEMES)[scheme]
+            op = DYNAMIC[scheme] if node.spec.spare_slots else rotated_if(node.op.rotated, SCHEMES[scheme])
             named.append((scheme, replace(node.spec, op_type=op.name, epsilon=0.0)))
     if not named:
         raise MixQError(f"{loaded.name} has no quantized linear layers to time")
@@ -66,14 +69,22 @@ def _by_shape(named: Sequence[tuple[str, LayerSpec]]) -> Layers:
 
 
 def rows(layers: Layers, progress: Progress) -> Iterator[Row]:
-    compile_ahead((LinearNode(spec), m) for named in layers.values() for _, spec in named for m in TOKENS)
+    specs = [spec for named in layers.values() for _, spec in named]
+    compile_ahead((LinearNode(spec), m) for spec in {*specs, *map(_not_rotated, specs)} for m in TOKENS)
     for (n, k), named in counted(layers.items(), "Timing", len(layers), progress):
-        peers, rotated = _Peers(n, k), [(name, RotatedLayer(spec)) for name, spec in named]
+        peers, ours = _Peers(n, k), {spec: LayerCopies(spec) for _, s in named for spec in (s, _not_rotated(s))}
+        humming = {name: HummingPeer(name, n, k) for name, _ in named if HummingPeer.serves(name)}
         for m in TOKENS:
             peer_us, others = peers.microseconds(m)
-            for name, layer in rotated:
-                us = layer.microseconds(*layer.problem(m))
-                yield Row(band_of(name, m), m, n, k, us, peer_us, others, {"outliers": layer.spec.outliers})
+            times = {spec: layer.microseconds(*layer.problem(m)) for spec, layer in ours.items()}
+            for name, spec in named:
+                more = {"not_rotated": times[_not_rotated(spec)]} if spec.op.rotated else {}
+                more |= {"humming": humming[name].microseconds(m)} if name in humming else {}
+                yield Row(band_of(name, m), m, n, k, times[spec], peer_us, others | more, {"outliers": spec.outliers})
+
+
+def _not_rotated(spec: LayerSpec) -> LayerSpec:
+    return replace(spec, op_type=SCHEMES[SCHEME_OF[spec.op_type]].name) if spec.op.rotated else spec
 
 
 class _Peers:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops import NAMESPACE
+from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.resident import Placed
 from mixq_onnx.plugins.tensorrt import library
 
@@ -26,7 +27,10 @@ def _creator(op_type: str, version: str) -> Any:
 
 def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[int, ...]]) -> tuple[Any, int]:
     """The plugin as the builder has it, and the workspace that it asks for."""
-    trt, creator = library.load_plugins(), _creator(op_type, attributes.get("plugin_version", FORMAT_VERSION))
+    trt, creator = (
+        library.load_plugins(),
+        _creator(op_type, attributes.get("plugin_version", NODE_TYPES[op_type].ops[op_type].version)),
+    )
     kinds = {field.name: field.type for field in creator.field_names}
     values = {
         name: np.array([attributes[name]], np.float32 if kind == trt.PluginFieldType.FLOAT32 else np.int64)

@@ -42,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_keys(const __grid
         if (key_of(i) < p.keys) peak = max_or_nan(peak, fabsf(z[i][j]));
       }
     if (block + 1 < end) load(block + 1);
-    peak = over_team<THREADS, 0>(peak, [](float a, float b) { return max_or_nan(a, b); });
+    __shared__ float by_warp[THREADS / 32];
+    peak = over_team<THREADS>(peak, by_warp, [](float a, float b) { return max_or_nan(a, b); });
     if (threadIdx.x == 0) p.key_scale[(i64)head * blocks + block] = peak / CODE_LIMIT;
     const float factor = CODE_LIMIT / peak;
     UNROLL for (int i = 0; i < PASSES; i++)

@@ -142,9 +142,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_consta
   if (ROWS == INT8) softmax.quantize(codes, [&](int r, int column) { return *(Pair*)((T*)(q + r * PITCH) + column); });
   Outputs outputs = {};
   const bool working = tile.has(16 * warp);
+  // With a few queries the time goes into reading the cache, so one thread asks L2 for what comes next.
+  const bool streams = threadIdx.x == THREADS - 1 && p.pitch == HEAD && p.splits == 1 && p.queries * GROUP <= BM;
   _Pragma("unroll 1") for (int block = first; block < end; block++) {
     Scores scores = {};
     request(v, p.v, block);
+    const int next = (block + 1) * BN;
+    if (streams && block + 1 < end) {
+      const int bytes = min(BN, tile.keys - next) * HEAD * sizeof(T);
+      if (ROWS != INT8) prefetch(p.k + kv_start + (i64)next * HEAD, bytes);
+      prefetch(p.v + kv_start + (i64)next * HEAD, bytes);
+    }
     if (working) softmax.expect(block * BN), score(scores, codes, q, k);
     copies_arrive();
     request_keys(block + 1);
@@ -160,8 +168,8 @@ extern "C" __global__ void combine(const __grid_constant__ Problem p) {
   let_next_launch_start();
   const float* parts = p.partial + (i64)blockIdx.x * p.splits * PART;
   float peak = minus_infinity(), total = 0, sum = 0;
-  _Pragma("unroll 8") for (int s = 0; s < p.splits; s++) peak = fmaxf(peak, parts[s * PART + WIDTH]);
-  _Pragma("unroll 8") for (int s = 0; s < p.splits; s++) {
+  _Pragma("unroll 24") for (int s = 0; s < p.splits; s++) peak = fmaxf(peak, parts[s * PART + WIDTH]);
+  _Pragma("unroll 24") for (int s = 0; s < p.splits; s++) {
     const float weight = two_to((parts[s * PART + WIDTH] - peak) * LOG2_E);
     total += weight * parts[s * PART + WIDTH + 1], sum += weight * parts[s * PART + threadIdx.x];
   }

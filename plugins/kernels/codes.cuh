@@ -1,6 +1,6 @@
 // Rounding activations to 8 bits: codes = round(z * (CODE_LIMIT / peak)), where peak = max |z|.
 #pragma once
-#include "common.cuh"
+#include "barriers.cuh"
 
 constexpr float CODE_LIMIT = ROWS == E4M3 ? 448 : 127, SMALLEST_PEAK = 1e-30f;
 
@@ -24,14 +24,14 @@ DEVICE u32 four_codes(const float* z, float factor) {
 #endif
 }
 
-// Over a team of SIZE threads: a warp, or the whole block. Each USE has its own shared memory, which saves a barrier.
-template <int SIZE, int USE, typename Merge>
-DEVICE float over_team(float value, Merge merge) {
-  __shared__ float by_warp[SIZE / 32];
+// Over a team of SIZE threads: a warp, or the first warps of a block. `by_warp` is shared memory with a value for each
+// warp. Calls that follow each other take different ones, which saves a barrier.
+template <int SIZE, typename Merge>
+DEVICE float over_team(float value, float* by_warp, Merge merge) {
   UNROLL for (int step = 16; step; step /= 2) value = merge(value, __shfl_xor_sync(~0u, value, step));
   if (SIZE == 32) return value;
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
-  __syncthreads();
+  meet(1, SIZE);
   value = by_warp[0];
   UNROLL for (int w = 1; w < SIZE / 32; w++) value = merge(value, by_warp[w]);
   return value;

@@ -31,10 +31,26 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   return r;
 }
 
+// A warp holds 8 x 8 values of 16 bits, two neighbours of row lane / 4 in each thread.
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 DEVICE float2 unpack_half(u32 pair) {
   float2 r;
   asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(r.x), "=f"(r.y) : "r"(pair));
   return r;
+}
+
+DEVICE u32 fma_half(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE u32 fma_bfloat(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 
 // TensorRT's builder may run a layer on made-up data, so a column's number that is read from a tensor can be anything.
@@ -52,6 +68,7 @@ DEVICE Pair pack(float a, float b) { return make_float2(a, b); }
 DEVICE float widen(T value) { return value; }
 DEVICE T narrow(float value) { return value; }
 DEVICE Pair pair_of(T a, T b) { return make_float2(a, b); }
+DEVICE Pair multiply_add(Pair a, Pair b, Pair c) { return make_float2(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)); }
 // The tensor cores would cut the low bits off instead of rounding.
 DEVICE float for_tensor_cores(float value) {
   u32 r;
@@ -76,8 +93,20 @@ DEVICE Pair pack(float a, float b) {
 DEVICE float widen(T value) { return unpack(value).x; }
 DEVICE T narrow(float value) { return (T)pack(value, 0); }
 DEVICE Pair pair_of(T a, T b) { return a | (u32)b << 16; }
+DEVICE Pair multiply_add(Pair a, Pair b, Pair c) { return DTYPE == FLOAT16 ? fma_half(a, b, c) : fma_bfloat(a, b, c); }
 DEVICE float for_tensor_cores(float value) { return value; }
 #endif
+
+#if DTYPE == FLOAT32
+constexpr Pair ONE = {1, 1}, MINUS_ONE = {-1, -1}, MINUS_ZERO = {-0.0f, -0.0f};
+#else
+constexpr Pair ONE = DTYPE == FLOAT16 ? 0x3c003c00 : 0x3f803f80, MINUS_ZERO = 0x80008000, MINUS_ONE = ONE | MINUS_ZERO;
+#endif
+DEVICE Pair times(Pair a, Pair b) { return multiply_add(a, b, MINUS_ZERO); }
+DEVICE Pair plus(Pair a, Pair b) { return multiply_add(a, ONE, b); }
+DEVICE Pair minus(Pair a, Pair b) { return multiply_add(b, MINUS_ONE, a); }
+DEVICE float plus(float a, float b) { return a + b; }
+DEVICE float minus(float a, float b) { return a - b; }
 
 // 16 bytes from `at` in a row of `size` bytes, with zeros past its end. WHOLE rows start and end at multiples of 16.
 // No load uses the read-only path, since the compiler may move such a load above wait_for_inputs().

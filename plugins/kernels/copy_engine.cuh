@@ -8,6 +8,19 @@ struct alignas(64) TensorMap {
 
 DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// A meeting after which each block sees what the others have stored in its shared memory.
+DEVICE void cluster_hand_over() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Four words, to this address in the block of that rank.
+DEVICE void store_in(u32 address, int rank, const u32* four) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(four[0]), "r"(four[1]),
+               "r"(four[2]), "r"(four[3])
+               : "memory");
+}
+
 // After ordinary stores to shared memory that the copy engine or the tensor cores touch next.
 DEVICE void publish_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

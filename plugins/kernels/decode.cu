@@ -7,9 +7,15 @@
 //
 // One more warp picks the outlier columns of x from the buffers as they pass. Every block gathering them from memory
 // would make more requests than the weights do, and is left for when they are too many to keep.
+//
+// With HOLDS_TOKENS, every block instead works out z and the outlier columns of its one or two tokens at the start,
+// prologue included, and holds them in shared memory. The buffers fill with weights meanwhile.
 #include "copy_engine.cuh"
-#include "mma.cuh"
+#include "rotation.cuh"
 #include "weights.cuh"
+#if HOLDS_TOKENS
+#include "token.cuh"
+#endif
 
 struct Params {
   TensorMap weight_map, x_map, gain_map;
@@ -20,13 +26,16 @@ struct Params {
   const float *scale, *bias;
   T* y;
   int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
+#if HOLDS_TOKENS
+  Tokens tokens;
+#endif
 };
 
 constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32, PRODUCERS = COPY_ENGINE ? 32 : 128;
 constexpr int CHANNELS = 16 * TILES * ACROSS, OCTETS = (TOKENS + 7) / 8;
 // A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
-constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2, X_BOXES = BOXES * SPREAD;
+constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2, X_BOXES = HOLDS_TOKENS ? 0 : BOXES * SPREAD;
 constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 && TOKENS > 2 ? 2 : 0);
 constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
@@ -65,14 +74,6 @@ DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const 
 #endif
 }
 
-DEVICE Pair times(Pair a, Pair b) {
-#if DTYPE == FLOAT32
-  return make_float2(a.x * b.x, a.y * b.y);
-#else
-  return DTYPE == FLOAT16 ? fma_half(a, b, 0x80008000) : fma_bfloat(a, b, 0x80008000);
-#endif
-}
-
 // What a block works on. Rows past the end of x or of the weights hold anything, and their results are dropped.
 struct Block {
   const Params& p;
@@ -88,6 +89,9 @@ struct Block {
   DEVICE void prefetch_weights() const {
     if (threadIdx.x == CONSUMERS - 1) {
       if (first_channel == 0) prefetch(p.index, 4 * p.outliers), prefetch(p.gain, p.k * sizeof(T));
+#if HOLDS_TOKENS
+      if (first_channel == 0) prefetch_constants(p.tokens);
+#endif
       prefetch(outlier_weight, 2 * channels * p.outliers);
       if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
       prefetch(p.scale + first_channel, 4 * channels), prefetch(p.bias + first_channel, 4 * channels);
@@ -114,13 +118,16 @@ struct Block {
 #if COPY_ENGINE
       barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
       load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full());
+      if (HOLDS_TOKENS) continue;
       load_box(to + X_AT, p.x_map, 0, first_token, {step * X_BOXES, 0}, ring.full());
       load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
 #else
-      const int x_bytes = p.k * sizeof(T);
       copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
+#if !HOLDS_TOKENS
+      const int x_bytes = p.k * sizeof(T);
       copy<8 * X_BOXES>(x, tokens, x_bytes, step, [&](u32 r, u32 u) { return to + X_AT + swizzled(X_ROWS, r, u); });
       copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + gain_unit(u); });
+#endif
       if (ALIGNED) barrier_arrive_after_copies(ring.full());
       else barrier_arrive(ring.full());
 #endif
@@ -135,17 +142,19 @@ struct Reader : Block {
   int* index = (int*)(scale_and_bias + 2 * CHANNELS);                 // [padded]
   T* kept = (T*)(index + STAGE_KEPT * padded);                        // [8 * OCTETS][kept_pitch]
   u16* groups = (u16*)(kept + STAGE_KEPT * 8 * OCTETS * kept_pitch);  // [CHANNELS][group_count]
+  // [TOKENS][held_pitch] of z. The rows are 64 bytes out of step, so that they lie in different banks. Room for
+  // the sums of a norm follows.
+  u32 held = shared_address(groups) + (STAGE_GROUPS ? (2 * CHANNELS * group_count + 15) / 16 * 16 : 0);
+  u32 held_pitch = (p.k + 127) / 128 * 128 * sizeof(T) + 64;
   u32 share = threadIdx.x / 32 % ALONG, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   // This thread's first, within the block. Neighbouring rows take channels 4 apart, whose swizzles differ the most.
   int channel = threadIdx.x / 32 / ALONG * 16 * TILES + row / 2 + row % 2 * 4;
 
-  DEVICE void load_groups() const {
+  DEVICE void request_groups() const {
     const int count = channels * group_count, rest = count / 8 * 8 + threadIdx.x;
     for (int i = 8 * threadIdx.x; i + 8 <= count; i += 8 * CONSUMERS)
       copy_async(shared_address(groups + i), stored_groups + i, 16);
     if (rest < count) groups[rest] = stored_groups[rest];
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    meet(1, CONSUMERS);
   }
 
   // The e-th eight values of those that start at `address`.
@@ -161,20 +170,49 @@ struct Reader : Block {
     return stored_groups[(i64)min(c, channels - 1) * group_count + group];
   }
 
+#if HOLDS_TOKENS
+  // Within the columns of four neighbouring threads, those that they read together lie side by side.
+  DEVICE void hold_tokens() const {
+    _Pragma("unroll 1") for (int t = 0; t < tokens; t++) {
+      const Token<true> token(p.tokens, first_token + t, blockIdx.x == 0, (float*)&unit_at(held + TOKENS * held_pitch));
+      EACH_CHUNK {
+        float z[8];
+        token.z_of(c, column, z);
+        const int place = column / (4 * PER_FETCH) * (PER_FETCH / 2) + column % PER_FETCH / 2 + column / PER_FETCH % 4;
+        if (column < (WIDTH + 127) / 128 * 128) ((Eight*)&unit_at(held + t * held_pitch))[place] = packed(z);
+      }
+      token.keep_outliers(kept + t * kept_pitch);
+      meet(1, CONSUMERS);
+    }
+  }
+#endif
+
+  // This thread's z in one buffer, for the tokens of one octet.
+  DEVICE void fetch_z(int first_column, u32 buffer, const Eight* gains, int octet, Pair (&z)[PER_FETCH / 2]) const {
+    const u32 unit = 4 * share + quarter;
+    UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
+      const Eight* mine = (const Eight*)&unit_at(held + min(row, tokens - 1) * held_pitch);
+      const Eight eight = HOLDS_TOKENS ? mine[first_column / 8 + share * (PER_FETCH / 2) + 4 * e + quarter]
+                                       : eight_at(buffer + X_AT + swizzled(X_ROWS, row % TOKENS, unit * SPREAD) + 1024 * octet, e);
+      UNROLL for (int j = 0; j < 4; j++) z[4 * e + j] = HOLDS_TOKENS ? eight.pair[j] : times(eight.pair[j], gains[e].pair[j]);
+    }
+    if (HOLDS_TOKENS || !ROTATED) return;
+    Pair turned[PER_FETCH / 2];
+    UNROLL for (int i = 0; i < PER_FETCH / 2; i++) turned[i] = z[i];
+    rotate(turned);
+    if (WHOLE_BLOCKS || first_column + unit * PER_FETCH < p.k / ROTATED_BLOCK * ROTATED_BLOCK)
+      UNROLL for (int i = 0; i < PER_FETCH / 2; i++) z[i] = turned[i];
+  }
+
   DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
     const u32 unit = 4 * share + quarter;
     if (first_column + 4 * share * PER_FETCH >= p.k) return;
     const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
     const u32 levels_at = buffer + swizzled(CHANNELS, channel, unit);
-    const u32 x_at = buffer + X_AT + swizzled(X_ROWS, row % TOKENS, unit * SPREAD);
-    Eight z[PER_FETCH / 8][OCTETS];
-    UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
-      const Eight gain = eight_at(buffer + gain_unit(unit * SPREAD), e);
-      UNROLL for (int o = 0; o < OCTETS; o++) {
-        z[e][o] = eight_at(x_at + 1024 * o, e);
-        UNROLL for (int j = 0; j < 4; j++) z[e][o].pair[j] = times(z[e][o].pair[j], gain.pair[j]);
-      }
-    }
+    Eight gains[PER_FETCH / 8];
+    Pair z[OCTETS][PER_FETCH / 2];
+    UNROLL for (int e = 0; !HOLDS_TOKENS && e < PER_FETCH / 8; e++) gains[e] = eight_at(buffer + gain_unit(unit * SPREAD), e);
+    UNROLL for (int o = 0; o < OCTETS; o++) fetch_z(first_column, buffer, gains, o, z[o]);
     UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
       const uint4 stored[2] = {unit_at(levels_at + 1024 * t), unit_at(levels_at + 1024 * t + 1024)};
       const u32 steps[2] = {group_of(channel + 8 * t, group), group_of(channel + 8 * t + 8, group)};
@@ -182,7 +220,7 @@ struct Reader : Block {
         Pair levels[2][2];
         UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, steps[j / 2]);
         UNROLL for (int o = 0; o < OCTETS; o++)
-          multiply(sums[t / 2][o], levels[0], levels[1], z[i / 4][o].pair + i % 4);
+          multiply(sums[t / 2][o], levels[0], levels[1], z[o] + i);
       }
     }
   }
@@ -200,14 +238,14 @@ struct Reader : Block {
 
   // The last reading warp fetches what the others need only at the end.
   DEVICE void keep(Ring ring) const {
-    for (int slot = threadIdx.x % 32; STAGE_KEPT && slot < p.outliers; slot += 32)
+    for (int slot = threadIdx.x % 32; !HOLDS_TOKENS && STAGE_KEPT && slot < p.outliers; slot += 32)
       copy_word_async(shared_address(index + slot), p.index + slot);
     for (int c = threadIdx.x % 32; c < channels; c += 32) {
       copy_word_async(shared_address(scale_and_bias + c), p.scale + first_channel + c);
       copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
-    _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
+    _Pragma("unroll 1") for (int column = 0; !HOLDS_TOKENS && column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
       keep_outliers(column, ring.data());
       release(ring);
@@ -271,7 +309,14 @@ struct Reader : Block {
   DEVICE void consume(Ring ring) const {
     uint4 outlier_weights[2 * TILES];
     if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
-    if (STAGE_GROUPS) load_groups();
+    if (STAGE_GROUPS) request_groups();
+#if HOLDS_TOKENS
+    hold_tokens();
+#endif
+    if (STAGE_GROUPS) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      meet(1, CONSUMERS);
+    }
     Sums sums = {};
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
@@ -294,9 +339,10 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
   if (threadIdx.x < CONSUMERS) {
     block.prefetch_weights();
   } else if (threadIdx.x == READERS) {
-    ring.init(COPY_ENGINE ? 1 : PRODUCERS, READERS / LANES_PER_ARRIVAL);
+    ring.init(COPY_ENGINE ? 1 : PRODUCERS, (HOLDS_TOKENS ? CONSUMERS : READERS) / LANES_PER_ARRIVAL);
 #if COPY_ENGINE
-    prefetch_map(p.weight_map), prefetch_map(p.x_map), prefetch_map(p.gain_map);
+    prefetch_map(p.weight_map);
+    if (!HOLDS_TOKENS) prefetch_map(p.x_map), prefetch_map(p.gain_map);
     publish_stores();
 #endif
   }

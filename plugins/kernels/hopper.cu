@@ -102,7 +102,8 @@ DEVICE void wgmma(u32 (&sums)[BN / 2], u64 a, u64 b, int add) {
   else WGMMA(TILE, FLOATS, ", 1, 1, 0, 0", "l"(a), "l"(b), "r"(add));
 }
 
-template <int FORMAT, typename Meanwhile>
+// STEPS of 32 bytes are taken from each block, which is less than all of it where the outlier columns are few.
+template <int FORMAT, int STEPS, typename Meanwhile>
 DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, bool add, Meanwhile meanwhile) {
   auto release = [](u32 barrier) {
     if (threadIdx.x % 32 >= CLUSTER) return;
@@ -114,7 +115,7 @@ DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, 
     const u64 a = matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES), b = matrix_at(ring.data() + BM * BLOCK_BYTES);
     ring.wait_until_full();
     wgmma_begin();
-    UNROLL for (int i = 0; i < 4; i++) wgmma<FORMAT>(sums, a + 2 * i, b + 2 * i, add || at || i);
+    UNROLL for (int i = 0; i < STEPS; i++) wgmma<FORMAT>(sums, a + 2 * i, b + 2 * i, add || at || i);
     wgmma_commit();
     wgmma_wait<1>();
     if (at) release(previous);
@@ -147,7 +148,7 @@ DEVICE void consume(const Params& params, Ring ring) {
     request_channels(p, channels, corner.y);
     const float row_scale[2] = {row_scale_of(p, row), row_scale_of(p, row + 8)};
 
-    multiply<ROWS>(sums, ring, warpgroup, p.k_bytes, false, [&] { outbox.send_next(params.y); });
+    multiply<ROWS, 4>(sums, ring, warpgroup, p.k_bytes, false, [&] { outbox.send_next(params.y); });
     outbox.send_all(params.y);
 #if BOX && RESIDUAL
     UNROLL for (int i = 0; i < BN / 4; i++) {
@@ -157,7 +158,7 @@ DEVICE void consume(const Params& params, Ring ring) {
 #endif
     UNROLL for (int i = 0; i < BN / 2; i++) sums[i] = rescaled(sums[i], row_scale[i / 2 % 2]);
     pin(sums);
-    multiply<UNROUNDED>(sums, ring, warpgroup, p.kept_bytes, true, [] {});
+    multiply<UNROUNDED, KEPT_STEPS>(sums, ring, warpgroup, p.kept_bytes, true, [] {});
 
     asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
     const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(channels) + lane % 4;
@@ -185,6 +186,7 @@ DEVICE void prefetch_weights(const Params& params) {
   const int2 corner = Tiles(p).corner();
   const int channels = min(BN, p.n - corner.y);
   if (corner.x || channels <= 0) return;
+  if (threadIdx.x == 32) prefetch(p.scale + corner.y, 4 * channels), prefetch(p.bias + corner.y, 4 * channels);
   if (params.stored_levels)
     for (int j = threadIdx.x; j < channels; j += CONSUMERS)
       prefetch(params.stored_levels + (i64)(corner.y + j) * p.k_bytes, min(p.k_bytes, params.prefetch_bytes));

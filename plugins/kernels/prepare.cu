@@ -1,18 +1,16 @@
 // Everything that the product needs, in one launch.
 //
-// A team of THREADS holds one token in registers, CHUNKS times 8 values a thread. It applies the prologue,
-// gathers the outlier columns, and rounds the rest: codes = round(z * (limit / peak)), z = x * gain, peak = max |z|.
+// A team holds one token, as token.cuh describes, and rounds its z: codes = round(z * (limit / peak)), peak = max |z|.
 // Teams after the M-th copy the weights, a channel each, where the tensor cores can't read them as they are stored.
+// With IN_REGISTERS the product converts them itself, and the codes are written in the order of fragments.cuh.
 // Without OPERANDS only the prologue runs. A team is a whole block, or one of its TEAMS warps.
-#include "codes.cuh"
-#include "prologue.cuh"
+#include "token.cuh"
 #include "weights.cuh"
 
 struct Params {
-  const T *x, *second, *gamma, *beta;
-  T *sum, *transformed;  // the norm's input and the prologue's result, where they are wanted
-  const T *gain, *stored_gain;
-  const int *index, *found;  // `found` has the spare slots' columns, or -1
+  Tokens tokens;
+  const T* stored_gain;
+  const int* found;  // the spare slots' columns, or -1
   u8* codes;
   float* row_scale;
   T* kept;
@@ -20,100 +18,68 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int m, n, teams, k, x_pitch, pitch, outliers, kept_pitch, group_shift;  // pitches count values
-  float epsilon;
+  int m, n, teams, kept_pitch, group_shift, prefetches;
 };
 
-#define THREAD (threadIdx.x % THREADS)
-#if CHUNKS <= 8
-#define EACH_CHUNK UNROLL for (int c = 0, column = 8 * THREAD; c < CHUNKS; c++, column += 8 * THREADS)
-#else  // so long a row goes to local memory
-#define EACH_CHUNK _Pragma("unroll 1") for (int c = 0, column = 8 * THREAD; c < CHUNKS; c++, column += 8 * THREADS)
+constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1,
+              PITCH = (WIDTH + 127) / 128 * 128;  // Pitches count values.
+
+// Eight codes. In the order of fragments.cuh they are two words in each of one or two steps, and the thread that has
+// the next share's codes writes the words beside them. The two exchange one word, so that each stores 8 bytes.
+DEVICE void store_codes(u8* codes, int column, const float (&v)[8], float factor) {
+#if IN_REGISTERS
+  const int share = column / 32 % 4, first_step = column / 8 % 4 * CODE_BYTES;
+  u8* to = codes + column / 128 * 128 * CODE_BYTES + 32 * first_step + share % 2 * 16 + share / 2 * 8;
+  UNROLL for (int s = 0; s < CODE_BYTES; s++) {
+    u32 words[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      const float alternate[4] = {v[h], v[2 + h], v[4 + h], v[6 + h]};
+      if (ROWS != UNROUNDED)
+        words[h] = four_codes(alternate, factor);
+      else
+        words[h] = GRID == INT4 ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
+    }
+    const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], 4);
+    if (column < PITCH) *(uint2*)(to + 32 * s) = share % 2 ? uint2{theirs, words[1]} : uint2{words[0], theirs};
+  }
+#else
+  if (ROWS == UNROUNDED) {
+    float rounded[8];
+    EACH_VALUE rounded[j] = for_tensor_cores(v[j]);
+    store_eight<true>((T*)codes, column, WIDTH, packed(rounded));
+  } else if (column < WIDTH) {
+    *(uint2*)(codes + column) = {four_codes(v, factor), four_codes(v + 4, factor)};
+  }
 #endif
-#define EACH_VALUE UNROLL for (int j = 0; j < 8; j++)
-
-constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1;
-
-template <bool WHOLE>
-DEVICE void store_eight(T* row, int column, int columns, const float (&v)[8]) {
-  if (!WHOLE) {
-    EACH_VALUE if (column + j < columns) row[column + j] = narrow(v[j]);
-  } else if (column < columns) {
-    *(Eight*)(row + column) = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
-  }
-}
-
-DEVICE Moments moments_of(const Params& p, const float (&v)[CHUNKS][8]) {
-  auto add = [](float a, float b) { return a + b; };
-  float mean = 0, squares = 0;
-  if (PROLOGUE == LAYER_NORM) {
-    EACH_CHUNK EACH_VALUE mean += v[c][j];
-    mean = over_team<THREADS, 0>(mean, add) / p.k;
-  }
-  EACH_CHUNK EACH_VALUE if (PROLOGUE == RMS_NORM || column + j < p.k) squares += (v[c][j] - mean) * (v[c][j] - mean);
-  return {mean, rsqrtf(over_team<THREADS, 1>(squares, add) / p.k + p.epsilon)};
 }
 
 DEVICE void prepare_token(const Params& p, i64 row) {
-  const T *x = p.x + row * p.x_pitch, *second = p.second + row * p.x_pitch;
-  int next_index = OPERANDS && THREAD < p.outliers ? p.index[THREAD] : 0;
-  Eight first[CHUNKS], other[CHUNKS] = {}, gain[CHUNKS];
-  EACH_CHUNK {
-    first[c] = fetch_eight<ALIGNED, true>(x, column, p.k);
-    if (TWO_INPUTS) other[c] = fetch_eight<ALIGNED>(second, column, p.k);
-    if (OPERANDS && PROLOGUE == PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
-  }
-  float v[CHUNKS][8];
-  EACH_CHUNK {
-    EACH_VALUE v[c][j] = combine(value_of(first[c], j), value_of(other[c], j));
-    if (ADD && p.sum) store_eight<ALIGNED>(p.sum + row * p.k, column, p.k, v[c]);
-  }
-  const Moments moments = NORM ? moments_of(p, v) : Moments();
-  EACH_CHUNK {
-    if (NORM) {
-      Eight gamma = fetch_eight<ALIGNED>(p.gamma, column, p.k), beta = {};
-      if (PROLOGUE == LAYER_NORM) beta = fetch_eight<ALIGNED>(p.beta, column, p.k);
-      EACH_VALUE v[c][j] = moments.normalize(v[c][j], value_of(gamma, j), value_of(beta, j));
-    }
-    if (PROLOGUE != PLAIN && p.transformed) store_eight<ALIGNED>(p.transformed + row * p.k, column, p.k, v[c]);
-  }
+  __shared__ float by_warp[3 * THREADS / 32];
+  const Token<OPERANDS> token(p.tokens, row, true, by_warp);
   if (!OPERANDS) return;
-
-  auto value_at = [&](int k) {
-    float value = combine(widen(x[k]), TWO_INPUTS ? widen(second[k]) : 0);
-    return NORM ? moments.normalize(value, widen(p.gamma[k]), PROLOGUE == LAYER_NORM ? widen(p.beta[k]) : 0) : value;
-  };
-  T* kept = p.kept + row * p.kept_pitch;
-  for (int slot = THREAD; slot < p.outliers; slot += THREADS) {
-    kept[slot] = narrow(for_tensor_cores(value_at(safe_column(next_index, p.k))));
-    if (slot + THREADS < p.outliers) next_index = p.index[slot + THREADS];
-  }
-  for (int slot = THREAD; slot < SPARE; slot += THREADS) {
-    int k = p.found[slot];
-    kept[p.outliers + slot] = narrow(k < 0 ? 0 : for_tensor_cores(value_at(k) * widen(p.stored_gain[k])));
-  }
-
-  float peak = SMALLEST_PEAK;
+  float z[CHUNKS][8], peak = SMALLEST_PEAK;
   EACH_CHUNK {
-    if (PROLOGUE != PLAIN) gain[c] = fetch_eight<ALIGNED>(p.gain, column, p.k);
-    EACH_VALUE peak = max_or_nan(peak, fabsf(v[c][j] *= value_of(gain[c], j)));
+    token.z_of(c, column, z[c]);
+    EACH_VALUE peak = max_or_nan(peak, fabsf(z[c][j]));
   }
-  u8* codes = p.codes + row * p.pitch * CODE_BYTES;
-  if (ROWS == UNROUNDED) {
-    EACH_CHUNK {
-      EACH_VALUE v[c][j] = for_tensor_cores(v[c][j]);
-      store_eight<true>((T*)codes, column, p.k, v[c]);
-    }
-    return;
+  if (ROWS != UNROUNDED) {
+    peak = over_team<THREADS>(peak, by_warp + 2 * THREADS / 32, [](float a, float b) { return max_or_nan(a, b); });
+    if (THREAD == 0) p.row_scale[row] = peak * (1 / CODE_LIMIT);
   }
-  peak = over_team<THREADS, 2>(peak, [](float a, float b) { return max_or_nan(a, b); });
-  if (THREAD == 0) p.row_scale[row] = peak / CODE_LIMIT;
   const float factor = CODE_LIMIT / peak;
-  EACH_CHUNK if (column < p.k) * (uint2*)(codes + column) = {four_codes(v[c], factor), four_codes(v[c] + 4, factor)};
+  EACH_CHUNK store_codes(p.codes + row * PITCH * CODE_BYTES, column, z[c], factor);
+
+  T* kept = p.kept + row * p.kept_pitch;
+  token.keep_outliers(kept);
+  for (int slot = THREAD; SPARE && slot < SPARE; slot += THREADS) {
+    const int k = p.found[slot];
+    const float value = k < 0 ? 0 : token.result_of(token.column_at(k)) * widen(p.stored_gain[k]);
+    kept[p.tokens.outliers + slot] = narrow(for_tensor_cores(value));
+  }
 }
 
 DEVICE u32 group_of(const Params& p, i64 channel, int k) {
-  return GRID == INT4 ? p.groups[channel * (((p.k - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
+  return GRID == INT4 ? p.groups[channel * (((WIDTH - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
 }
 
 DEVICE Pair level(const uint4& stored, int i, u32 group) {
@@ -122,12 +88,12 @@ DEVICE Pair level(const uint4& stored, int i, u32 group) {
 }
 
 DEVICE void copy_channel(const Params& p, i64 channel) {
-  const int row_bytes = weight_row_bytes(p.k);
+  const int row_bytes = weight_row_bytes(WIDTH);
   const u8* weight = p.weight + channel * row_bytes;
-  for (int k = PER_FETCH * THREAD; k < p.k; k += PER_FETCH * THREADS) {
+  for (int k = PER_FETCH * THREAD; k < WIDTH; k += PER_FETCH * THREADS) {
     const uint4 stored = fetch<ALIGNED, true>(weight, k / (PER_FETCH / 16), row_bytes);
     const u32 group = group_of(p, channel, k);
-    u8* to = p.weight_copy + (channel * p.pitch + k) * CODE_BYTES;
+    u8* to = p.weight_copy + (channel * PITCH + k) * CODE_BYTES;
     if (ROWS == UNROUNDED) {
   UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
         ((Eight*)to)[i / 4] = {level(stored, i, group), level(stored, i + 1, group), level(stored, i + 2, group),
@@ -148,25 +114,36 @@ DEVICE void copy_outliers(const Params& p, int team) {
     const i64 channel = unit / units;
     const int first = unit % units * 8;
     float v[8] = {};
-    EACH_VALUE if (first + j < p.outliers)
-      v[j] = unpack(from_stored(p.outlier_weight[channel * p.outliers + first + j])).x;
+    EACH_VALUE if (first + j < p.tokens.outliers)
+      v[j] = unpack(from_stored(p.outlier_weight[channel * p.tokens.outliers + first + j])).x;
     EACH_VALUE {
-      const u32 spare = first + j - p.outliers;
+      const u32 spare = first + j - p.tokens.outliers;
       if (!SPARE || spare >= SPARE) continue;
       const int k = max(p.found[spare], 0);
-      const u32 stored = p.weight[channel * weight_row_bytes(p.k) + (GRID == INT4 ? k / 2 : k)];
+      const u32 stored = p.weight[channel * weight_row_bytes(WIDTH) + (GRID == INT4 ? k / 2 : k)];
       v[j] = unpack(level({GRID == INT4 ? stored >> k % 2 * 4 : stored, 0, 0, 0}, 0, group_of(p, channel, k))).x;
     }
-    store_eight<true>(p.outlier_copy + 8 * unit, 0, 8, v);
+    store_eight<true>(p.outlier_copy + 8 * unit, 0, 8, packed(v));
   }
 }
 
+// The node before this one leaves memory partly idle, so the first blocks ask for a small layer's weights.
+DEVICE void prefetch_weights(const Params& p) {
+  const int blocks = min(gridDim.x, 128), row_bytes = weight_row_bytes(WIDTH);
+  if (!p.prefetches || blockIdx.x >= blocks) return;
+  for (int channel = blockIdx.x + threadIdx.x * blocks; channel < p.n; channel += THREADS * TEAMS * blocks)
+    prefetch(p.weight + (i64)channel * row_bytes, row_bytes);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __grid_constant__ Params p) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_constants(p.tokens);
+  prefetch_weights(p);
   wait_for_inputs();
   let_next_launch_start();
   const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
   if (team >= p.teams) return;
-  if (team < p.m) return prepare_token(p, team);
+  // The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
+  if (team < p.m) return prepare_token(p, p.m - 1 - team);
   if (COPY_WEIGHTS) copy_channel(p, team - p.m);
   if (COPY_OUTLIERS) copy_outliers(p, team - p.m);
 }

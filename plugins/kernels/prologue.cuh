@@ -13,22 +13,29 @@
 constexpr bool NORM = PROLOGUE == RMS_NORM || PROLOGUE == LAYER_NORM;
 constexpr bool TWO_INPUTS = ADD || PROLOGUE == SWIGLU;  // x and the addend, or the gate and what it multiplies
 
-DEVICE float rounded(float value) { return widen(narrow(value)); }
-DEVICE float times_sigmoid(float value, float of) { return __fdividef(value, 1 + __expf(-of)); }
+// Each activation is x * (1 + tanh(u)) / 2 for some u. For GELU, u is a fit that keeps within 3e-5 of it.
+DEVICE float activation(float x) {
+  const float half = 0.5f * x, square = fminf(x * x, 49);
+  float u = half;
+  if (PROLOGUE == GELU) u = x * fmaf(fmaf(square, -3.63443444e-4f, 3.70713070e-2f), square, 0.797442723f);
+  if (PROLOGUE == GELU_TANH) u = x * fmaf(x * x, 0.035677408f, 0.797884561f);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(u));
+  return fmaf(half, u, half);
+}
 
 // The layer's input, or with a norm that norm's input.
-DEVICE float combine(float a, float b) {
-  if (PROLOGUE == GELU) return rounded(0.5f * a * (1 + erff(a * 0.70710678f)));
-  if (PROLOGUE == GELU_TANH) return rounded(times_sigmoid(a, a * fmaf(a * a, 0.071354816f, 1.5957691f)));
-  if (PROLOGUE == SWIGLU) return rounded(times_sigmoid(a, a) * b);
-  return ADD ? rounded(a + b) : a;
+DEVICE Pair combine(Pair first, Pair second) {
+  if (NORM || PROLOGUE == PLAIN) return ADD ? plus(first, second) : first;
+  const float2 x = unpack(first), factor = PROLOGUE == SWIGLU ? unpack(second) : float2{1, 1};
+  return pack(activation(x.x) * factor.x, activation(x.y) * factor.y);
 }
 
 struct Moments {
   float mean, inverse_deviation;
 
-  DEVICE float normalize(float value, float gamma, float beta) const {
-    return rounded(PROLOGUE == LAYER_NORM ? fmaf((value - mean) * inverse_deviation, gamma, beta)
-                                          : value * inverse_deviation * gamma);
+  DEVICE Pair normalize(Pair values, Pair gamma, Pair beta) const {
+    const float2 x = unpack(values), scale = unpack(gamma), shift = PROLOGUE == LAYER_NORM ? unpack(beta) : float2{};
+    return pack(fmaf((x.x - mean) * inverse_deviation, scale.x, shift.x),
+                fmaf((x.y - mean) * inverse_deviation, scale.y, shift.y));
   }
 };

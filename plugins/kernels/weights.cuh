@@ -6,16 +6,6 @@ constexpr int PER_FETCH = GRID == INT4 ? 32 : 16;  // weights in 16 bytes
 
 DEVICE int weight_row_bytes(int k) { return GRID == INT4 ? (k + 1) / 2 : k; }
 
-DEVICE u32 fma_half(u32 a, u32 b, u32 c) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-DEVICE u32 fma_bfloat(u32 a, u32 b, u32 c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
 // Outlier weights are stored as fp16 in an fp32 layer.
 DEVICE Pair from_stored(u32 pair) {
 #if DTYPE == FLOAT32

@@ -52,7 +52,9 @@ def random_case(
         return grid, grid.nearest(units), kept
 
     gain, rounder = random.uniform(0.7, 1, k), in_groups if op.grid is Int4Grid else None
-    packed = Linear(op.name, op.grid, op.rows).pack(weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder)
+    packed = Linear(op.name, op.grid, op.rows, rotated=op.rotated).pack(
+        weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder
+    )
     prologue = fusion_of(op).prologue
     arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in prologue.stored}
     packed = Packed({**packed.arrays, **arrays}, {**packed.options, **dict.fromkeys(prologue.options, 2.0**-10)})

@@ -9,7 +9,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
-from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
 
 
@@ -27,7 +27,7 @@ def _checked(proto: NodeProto, stored: Mapping[str, TensorProto], model: Model) 
     from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 
     given, kind = attributes(proto), NODE_TYPES.get(proto.op_type)
-    if kind is None or given.get("plugin_version") != FORMAT_VERSION.encode():
+    if kind is None or given.get("plugin_version") != kind.ops[proto.op_type].version.encode():
         raise MixQError(f"{model.name}: '{proto.name}' is a {proto.op_type} of an unknown format; upgrade mixq-onnx")
     op = kind.ops[proto.op_type]
     try:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 
 from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.ops.rotation import BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap, fields
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import prepare
+from mixq_onnx.plugins.launch.prepare import prefetch_per_channel, prepare, token_defines, token_fields
+from mixq_onnx.plugins.launch.workspace import pitch
 
 _LINE = 128
+_MOST_HELD_PER_THREAD = 64
 _MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
 
 
@@ -31,6 +34,8 @@ class Decode:
     """MiB of weights that are still unread when the next launch may start."""
     copy_engine: bool = False
     """Needs Hopper. It is used where the rows of weights are whole lines."""
+    holds_tokens: bool = False
+    """Whether each block prepares the tokens itself, so that a fused node is one launch."""
 
     @property
     def channels(self) -> int:
@@ -40,13 +45,21 @@ class Decode:
         sums = 4 * self.along * round_up(self.tokens, 8) * (self.channels + 4)
         return self._stages(spec) >= 2 and sums <= self._stages(spec) * self._stage_bytes(spec)
 
+    def can_hold(self, spec: LayerSpec) -> bool:
+        in_registers = spec.k <= _MOST_HELD_PER_THREAD * 32 * self.across * self.along
+        return in_registers and (spec.outliers == 0 or self._kept_bytes(spec) > 0) and self.fits(spec)
+
     def _stages(self, spec: LayerSpec) -> int:
         return min((1024 * self.kibibytes - self._other_bytes(spec)) // self._stage_bytes(spec), self.most_stages)
 
     def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
         """Those of weights in a buffer, those of x, and the rows of the latter."""
         boxes, spread = self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
-        return boxes, boxes * spread, self.tokens + (2 if spread > 2 and self.tokens > 2 else 0)
+        return (
+            boxes,
+            0 if self.holds_tokens else boxes * spread,
+            self.tokens + (2 if spread > 2 and self.tokens > 2 else 0),
+        )
 
     def _stage_bytes(self, spec: LayerSpec) -> int:
         boxes, x_boxes, x_rows = self._boxes(spec)
@@ -65,19 +78,30 @@ class Decode:
 
     def _other_bytes(self, spec: LayerSpec) -> int:
         """Room to align, barriers, scales and biases come first."""
-        return 1024 + 16 * self.most_stages + 8 * self.channels + self._kept_bytes(spec) + self._group_bytes(spec)
+        held = (
+            self.tokens * (pitch(spec) * spec.item_bytes + 64) + 8 * self.across * self.along
+            if self.holds_tokens
+            else 0
+        )
+        return (
+            1024 + 16 * self.most_stages + 8 * self.channels + self._kept_bytes(spec) + self._group_bytes(spec) + held
+        )
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         before = []
-        if spec.fusion.prologue is not PLAIN:
+        if spec.fusion.prologue is not PLAIN and not self.holds_tokens:
             at = {"transformed": at["scratch"], **at}
             before, at = [prepare(spec, m, at, 1, operands=False)], {**at, "x": at["transformed"]}
         per_byte = 2 if spec.packs_nibbles else 1
         copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
-        threads = 32 * self.across * self.along + 32 + (32 if copy_engine else 128)
+        consumers = 32 * self.across * self.along
+        threads = consumers + 32 + (32 if copy_engine else 128)
         source = Source.of(
             "decode.cu",
-            {**spec.defines, "ROWS": "UNROUNDED"},
+            {**spec.defines, "ROWS": "UNROUNDED"} | (token_defines(spec, consumers) if self.holds_tokens else {}),
+            HOLDS_TOKENS=self.holds_tokens,
+            ROTATED=spec.op.rotated,
+            WHOLE_BLOCKS=spec.k % BLOCK == 0,
             TOKENS=self.tokens,
             TILES=self.tiles,
             ACROSS=self.across,
@@ -92,11 +116,13 @@ class Decode:
             RESIDUAL=spec.fusion.residual,
         )
         boxes, x_boxes, x_rows = self._boxes(spec)
-        maps = {
+        maps: dict[str, TensorMap | None] = {
             "weight_map": _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
             "x_map": _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
             "gain_map": _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
         }
+        if self.holds_tokens:
+            maps |= {"x_map": None, "gain_map": None}
         optional = {name: at.get(name, 0) for name in ("residual", "weight", "groups", "outlier_weight")}
         argument = Argument(
             "Params",
@@ -106,6 +132,7 @@ class Decode:
             fields(Kind.INT, m=m, n=spec.n, k=spec.k, outliers=spec.outliers, group_shift=spec.group_shift),
             fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
             fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n),
+            token_fields(spec, at) if self.holds_tokens else (),
         )
         launch = Launch(
             kernel=source,
@@ -122,7 +149,3 @@ def _in_lines(address: Value, rows: Value, row_bytes: int, box_rows: int, boxes:
     """One copy moves several boxes that lie side by side."""
     outer = (row_bytes // _LINE, _LINE), (1, _LINE)
     return TensorMap(Matrix(address, rows, _LINE, row_bytes), box_rows, outer=outer, box_layers=boxes)
-
-
-def prefetch_per_channel(spec: LayerSpec, mebibytes: int) -> int:
-    return (mebibytes << 20) // spec.n // 256 * 256

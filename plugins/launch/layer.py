@@ -11,7 +11,11 @@ from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.ops.fused import Fusion, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.spec import Spec
+
+_CHEAPER_THAN_A_LAUNCH = 160_000_000
+"""The multiply-adds up to which the decode kernel takes less time than a launch that quantizes the tokens."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,18 @@ class LayerSpec(Spec):
         return self.packs_nibbles or not self.op.rows
 
     @property
+    def fits_registers(self) -> bool:
+        """Whether a product can take the weights through registers, as fragments.cuh does."""
+        return self.aligned and self.item_bytes == 2
+
+    @property
+    def converts_in_registers(self) -> bool:
+        return self.converts_weights and self.fits_registers
+
+    @property
     def copies_weights(self) -> bool:
-        return self.converts_weights or not self.aligned
+        """Whether each call first writes the weights out, in a form that the tensor cores can read."""
+        return (self.converts_weights and not self.fits_registers) or not self.aligned
 
     @property
     def copies_outliers(self) -> bool:
@@ -76,8 +90,12 @@ class LayerSpec(Spec):
 
     @property
     def weight_only_rows(self) -> int:
-        """Up to this many tokens, activations stay float and the weights are read once, as stored."""
-        return 64 if self.converts_weights else 16
+        """Up to this many tokens, activations stay float and the decode kernel does the whole product."""
+        rows = 64 if self.converts_weights and not self.fits_registers else 16
+        per_row = self.n * max(self.k, 768)  # A shorter row leaves warps idle.
+        while self.fusion.prologue is PLAIN and rows < 256 and 2 * rows * per_row <= _CHEAPER_THAN_A_LAUNCH:
+            rows *= 2
+        return rows
 
     def widths(self) -> dict[str, int]:
         """The last dimension of each input and output that has a row for every token."""

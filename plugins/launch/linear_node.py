@@ -13,6 +13,7 @@ from mixq_onnx.plugins.launch.cases import PER_CHANNEL, random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import Value, maximum, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 
@@ -22,7 +23,7 @@ _EXAMPLE_ROWS = 61  # of tokens and of channels, which are then repeated
 
 class LinearNode(Node):
     spec: LayerSpec
-    spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Portable), OPS
+    spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Mixed, Portable), OPS
     row_bounds = (2, *(2**power for power in range(3, 15)))
 
     @classmethod

@@ -1,57 +1,83 @@
 """Launches of prepare.cu and detect.cu."""
 
 from mixq_onnx.ops import prologues
-from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
+from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.workspace import kept_pitch, pitch
+from mixq_onnx.plugins.launch.workspace import kept_pitch
 
 _PROLOGUES = {
     getattr(prologues, name): name for name in ("PLAIN", "RMS_NORM", "LAYER_NORM", "GELU", "GELU_TANH", "SWIGLU")
 }
+_SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
 
 
-def prepare(spec: LayerSpec, m: Value, at: Pointers, chunks: int, *, operands: bool = True) -> Launch:
+def token_defines(spec: LayerSpec, threads: int) -> dict[str, object]:
+    """Return the macros of token.cuh, for a team of so many threads."""
+    shape = {"WIDTH": spec.k, "ALIGNED": spec.aligned, "THREADS": threads, "CHUNKS": ceil_div(spec.k, 8 * threads)}
+    return {
+        "PROLOGUE": _PROLOGUES[spec.fusion.prologue],
+        "ADD": spec.fusion.addend,
+        "ROTATED": spec.op.rotated,
+        **shape,
+    }
+
+
+def token_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
+    """Return the member `tokens` of a kernel's argument."""
+    at = {
+        "gain": at["column_gain"],  # unless `detect` has made another in the workspace
+        "second": at.get("addend", at["x"] + spec.k * spec.item_bytes),
+        "index": at["outlier_index"],
+        **at,
+    }
+    names = "x", "second", "gamma", "beta", "sum", "transformed", "gain", "index"
+    pointers = fields(Kind.POINTER, **{name: at.get(name, 0) for name in names})
+    return nested(
+        "tokens", pointers + fields(Kind.INT, outliers=spec.outliers) + fields(Kind.FLOAT, epsilon=spec.epsilon)
+    )
+
+
+def prepare(
+    spec: LayerSpec,
+    m: Value,
+    at: Pointers,
+    chunks: int,
+    *,
+    operands: bool = True,
+    in_registers: bool = False,
+) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written."""
-    fusion, width = spec.fusion, spec.fusion.prologue.width
     threads = min(round_up(ceil_div(spec.k, 8 * chunks), 32), 1024)
     per_block = 4 if threads == 32 else 1
     weights, outliers = operands and spec.copies_weights, operands and spec.copies_outliers
     source = Source.of(
         "prepare.cu",
-        spec.defines,
-        PROLOGUE=_PROLOGUES[fusion.prologue],
-        ADD=fusion.addend,
+        spec.defines | token_defines(spec, threads),
         OPERANDS=operands,
+        IN_REGISTERS=in_registers,
         COPY_WEIGHTS=weights,
         COPY_OUTLIERS=outliers,
         SPARE=spec.spare_slots,
-        ALIGNED=spec.aligned,
-        THREADS=threads,
         TEAMS=per_block,
-        CHUNKS=ceil_div(spec.k, 8 * threads),
     )
-    at = {
-        "gain": at["column_gain"],  # unless `detect` has made another in the workspace
-        "stored_gain": at["column_gain"],
-        "second": at.get("addend", at["x"] + spec.k * spec.item_bytes),
-        "index": at["outlier_index"],
-        **at,
-    }
-    names = "x second gamma beta sum transformed gain stored_gain index found codes row_scale kept"
-    names += " weight groups outlier_weight weight_copy outlier_copy"
+    names = "found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
     teams = m + (spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0)
     argument = Argument(
         "Params",
-        fields(Kind.POINTER, **{name: at.get(name, 0) for name in names.split()}),
-        fields(Kind.INT, m=m, n=spec.n, teams=teams, k=spec.k, x_pitch=spec.k * width, pitch=pitch(spec)),
-        fields(Kind.INT, outliers=spec.outliers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
-        fields(Kind.FLOAT, epsilon=spec.epsilon),
+        token_fields(spec, at),
+        fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
+        fields(Kind.INT, m=m, n=spec.n, teams=teams, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
+        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
     )
     grid = ceil_div(teams, per_block), 1
     return Launch(kernel=source, entry="prepare", grid=grid, threads=threads * per_block, argument=argument)
+
+
+def prefetch_per_channel(spec: LayerSpec, mebibytes: int) -> int:
+    return (mebibytes << 20) // spec.n // 256 * 256
 
 
 def detect(spec: LayerSpec, m: Value, at: Pointers) -> list[Launch]:

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.decode import prefetch_per_channel
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import detect, prepare
+from mixq_onnx.plugins.launch.prepare import detect, prefetch_per_channel, prepare
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
 from mixq_onnx.plugins.launch.workspace import Operands
 
@@ -17,11 +16,10 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 _PORTABLE_SHARED_BYTES = 96 * 1024  # sm_86, sm_89 and sm_120 give a block 99 KiB
 _MOST_STAGES = 16
 _BAND = 16  # tile rows that are finished together
-_PREFETCH_MIB = 8  # of weights, requested while the tokens are being quantized
 
 
-def _product(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> list[Field]:
-    """Return the member `product` of both kernels' arguments."""
+def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> list[Field]:
+    """Return the member `product` of every product kernel's argument."""
     addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y")}
     sizes = fields(Kind.INT, m=operands.codes.rows, n=spec.n, k_bytes=operands.codes.row_bytes)
     sizes += fields(Kind.INT, kept_bytes=operands.kept.row_bytes, band=band)
@@ -39,21 +37,36 @@ class Portable:
     chunks: int = 2
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        operands, stage = Operands.of(spec, m, at), (self.bm + self.bn) * _BLOCK_BYTES
+        in_registers = spec.converts_in_registers
+        operands, stage = Operands.of(spec, m, at, in_registers), (self.bm + self.bn) * _BLOCK_BYTES
+        weights = {"GRID": spec.defines["GRID"], "GROUP_SHIFT": spec.group_shift} if in_registers else {}
         stages = min(_PORTABLE_SHARED_BYTES // stage, 4)
         matrices = (
             nested(name, fields(Kind.POINTER, start=matrix.address) + fields(Kind.LONG, pitch=matrix.pitch))
             for name, matrix in vars(operands).items()
         )
         launch = Launch(
-            kernel=Source.of("portable.cu", _defines(spec), BM=self.bm, BN=self.bn, STAGES=stages),
+            kernel=Source.of(
+                "portable.cu",
+                _defines(spec) | weights,
+                BM=self.bm,
+                BN=self.bn,
+                STAGES=stages,
+                IN_REGISTERS=in_registers,
+            ),
             entry="portable",
             grid=(ceil_div(m, self.bm) * ceil_div(spec.n, self.bn), 1),
             threads=256,
-            argument=Argument("Params", *matrices, _product(spec, at, operands, band=8)),
+            argument=Argument(
+                "Params",
+                *matrices,
+                product_fields(spec, at, operands, band=8),
+                fields(Kind.POINTER, groups=at.get("groups", 0)),
+                fields(Kind.INT, k=spec.k),
+            ),
             shared_bytes=stages * stage,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
+        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks, in_registers=in_registers), launch]
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,8 @@ class Hopper:
     bn: int
     cluster: int = 1
     chunks: int = 2
+    prefetch: int = 8
+    """MiB of weights that are requested while the tokens are being quantized."""
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.cluster
@@ -80,6 +95,7 @@ class Hopper:
             BOX=box,
             BUFFERS=buffers,
             WIDE=wide,
+            KEPT_STEPS=min(ceil_div(operands.kept.row_bytes, 32), 4),
         )
         maps = fields(
             Kind.MAP,
@@ -92,10 +108,10 @@ class Hopper:
         argument = Argument(
             "Params",
             maps,
-            _product(spec, at, operands, _BAND // cluster),
+            product_fields(spec, at, operands, _BAND // cluster),
             fields(Kind.POINTER, stored_levels=0 if spec.copies_weights else at["weight"]),
             fields(Kind.POINTER, stored_outliers=0 if spec.copies_outliers else at["outlier_weight"]),
-            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, _PREFETCH_MIB)),
+            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
         )
         tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(

@@ -34,7 +34,7 @@ def bundle(choices: Choices, name: str = "", compiled: Mapping[str, bytes] | Non
         images |= compile_all((source for digest, source in needed.items() if digest not in images), architecture)
         digests += needed
     numbers = {digest: number for number, digest in enumerate(digests)}
-    ops = [(op_type, len(kind.ops[op_type].outputs)) for op_type, kind in NODE_TYPES.items()]
+    ops = [(op.name, op.version, len(op.outputs)) for op in (kind.ops[name] for name, kind in NODE_TYPES.items())]
     tables = [_table(node, tactics, numbers) for node, tactics in choices.items()]
     return _words((VERSION, name, ops, [images[digest] for digest in digests], tables))
 

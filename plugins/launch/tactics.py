@@ -12,8 +12,10 @@ from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import ceil_div
 from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Tactic
 from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
 _TILES = (64, 32), (64, 64), (64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (128, 224), (128, 256)
@@ -24,9 +26,16 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
         fitting = (tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
     chunks = 4 if m >= 1024 else 2
+    prefetch = 4 if m <= 64 else 0 if m <= 512 else 8  # It competes with the loads of the tokens.
+    if architecture == HOPPER and spec.converts_in_registers:
+        mixed = sorted(_mixed(spec, m, chunks), key=lambda tactic: _mixed_cycles(tactic, spec, m, multiprocessors))
+        return [*mixed[:_CANDIDATES]]
     if architecture == HOPPER:
         tiles = [
-            Hopper(bm, bn, cluster, chunks) for bm, bn in _TILES for cluster in (1, 2) if bm * cluster <= max(m, 64)
+            Hopper(bm, bn, cluster, chunks, prefetch)
+            for bm, bn in _TILES
+            for cluster in (1, 2)
+            if bm * cluster <= max(m, 64)
         ]
         return [*sorted(tiles, key=lambda tile: _cycles(tile, spec, m, multiprocessors))[:_CANDIDATES]]
     fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
@@ -35,22 +44,51 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
 
 def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> Iterator[Decode]:
     """Eight warps and one block for each SM, and then ever smaller ones in case those don't fit."""
-    tokens = min(m, 32)
+    tokens = min(m, 32 if spec.converts_weights and not spec.fits_registers else 16)
     share = ceil_div(ceil_div(spec.n, 16) * ceil_div(m, tokens), multiprocessors)
     share = ceil_div(share, ceil_div(share, 14 if tokens <= 16 else 8))  # in several waves, where registers run out
     for size, along in product(range(share, 0, -1), (8, 4, 2)):
         across = 1 if size <= 3 else 2
-        tactic = Decode(tokens, ceil_div(size, across), across, min(along, 8 // across))
+        most_along = 4 if m > 16 and spec.k <= 1024 else 8 // across
+        tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
+        # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
+        pays = spec.fusion.prologue is not PLAIN or (spec.op.rotated and spec.packs_nibbles)
+        if tokens <= 2 and pays and (holding := replace(tactic, holds_tokens=True)).can_hold(spec):
+            tactic = holding
         if architecture != HOPPER:
             yield tactic
             continue
         prefetch = 0 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
         alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
+        if tactic.holds_tokens and not spec.packs_nibbles:  # More buffers keep memory busy during the prologue.
+            alone = replace(alone, most_stages=12, lead=3)
         # Half an SM lets the next launch start early. That pays where a launch is short.
         halved = replace(alone, kibibytes=113, most_stages=8, prefetch=8, lead=6)
-        short = spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20
-        yield from (alone,) if tactic.tiles > 2 or tokens > 16 else (halved, alone) if short else (alone, halved)
+        short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20
+        yield from (
+            (alone,) if (tactic.tiles > 2 and m <= 16) or tokens > 16 else (halved, alone) if short else (alone, halved)
+        )
     yield Decode(min(m, 8), 1, 1, 2)
+
+
+def _mixed(spec: LayerSpec, m: int, chunks: int) -> Iterator[Mixed]:
+    for bm, (tiles, warpgroups), split in product((32, 64, 128, 256), ((1, 1), (1, 2), (1, 3), (2, 2)), (1, 2, 4)):
+        tactic = Mixed(bm, tiles, warpgroups, 2 if m >= 1024 and split == 1 else 1, split, chunks=chunks)
+        in_registers = bm * tiles <= (128 if warpgroups == 3 else 256)
+        if bm <= m and in_registers and tactic.stages(spec) >= 3:
+            yield tactic
+
+
+def _mixed_cycles(tactic: Mixed, spec: LayerSpec, m: int, multiprocessors: int) -> float:
+    """A span of K takes as long as converting and multiplying it, or as its load."""
+    count, rows = ceil_div(m, tactic.bm) * ceil_div(spec.n, tactic.bn) * tactic.split, tactic.tiles * tactic.warpgroups
+    at_once = (
+        multiprocessors * 7 // 8 if tactic.split == 4 else multiprocessors
+    )  # Clusters of four leave some SMs idle.
+    multiplying = rows * (2 * spec.code_bytes * tactic.bm + 160) + 400
+    loading = 0.0225 * tactic.stage_bytes(spec) * min(count / multiprocessors, 1)
+    storing = 0.14 * tactic.bm * tactic.bn + (5300 if tactic.split > 1 else 0)
+    return ceil_div(count, at_once) * (ceil_div(spec.k, SPAN * tactic.split) * max(multiplying, loading) + storing)
 
 
 def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> float:

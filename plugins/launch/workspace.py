@@ -8,10 +8,13 @@ from mixq_onnx.plugins.launch.description import Pointers
 from mixq_onnx.plugins.launch.expressions import Value, round_up, where
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
+SPAN = 128
+"""The columns within which fragments.cuh changes the order of K."""
+
 
 def pitch(spec: LayerSpec) -> int:
     """Values in a row of codes or of copied weights. Rows that start on a cache line load faster."""
-    return round_up(spec.k, 128)
+    return round_up(spec.k, SPAN)
 
 
 def kept_pitch(spec: LayerSpec) -> int:
@@ -43,13 +46,14 @@ class Operands:
     outlier_weight: Matrix
 
     @classmethod
-    def of(cls, spec: LayerSpec, m: Value, at: Pointers) -> "Operands":
+    def of(cls, spec: LayerSpec, m: Value, at: Pointers, in_registers: bool = False) -> "Operands":
         width, step = spec.k * spec.code_bytes, pitch(spec) * spec.code_bytes
         kept, kept_step = (spec.outliers + spec.spare_slots) * spec.item_bytes, kept_pitch(spec) * spec.item_bytes
-        levels, levels_step = (at["weight_copy"], step) if spec.copies_weights else (at["weight"], width)
+        stored = spec.k // 2 if spec.packs_nibbles else spec.k
+        copy = Matrix(at.get("weight_copy", 0), spec.n, width, step)
         return cls(
-            Matrix(at["codes"], m, width, step),
-            Matrix(levels, spec.n, width, levels_step),
+            Matrix(at["codes"], m, step if in_registers else width, step),
+            copy if spec.copies_weights else Matrix(at["weight"], spec.n, stored, stored),
             Matrix(at["kept"], m, kept, kept_step),
             Matrix(at["outlier_copy" if spec.copies_outliers else "outlier_weight"], spec.n, kept, kept_step),
         )

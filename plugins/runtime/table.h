@@ -118,7 +118,7 @@ struct Table {
 };
 
 struct Op {
-  std::string name;
+  std::string name, version;
   size_t outputs;
 };
 

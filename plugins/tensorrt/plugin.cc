@@ -20,7 +20,11 @@ constexpr char kTableField[] = "table";
 // Inside an If or a loop, an extra INT32 output takes the place of the workspace. scratch.py says why.
 enum class Form { kWorkspace, kScratchOutput };
 
-const char* version_of(Form form) { return form == Form::kWorkspace ? "1" : "1-scratch"; }
+const char* version_of(const std::string& op, Form form) {
+  const std::vector<Op>& ops = linked_kernels().bundle.ops;
+  const auto known = std::find_if(ops.begin(), ops.end(), [&](const Op& each) { return each.name == op; });
+  return form == Form::kWorkspace ? known->version.c_str() : "1-scratch";
+}
 
 std::atomic<ILoggerFinder*> logger_finder;
 
@@ -110,7 +114,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   }
 
   const char* getPluginName() const noexcept override { return table_->op.c_str(); }
-  const char* getPluginVersion() const noexcept override { return version_of(form_); }
+  const char* getPluginVersion() const noexcept override { return version_of(table_->op, form_); }
   const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
   int32_t getNbOutputs() const noexcept override { return table_->outputs.size() + (has_scratch() ? 1 : 0); }
 
@@ -280,7 +284,7 @@ class Creator final : public IPluginCreatorV3One {
 
   const PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
   const char* getPluginName() const noexcept override { return op_.c_str(); }
-  const char* getPluginVersion() const noexcept override { return version_of(form_); }
+  const char* getPluginVersion() const noexcept override { return version_of(op_, form_); }
   const char* getPluginNamespace() const noexcept override { return bundle().name.c_str(); }
 
  private:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from itertools import product
 from typing import Any
 
 import numpy as np
 
 from mixq_onnx.errors import MixQError
-from mixq_onnx.ops import FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.program import Program
@@ -190,7 +189,10 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
 
 
 def register() -> None:
-    for op_type, version in product(NODE_TYPES, (FORMAT_VERSION, SCRATCH_VERSION)):
+    forms = [
+        (name, version) for name, kind in NODE_TYPES.items() for version in (kind.ops[name].version, SCRATCH_VERSION)
+    ]
+    for op_type, version in forms:
         _creators.append(Creator(op_type, version))
         if not trt.get_plugin_registry().register_creator(_creators[-1], NAMESPACE):
             raise MixQError(f"TensorRT already has another plugin named {op_type}")

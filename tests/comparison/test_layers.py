@@ -42,7 +42,7 @@ FEED = {"v0": RANDOM.normal(size=(1, 40, WIDTH)).astype(np.float32), "attention_
 
 
 def quantized(outliers):
-    return mixq_onnx.quantize(chain(), calib=[FEED], outliers=outliers, quantize_head=True).model
+    return mixq_onnx.quantize(chain(), calib=[FEED], outliers=outliers, quantize_head=True, rotate=False).model
 
 
 def test_the_layer_at_fault_has_the_own_error_and_the_next_inherits_it():

@@ -23,6 +23,7 @@ from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import current_gpu, used_bytes
+from mixq_onnx.plugins.launch.layer import LayerSpec
 
 pytestmark = needs_gpu
 
@@ -34,7 +35,7 @@ SQUARE = random_case(W8A8, 256, 256, 16)
 def check(session, case, feed):
     outputs = dict(zip(case.op.outputs, session.run(None, widened(feed)), strict=True))
     rows = feed["x"].size // feed["x"].shape[-1]
-    assert_matches(case, feed, outputs, weight_only=rows <= 16)
+    assert_matches(case, feed, outputs, weight_only=rows <= LayerSpec.of(case.op, case.packed).weight_only_rows)
 
 
 def square_model():
@@ -47,7 +48,7 @@ def test_every_linear_op(op):
     case = random_case(op, 200, 320, 16)
     session = mixq_onnx.session(node_model(op, case.packed))
     assert isinstance(session, ort.InferenceSession)
-    for shape in [(1, 2), (3, 50), (2, 0)]:
+    for shape in [(1, 2), (3, 90), (2, 0)]:
         check(session, case, case.feed(*shape))
 
 
@@ -55,7 +56,7 @@ def test_every_linear_op(op):
 def test_other_float_types(dtype):
     case = random_case(W8A8, 200, 320, 0, dtype)
     session = measured_session(load_model(node_model(W8A8, case.packed)))
-    for rows in (2, 150):
+    for rows in (2, 270):
         check(session, case, case.feed(1, rows))
 
 
@@ -72,7 +73,7 @@ def test_every_attention_op(op):
     np.testing.assert_allclose(y, op.reference(feed, options), atol=0.08 if op.int8 else 0.01)
 
 
-@pytest.mark.parametrize("rows", [2, 150])
+@pytest.mark.parametrize("rows", [2, 270])
 def test_a_cuda_graph_reads_the_bound_input_again(rows):
     session = mixq_onnx.session(square_model(), provider_options={"enable_cuda_graph": 1})
     x, binding = ort.OrtValue.ortvalue_from_numpy(SQUARE.inputs(1, rows), "cuda"), session.io_binding()
@@ -89,7 +90,7 @@ def test_threads_share_sessions_of_different_models():
     cases = [SQUARE, random_case(W8A8, 512, 320, 8), SQUARE]
     sessions = [mixq_onnx.session(node_model(W8A8, case.packed)) for case in cases]
     work = [
-        (session, case.feed(1, rows)) for session, case in zip(sessions, cases, strict=True) for rows in (1, 90, 700)
+        (session, case.feed(1, rows)) for session, case in zip(sessions, cases, strict=True) for rows in (1, 9, 700)
     ]
     alone = [session.run(None, feed)[0] for session, feed in work]
     with ThreadPoolExecutor(8) as pool:

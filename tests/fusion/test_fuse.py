@@ -50,7 +50,7 @@ def test_the_summary_and_no_fuse(block, tmp_path, capsys):
     assert "Fused 7 layers, 2 norms, 1 activation, 2 Adds into 4 nodes" in run_mixq(capsys, *command).out
     plain = run_mixq(capsys, *command, "--no-fuse")
     assert (plain.code, "Fused" in plain.out) == (0, False)
-    assert op_types(onnx.load(tmp_path / "out.onnx")).count("MixQLinearW8A16") == 7
+    assert op_types(onnx.load(tmp_path / "out.onnx")).count("MixQLinearW8A16Rotated") == 7
 
 
 def test_another_process_writes_the_same_bytes(block, tmp_path):

@@ -14,7 +14,7 @@ from mixq_onnx import MixQError
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph import save
 from mixq_onnx.native.forms import FORMS
-from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, OPS, SCHEMES
+from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.plugins.launch.cases import random_case
 
@@ -69,7 +69,9 @@ def test_values_at_the_edges_of_a_type(out, scheme, dtype, gain, weight_gain):
 
 
 def test_every_op_has_a_form_or_is_refused(out):
-    assert OPS.keys() - FORMS.keys() == {op.name for op in (*DYNAMIC.values(), *FUSED.values())}
+    assert OPS.keys() - FORMS.keys() == {
+        op.name for op in (*DYNAMIC.values(), *FUSED.values(), *map(ROTATED.get, FUSED.values()))
+    }
     for op in DYNAMIC.values():
         with pytest.raises(MixQError, match=r"layer 'fc' finds outliers at run time.*without --dynamic-outliers"):
             mixq_onnx.export_native(node_model(op, random_case(op, 8, 64, 2).packed), out)

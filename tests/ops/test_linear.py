@@ -6,8 +6,10 @@ import onnxruntime as ort
 import pytest
 from support.layers import node_model, relative_error
 
-from mixq_onnx.ops import DYNAMIC, OPS, SCHEMES
+from mixq_onnx.ops import DYNAMIC, OPS, ROTATED, SCHEMES
 from mixq_onnx.plugins.launch.cases import random_case
+
+PLAIN = [op.name for op in (*SCHEMES.values(), *DYNAMIC.values(), *map(ROTATED.get, SCHEMES.values()))]
 
 
 def in_stock_runtime(model, x):
@@ -17,7 +19,7 @@ def in_stock_runtime(model, x):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(("n", "k", "outliers"), [(1, 1, 0), (24, 256, 0), (7, 333, 5)])
-@pytest.mark.parametrize("name", [op.name for op in (*SCHEMES.values(), *DYNAMIC.values())])
+@pytest.mark.parametrize("name", PLAIN)
 def test_the_function_computes_the_reference(name, n, k, outliers, dtype):
     case = random_case(OPS[name], n, k, outliers, dtype)
     x = case.inputs(2, 9, unseen=3)
@@ -26,7 +28,7 @@ def test_the_function_computes_the_reference(name, n, k, outliers, dtype):
     assert relative_error(y, case.op.reference(x, case.packed)) < 4 * np.finfo(dtype).resolution
 
 
-@pytest.mark.parametrize("name", [op.name for op in (*SCHEMES.values(), *DYNAMIC.values())])
+@pytest.mark.parametrize("name", PLAIN)
 def test_the_function_holds_in_every_opset_and_for_no_rows(name):
     case = random_case(OPS[name], 8, 70, 3, np.float32, group_size=32)
     for opset in range(case.op.min_opset, 24):

@@ -21,6 +21,7 @@ FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 NODES = [
     LinearNode(LayerSpec("MixQLinearW8A8Dynamic", FP16, 512, 1024, 32, spare_slots=16)),
     LinearNode(LayerSpec("MixQLinearW4A16_AddLayerNorm", FP32, 77, 333, 5)),
+    LinearNode(LayerSpec("MixQLinearW4A8Rotated_RmsNorm", BF16, 256, 1056, 16)),
     LinearNode(LayerSpec("MixQLinearFP8_SwiGluResidual", BF16, 256, 512, 0)),
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),
@@ -29,7 +30,7 @@ NODES = [
 
 def sources(architecture):
     nodes = [node for node in NODES if architecture >= 89 or not node.needs_fp8]
-    tactics = {node: [node.candidates(rows, architecture, 100)[0] for rows in (8, 128)] for node in nodes}
+    tactics = {node: [node.candidates(rows, architecture, 100)[0] for rows in (2, 512)] for node in nodes}
     return {source for node in nodes for source in node.sources(tactics[node])}
 
 
@@ -48,10 +49,11 @@ def test_those_are_all_the_kernels():
     "node",
     [
         LinearNode(LayerSpec("MixQLinearW8A8", FP16, 4096, 4096, 128)),
+        LinearNode(LayerSpec("MixQLinearW4A16", FP16, 4096, 4096, 128)),
         AttentionNode(AttentionSpec("MixQAttentionPackedBias", FP16, 12, 12, 64, 0.1, 0)),
         AttentionNode(AttentionSpec("MixQAttention", FP16, 32, 32, 128, 0.1, 1)),
     ],
-    ids=["linear", "bias", "attention"],
+    ids=["linear", "mixed", "bias", "attention"],
 )
 def test_hoppers_products_stay_in_registers_and_asynchronous(node):
     launch = node.launches(node.candidates(2048, 90, 132)[0])[-1]
@@ -63,8 +65,9 @@ def test_hoppers_products_stay_in_registers_and_asynchronous(node):
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("n", [1, 4096, 150_000])
 @pytest.mark.parametrize(("k", "outliers"), [(1, 0), (4096, 128), (4096, 4000), (70_000, 500)])
-def test_every_candidate_fits_in_shared_memory(architecture, n, k, outliers):
-    node = LinearNode(LayerSpec("MixQLinearW4A8", FP32, n, k, outliers, group_size=32))
+@pytest.mark.parametrize(("op_type", "dtype"), [("MixQLinearW4A8", FP32), ("MixQLinearW8A16_RmsNorm", FP16)])
+def test_every_candidate_fits_in_shared_memory(op_type, dtype, architecture, n, k, outliers):
+    node = LinearNode(LayerSpec(op_type, dtype, n, k, outliers, group_size=32))
     for rows in node.row_bounds:
         tactics = node.candidates(rows, architecture, 100)
         launches = [launch for tactic in tactics for launch in node.launches(tactic)]
@@ -74,8 +77,10 @@ def test_every_candidate_fits_in_shared_memory(architecture, n, k, outliers):
 def test_decode_takes_one_launch_and_prefill_two():
     node = LinearNode(LayerSpec("MixQLinearW8A8", FP16, 77, 333, 5))
     for architecture in (80, 90):
-        counts = [len(node.launches(node.candidates(m, architecture, 100)[0])) for m in (2, 16, 32, 16384)]
+        counts = [len(node.launches(node.candidates(m, architecture, 100)[0])) for m in (2, 256, 512, 16384)]
         assert counts == [1, 1, 2, 2]
+        fused = LinearNode(LayerSpec("MixQLinearW8A8Rotated_SwiGlu", FP16, 4096, 11008, 64))
+        assert len(fused.launches(fused.candidates(2, architecture, 132)[0])) == 1
 
 
 def test_gpus_after_the_newest_get_ptx():
@@ -138,3 +143,9 @@ assert compile_with_log(node.sources(node.default_tactics(80, 100, 1).values())[
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("op_type", ["MixQLinearW4A16", "MixQLinearW4A8", "MixQLinearW8A16"])
+def test_weights_are_converted_in_registers_and_get_no_copy(op_type):
+    node = LinearNode(LayerSpec(op_type, FP16, 28672, 8192, 128))
+    assert node.workspace_bytes(256) < 256 * 8192 * 3

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
-from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops import DYNAMIC, FUSED, ROTATED, SCHEMES
 from mixq_onnx.ops.fused import FUSIONS
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.resident import Resident
@@ -31,23 +32,23 @@ def check(case, rows, tactic=None, unseen=0):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_scheme_on_edge_shapes(scheme, shape, dtype):
-    case = random_case(SCHEMES[scheme], *shape, dtype, group_size=64)
-    for rows in [(), (0,), (5,), (3, 5), (17,), (2, 65)]:
+@pytest.mark.parametrize("op", [*SCHEMES.values(), *map(ROTATED.get, SCHEMES.values())], ids=lambda op: op.name)
+def test_every_scheme_on_edge_shapes(op, shape, dtype):
+    case = random_case(op, *shape, dtype, group_size=64)
+    for rows in [(), (0,), (2,), (5,), (3, 5), (17,), (2, 129)]:
         check(case, rows)
-    check(case, (130,), Portable(64, 64))
+    check(case, (258,), Portable(64, 64))
 
 
 @pytest.mark.parametrize("group_size", [32, 128])
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a8"])
 def test_group_sizes(scheme, group_size):
     case = random_case(SCHEMES[scheme], 96, 576, 16, group_size=group_size)
-    for m in (2, 64, 65):
+    for m in (2, 64, 257):
         check(case, (m,))
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8", "w8a16"])
 @pytest.mark.parametrize(("n", "k"), [(1096, 2336), (7004, 1280)])
 @pytest.mark.parametrize("m", LinearNode.row_bounds[:8])
 def test_every_candidate_tactic(scheme, m, n, k):
@@ -66,6 +67,23 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
     check(random_case(SCHEMES["w8a8"], 4104, k, 8), (2700,), tactic)
 
 
+@pytest.mark.parametrize("k", [32, 384, 2080])
+@pytest.mark.parametrize(
+    ("scheme", "tactic"),
+    [
+        ("w4a16", Mixed(256, 1, 2, sharers=2)),
+        ("w4a16", Mixed(32, 1, 3, split=4)),
+        ("w4a8", Mixed(128, 2, 2)),
+        ("w4a8", Mixed(64, 1, 1, split=2)),
+        ("w8a16", Mixed(128, 2, 2, sharers=2)),
+    ],
+    ids=str,
+)
+def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
+    skip_unless(90, exactly=True)
+    check(random_case(SCHEMES[scheme], 4102 if k == 384 else 4104, k, 24, group_size=32), (1300,), tactic)
+
+
 def test_groups_and_outliers_too_many_for_shared_memory():
     check(random_case(SCHEMES["w4a16"], 100, 9000, 700, group_size=32), (13,), Decode(16, 2, 2, 2))
 
@@ -80,7 +98,7 @@ def test_the_smallest_buffers_through_the_copy_engine(scheme, dtype):
 def test_a_row_too_long_for_registers():
     case = random_case(SCHEMES["w8a8"], 24, 70000, 16)
     check(case, (3,))
-    check(case, (20,))
+    check(case, (130,))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -89,43 +107,46 @@ def test_a_row_too_long_for_registers():
 def test_outliers_found_at_run_time(scheme, shape, dtype):
     case = random_case(DYNAMIC[scheme], *shape, dtype)
     for unseen in (0, 3, 40):
-        check(case, (150,), unseen=unseen)
+        check(case, (270,), unseen=unseen)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "shape", "dtype"),
+    ("scheme", "rotated", "shape", "dtype"),
     [
-        ("w8a8", (256, 1024, 32), np.float16),
-        ("w8a8", (77, 333, 5), np.float32),
-        ("w4a16", (200, 576, 16), ml_dtypes.bfloat16),
+        ("w8a8", False, (256, 1024, 32), np.float16),
+        ("w8a8", True, (256, 1040, 32), np.float16),
+        ("w8a8", False, (77, 333, 5), np.float32),
+        ("w4a16", False, (200, 576, 16), ml_dtypes.bfloat16),
     ],
 )
 @pytest.mark.parametrize("fusion", FUSIONS, ids=lambda fusion: fusion.name)
-def test_fused_neighbours(fusion, scheme, shape, dtype):
-    case = random_case(FUSED[scheme, fusion], *shape, dtype)
+def test_fused_neighbours(fusion, scheme, rotated, shape, dtype):
+    op = FUSED[scheme, fusion]
+    case = random_case(ROTATED[op] if rotated else op, *shape, dtype)
+    check(case, (1, 2))
     check(case, (1, 7))
-    check(case, (2, 65))
-    check(case, (130,), Portable(64, 64))
+    check(case, (2, 129))
+    check(case, (258,), Portable(64, 64))
 
 
-@pytest.mark.parametrize("m", [4, 40])
+@pytest.mark.parametrize("m", [2, 4, 260])
 @pytest.mark.parametrize(("dtype", "gain"), [(np.float16, 500), (np.float16, 1e-4), (np.float32, 1e28)])
 def test_extreme_and_vanishing_tokens(dtype, gain, m):
     case = random_case(SCHEMES["w8a8"], 64, 256, 8, dtype)
     feed = {"x": (case.inputs(m).astype(np.float64) * gain).astype(dtype)}
     feed["x"][1] = 0
-    assert_matches(case, feed, resident(case).run(feed), m <= 16)
+    assert_matches(case, feed, resident(case).run(feed), m <= 256)
 
 
-@pytest.mark.parametrize("m", [4, 40])
+@pytest.mark.parametrize("m", [2, 4, 260])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
     case = random_case(SCHEMES["w8a8"], 64, 256, 0)
     x = case.inputs(m)
-    x[2, 100] = value
+    x[1, 100] = value
     finite = np.isfinite(resident(case).run({"x": x})["y"])
-    assert not finite[2].any()
-    assert np.delete(finite, 2, axis=0).all()
+    assert not finite[1].any()
+    assert np.delete(finite, 1, axis=0).all()
 
 
 @pytest.mark.parametrize("op", [SCHEMES["w8a8"], DYNAMIC["w8a8"]], ids=lambda op: op.name)

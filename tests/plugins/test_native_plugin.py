@@ -98,7 +98,7 @@ def enqueued(layer, stored, feed, others=(), version=FORMAT_VERSION):
 )
 def test_enqueue_of_a_layer(op, outliers):
     case, other = (random_case(op, n, 320, outliers) for n in (200, 64))
-    for rows in (2, 150):
+    for rows in (2, 270):
         feed = case.feed(rows)
         step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, [resident(other).node])
         assert step == 0
@@ -109,7 +109,7 @@ def test_enqueue_of_a_layer(op, outliers):
 @needs_gpu
 def test_enqueue_with_a_scratch_output():
     case = random_case(FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")], 200, 320, 16)
-    for rows in (2, 150):
+    for rows in (2, 270):
         feed = case.feed(rows)
         step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, version=SCRATCH_VERSION)
         assert step == 0

@@ -118,9 +118,9 @@ def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_enqueue(op, serialized):
     case = random_case(op, 200, 320, 16)
-    plugin, workspace_bytes = built(case, 3, 50)
+    plugin, workspace_bytes = built(case, 3, 90)
     plugin = reloaded(plugin) if serialized else plugin.clone()
-    for rows in [(3, 50), (1, 1), (2, 20), (0, 4), (3, 50)]:
+    for rows in [(3, 90), (1, 1), (2, 20), (0, 4), (3, 90)]:
         feed = case.feed(*rows, unseen=2)
         weight_only = np.prod(rows) <= LinearNode.packed(op, case.packed).spec.weight_only_rows
         assert_matches(case, feed, enqueued(plugin, workspace_bytes, case, feed), weight_only)
@@ -130,9 +130,9 @@ def test_enqueue(op, serialized):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_enqueue_with_a_scratch_output(op):
     case = random_case(op, 200, 320, 16)
-    plugin = reloaded(built(case, 3, 50, plugin_version=SCRATCH_VERSION)[0])
+    plugin = reloaded(built(case, 3, 90, plugin_version=SCRATCH_VERSION)[0])
     node = LinearNode.packed(op, case.packed)
-    for rows in (150, 1):
+    for rows in (270, 1):
         feed = case.feed(rows, unseen=2)
         outputs = enqueued(plugin, max(node.workspace_bytes(rows), 4), case, feed, scratch=True)
         assert_matches(case, feed, outputs, weight_only=rows <= node.spec.weight_only_rows)
@@ -141,7 +141,7 @@ def test_enqueue_with_a_scratch_output(op):
 @needs_gpu
 def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path))
-    case, timed, fastest = random_case(SCHEMES["w8a8"], 512, 256, 16), [], tuning.fastest
+    case, timed, fastest = random_case(SCHEMES["w8a8"], 2048, 2048, 16), [], tuning.fastest
     monkeypatch.setattr(
         tuning, "fastest", lambda node, rows, options: timed.append(rows) or fastest(node, rows, options)
     )
@@ -254,7 +254,7 @@ def test_the_runner_has_one_context_replays_repeated_shapes_and_keeps_the_runtim
     engine = execution.GraphedEngine(stand_in)
     for seed, rows in enumerate([40, 40, 40, 40, 3, 3, 3, 40]):
         feed = {"x": case.inputs(rows, seed=seed)}
-        assert_matches(case, feed, engine.run(feed), weight_only=rows == 3)
+        assert_matches(case, feed, engine.run(feed), weight_only=True)
     engine.save_cache()
     execution.GraphedEngine(stand_in)
     assert events == ["cache", "context", 40, 40, 3, 3, 40, b"compiled", "cache", "context"]

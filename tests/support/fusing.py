@@ -39,7 +39,11 @@ def fused_ops(source, *feeds, **options):
         onnx.checker.check_model(model, full_check=True)
         assert model.graph.output == source.graph.output
         assert error(expected, run(model, feeds)) < (3e-3 if "dtype" in options else tolerance)
-    return [op.replace("MixQLinearW8A16", "Q") for op in op_types(fused) if op != "Constant"]
+    return [
+        op.replace("MixQLinearW8A16Rotated", "Q").replace("MixQLinearW8A16", "Q")
+        for op in op_types(fused)
+        if op != "Constant"
+    ]
 
 
 def number(b, value):

@@ -24,7 +24,7 @@ def assert_matches(case, feed, actual, weight_only):
     """Every element, against its row's largest value."""
     tolerance = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 2e-3}[case.packed.dtype.name]
     if case.op.rows and not weight_only:
-        fused = hasattr(case.op, "fusion")  # the last bit of a norm can move a code to its neighbour
+        fused = hasattr(case.op, "fusion") or case.op.rotated  # The last bit of z can move a code to its neighbour.
         tolerance += {"int8": 4e-3 * fused, "e4m3": 4e-3 + 2e-2 * fused}[case.op.rows.name]
     for name, expected in case.op.evaluate(feed, case.packed, weight_only=weight_only).items():
         assert actual[name].shape == expected.shape

@@ -36,7 +36,7 @@ def errors(source, calib, unseen, **options):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "share"), [("w8a8", 0.6), ("w8a16", 0.5), ("fp8", 0.85), ("w4a16", 0.5), ("w4a8", 0.5)]
+    ("scheme", "share"), [("w8a8", 0.8), ("w8a16", 0.5), ("fp8", 0.85), ("w4a16", 0.5), ("w4a8", 0.5)]
 )
 def test_it_cuts_the_error_on_unseen_input_at_the_same_size(scheme, share):
     source = single(Builder().values(150, 64))
@@ -59,7 +59,7 @@ def test_a_layer_that_needs_more_outliers_takes_them_from_one_that_needs_none():
     spiky = b.linear(b.op("Mul", "x", b.constant(gains)), 512, 256)
     b.op("Concat", spiky, b.linear("x", 512, 256), axis=1, out="y")
     source = b.model({"x": ["rows", 512]}, {"y": ["rows", 512]})
-    result = check(source, samples(100, 512), layers=2, effort="high")
+    result = check(source, samples(100, 512), layers=2, effort="high", rotate=False)
     assert result.layers[0].outliers >= 80 > 48 > result.layers[1].outliers
     assert result.bits_per_weight <= 10
 

@@ -16,7 +16,7 @@ def warnings(widths, **options):
 
 def test_small_layers_pay_once_they_are_merged():
     (small,) = warnings([2048, 2048], fuse=False)
-    assert small.startswith("100% of the quantized weights are in layers of under 4 million weights")
+    assert small.startswith("100% of the quantized weights are in small layers with no norm or activation")
     assert not warnings([2048, 2048])
 
 
@@ -24,7 +24,13 @@ def test_a_few_small_layers_are_not_worth_a_warning():
     assert not warnings([4096, 64, 64], fuse=False)
 
 
-@pytest.mark.parametrize(("scheme", "text"), [("w8a16", "weight-only"), ("w4a16", "weight-only"), ("w4a8", "in w4a8")])
-def test_a_scheme_that_is_slow_for_some_batches_says_which(scheme, text):
-    _, slow = warnings([64], scheme=scheme)
-    assert text in slow
+@pytest.mark.parametrize(("scheme", "slow"), [("w8a16", True), ("w4a16", True), ("w4a8", False)])
+def test_only_a_weight_only_scheme_is_slow_for_large_batches(scheme, slow):
+    assert any("weight-only" in warning for warning in warnings([64], scheme=scheme)) == slow
+
+
+def test_a_small_layer_that_takes_in_its_norm_pays():
+    b = Builder()
+    b.linear(b.norm("x", 64, 17, centred=True), 64, 64, out="y")
+    source = b.model({"x": ["rows", 64]}, {"y": ["rows", 64]})
+    assert not mixq_onnx.quantize(source, calib=samples(2, 64)).speed_warnings

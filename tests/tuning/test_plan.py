@@ -27,7 +27,7 @@ def test_a_plan_of_version_1_is_replayed_and_written_back_as_it_was(tmp_path):
     result = check(chain(), FEEDS, layers=2, tolerance=0.1, plan=PLAN, save_plan=tmp_path / "again.json")
     assert [(x.key, x.scheme, x.outliers) for x in result.layers] == [("fc0", "w4a8", 2), ("fc2", "w8a8", 0)]
     assert reasons(result) == {"fc1": "float in the plan"}
-    assert result.plan.read_text() == PLAN.read_text()
+    assert result.plan.read_text() == PLAN.read_text().replace('"version": 1', '"version": 2')
 
 
 @pytest.mark.parametrize("effort", ["normal", "high"])
@@ -78,7 +78,7 @@ def test_a_plan_saved_on_windows(tmp_path, encoding):
     [
         ("[]}", "[]},", "can't be read as a plan in JSON"),
         ("mixq-plan", "other", "not a plan"),
-        ('"version": 1', '"version": 2', "version 2, newer than 1"),
+        ('"version": 1', '"version": 3', "version 3, newer than 2"),
         ('"version": 1', '"version": "1"', '"version" is a whole number'),
         ("normal", "max", '"effort" is normal or high'),
         ("false", '"no"', '"hold_out" is true or false'),

@@ -45,7 +45,7 @@ def test_a_scheme_keeps_its_outliers_and_raises_the_opset_only_as_far_as_it_need
         layer(opset=9), calib, unseen, tolerance=TOLERANCE[scheme] / 2, scheme=scheme, outliers=2, dtype=dtype
     )
     (node,) = nodes(result)
-    assert (node.op_type, result.layers[0].scheme) == (SCHEMES[scheme].name, scheme)
+    assert (node.op_type.removesuffix("Rotated"), result.layers[0].scheme) == (SCHEMES[scheme].name, scheme)
     assert stored(result, node, "outlier_index").tolist() == [3, 77]
     assert opset_of(result.model) == SCHEMES[scheme].min_opset
 
@@ -93,7 +93,9 @@ def test_layers_that_read_one_input_store_one_set_of_columns_and_gains():
 def test_dynamic_outliers_cut_the_error_of_unseen_columns_threefold(gain):
     source, calib = layer(1024), spiked(1024, [1, 2])
     unseen = spiked(1024, [1, 2, 500, 700], gain, seed=2)
-    fixed, dynamic = (mixq_onnx.quantize(source, calib=calib, dynamic_outliers=on).model for on in (False, True))
+    fixed, dynamic = (
+        mixq_onnx.quantize(source, calib=calib, dynamic_outliers=on, rotate=False).model for on in (False, True)
+    )
     expected = run(source, unseen)
     assert error(expected, run(fixed, unseen)) > 3 * error(expected, run(dynamic, unseen))
 

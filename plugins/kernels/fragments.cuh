@@ -1,0 +1,94 @@
+// Stored weights as the tensor cores' operand, converted in registers. The layer is fp16 or bf16.
+//
+// K goes in spans of 128 columns, of which each of four neighbouring threads holds a share of 32. A product doesn't
+// depend on the order of K. So a share is converted in whichever order is cheapest, and prepare.cu writes the tokens in
+// that same order. The weights need no shuffling, and the GPU holds them only as they are stored.
+#pragma once
+#include "weights.cuh"
+
+constexpr int SPAN = 128, SPAN_BYTES = GRID == INT4 ? 64 : 128;
+constexpr int CODE_BYTES = ROWS == UNROUNDED ? 2 : 1;
+constexpr int STEPS = 4 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
+
+// The low or the high 16 bits, twice.
+template <int HALF>
+DEVICE u32 both(u32 pair) {
+  u32 r;
+  if (HALF)
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(r) : "r"(pair));
+  else
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(r) : "r"(pair));
+  return r;
+}
+
+constexpr float SUM_UNIT = ROWS == UNROUNDED ? LEVEL_UNIT : 1;  // A sum over fragments is the true one over this.
+
+// A stored step and base, in the form that Share::fragment multiplies by and adds.
+DEVICE u32 converted_group(u32 stored) {
+  if (ROWS != UNROUNDED) return stored ^ 0x8000;
+  const u32 step_and_base = from_int8(stored, 0);
+  return SUBNORMAL_CODES ? fma_half(step_and_base, 0x08006800, 0x80008000) : step_and_base;  // times 2^11 and 2^-13
+}
+
+struct Share {
+  uint4 units[SPAN_BYTES / 64];
+  u32 group;
+
+  // This thread's two registers of one row, in one step.
+  DEVICE uint2 fragment(int step) const {
+    if (GRID != INT4) return {from_int8(word_at(step), 0), from_int8(word_at(step), 1)};
+    if (ROWS != UNROUNDED) return {four_levels(word_at(step)), four_levels(word_at(step) >> 4)};
+    const u32 codes = word_at(step / 2) >> step % 2 * 8, size = both<0>(group), base = both<1>(group);
+    if (!SUBNORMAL_CODES) return {two_bfloats(codes), two_bfloats(codes >> 4)};
+    const u32 sixteenth = fma_half(size, 0x2c002c00, 0x80008000);
+    return {fma_half(codes & 0x000f000f, size, base), fma_half(codes & 0x00f000f0, sixteenth, base)};
+  }
+
+  DEVICE u32 word_at(int i) const { return word(units[i / 4], i % 4); }
+
+  DEVICE u32 four_levels(u32 codes) const {
+    return ((codes & 0x0f0f0f0f) * (group & 0xff) + permute(group, 0, 0x1111)) ^ 0x80808080;  // no byte carries
+  }
+
+  DEVICE u32 two_bfloats(u32 codes) const {
+    const u32 exact = fma_bfloat((codes & 0x000f000f) | 0x43004300, 0x3f803f80, 0xc300c300);  // (128 + code) - 128
+    return fma_bfloat(exact, both<0>(group), both<1>(group));
+  }
+};
+
+// The 4-bit groups of this thread's COUNT rows. Four neighbouring threads fetch the next four groups of a row well
+// before they are needed, and each passes its own to the other three.
+template <int COUNT>
+struct Groups {
+  static constexpr int IN_SPAN = SPAN >> GROUP_SHIFT, PERIOD = 4 / IN_SPAN;
+  const u16* stored;
+  int per_row, next, rows[COUNT];
+  u32 coming[COUNT], held[COUNT];
+
+  DEVICE Groups(const u16* stored, int k) : stored(stored), per_row(((k - 1) >> GROUP_SHIFT) + 1) {}
+
+  // `channel(i)` is the number of row i, and must be inside the layer.
+  template <typename Channel>
+  DEVICE void start(int span, Channel channel) {
+    UNROLL for (int i = 0; i < COUNT; i++) rows[i] = channel(i);
+    next = span * IN_SPAN + threadIdx.x % 4;
+    request();
+  }
+
+  DEVICE void request() {
+    if (GRID != INT4) return;
+    UNROLL for (int i = 0; i < COUNT; i++) coming[i] = stored[(i64)rows[i] * per_row + min(next, per_row - 1)];
+    next += 4;
+  }
+
+  // Call this for each span in turn. `done` counts those since the start.
+  DEVICE void give(Share (&shares)[COUNT], u32 done) {
+    if (GRID != INT4) return;
+    if (done % PERIOD == 0) {
+      UNROLL for (int i = 0; i < COUNT; i++) held[i] = converted_group(coming[i]);
+      request();
+    }
+    const int holder = done % PERIOD * IN_SPAN + threadIdx.x % 4 * IN_SPAN / 4;
+    UNROLL for (int i = 0; i < COUNT; i++) shares[i].group = __shfl_sync(~0u, held[i], holder, 4);
+  }
+};

@@ -1,0 +1,289 @@
+// The product for sm_90 with weights that go from shared memory through registers, where they are converted. They are
+// the tensor cores' 64-row operand, so a tile is BN channels by BM tokens, and each warpgroup has 64 * TILES channels.
+// One thread feeds a ring of STAGES spans of K through the copy engine, and then the outlier columns, 32 at a time.
+//
+// A cluster does one of two things. Its SHARERS blocks take the same tokens, and each loads a slice of them for all.
+// Or, where tiles are too few to fill the GPU, its SPLIT blocks each take a part of K, and then add up a slice of the
+// tile.
+#include "copy_engine.cuh"
+#include "fragments.cuh"
+#include "product.cuh"
+#include "wgmma.cuh"
+
+struct Params {
+  TensorMap codes, levels, kept, outlier_weight;
+  Product product;
+  const u8* stored_levels;
+  const u16* groups;
+  int k, prefetch_bytes;
+};
+
+constexpr int CONSUMERS = 128 * WARPGROUPS, BN = 64 * TILES * WARPGROUPS, CLUSTER = SHARERS * SPLIT, OCTETS = BM / 8;
+constexpr int KEPT_BYTES = 64;  // of a row of outlier columns in one buffer
+// A buffer has [CODE_BYTES] boxes of tokens and then a box of weights. Shared memory starts at a multiple of 1,024.
+constexpr int WEIGHTS_AT = CODE_BYTES * BM * BLOCK_BYTES, STAGE_BYTES = WEIGHTS_AT + BN * SPAN_BYTES;
+constexpr int PARTS_AT = STAGES * STAGE_BYTES;                           // [SPLIT][OCTETS / SPLIT][TILES][CONSUMERS]
+constexpr int ROW_SCALES_AT = PARTS_AT + (SPLIT > 1 ? 4 * BM * BN : 0);  // [WARPGROUPS][2][BM]
+constexpr int BARRIERS_AT = ROW_SCALES_AT + WARPGROUPS * 2 * 4 * BM;     // [STAGES] of full, empty
+
+typedef RingOf<STAGES, STAGE_BYTES> Ring;
+typedef u32 Sums[TILES][BM / 2];
+
+// This block's tiles, and its part of K. A cluster's blocks all run as many tiles, also past the edge of y.
+struct Work {
+  int down, across, band, first_span, spans, at = blockIdx.x / CLUSTER, part = blockIdx.x % SPLIT;
+
+  DEVICE Work(const Params& params)
+      : down(ceil_div(params.product.m, BM)),
+        across(ceil_div(params.product.n, BN * SHARERS)),
+        band(params.product.band) {
+    const int all = ceil_div(params.k, SPAN);
+    first_span = all * part / SPLIT, spans = all * (part + 1) / SPLIT - first_span;
+  }
+  DEVICE bool remains() const { return at < down * across; }
+  DEVICE void advance() { at += gridDim.x / CLUSTER; }
+  DEVICE int2 corner() const {
+    const int2 tile = tile_at(at, down, across, band);
+    return make_int2(tile.x * BM, (tile.y * SHARERS + blockIdx.x % SHARERS) * BN);
+  }
+};
+
+// The launch before this one has waited for every earlier one, and writes no weights. So they needn't wait for it.
+DEVICE void produce(const Params& params, Ring ring) {
+  Work work(params);
+  auto load_weights = [&](const Ring& to, int span, int left) {
+    barrier_expect(to.full(), STAGE_BYTES);
+    load_box<1>(to.data() + WEIGHTS_AT, params.levels, (work.first_span + span) * SPAN_BYTES, left, to.full());
+  };
+  int early = 0;
+  for (Ring ahead = ring; early < min(STAGES, work.spans); ahead.advance())
+    load_weights(ahead, early++, work.corner().y);
+  wait_for_inputs();
+  let_next_launch_start();
+
+  const int slice = blockIdx.x % SHARERS * (BM / SHARERS);
+  for (; work.remains(); work.advance(), early = 0) {
+    const int2 corner = work.corner();
+    for (int span = 0; span < work.spans; span++, ring.advance()) {
+      if (span >= early) ring.wait_until_empty(), load_weights(ring, span, corner.y);
+  UNROLL for (int box = 0; box < CODE_BYTES; box++)
+        load_box<SHARERS>(ring.data() + (box * BM + slice) * BLOCK_BYTES, params.codes,
+                          ((work.first_span + span) * CODE_BYTES + box) * BLOCK_BYTES, corner.x + slice, ring.full());
+    }
+    for (int at = work.part * KEPT_BYTES; at < params.product.kept_bytes; at += SPLIT * KEPT_BYTES, ring.advance()) {
+      ring.wait_until_empty();
+      barrier_expect(ring.full(), (BM + BN) * KEPT_BYTES);
+      load_box<1>(ring.data() + WEIGHTS_AT, params.outlier_weight, at, corner.y, ring.full());
+      load_box<SHARERS>(ring.data() + slice * KEPT_BYTES, params.kept, at, corner.x + slice, ring.full());
+    }
+  }
+}
+
+template <int FORMAT>
+DEVICE void wgmma(u32 (&sums)[BM / 2], const u32 (&weights)[4], u64 tokens) {
+  if constexpr (FORMAT == INT8)
+    WGMMA(TILE, "k32.s32.s8.s8", "", FOUR(weights), "l"(tokens), "r"(1));
+  else
+    WGMMA(TILE, FLOATS, ", 1, 1, 0", FOUR(weights), "l"(tokens), "r"(1));
+}
+
+// The offset of 16 bytes in a box with rows of BYTES, with the copy engine's swizzle.
+template <int BYTES>
+DEVICE u32 swizzled(u32 row, u32 unit) {
+  return row * BYTES + (unit ^ (BYTES == 128 ? row % 8 : row / 2 % 4)) * 16;
+}
+
+struct Consumer {
+  const Product& p;
+  Ring ring;
+  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, quarter = lane % 4;
+  // This thread's rows are every other channel from here. Transposing then leaves it 4 * TILES neighbours of a token.
+  int first_row = 16 * TILES * warp + lane / 8 * 4 * TILES + lane / 4 % 2;
+
+  DEVICE int row(int i) const { return first_row + 2 * i; }
+
+  DEVICE void release(u32 barrier) const {
+    if (SHARERS == 1 && lane == 0) barrier_arrive(barrier);
+    if (SHARERS > 1 && lane < SHARERS) barrier_arrive_in(barrier, lane);
+  }
+
+  // While the tensor cores work on one batch of steps, the next one is converted into another set of registers.
+  DEVICE void sum_levels(Sums& sums, Groups<2 * TILES>& groups, int spans) {
+    constexpr int BATCH = 2;
+    u32 previous = 0, weights[2][BATCH][TILES][4];
+    _Pragma("unroll 1") for (int span = 0; span < spans; span++, ring.advance()) {
+      Share shares[2 * TILES];
+      groups.give(shares, span);
+      ring.wait_until_full();
+      UNROLL for (int i = 0; i < 2 * TILES; i++)
+        UNROLL for (int u = 0; u < SPAN_BYTES / 64; u++)
+          shares[i].units[u] = unit_at(ring.data() + WEIGHTS_AT + swizzled<SPAN_BYTES>(row(i), SPAN_BYTES / 64 * quarter + u));
+      const u64 tokens = matrix_at(ring.data());
+      UNROLL for (int first = 0; first < STEPS; first += BATCH) {
+        auto& batch = weights[first / BATCH % 2];
+        UNROLL for (int s = 0; s < BATCH; s++)
+          UNROLL for (int t = 0; t < TILES; t++) {
+            const uint2 upper = shares[2 * t].fragment(first + s), lower = shares[2 * t + 1].fragment(first + s);
+            batch[s][t][0] = upper.x, batch[s][t][1] = lower.x, batch[s][t][2] = upper.y, batch[s][t][3] = lower.y;
+            pin(batch[s][t]);
+          }
+        wgmma_begin();
+        UNROLL for (int s = first; s < first + BATCH; s++)
+          UNROLL for (int t = 0; t < TILES; t++)
+            wgmma<ROWS>(sums[t], batch[s - first][t], tokens + (s / 4 * BM * BLOCK_BYTES + s % 4 * 32) / 16);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (first == 0 && span > 0) release(previous);
+      }
+      previous = ring.empty();
+    }
+    wgmma_wait<0>();
+    if (spans > 0) release(previous);
+    UNROLL for (int t = 0; t < TILES; t++) pin(sums[t]);
+  }
+
+  DEVICE void sum_outliers(Sums& sums, int part) {
+    _Pragma("unroll 1") for (int at = part * KEPT_BYTES; at < p.kept_bytes; at += SPLIT * KEPT_BYTES, ring.advance()) {
+      u32 weights[2][TILES][4];
+      ring.wait_until_full();
+      UNROLL for (int s = 0; s < 2; s++)
+        UNROLL for (int t = 0; t < TILES; t++) {
+          UNROLL for (int j = 0; j < 4; j++)
+            weights[s][t][j] = (&unit_at(ring.data() + WEIGHTS_AT + swizzled<KEPT_BYTES>(row(2 * t + j % 2), 2 * s + j / 2)).x)[quarter];
+          pin(weights[s][t]);
+        }
+      wgmma_begin();
+      UNROLL for (int s = 0; s < 2; s++)
+        UNROLL for (int t = 0; t < TILES; t++)
+          wgmma<UNROUNDED>(sums[t], weights[s][t], matrix_at<KEPT_BYTES>(ring.data()) + 2 * s);
+      wgmma_commit();
+      wgmma_wait<0>();
+      release(ring.empty());
+    }
+    UNROLL for (int t = 0; t < TILES; t++) pin(sums[t]);
+  }
+
+  DEVICE void rescale(Sums& sums, u32 row_scales) const {
+    if (ROWS != UNROUNDED) asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
+    UNROLL for (int o = 0; o < OCTETS; o++) {
+      float2 scales = {SUM_UNIT, SUM_UNIT};
+      if (ROWS != UNROUNDED) scales = ((const float2*)__cvta_shared_to_generic(row_scales))[4 * o + quarter];
+      UNROLL for (int t = 0; t < TILES; t++)
+        UNROLL for (int j = 0; j < 4; j++) sums[t][4 * o + j] = rescaled(sums[t][4 * o + j], j % 2 ? scales.y : scales.x);
+    }
+    UNROLL for (int t = 0; t < TILES; t++) pin(sums[t]);
+  }
+
+  // Every block gives each of its cluster a slice of its sums. The first OCTETS / SPLIT then are this block's totals.
+  DEVICE void exchange(Sums& sums, int part) const {
+    constexpr int OWN = OCTETS / SPLIT;
+    auto place = [&](int from, int o, int t) {
+      return ring.buffers + PARTS_AT + 16 * (((from * OWN + o) * TILES + t) * CONSUMERS + threadIdx.x);
+    };
+    UNROLL for (int o = 0; o < OCTETS; o++)
+      UNROLL for (int t = 0; t < TILES; t++) store_in(place(part, o % OWN, t), o / OWN, sums[t] + 4 * o);
+    cluster_hand_over();
+    UNROLL for (int o = 0; o < OWN; o++)
+      UNROLL for (int t = 0; t < TILES; t++) {
+        float total[4] = {};
+        UNROLL for (int from = 0; from < SPLIT; from++) {
+          const uint4 theirs = unit_at(place(from, o, t));
+          UNROLL for (int j = 0; j < 4; j++) total[j] += __uint_as_float(word(theirs, j));
+        }
+        UNROLL for (int j = 0; j < 4; j++) sums[t][4 * o + j] = __float_as_uint(total[j]);
+      }
+  }
+
+  // With WHOLE_RUNS, N is a multiple of the run of channels that a thread writes.
+  DEVICE void store(const Sums& sums, const float2 (&scale_and_bias)[2 * TILES], int top, int left) const {
+    struct alignas(8 * TILES) Run {
+      u32 pairs[2 * TILES];
+    };
+    constexpr int OWN = OCTETS / SPLIT, TOGETHER = OWN % 8 ? (OWN % 4 ? 1 : 4) : 8;
+    const int column = left + 16 * TILES * warp + 4 * TILES * quarter;
+    UNROLL for (int first = 0; first < OWN; first += TOGETHER) {
+      Run added[TOGETHER] = {};
+      auto token = [&](int o) { return top + 8 * (first + o) + lane / 4; };
+      auto inside = [&](int o) { return WHOLE_RUNS && token(o) < p.m && column < p.n; };
+      UNROLL for (int o = 0; o < TOGETHER; o++)
+        if (RESIDUAL && inside(o)) added[o] = *(const Run*)(p.residual + (i64)token(o) * p.n + column);
+      UNROLL for (int o = 0; o < TOGETHER; o++) {
+        Run run;
+        UNROLL for (int i = 0; i < 2 * TILES; i++) {
+          const u32* two = sums[i / 2] + 4 * (first + o) + i % 2 * 2;
+          const float2 c = scale_and_bias[i];
+          run.pairs[i] = transposed(pack(fmaf(__uint_as_float(two[0]), c.x, c.y), fmaf(__uint_as_float(two[1]), c.x, c.y)));
+          const float2 values = unpack(run.pairs[i]), more = unpack(added[o].pairs[i]);
+          if (!WHOLE_RUNS) store_pair(p, token(o), column + 2 * i, values.x, values.y);
+          if (RESIDUAL) run.pairs[i] = pack(values.x + more.x, values.y + more.y);
+        }
+        if (inside(o)) *(Run*)(p.y + (i64)token(o) * p.n + column) = run;
+      }
+    }
+  }
+
+  DEVICE void run(const Params& params) {
+    Work work(params);
+    Groups<2 * TILES> groups(params.groups, params.k);
+    auto channel = [&](int left, int i) { return min(left + row(i), p.n - 1); };
+    auto request_groups = [&] { groups.start(work.first_span, [&](int i) { return channel(work.corner().y, i); }); };
+    request_groups();
+    wait_for_inputs();
+    for (u32 turn = 0; work.remains(); turn ^= 1) {
+      const int2 corner = work.corner();
+      const u32 row_scales = ring.buffers + ROW_SCALES_AT + (warp / 4 * 2 + turn) * 4 * BM;
+      for (int j = threadIdx.x % 128; ROWS != UNROUNDED && j < BM; j += 128)
+        copy_word_async(row_scales + 4 * j, p.row_scale + min(corner.x + j, p.m - 1));
+      float2 scale_and_bias[2 * TILES];
+      UNROLL for (int i = 0; i < 2 * TILES; i++)
+        scale_and_bias[i] = {p.scale[channel(corner.y, i)], p.bias[channel(corner.y, i)]};
+
+      Sums sums = {};
+      UNROLL for (int t = 0; t < TILES; t++) pin(sums[t]);
+      sum_levels(sums, groups, work.spans);
+      work.advance();
+      if (work.remains()) request_groups();
+      rescale(sums, row_scales);
+      sum_outliers(sums, work.part);
+      if (SPLIT > 1) exchange(sums, work.part);
+      store(sums, scale_and_bias, corner.x + work.part * (BM / SPLIT), corner.y);
+    }
+  }
+};
+
+// The rest of the first tile's weights can be on their way to L2 while the tokens are still being prepared.
+DEVICE void prefetch_weights(const Params& params) {
+  const Work work(params);
+  const int2 corner = work.corner();
+  const int row_bytes = weight_row_bytes(params.k), start = (work.first_span + STAGES) * SPAN_BYTES;
+  const int size = min(min((work.spans - STAGES) * SPAN_BYTES, row_bytes - start), params.prefetch_bytes / SPLIT);
+  for (int j = corner.y + threadIdx.x; corner.x == 0 && size > 0 && j < min(corner.y + BN, params.product.n); j += CONSUMERS)
+    prefetch(params.stored_levels + (i64)j * row_bytes + start, size);
+}
+
+// Where REGISTERS is set, consumers need more than an even share, and take them from a whole producer warpgroup.
+extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32), 1)
+    mixed(const __grid_constant__ Params params) {
+  extern __shared__ u8 memory[];
+  const u32 start = (shared_address(memory) + 1023) & ~1023u;
+  const Ring ring = {start, start + BARRIERS_AT};
+  if (threadIdx.x == CONSUMERS) {
+    prefetch_map(params.codes), prefetch_map(params.levels);
+    if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
+    ring.init(1, CONSUMERS / 32 * SHARERS);
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  __syncthreads();
+  if (CLUSTER > 1) cluster_meet();
+  if (threadIdx.x >= CONSUMERS) {
+    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
+    if (threadIdx.x == CONSUMERS) produce(params, ring);
+    __syncwarp();
+    if (SPLIT > 1) cluster_hand_over();
+  } else {
+    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    prefetch_weights(params);
+    Consumer{params.product, ring}.run(params);
+  }
+  if (SHARERS > 1) cluster_meet();  // the others still signal this block's barriers
+}
