@@ -12,7 +12,7 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.speed import show_profile, show_speed
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 if TYPE_CHECKING:
     from mixq_onnx.data import Feeds
@@ -84,11 +84,11 @@ def bench(
         raise MixQError("--text-column, --tokenizer, --samples and --window go with --data")
     from mixq_onnx.data.dataset import Columns
     from mixq_onnx.data.load import data_files, load_feeds
-    from mixq_onnx.files import check_outputs, write_json
     from mixq_onnx.graph.load import load_model
-    from mixq_onnx.progress import silent
     from mixq_onnx.sources.locate import locate
     from mixq_onnx.sources.samples import Samples
+    from mixq_onnx.support.files import check_outputs, write_json
+    from mixq_onnx.support.progress import silent
 
     sources = [locate(name, which) for name, which in ((model, variant), (quantized, None)) if name]
     models = [load_model(source.only_graph("timing")) for source in sources]

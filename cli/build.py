@@ -8,7 +8,7 @@ import typer
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.summary import size
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 if TYPE_CHECKING:
     from mixq_onnx import Engine, ModelFolder
@@ -58,8 +58,8 @@ def build(
 ) -> None:
     """Build a TensorRT engine, or a folder for ONNX Runtime, in which every MixQ node runs on its kernels."""
     from mixq_onnx.building import build_for
-    from mixq_onnx.files import write_json
     from mixq_onnx.plugins.tensorrt.builder import Engine
+    from mixq_onnx.support.files import write_json
 
     with display.progress_bars() as progress:
         built = build_for(

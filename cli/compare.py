@@ -67,8 +67,8 @@ def compare(
     """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
-    from mixq_onnx.files import atomic_write, check_outputs, write_json
     from mixq_onnx.sources.locate import locate
+    from mixq_onnx.support.files import atomic_write, check_outputs, write_json
 
     with display.progress_bars() as progress:
         original, changed = locate(source, variant, progress), locate(quantized, None, progress)

@@ -10,7 +10,7 @@ from mixq_onnx.cli import display
 from mixq_onnx.cli.metrics import show_comparison
 from mixq_onnx.cli.speed import show_speed
 from mixq_onnx.cli.summary import show_summary
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 _MIN_COSINE = 0.999
 _BATCH, _LENGTH = 32, 128

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mixq_onnx.choices import CHOICE
-from mixq_onnx.progress import Progress
+from mixq_onnx.support.choices import CHOICE
+from mixq_onnx.support.progress import Progress
 
 # Nothing in a string is markup or an emoji code, and a long path is never broken across lines.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -8,7 +8,7 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.summary import counted, size
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 
 def export(
@@ -19,7 +19,7 @@ def export(
     """Write a quantized model in standard ops, for trtexec, C++ and inference servers."""
     if not native:
         raise MixQError("name the form to export: --native")
-    from mixq_onnx.native.export import export_native
+    from mixq_onnx.passes.qdq.export import export_native
 
     with display.progress_bars() as progress:
         result = export_native(model, output, progress=progress)

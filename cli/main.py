@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixq_onnx.cli import bench, build, compare, demo, display, export, inspect, quantize
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 BAD_INPUT = 2
 INTERNAL_ERROR = 3

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from mixq_onnx.cli import display
 
 if TYPE_CHECKING:
-    from mixq_onnx.comparison.metrics import OutputMetrics
     from mixq_onnx.comparison.result import Comparison, LayerError
+    from mixq_onnx.metrics.outputs import OutputMetrics
 
 _MOST_ROWS = 10  # A decoder with a cache has two outputs per block.
 _LONGEST_TEXT = 70

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.files import output_file
 from mixq_onnx.models.catalog import NAMES
+from mixq_onnx.support.files import output_file
 
 app = typer.Typer(
     help="Example models, their data, and the accuracy benchmark.",

@@ -9,7 +9,7 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.summary import show_summary
-from mixq_onnx.errors import BudgetError
+from mixq_onnx.support.errors import BudgetError
 
 Include = Annotated[
     list[str] | None, typer.Option(metavar="RE", help="Only layers whose node or weight name matches. May be repeated.")

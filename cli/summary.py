@@ -24,7 +24,7 @@ def show_summary(result: "Quantization") -> None:
 
 
 def _show_graph(result: "Quantization") -> None:
-    from mixq_onnx.attention.report import summary
+    from mixq_onnx.passes.attention.report import summary
 
     display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
     fused = result.fusions

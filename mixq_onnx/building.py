@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, overload
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
-from mixq_onnx.progress import Progress, silent
 from mixq_onnx.sources.locate import locate
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.progress import Progress, silent
 
 if TYPE_CHECKING:
     from mixq_onnx.execution.folder import ModelFolder

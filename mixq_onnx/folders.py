@@ -13,17 +13,17 @@ from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import data_files
 from mixq_onnx.data.settings import GENAI_CONFIG
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, check_outputs, output_file, resolved, whole_folder
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.inspection import inspect_model
-from mixq_onnx.progress import Progress, silent, titled
+from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
-from mixq_onnx.selection import Patterns
 from mixq_onnx.sources.locate import Source, locate
 from mixq_onnx.sources.samples import Samples
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, check_outputs, output_file, resolved, whole_folder
+from mixq_onnx.support.progress import Progress, silent, titled
 
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
 

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-from mixq_onnx.fusion.parts import parts_of
-from mixq_onnx.graph.find import FUSED_ATTENTION, find_layers
-from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
@@ -12,7 +9,10 @@ from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.ops.attention import ATTENTION
-from mixq_onnx.selection import Patterns, select
+from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
+from mixq_onnx.passes.linear.layer import Layer, Skipped
+from mixq_onnx.passes.linear.merged_layers import parts_of
+from mixq_onnx.quantization.planning.selection import Patterns, select
 
 TO_BE_QUANTIZED = "to be quantized"
 

@@ -7,41 +7,41 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from mixq_onnx.attention.alone import fuse_alone
-from mixq_onnx.attention.fuse import check_padding
-from mixq_onnx.attention.options import Options
-from mixq_onnx.attention.report import still_there
-from mixq_onnx.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
-from mixq_onnx.calibration.saved import load_statistics, save_statistics
-from mixq_onnx.calibration.statistics import Statistics
+from mixq_onnx.attention_alone import fuse_alone
 from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.load import data_files
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, check_outputs, existing_folder, output_file
-from mixq_onnx.fusion.counts import Fusions
+from mixq_onnx.graph.annotations import mended
 from mixq_onnx.graph.defaults import requiring
-from mixq_onnx.graph.find import ALREADY_QUANTIZED, find_layers
-from mixq_onnx.graph.layer import Layer, Skipped
 from mixq_onnx.graph.load import ModelSource, load_model
-from mixq_onnx.graph.mend import mended
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.notes import fp16_overflows, notes, warnings
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.passes.attention.fuse import check_padding
+from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.report import still_there
+from mixq_onnx.passes.fusion.counts import Fusions
+from mixq_onnx.passes.linear.find import ALREADY_QUANTIZED, find_layers
+from mixq_onnx.passes.linear.layer import Layer, Skipped
+from mixq_onnx.quantization.base_model import Target
+from mixq_onnx.quantization.budget import hold_out
+from mixq_onnx.quantization.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
+from mixq_onnx.quantization.calibration.saved import load_statistics, save_statistics
+from mixq_onnx.quantization.calibration.statistics import Statistics
+from mixq_onnx.quantization.notes import fp16_overflows, notes, warnings
+from mixq_onnx.quantization.planning.choice import Outliers
+from mixq_onnx.quantization.planning.groups import find_groups
+from mixq_onnx.quantization.planning.plan import load_plan, write_plan
+from mixq_onnx.quantization.planning.request import Request, check_data
+from mixq_onnx.quantization.planning.selection import Patterns, by_layer, select
+from mixq_onnx.quantization.quantizer import Job
+from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.result import Quantization
-from mixq_onnx.rewrites import Rewrites
-from mixq_onnx.selection import Patterns, by_layer, select
-from mixq_onnx.tuning.budget import hold_out
-from mixq_onnx.tuning.choice import Outliers
-from mixq_onnx.tuning.groups import find_groups
-from mixq_onnx.tuning.job import Job
-from mixq_onnx.tuning.plan import load_plan, write_plan
-from mixq_onnx.tuning.request import Request, check_data
-from mixq_onnx.tuning.search import meet_budget
-from mixq_onnx.tuning.target import Target
-from mixq_onnx.verification import Verifier
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
+from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.verification.rewrites import Rewrites
+from mixq_onnx.verification.verifier import Verifier
 
 
 def quantize(

@@ -14,7 +14,7 @@ from polygraphy.tools import args as tool_args
 from polygraphy.tools.args.base import BaseArgs
 from polygraphy.tools.script import safe
 
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 _LOAD_PLUGINS = "import mixq_onnx\nmixq_onnx.load_plugins()"
 

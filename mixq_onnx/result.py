@@ -6,13 +6,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from mixq_onnx.attention.report import AttentionBlock
-from mixq_onnx.comparison.metrics import OutputMetrics
-from mixq_onnx.fusion.counts import Fusions
-from mixq_onnx.graph.layer import Skipped
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.rewrite import QuantizedLayer
-from mixq_onnx.tuning import payoff
+from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.passes.attention.report import AttentionBlock
+from mixq_onnx.passes.fusion.counts import Fusions
+from mixq_onnx.passes.linear.layer import Skipped
+from mixq_onnx.passes.linear.replace import QuantizedLayer
+from mixq_onnx.quantization.planning import slow_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Quantization:
     @property
     def speed_warnings(self) -> tuple[str, ...]:
         """Where the model will be smaller than in fp16, but no faster."""
-        return payoff.speed_warnings(self._model)
+        return slow_layers.speed_warnings(self._model)
 
     @cached_property
     def model(self) -> ModelProto:

@@ -13,13 +13,13 @@ from typing import Any
 
 import mixq_onnx
 from mixq_onnx.data import Feeds, load_feeds
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import byte_size
 from mixq_onnx.graph.walk import all_tensors
 from mixq_onnx.models import peers
 from mixq_onnx.models.catalog import REPOSITORIES, write_model
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, silent
 
 MODELS = ("gpt2", "smollm2", "minilm")
 WINDOW = 256

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.extras import needing_extra
-from mixq_onnx.files import atomic_write, check_writable, replacing
 from mixq_onnx.models.families import FAMILIES
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.extras import needing_extra
+from mixq_onnx.support.files import atomic_write, check_writable, replacing
+from mixq_onnx.support.progress import Progress, silent
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 REPOSITORIES = {"minilm": MINILM} | {name: family.repository for name, family in FAMILIES.items()}
@@ -47,11 +47,11 @@ def write_samples(name: str, files: Sequence[Path], folder: Path, progress: Prog
 
 
 def _fetch_minilm(path: Path, dtype: str) -> None:
-    from mixq_onnx.graph.fp16 import to_fp16
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.graph.prepare import prepare
     from mixq_onnx.graph.save import save_model
-    from mixq_onnx.hub import download
+    from mixq_onnx.passes.fp16.convert import to_fp16
+    from mixq_onnx.support.hub import download
 
     model = load_model(download(MINILM, "onnx/model.onnx"))
     save_model(to_fp16(prepare(model)) if dtype == "fp16" else model, path)

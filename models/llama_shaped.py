@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from mixq_onnx.graph.model import Model, Weights, as_bytes
 from mixq_onnx.graph.save import save_model
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent
 
 _OUTLIER_CHANNELS = 6  # as in trained models, a few channels of every norm are far larger than the rest
 _OUTLIER_GAIN = 20

@@ -11,10 +11,10 @@ from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from mixq_onnx.data import Feeds
-from mixq_onnx.graph.find import find_layers
-from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.passes.linear.find import find_layers
+from mixq_onnx.passes.linear.layer import Layer
 
 _PER_CHANNEL_OPSET = 13
 _BLOCK = 32

@@ -8,8 +8,8 @@ import numpy as np
 import transformers
 
 from mixq_onnx.data import Feed
-from mixq_onnx.errors import MixQError
 from mixq_onnx.models.families import FAMILIES
+from mixq_onnx.support.errors import MixQError
 
 _WHISPER_RATE = 16_000
 

@@ -12,11 +12,11 @@ from onnx import helper, numpy_helper
 from support.graphs import BF16, Builder, check, error, info, run, samples
 
 import mixq_onnx
-from mixq_onnx.calibration import stages
-from mixq_onnx.graph.find import NO_WEIGHT
 from mixq_onnx.graph.model import copied
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops import SCHEMES
+from mixq_onnx.passes.linear.find import NO_WEIGHT
+from mixq_onnx.quantization.calibration import stages
 
 TOLERANCES = {"w8a8": 0.03, "w8a16": 0.03, "fp8": 0.1, "w4a16": 0.2, "w4a8": 0.2}
 

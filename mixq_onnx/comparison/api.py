@@ -4,30 +4,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mixq_onnx.choices import announce
 from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
-from mixq_onnx.comparison.metrics import Accumulator, OutputMetrics
 from mixq_onnx.comparison.result import Comparison, LayerError
 from mixq_onnx.comparison.running import BACKENDS, session_opener
 from mixq_onnx.comparison.tasks.answers import Answers, Findings
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.continuations import continuations as continued
-from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import is_raw
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.walk import model_nodes
-from mixq_onnx.progress import Progress, silent, titled
+from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
+from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.sources.locate import Source, locate
 from mixq_onnx.sources.samples import Samples
+from mixq_onnx.support.choices import announce
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.progress import Progress, silent, titled
 
 _CONTINUATIONS = 3
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from mixq_onnx.comparison.thresholds import Thresholds
 from mixq_onnx.graph.quantized import SCHEME_OF
-from mixq_onnx.tuning.schemes import TRAITS
+from mixq_onnx.metrics.thresholds import Thresholds
+from mixq_onnx.quantization.planning.schemes import TRAITS
 
 
 def default_thresholds(op_types: Collection[str]) -> Thresholds:

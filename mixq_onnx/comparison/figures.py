@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.comparison.result import Comparison
 from mixq_onnx.comparison.tasks.continuations import Continuation
+from mixq_onnx.metrics.outputs import OutputMetrics
 
 _COLUMNS: dict[str, tuple[str, Callable[[OutputMetrics], str]]] = {
     "cosine": ("cosine", lambda m: f"{m.cosine:.6f}"),

@@ -9,23 +9,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mixq_onnx.calibration.taps import out_of_reach
-from mixq_onnx.comparison.positions import real_rows
 from mixq_onnx.comparison.result import LayerError
-from mixq_onnx.comparison.sums import ErrorSums
 from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
-from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import runtime_errors
-from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.defaults import requiring
-from mixq_onnx.graph.find import find_layers
-from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.progress import Progress
+from mixq_onnx.metrics.positions import real_rows
+from mixq_onnx.metrics.sums import ErrorSums
+from mixq_onnx.passes.fusion.unfuse import unfuse
+from mixq_onnx.passes.linear.find import find_layers
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.taps import out_of_reach
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress
 
 
 @dataclass

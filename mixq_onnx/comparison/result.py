@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.comparison.metrics import OutputMetrics
 from mixq_onnx.comparison.tasks.classes import Flip
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.ranks import Reordered
+from mixq_onnx.metrics.outputs import OutputMetrics
 
 REPORT_VERSION = 1
 

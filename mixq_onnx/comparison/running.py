@@ -11,11 +11,11 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from mixq_onnx.data import Feed, Feeds
-from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import open_session, runtime_errors
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widened
-from mixq_onnx.scratch import Scratch
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.scratch import Scratch
 
 Results = Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]
 """Each feed with every model's outputs, which last only until the next step."""

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from mixq_onnx.calibration.taps import add_taps
 from mixq_onnx.data import Feed
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.execution.cpu import open_session
-from mixq_onnx.graph.layer import Layer
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import Names, all_graphs, assign
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.taps import add_taps
 
 
 class Rows:

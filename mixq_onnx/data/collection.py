@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from mixq_onnx.data.feeds import Record
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 PICTURES, SOUNDS, TEXTS = "pictures", "WAV files", "texts"
 KINDS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from mixq_onnx.data.settings import Settings
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record
 from mixq_onnx.data.files import read_text, tidy
 from mixq_onnx.data.tables import READERS, apparent_suffix
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import refuse_lfs_pointer
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import refuse_lfs_pointer
 
 
 def read_records(path: Path, columns: Columns) -> list[Record]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 # What NumPy, zipfile and json raise for a damaged file. RuntimeError covers encrypted archives and deep nesting.
 _DAMAGE = (ValueError, EOFError, OverflowError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)

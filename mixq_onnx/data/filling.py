@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.roles import Role, role_of
+from mixq_onnx.data.roles import Role, role_of
 
 
 @dataclass(frozen=True)

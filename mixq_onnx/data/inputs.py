@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 MAX_SAMPLE_BYTES = 2 << 30
 

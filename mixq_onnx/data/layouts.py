@@ -12,7 +12,7 @@ from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.files import reading
 from mixq_onnx.data.inputs import Input, check_names, listed
 from mixq_onnx.data.polygraphy_inputs import json_samples
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 
 def npz_samples(path: Path, inputs: Sequence[Input]) -> list[Sample]:

@@ -20,9 +20,9 @@ from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.layouts import array_files, folder_files, folder_samples, npy_samples, npz_samples
 from mixq_onnx.data.polygraphy_inputs import json_samples, script_samples
 from mixq_onnx.data.streams import spooled_samples
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, refuse_lfs_pointer
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, refuse_lfs_pointer
+from mixq_onnx.support.progress import Progress, silent
 
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 

@@ -15,7 +15,7 @@ from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.files import reading
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.streams import spooled_samples
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 
 def json_samples(path: Path, inputs: Sequence[Input]) -> list[Sample]:

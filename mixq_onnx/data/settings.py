@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from mixq_onnx.data.files import reading
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import replacing
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import replacing
 
 GENAI_CONFIG = "genai_config.json"
 PATTERNS = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixq_onnx.data.feeds import Feed, Sample
 from mixq_onnx.data.inputs import Input, conform
-from mixq_onnx.scratch import Scratch
+from mixq_onnx.support.scratch import Scratch
 
 
 def spooled_samples(feeds: Iterable[Any], inputs: Sequence[Input], origin: str) -> list[Sample]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mixq_onnx.data.files import read_text, reading
-from mixq_onnx.errors import MixQError
-from mixq_onnx.extras import needing_extra
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.extras import needing_extra
 
 _SEPARATORS = ",;\t|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')

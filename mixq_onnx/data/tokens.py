@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 
 from mixq_onnx.data.feeds import Record, spaced
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import refuse_lfs_pointer
-from mixq_onnx.hub import download, is_repository_name
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import refuse_lfs_pointer
+from mixq_onnx.support.hub import download, is_repository_name
 
 DEFAULT_TOKENS = 4096
 """How much of a text is used when the number of samples isn't given."""

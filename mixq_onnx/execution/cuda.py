@@ -10,9 +10,6 @@ from typing import Any
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
-from mixq_onnx.attention.fuse import fuse_attention
-from mixq_onnx.attention.options import Options
-from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import CPU, CUDA, missing_libraries, runnable, runtime_errors
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -20,11 +17,14 @@ from mixq_onnx.graph.prepare import is_mixq, prepare
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
+from mixq_onnx.passes.attention.fuse import fuse_attention
+from mixq_onnx.passes.attention.options import Options
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
 from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, loadable_copy, op_library
+from mixq_onnx.support.errors import MixQError
 
 MODEL_NAME = "model.onnx"
 """The name of the model in a folder from `mixq build`."""

@@ -7,7 +7,6 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
 from mixq_onnx.data import Feeds
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.branches import switches, take_branches
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import prepare
@@ -16,6 +15,7 @@ from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.builder import build_engine, shape_tensors
 from mixq_onnx.plugins.tensorrt.execution import GraphedEngine
 from mixq_onnx.plugins.tensorrt.profiles import Range, covering
+from mixq_onnx.support.errors import MixQError
 
 
 class EngineRunner(BaseRunner):

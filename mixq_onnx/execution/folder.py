@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from mixq_onnx.data.settings import GENAI_CONFIG, Settings
-from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
-from mixq_onnx.files import StrPath, check_outputs, naming, resolved, write_json
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
-from mixq_onnx.progress import Progress
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, check_outputs, naming, resolved, write_json
+from mixq_onnx.support.progress import Progress
 
 _USUAL_GPUS = (80, 89, 90, 100, 120)
 

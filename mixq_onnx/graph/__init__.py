@@ -1,1 +1,1 @@
-"""Reading, understanding, changing and writing ONNX graphs, with the weights left on disk."""
+"""This package reads, analyses, edits and writes ONNX graphs, with the weights left on disk."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import static_shape
 from mixq_onnx.graph.walk import all_graphs, all_nodes, is_op, opset_of
+from mixq_onnx.support.errors import MixQError
 
 _FOLDABLE = (
     *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Squeeze"),

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import assign
+from mixq_onnx.support.errors import MixQError
 
 
 def requiring(model: Model, names: Collection[str]) -> Model:

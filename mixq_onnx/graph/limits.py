@@ -2,8 +2,8 @@
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.walk import Body, subgraphs
+from mixq_onnx.support.errors import MixQError
 
 MAX_NESTING = 24
 """Subgraphs and function calls within each other."""

@@ -9,13 +9,13 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath, naming, refuse_lfs_pointer
 from mixq_onnx.graph import wire
 from mixq_onnx.graph.limits import check_limits, too_deep
 from mixq_onnx.graph.model import Model, Weights, byte_size, copied, is_lazy
 from mixq_onnx.graph.validity import check_validity
 from mixq_onnx.graph.walk import all_tensors, opset_of
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, naming, refuse_lfs_pointer
 
 ModelSource = StrPath | ModelProto
 

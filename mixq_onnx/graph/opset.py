@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all, make_unique
 from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, defined, is_op, opset_of, stored_names, subgraphs
+from mixq_onnx.support.errors import MixQError
 
 _STAND_IN = "mixq.stand_in"  # the converter leaves other domains alone
 _STABLE_SCAN = 9  # If, Loop and Scan have kept their meaning since

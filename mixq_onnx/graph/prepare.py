@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.generation import fixed_names, return_weights, set_apart
 from mixq_onnx.graph.limits import FunctionId, function_id
 from mixq_onnx.graph.model import Model, byte_size, is_lazy
@@ -31,6 +30,7 @@ from mixq_onnx.graph.walk import (
     stored_names,
     subgraphs,
 )
+from mixq_onnx.support.errors import MixQError
 
 
 def prepare(model: Model) -> Model:

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import atomic_write, draft, durable, naming, only_writer, resolved
 from mixq_onnx.graph.load import read_graph
 from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
 from mixq_onnx.graph.walk import all_tensors, assign
 from mixq_onnx.graph.wire import field_header
-from mixq_onnx.progress import Progress, silent
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import atomic_write, draft, durable, naming, only_writer, resolved
+from mixq_onnx.support.progress import Progress, silent
 
 ONE_FILE_LIMIT = 2_000_000_000
 """Protobuf ends at 2 GiB."""

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, is_op
 from mixq_onnx.graph.wire import LARGE
+from mixq_onnx.support.errors import MixQError
 
 
 def densify(model: Model) -> None:

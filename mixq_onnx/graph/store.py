@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from mixq_onnx.graph.model import Model, as_bytes
 from mixq_onnx.graph.walk import Names
-from mixq_onnx.scratch import Scratch
+from mixq_onnx.support.scratch import Scratch
 
 
 class Store:

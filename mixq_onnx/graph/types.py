@@ -3,9 +3,9 @@
 import onnx
 from onnx import ModelProto, TypeProto, helper, shape_inference
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model, hollow
 from mixq_onnx.graph.walk import all_graphs
+from mixq_onnx.support.errors import MixQError
 
 
 def inferred(model: Model) -> ModelProto:

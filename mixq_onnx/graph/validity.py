@@ -8,8 +8,8 @@ from collections import Counter
 import onnx
 from onnx import ModelProto, TensorProto
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.walk import all_nodes, is_op, model_graphs, model_nodes, opset_of, stored_names, subgraphs
+from mixq_onnx.support.errors import MixQError
 
 
 def check_validity(model: ModelProto, name: str) -> None:

@@ -1,9 +1,9 @@
 """Working out the head size of a cache whose declaration leaves it open, as ONNX Runtime GenAI's does."""
 
+from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
-from mixq_onnx.roles import Role, role_of
 
 
 def head_sizes(model: Model, settings: Settings) -> dict[str, int]:

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from mixq_onnx.choices import announce
 from mixq_onnx.data.settings import Settings
-from mixq_onnx.extras import needing_extra
-from mixq_onnx.files import refuse_lfs_pointer, whole_folder
 from mixq_onnx.plugins.launch import disk_cache
-from mixq_onnx.progress import Progress
+from mixq_onnx.support.choices import announce
+from mixq_onnx.support.extras import needing_extra
+from mixq_onnx.support.files import refuse_lfs_pointer, whole_folder
+from mixq_onnx.support.progress import Progress
 
 _VERSION = 1  # Raise it when the same checkpoint would be exported differently.
 

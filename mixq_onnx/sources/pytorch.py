@@ -12,8 +12,8 @@ import onnxscript  # noqa: F401  The exporter needs it, and should not find that
 import torch
 import transformers
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.sources.tracing import Axes, trace
+from mixq_onnx.support.errors import MixQError
 
 _TOKENS = ("batch", "sequence")
 _PARTS = ("key", "value")

@@ -14,17 +14,17 @@ from mixq_onnx.data.feeds import Sample, spaced
 from mixq_onnx.data.filling import is_cross_cache
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.load import as_dataset, is_raw
+from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.text import LONGEST_LINE
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.execution.generation import Decoder, Generator, Step
-from mixq_onnx.files import StrPath
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.progress import Progress, counted
-from mixq_onnx.roles import Role, role_of
-from mixq_onnx.scratch import Scratch
 from mixq_onnx.sources.caches import head_sizes
 from mixq_onnx.sources.locate import Source
+from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.scratch import Scratch
 
 _GENERATED_TOKENS, _FEWEST_STEPS, _MOST_STEPS = 1024, 4, 64  # in all, and for one sample
 _CACHED_STEPS, _CACHED_SAMPLES = 256, 64

@@ -14,7 +14,7 @@ from mixq_onnx.ops.attention import Attention
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.node import Tactic
-from mixq_onnx.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, counted
 
 _ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
 _LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)

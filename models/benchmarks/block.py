@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from onnx import ModelProto, numpy_helper
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import quantized_nodes
@@ -16,7 +15,8 @@ from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
 from mixq_onnx.models.block import llama_block
 from mixq_onnx.pipeline import quantize
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.progress import Progress, counted
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, counted
 
 _HIDDEN, _INTERMEDIATE, _OUTLIERS = 4096, 11008, 128
 _INPUTS = "x", "context"

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, reloaded
 from mixq_onnx.models.benchmarks.report import Row
 from mixq_onnx.ops import FUSED, SCHEMES
@@ -30,7 +29,8 @@ from mixq_onnx.plugins.launch.program import Program, default_tactic
 from mixq_onnx.plugins.launch.resident import Placed, Resident
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
-from mixq_onnx.progress import Progress, counted
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, counted
 
 _WIDTH, _HEADS, _TOKENS = 1024, 16, (1, 256)
 _CALLS, _ROUNDS = 100, 15  # few enough for the driver's queue, so that no call waits for the GPU

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from onnx import TensorProto
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import SCHEME_OF
@@ -22,8 +21,9 @@ from mixq_onnx.plugins.launch.compiler import OLDEST_WITH_FP8
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.progress import Progress, counted
-from mixq_onnx.tuning.schemes import TRAITS
+from mixq_onnx.quantization.planning.schemes import TRAITS
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, counted
 
 _LARGE = (4096, 4096), (12288, 4096), (4096, 11008), (28672, 8192)
 _SMALL = (384, 384), (1536, 384), (384, 1536), (2304, 768), (768, 768), (1536, 1536)

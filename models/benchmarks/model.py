@@ -12,14 +12,14 @@ from onnx import ModelProto
 
 import mixq_onnx
 from mixq_onnx.data import Feed
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import copied
 from mixq_onnx.models.benchmarks.report import Row
 from mixq_onnx.models.benchmarks.sessions import TimedModel, Timing
 from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
-from mixq_onnx.progress import Progress, counted
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, counted
 
 
 class Case(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 import onnxruntime as ort
 
 from mixq_onnx.data import Feed
-from mixq_onnx.errors import MixQError
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widened
+from mixq_onnx.support.errors import MixQError
 
 _WARM_UP_RUNS = 5  # ONNX Runtime captures a graph during its first few runs.
 _TIMED_RUNS = 21

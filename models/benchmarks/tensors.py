@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support, compile_all
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactic
 from mixq_onnx.plugins.launch.program import Program, default_tactic
+from mixq_onnx.support.errors import MixQError
 
 Tensors = Mapping[str, torch.Tensor]
 

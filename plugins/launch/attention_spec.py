@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.ops.attention import ATTENTION, LARGEST_HEAD, Attention
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
+from mixq_onnx.support.errors import MixQError
 
 
 @dataclass(frozen=True)

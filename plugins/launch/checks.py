@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from onnx import NodeProto, TensorProto
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
+from mixq_onnx.support.errors import MixQError
 
 
 def checked_nodes(model: Model) -> list[tuple[NodeProto, Node]]:

@@ -11,8 +11,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.support.errors import MixQError
 
 HOPPER = 90
 _OLDEST, OLDEST_WITH_FP8, NEWEST = 80, 89, 121

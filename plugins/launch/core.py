@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
+from mixq_onnx.support.errors import MixQError
 
 Shape = Sequence[int]
 

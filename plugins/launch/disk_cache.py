@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import atomic_write, check_writable
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import atomic_write, check_writable
 
 _log = logging.getLogger("mixq_onnx")
 

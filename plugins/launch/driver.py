@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 try:
     from cuda.bindings import driver as cu

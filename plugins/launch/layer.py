@@ -7,12 +7,12 @@ from typing import Self
 
 from onnx import helper
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.ops.fused import Fusion, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.spec import Spec
+from mixq_onnx.support.errors import MixQError
 
 _CHEAPER_THAN_A_LAUNCH = 160_000_000
 """The multiply-adds up to which the decode kernel takes less time than a launch that quantizes the tokens."""

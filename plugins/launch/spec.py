@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper
 
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 _TYPES: dict[int, str] = {
     TensorProto.FLOAT16: "FLOAT16",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch.compiler import (
     HOPPER,
     LATER_GPUS,
@@ -17,7 +16,8 @@ from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactics
 from mixq_onnx.plugins.launch.table import Choices
 from mixq_onnx.plugins.launch.tuning import tuned_tactics
-from mixq_onnx.progress import Progress, counted, silent
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.progress import Progress, counted, silent
 
 _TYPICAL_MULTIPROCESSORS, _HOPPER_MULTIPROCESSORS = 128, 132
 

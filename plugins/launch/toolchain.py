@@ -15,8 +15,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.support.errors import MixQError
 
 PLUGINS = Path(__file__).parents[1]
 CORE = tuple(PLUGINS / "runtime" / name for name in ("table.cc", "evaluate.cc", "driver.cc", "program.cc"))

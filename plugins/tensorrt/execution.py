@@ -8,10 +8,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, current_gpu
 from mixq_onnx.plugins.tensorrt import library
+from mixq_onnx.support.errors import MixQError
 
 
 class GraphedEngine:

@@ -14,8 +14,8 @@ from typing import Any
 from onnx import TensorProto
 from polygraphy import config
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch.targets import Targets
+from mixq_onnx.support.errors import MixQError
 
 _RTX = "tensorrt_rtx"
 _TYPE_NAMES: dict[int, str] = {

@@ -6,11 +6,11 @@ import platform
 import sys
 from pathlib import Path
 
-from mixq_onnx.errors import MixQError
-from mixq_onnx.files import StrPath
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.table import Choices, bundle
 from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath
 
 VARIABLE = "MIXQ_TENSORRT_INCLUDE"
 _SYSTEM_FOLDERS = (

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
@@ -17,6 +16,7 @@ from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION, scratch_length
 from mixq_onnx.plugins.tensorrt.state import State, make_state
+from mixq_onnx.support.errors import MixQError
 
 trt = library.module()
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from mixq_onnx.data.inputs import listed
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.errors import MixQError
 
 Shape = tuple[int, ...]
 Range = tuple[Shape, Shape, Shape]

@@ -12,13 +12,13 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mixq_onnx.errors import MixQError
 from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all, kernel_version
 from mixq_onnx.plugins.launch.driver import current_context, current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactics
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.targets import Targets
+from mixq_onnx.support.errors import MixQError
 
 _VERSION = 1
 _programs: WeakValueDictionary[tuple[int, bytes], Program] = WeakValueDictionary()

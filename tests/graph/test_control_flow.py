@@ -5,8 +5,8 @@ import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from support.graphs import Builder, K, check, info, op_types, samples
 
-from mixq_onnx.calibration import stages
 from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.quantization.calibration import stages
 
 ROWS = ["rows", K]
 FLAG = {"flag": info("flag", [], bool)}

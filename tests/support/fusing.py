@@ -5,9 +5,9 @@ import onnx
 from support.graphs import BF16, K, N, error, op_types, run
 
 import mixq_onnx
-from mixq_onnx.fusion.unfuse import unfuse
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.passes.fusion.unfuse import unfuse
 
 X, Y = ["batch", "tokens", K], ["batch", "tokens", N]
 _SIZES = {"batch": 2, "tokens": 5}

@@ -8,14 +8,14 @@ from enum import Enum, auto
 import numpy as np
 from onnx import ValueInfoProto
 
-from mixq_onnx.comparison.metrics import SMALLEST_VOCABULARY
-from mixq_onnx.comparison.positions import Tokens
 from mixq_onnx.comparison.tasks import classes, neighbours, ranks
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record, Sample
 from mixq_onnx.data.inputs import is_float, listed
-from mixq_onnx.errors import MixQError
+from mixq_onnx.metrics.outputs import SMALLEST_VOCABULARY
+from mixq_onnx.metrics.positions import Tokens
+from mixq_onnx.support.errors import MixQError
 
 
 class _Kind(Enum):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixq_onnx.choices import announce
 from mixq_onnx.data.feeds import Record
 from mixq_onnx.data.inputs import listed
-from mixq_onnx.errors import MixQError
+from mixq_onnx.support.choices import announce
+from mixq_onnx.support.errors import MixQError
 
 _MOST_FLIPS = 1000
 

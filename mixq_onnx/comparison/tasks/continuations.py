@@ -8,7 +8,7 @@ import numpy as np
 from mixq_onnx.data import Feeds
 from mixq_onnx.data.feeds import spaced
 from mixq_onnx.execution.generation import Generator, Step
-from mixq_onnx.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, counted
 
 _NEW_TOKENS, _LONGEST_PROMPT = 24, 32
 

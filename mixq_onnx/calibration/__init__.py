@@ -1,1 +1,0 @@
-"""Running a model on samples, one stage at a time, to learn what its layers read."""

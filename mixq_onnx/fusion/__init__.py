@@ -1,1 +1,0 @@
-"""Joining MixQ nodes with each other and with their neighbours, which TensorRT can't fuse across a plugin."""

@@ -1,0 +1,1 @@
+"""This package proves facts about shapes that are only known at run time."""

@@ -1,0 +1,225 @@
+"""Proving that two values have the same shape, since kernels never broadcast.
+
+ONNX's inference loses the shapes of most exports at their first Reshape. Here it is run node by node, with rules of
+our own for what it can't do with symbols: broadcasting, and the arithmetic behind a Reshape.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import onnx
+from onnx import NodeProto, TypeProto, helper, shape_inference
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.shapes.sizes import Dim, Sizes
+from mixq_onnx.graph.shapes.vectors import TYPES, Integers
+from mixq_onnx.graph.types import rank
+from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
+from mixq_onnx.ops import OPS
+from mixq_onnx.ops.attention import ATTENTION
+
+_BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Min", "Max", "Where", "And", "Or", "Xor"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+)
+_PRESERVING = (
+    *("Identity", "Cast", "CastLike", "Dropout", "Sqrt", "Reciprocal", "Neg", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu"),
+    *("Swish", "Softmax", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+)
+_HIGHEST_RANK = 16
+_ANONYMOUS = ("", "?", "*", "-1", "None")  # what some converters call every dynamic dimension
+
+_Dims = Sequence[Dim | None]
+Namesakes = Mapping[str, Mapping[tuple[str, int], Hashable]]
+"""Dimension names that don't prove equal sizes. Each maps its inputs' axes to a key, which equal axes share."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    dims: tuple[Dim, ...]
+    stem: str | None = None
+    """If the rank is unknown, `dims` is the last axis alone, and the axes before it are those of this value."""
+
+    @property
+    def rows(self) -> tuple[object, ...]:
+        return self.stem, self.dims[:-1]
+
+    def with_width(self, width: Dim) -> "Shape":
+        return Shape((*self.dims[:-1], width), self.stem)
+
+
+class Shapes:
+    """Those of a prepared model's values, at any depth."""
+
+    def __init__(self, model: Model, types: Mapping[str, TypeProto], namesakes: Namesakes | None = None) -> None:
+        self._types, self._opset, self._namesakes = types, opset_of(model.proto), namesakes or {}
+        self.sizes = Sizes()
+        self.integers = Integers(model, self.sizes)
+        self._known: dict[str, Shape] = {}
+        for node in all_nodes(model.proto.graph):
+            self._visit(node)
+
+    def __getitem__(self, name: str) -> Shape:
+        return self._known.get(name) or self._declared(name)
+
+    def __setitem__(self, name: str, shape: Shape) -> None:
+        self._known[name] = shape
+
+    def rank(self, name: str) -> int | None:
+        return None if self[name].stem else len(self[name].dims)
+
+    def width(self, name: str) -> int | None:
+        """The last dimension, if it is fixed."""
+        return next((dim for dim in self[name].dims[-1:] if isinstance(dim, int)), None)
+
+    def same(self, one: str, other: str) -> bool:
+        return self[one] == self[other] or self._declared(one) == self._declared(other)
+
+    def same_rows(self, one: str, other: str) -> bool:
+        """Whether all but the last axis agree."""
+        return self[one].rows == self[other].rows or self._declared(one).rows == self._declared(other).rows
+
+    def is_last_axis(self, axis: int, name: str) -> bool:
+        return axis == -1 or axis + 1 == self.rank(name)
+
+    def _declared(self, name: str) -> Shape:
+        if rank(self._types.get(name)) is None:
+            return Shape((self.sizes.symbol((name, -1)),), name)
+        dims = enumerate(self._types[name].tensor_type.shape.dim)
+        return Shape(tuple(self._declared_dim(dim, (name, axis)) for axis, dim in dims))
+
+    def _declared_dim(self, dim: onnx.TensorShapeProto.Dimension, place: tuple[str, int]) -> Dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        if dim.dim_param in _ANONYMOUS:
+            return self.sizes.symbol(place)
+        if dim.dim_param in self._namesakes:
+            return self.sizes.symbol((dim.dim_param, self._namesakes[dim.dim_param].get(place, place)))
+        return self.sizes.symbol(dim.dim_param)
+
+    def _visit(self, node: NodeProto) -> None:
+        if is_op(node, "Constant"):
+            self.integers.visit(node, None)
+            return
+        inputs = [self[name] for name in node.input if name]
+        if not inputs or not node.output or any(subgraphs(node)):
+            return
+        self.integers.visit(node, None if inputs[0].stem else inputs[0].dims)
+        if shape := self._by_rows(node, inputs):
+            self[node.output[0]] = shape
+            return
+        for name, dims in self._by_axes(node, inputs).items():
+            declared = self._declared(name)
+            spare = declared.dims if not declared.stem and len(declared.dims) == len(dims) else None
+            gaps = spare or [self.sizes.symbol((name, axis)) for axis in range(len(dims))]
+            self[name] = Shape(tuple(gap if dim is None else dim for dim, gap in zip(dims, gaps, strict=True)))
+
+    def _by_rows(self, node: NodeProto, inputs: list[Shape]) -> Shape | None:
+        """The rules that need no rank."""
+        if is_op(node, *_PRESERVING):
+            return inputs[0]
+        if is_op(node, *_BROADCASTING):
+            return self._broadcast(inputs, node.output[0])
+        if node.op_type in OPS:
+            for name in node.output[1:]:
+                self[name] = inputs[0]
+            return inputs[0].with_width(inputs[1].dims[0])
+        if op := ATTENTION.get(node.op_type):
+            q, options = inputs[0], attributes(node)
+            if op.layout == "separate":  # [batch, heads, queries, head size]
+                q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
+            return q.with_width(options["heads"] * options["head_size"])
+        if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
+            return inputs[0].with_width(inputs[1].dims[1])
+        if is_op(node, "ReduceMean") and self.reduces_last_axis(node):
+            return inputs[0].with_width(1)
+        return None
+
+    def reduces_last_axis(self, node: NodeProto) -> bool:
+        """Whether a reduction takes that axis alone, and keeps it."""
+        options = attributes(node)
+        axes = (self.integers.numbers(node.input[1]) if node.input[1:] else options.get("axes")) or ()
+        return bool(options.get("keepdims", 1)) and len(axes) == 1 and self.is_last_axis(axes[0], node.input[0])
+
+    def _broadcast(self, inputs: Sequence[Shape], result: str) -> Shape:
+        axes = zip_longest(*(reversed(shape.dims) for shape in inputs), fillvalue=1)
+        dims = tuple(map(self.sizes.broadcast, axes))[::-1]
+        if not (stems := {shape.stem for shape in inputs if shape.stem}):
+            return Shape(dims)
+        if len(stems) == len(dims) == 1:
+            return Shape(dims, stems.pop())
+        return self._declared(result).with_width(dims[-1])
+
+    def _by_axes(self, node: NodeProto, inputs: list[Shape]) -> Mapping[str, _Dims]:
+        """None stands for a dimension that isn't known."""
+        if is_op(node, "Reshape") and len(inputs) == 2 and (target := self._target(node.input[1])) is not None:
+            return {node.output[0]: self._reshaped(inputs[0], target, attributes(node).get("allowzero", 0))}
+        if is_op(node, "ConstantOfShape") and (target := self._target(node.input[0])) is not None:
+            return {node.output[0]: target}
+        if is_op(node, "Range"):
+            start, limit, step = map(self.integers.get, node.input)
+            if limit and (start, step) == ((0,), (1,)):
+                return {node.output[0]: limit}
+        if not is_op(node, node.op_type) or any(shape.stem for shape in inputs):
+            return {}
+        if is_op(node, "MatMul") and min(len(shape.dims) for shape in inputs) > 1:
+            batch = self._broadcast([Shape(shape.dims[:-2]) for shape in inputs], node.output[0])
+            return {node.output[0]: (*batch.dims, inputs[0].dims[-2], inputs[1].dims[-1])}
+        if is_op(node, "Expand") and (target := self._target(node.input[1])) is not None:
+            wanted = [self.sizes.symbol((node.input[1], i)) if dim is None else dim for i, dim in enumerate(target)]
+            return {node.output[0]: self._broadcast([inputs[0], Shape(tuple(wanted))], node.output[0]).dims}
+        if is_op(node, "Flatten"):
+            old, axis = inputs[0].dims, attributes(node).get("axis", 1)
+            return {node.output[0]: [self.sizes.product(part) for part in (old[:axis], old[axis:])]}
+        if is_op(node, "Tile") and (counts := self.integers.get(node.input[1])):
+            pairs = zip(inputs[0].dims, counts, strict=False)
+            return {node.output[0]: [None if count is None else self.sizes.product([d, count]) for d, count in pairs]}
+        if is_op(node, "Slice") and (dims := self._first_entries(node, inputs[0].dims)):
+            return {node.output[0]: dims}
+        return self._by_onnx(node)
+
+    def _first_entries(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
+        """table[:, :length], as for positions."""
+        axis, start, end = self.integers.run_of(node) or (None, None, None)
+        if start != 0 or not isinstance(end, str):
+            return None
+        return [self.sizes.at_most(end, dim) if axis in (i, i - len(dims)) else dim for i, dim in enumerate(dims)]
+
+    def _target(self, name: str) -> _Dims | None:
+        """The shape that a vector holds, if at least its length is known."""
+        if (elements := self.integers.get(name)) is not None:
+            return elements
+        length = self.width(name)
+        return None if length is None or length > _HIGHEST_RANK else [None] * length
+
+    def _reshaped(self, source: Shape, target: _Dims, allow_zero: bool) -> _Dims:
+        copied = dict(enumerate(() if source.stem else source.dims))
+        dims = [copied.get(axis) if dim == 0 and not allow_zero else dim for axis, dim in enumerate(target)]
+        given = [dim for dim in dims if dim is not None and dim != -1]
+        rest = self.sizes.quotient(source.dims, given) if len(given) == len(dims) - 1 and not source.stem else None
+        return [rest if dim in (None, -1) else dim for dim in dims]
+
+    def _by_onnx(self, node: NodeProto) -> Mapping[str, _Dims]:
+        names = [name for name in node.input if name]
+        elements = {name: self._types.get(name, TypeProto()).tensor_type.elem_type for name in names}
+        if not all(elements.values()):
+            return {}
+        types = {name: helper.make_tensor_type_proto(elements[name], self[name].dims) for name in names}
+        data = {
+            name: helper.make_tensor(name, elements[name], [len(numbers)] * len(self[name].dims), numbers)
+            for name in names
+            if elements[name] in TYPES and (numbers := self.integers.numbers(name)) is not None
+            if self.rank(name) in (0, 1)
+        }
+        try:
+            found = shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op_type, self._opset), node, types, data
+            )
+        except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
+            return {}  # as for ONNX Runtime's own ops in the standard domain
+        shapes = {name: kind.tensor_type.shape.dim for name, kind in found.items() if rank(kind) is not None}
+        return {
+            name: [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
+            for name, dims in shapes.items()
+        }

@@ -1,0 +1,124 @@
+"""The contents of the short integer vectors in which a graph computes its shapes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.shapes.sizes import Dim, Sizes
+from mixq_onnx.graph.walk import all_graphs, attributes, is_op
+
+_LONGEST = 16
+TYPES = (TensorProto.INT64, TensorProto.INT32)
+_ARITHMETIC: dict[str, Callable[[int, int], int | Fraction]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": Fraction,
+}
+
+Elements = tuple[Dim | None, ...]
+"""None for one that isn't known."""
+
+
+class Integers:
+    """Only scalars and vectors are followed. Nodes must be visited in order."""
+
+    def __init__(self, model: Model, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._values: dict[str, Elements] = {}
+        overridable = {value.name for value in model.proto.graph.input}
+        for tensor in (tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer):
+            if tensor.name not in overridable:
+                self._store(tensor.name, tensor)
+
+    def get(self, name: str) -> Elements | None:
+        return self._values.get(name)
+
+    def numbers(self, name: str) -> tuple[int, ...] | None:
+        """The elements, if all are fixed."""
+        elements = self._values.get(name, (None,))
+        numbers = tuple(element for element in elements if isinstance(element, int))
+        return numbers if len(numbers) == len(elements) else None
+
+    def run_of(self, node: NodeProto) -> tuple[int, Dim | None, Dim | None] | None:
+        """The axis, start and end of a Slice that takes consecutive entries along one axis."""
+        starts, ends, axes, steps = [*node.input[1:], "", "", "", ""][:4]
+        if len(axis := self.numbers(axes) or ()) != 1 or (steps and self.numbers(steps) != (1,)):
+            return None
+        return axis[0], (self.get(starts) or (None,))[0], (self.get(ends) or (None,))[0]
+
+    def visit(self, node: NodeProto, dims: Sequence[Dim] | None) -> None:
+        """`dims` is the shape of the node's first input, if its rank is known."""
+        if is_op(node, "Constant"):
+            self._store(node.output[0], _tensor_of(node))
+        elif is_op(node, "Shape") and dims is not None:
+            options = attributes(node)
+            self._values[node.output[0]] = tuple(dims[options.get("start") : options.get("end")])
+        elif dims is not None and len(dims) < 2:
+            elements = self._computed(node)
+            if elements is not None and len(elements) <= _LONGEST:
+                self._values[node.output[0]] = elements
+
+    def _store(self, name: str, tensor: TensorProto) -> None:
+        if tensor.data_type in TYPES and len(tensor.dims) < 2 and math.prod(tensor.dims) <= _LONGEST:
+            self._values[name] = tuple(numpy_helper.to_array(tensor).reshape(-1).tolist())
+
+    def _computed(self, node: NodeProto) -> Elements | None:
+        given = [self._values.get(name) for name in node.input]
+        inputs = [elements for elements in given if elements is not None]
+        if (first := given[0]) is None:
+            return None
+        if is_op(node, "Identity", "Squeeze", "Unsqueeze", "Reshape"):
+            return first
+        if is_op(node, "Cast") and attributes(node)["to"] in TYPES:
+            return first
+        if len(inputs) < len(given):
+            return None
+        if is_op(node, "Concat"):
+            return sum(inputs, ())
+        length = max(map(len, inputs))
+        if is_op(node, *_ARITHMETIC, "Equal", "Where") and all(len(elements) in (1, length) for elements in inputs):
+            columns = zip(*(elements * length if len(elements) == 1 else elements for elements in inputs), strict=True)
+            return tuple(self._element(node.op_type, operands) for operands in columns)
+        if is_op(node, "ConstantOfShape") and len(first) == 1 and isinstance(first[0], int) and first[0] <= _LONGEST:
+            fill = attributes(node).get("value", TensorProto())
+            return (numpy_helper.to_array(fill).item(),) * first[0] if fill.data_type in TYPES else None
+        numbers = [self.numbers(name) or () for name in node.input[1:]]
+        if is_op(node, "Gather") and numbers[0] and all(-len(first) <= index < len(first) for index in numbers[0]):
+            return tuple(first[index] for index in numbers[0])
+        if is_op(node, "Slice") and numbers and all(numbers) and numbers[3:] in ([], [(1,)]):
+            return first[numbers[0][0] : numbers[1][0]]
+        return None
+
+    def _element(self, op_type: str, operands: Elements) -> Dim | None:
+        """A symbol is a size, so never negative. Exporters compare shapes with -1 before an Expand."""
+        left, right = operands[:2]
+        if op_type == "Where":
+            return None if left is None else operands[1 if left else 2]
+        if left is None or right is None:
+            return None
+        numbers = [operand for operand in (left, right) if isinstance(operand, int)]
+        negative = min(numbers, default=0) < 0
+        if op_type == "Equal":
+            return int(left == right) if len(numbers) == 2 or negative else None
+        if op_type == "Div" and right == 0:
+            return None
+        if len(numbers) == 2:
+            return int(_ARITHMETIC[op_type](*numbers))  # ONNX divides towards zero
+        if negative or op_type in ("Add", "Sub"):
+            return None
+        return self._sizes.product([left, right]) if op_type == "Mul" else self._sizes.quotient([left], [right])
+
+
+def _tensor_of(constant: NodeProto) -> TensorProto:
+    """Empty unless the Constant holds a tensor or integers."""
+    (attribute,) = constant.attribute
+    if attribute.name == "value_int":
+        return helper.make_tensor("", TensorProto.INT64, [], [attribute.i])
+    if attribute.name == "value_ints":
+        return helper.make_tensor("", TensorProto.INT64, [len(attribute.ints)], attribute.ints)
+    return attribute.t

@@ -1,0 +1,1 @@
+"""This package measures how far one model's outputs are from another's."""

@@ -1,0 +1,110 @@
+"""When a comparison passes."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.support.errors import MixQError
+
+# Each threshold: its default, the range that makes sense, and the metrics that it bounds.
+_RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
+    "min_cosine": (0.99, (-1, 1), ("cosine", "pooled_cosine")),
+    "min_snr": (15.0, (-math.inf, math.inf), ("snr_db",)),  # The cosine alone is blind to a wrong scale.
+    "max_error": (None, (0, math.inf), ("max_error",)),
+    "max_kl": (0.05, (0, math.inf), ("kl",)),
+    "min_top1": (None, (0, 1), ("top1",)),
+    "min_exact": (0.9, (0, 1), ("exact",)),
+    "max_accuracy_drop": (None, (-1, 1), ("accuracy_drop",)),
+    "min_rank_agreement": (None, (0, 1), ("rank_agreement",)),
+    "min_same_order": (None, (0, 1), ("same_order",)),
+    "min_neighbour_overlap": (None, (0, 1), ("neighbour_overlap",)),
+    "min_same_tokens": (None, (0, 1), ("same_tokens",)),
+}
+_NEEDS = {
+    "max_accuracy_drop": "a classifier, and --label-column or a folder for each class",
+    "min_rank_agreement": "one score for each sample, and samples whose scores differ",
+    "min_same_order": "one score for each sample, and --group-column",
+    "min_neighbour_overlap": "embeddings of at least 12 different samples",
+    "min_same_tokens": "a decoder, text or sound as the data, and the backend ort or cuda",
+}
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """None stands for the default."""
+
+    min_cosine: float | None = None
+    min_snr: float | None = None
+    max_error: float | None = None
+    max_kl: float | None = None
+    min_top1: float | None = None
+    min_exact: float | None = None
+    max_accuracy_drop: float | None = None
+    min_rank_agreement: float | None = None
+    min_same_order: float | None = None
+    min_neighbour_overlap: float | None = None
+    min_same_tokens: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self._given().items():
+            low, high = _RULES[name][1]
+            if not (math.isfinite(value) and low <= value <= high):
+                raise MixQError(f"{_flag(name)} must be a finite number from {low} to {high}, not {value}")
+
+    def over(self, defaults: "Thresholds") -> "Thresholds":
+        return replace(defaults, **self._given())
+
+    def limits(self) -> dict[str, float]:
+        """The thresholds in force."""
+        return {name: default for name, (default, _, _) in _RULES.items() if default is not None} | self._given()
+
+    def applied(self, outputs: Sequence[OutputMetrics]) -> dict[str, float]:
+        """Those that bound a metric of some output."""
+        return {
+            name: limit
+            for name, limit in self.limits().items()
+            if any(getattr(output, metric) is not None for output in outputs for metric in _RULES[name][2])
+        }
+
+    def failures(self, outputs: Iterable[OutputMetrics]) -> tuple[str, ...]:
+        """One sentence for each limit that an output misses."""
+        outputs = tuple(outputs)
+        if all(output == OutputMetrics(output.name) for output in outputs):
+            return ("nothing was compared: every output is empty or padding",)
+        return tuple(f"{output.name}: {failure}" for output in outputs for failure in self._missed(output))
+
+    def check_applicable(self, outputs: Sequence[OutputMetrics]) -> None:
+        """A gate that checks nothing would pass for ever."""
+        if any(output.problem for output in outputs):
+            return
+        for name in self._given():
+            if name not in self.applied(outputs):
+                raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{_hint(name, outputs)}")
+
+    def _given(self) -> dict[str, float]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def _missed(self, output: OutputMetrics) -> Iterator[str]:
+        if output.problem:
+            yield output.problem
+        for name, limit in self.limits().items():
+            is_floor = name.startswith("min")
+            for metric in _RULES[name][2]:
+                value = getattr(output, metric)
+                if value is not None and not (value >= limit if is_floor else value <= limit):
+                    yield f"{metric} {value:.8g} is {'below' if is_floor else 'above'} {limit:.8g} ({_flag(name)})"
+
+
+def _hint(name: str, outputs: Sequence[OutputMetrics]) -> str:
+    if name in _NEEDS:
+        return f" It needs {_NEEDS[name]}."
+    if name not in ("max_kl", "min_top1"):
+        return ""
+    if any(output.rank_agreement is not None for output in outputs):
+        return " The model gives one score for each sample, so use --min-rank-agreement."
+    return " It needs logits of two or more classes, which --logits NAME can name."
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,1 +1,0 @@
-"""A quantized model in standard ops, which TensorRT builds with no plugin."""

@@ -1,0 +1,70 @@
+"""The neutral form of attention, to which every spelling is reduced: softmax(scale * q.k + bias) @ v."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.graph.shapes.sizes import Dim
+from mixq_onnx.passes.attention.expressions import Expression, Step, Term
+
+Arrangement = Literal["heads", "batched", "tokens", "rows"]
+"""[B,H,S,D], [B*H,S,D], [B,S,H*D] and [B*S,H*D]."""
+
+
+class Declined(Exception):
+    """Why a block stays as it is."""
+
+
+class Unproved(Declined):
+    """Why padding stays in a block that has the right form. Unlike other reasons, it doesn't stop the run."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    batch: Dim
+    heads: int
+    queries: Dim
+    keys: Dim
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Q, K and V in one arrangement. The scale includes those factors that they are read without."""
+
+    values: tuple[Expression, ...]
+    kv_heads: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What the graph itself hands to the Softmax, as an expression of the product of Q and K."""
+
+    result: Expression
+    product: Term
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    node: NodeProto
+    """Its Softmax, or its Attention."""
+    dtype: np.dtype
+    extent: Extent
+    by_head: Operands
+    by_token: Operands | None
+    """Values of the graph, if all three are only rearranged on their way here and have the same tokens."""
+    bias: Expression
+    """Elementwise in numbers and terms, which broadcast to [B,H,Sq,Sk]."""
+    spelling: Spelling | None = None
+    """Given if the graph replaces or clamps scores, which the bias can only approximate."""
+    key_roots: frozenset[tuple[str, int]]
+    """Where the token axis of its keys comes from."""
+    results: Mapping[str, Arrangement]
+    """The values that hold its result, the last of the graph first."""
+    caches: Mapping[str, Step] = field(default_factory=dict)
+    """Other outputs of its node."""

@@ -1,0 +1,106 @@
+"""Computations that are not in the graph yet. Equal expressions compare equal, so blocks come to share one mask."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mixq_onnx.graph.model import dtype_of
+from mixq_onnx.graph.shapes.sizes import Dim
+
+BOOL = np.dtype(bool)
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
+    **{"Sqrt": np.sqrt, "Reciprocal": np.reciprocal, "Min": np.minimum, "Max": np.maximum, "Where": np.where},
+    **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Equal": np.equal, "Less": np.less},
+    **{"Greater": np.greater, "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal},
+}
+"""The ops that `evaluate` knows, beside Cast."""
+
+
+@dataclass(frozen=True)
+class Number:
+    value: float
+    dtype: np.dtype
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.array(self.value, self.dtype)
+
+
+@dataclass(frozen=True)
+class Term:
+    """What a mask is computed from, element by element."""
+
+    source: "Expression"
+    dims: tuple[Dim, ...]
+    dtype: np.dtype
+    triangle: tuple[float, float] | None = None
+    """If it is proved to be causal: its value at the keys that a query may see, and at the others."""
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    inputs: tuple["Expression", ...]
+    attributes: tuple[tuple[str, Any], ...]
+
+
+Expression = str | tuple[int, ...] | Number | Term | Step
+"""A string names a value of the graph, and a tuple is a constant vector of int64."""
+
+
+def step(op: str, *inputs: Expression, **attributes: Any) -> Step:
+    return Step(op, inputs, tuple(attributes.items()))
+
+
+def folded(op: str, *inputs: Expression, **attributes: Any) -> Expression:
+    """An elementwise step, or what it comes to."""
+    whole = step(op, *inputs, **attributes)
+    if all(isinstance(operand, Number) for operand in inputs):
+        result = evaluate(whole, {})
+        return Number(result.item(), result.dtype)
+    if op == "Add" and isinstance(inputs[0], Number) and inputs[0].value == 0:
+        return inputs[1]
+    return whole
+
+
+def size_of(value: Expression, axis: int) -> Step:
+    """As a vector of one element."""
+    return step("Gather", step("Shape", value), (axis,))
+
+
+def counting(size: Expression) -> Step:
+    """0, 1, ... below a size that is a vector of one element."""
+    zero, one = (Number(value, np.dtype(np.int64)) for value in (0, 1))
+    return step("Range", zero, step("Squeeze", size, (0,)), one)
+
+
+def terms(expression: Expression) -> Iterator[Term]:
+    if isinstance(expression, Term):
+        yield expression
+    elif isinstance(expression, Step):
+        for operand in expression.inputs:
+            yield from terms(operand)
+
+
+def substituted(expression: Expression, change: Callable[[Term], Expression]) -> Expression:
+    if isinstance(expression, Step):
+        return replace(expression, inputs=tuple(substituted(operand, change) for operand in expression.inputs))
+    return change(expression) if isinstance(expression, Term) else expression
+
+
+def evaluate(expression: Expression, values: dict[Term, float]) -> np.ndarray:
+    """One element of an elementwise expression, rounded as the graph would round it."""
+    if isinstance(expression, Number):
+        return expression.array
+    if isinstance(expression, Term):
+        return np.array(values[expression], expression.dtype)
+    assert isinstance(expression, Step)
+    operands = [evaluate(operand, values) for operand in expression.inputs]
+    with np.errstate(all="ignore"):
+        if expression.op == "Cast":
+            return operands[0].astype(dtype_of(dict(expression.attributes)["to"]))
+        result = np.asarray(ELEMENTWISE[expression.op](*operands))
+        return result if result.dtype == bool else result.astype(operands[expression.op == "Where"].dtype)

@@ -1,0 +1,154 @@
+"""Running the pass, and saying what became of each block."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx import NodeProto
+
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.prepare import inline_all
+from mixq_onnx.graph.shapes.vectors import TYPES
+from mixq_onnx.graph.walk import all_nodes, assign, is_op
+from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.attention.axis_origins import Origins, analysed
+from mixq_onnx.passes.attention.block import Block, Declined, Unproved
+from mixq_onnx.passes.attention.lower import Lowered, Lowering
+from mixq_onnx.passes.attention.match_decomposed import chain_of, spelled_block
+from mixq_onnx.passes.attention.match_onnx_op import standard_block
+from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.padding import VARLEN, Padding, is_packed
+from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
+from mixq_onnx.passes.fusion.fuse import with_opset
+from mixq_onnx.passes.linear.replace import define_ops
+from mixq_onnx.support.errors import MixQError
+
+_LARGEST_SETTING = 16  # elements of a shape or a list of axes
+
+
+class _Attempt(NamedTuple):
+    """A model with its blocks fused. Blocks are numbered in the order of the graph."""
+
+    model: Model
+    blocks: list[AttentionBlock]
+    lowered: dict[int, Lowered]
+    """The blocks that were fused."""
+
+
+def fuse_attention(model: Model, options: Options) -> tuple[Model, tuple[AttentionBlock, ...]]:
+    """Return a prepared model with its attention fused, and what became of each block. No layer's weight is read.
+
+    The model comes back as it is if no block is fused.
+    """
+    if not options:
+        return model, ()
+    opened = _laid_open(model)
+    fused, blocks = _without_padding(opened, options) if options.remove_padding else _fused(opened, options, ())[:2]
+    return fused if any(block.op_type for block in blocks) else model, tuple(blocks)
+
+
+def check_padding(source: Model, options: Options) -> None:
+    """Raise before the long work if --remove-padding can't apply."""
+    if options.remove_padding:
+        fuse_attention(source, options)
+
+
+def _laid_open(model: Model) -> Model:
+    """Return a copy with no attention hidden in a function.
+
+    Stored shapes and axes stop being inputs too, since the proofs rest on their values.
+    """
+    model = with_opset(model)
+    hidden = any(is_op(node, "Attention", "Softmax") for body in model.proto.functions for node in all_nodes(body))
+    model = inline_all(model) if hidden else model.copy()
+    graph = model.proto.graph
+    vectors = (tensor for tensor in graph.initializer if tensor.data_type in TYPES and len(tensor.dims) < 2)
+    settings = {tensor.name for tensor in vectors if math.prod(tensor.dims) <= _LARGEST_SETTING}
+    assign(graph.input, [value for value in graph.input if value.name not in settings])
+    return model
+
+
+def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block | Declined]]:
+    for node in all_nodes(editor.model.proto.graph):
+        try:
+            if is_op(node, "Attention"):
+                yield node, standard_block(editor, origins, node)
+            elif is_op(node, "Softmax") and (chain := chain_of(editor, node)):
+                yield node, spelled_block(editor, origins, chain)
+            elif "Attention" in node.op_type:
+                raise Declined("already fused" if node.op_type in ATTENTION else f"it is an op of {node.domain}")
+        except Declined as declined:
+            yield node, declined
+
+
+def _fused(model: Model, options: Options, padded: Collection[int]) -> _Attempt:
+    """Fuse every block. Under --remove-padding, only those in `padded` have to be right for padding too."""
+    editor, origins = analysed(model)
+    lowering = Lowering(editor, origins, options)
+    blocks, ready, lowered = [], {}, {}
+    for index, (node, found) in enumerate(_find(editor, origins)):
+        blocks.append(AttentionBlock(node.name or node.output[0], None))
+        try:
+            if isinstance(found, Declined):
+                raise found
+            loses_padding = options.remove_padding and bool(found.by_token) and index not in padded
+            ready[index] = found, lowering.mask(found, loses_padding=loses_padding)
+        except Declined as declined:
+            blocks[index] = replace(blocks[index], reason=str(declined))
+    for index, (block, mask) in ready.items():  # only now, since lowering renames values
+        lowered[index] = lowering.lower(block, mask)
+        blocks[index] = replace(blocks[index], op_type=lowered[index].op_type, padding=mask.padding)
+    editor.settle()
+    define_ops(editor.model.proto)
+    return _Attempt(editor.model, blocks, lowered)
+
+
+def _without_padding(model: Model, options: Options) -> tuple[Model, list[AttentionBlock]]:
+    """Fuse every block, and pack those that allow it.
+
+    A block is first fused as if its results for padding didn't matter. If it then keeps its padding, they do, and all
+    is done again.
+    """
+    kept: dict[int, Declined] = {}
+    while True:
+        attempt = _fused(model, options, kept)
+        editor, origins = analysed(attempt.model)
+        padding = Padding(editor, origins, right_padded=options.right_padded)
+        declined = _plan(padding, editor, {i: block for i, block in attempt.lowered.items() if i not in kept})
+        kept |= declined
+        again = (attempt.lowered[index] for index in declined)
+        if not any(block.mask.padding and ATTENTION[block.op_type].layout == "packed" for block in again):
+            break
+    blocks = list(attempt.blocks)
+    for index in attempt.lowered:
+        change = {"reason": str(kept[index])} if index in kept else {"op_type": VARLEN.name}
+        blocks[index] = replace(blocks[index], **change)  # type: ignore[arg-type]
+    if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
+        raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
+    padding.apply()
+    editor.settle()
+    define_ops(editor.model.proto)
+    return editor.model, blocks
+
+
+def _plan(padding: Padding, editor: Editor, lowered: dict[int, Lowered]) -> dict[int, Declined]:
+    """Plan to pack the blocks of each mask together, and return why the others keep their padding."""
+    declined, groups = {}, defaultdict(list)
+    for index, (_, output, mask) in lowered.items():
+        if not is_packed(editor.flow.producer[output]):
+            declined[index] = Declined("its Q, K and V aren't plain projections of the same tokens")
+        elif mask.padding:
+            groups[mask.padding].append(index)
+        else:
+            declined[index] = mask.doubt or Declined("it has no mask of padding alone")
+    for mask_input, group in groups.items():
+        real = lowered[group[0]].mask.real
+        assert real
+        try:
+            padding.plan([lowered[index].output for index in group], mask_input, real)
+        except Declined as reason:
+            declined |= dict.fromkeys(group, reason)
+    return declined

@@ -1,0 +1,54 @@
+"""From the neutral form to a MixQ node."""
+
+import math
+from typing import NamedTuple
+
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.ops.attention import Attention
+from mixq_onnx.passes.attention.axis_origins import Origins
+from mixq_onnx.passes.attention.block import Block, Declined
+from mixq_onnx.passes.attention.expression_writer import Writer
+from mixq_onnx.passes.attention.expressions import step
+from mixq_onnx.passes.attention.layouts import from_tokens
+from mixq_onnx.passes.attention.mask_inputs import MaskInputs
+from mixq_onnx.passes.attention.masks import Mask, lengths_of, mask_of
+from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.projections import Projections
+
+
+class Lowered(NamedTuple):
+    op_type: str
+    output: str
+    mask: Mask
+
+
+class Lowering:
+    def __init__(self, editor: Editor, origins: Origins, options: Options) -> None:
+        self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
+        self._inputs = MaskInputs(editor, origins)
+
+    def mask(self, block: Block, *, loses_padding: bool) -> Mask:
+        """Return the block's mask, or decline it. If it `loses_padding`, its results for padding don't matter."""
+        if not 0 < (scale := (block.by_token or block.by_head).scale) < math.inf:
+            raise Declined(f"its scale is {scale:g}")
+        return mask_of(block, self._inputs, sees_a_real_key=self._options.right_padded or loses_padding)
+
+    def lower(self, block: Block, mask: Mask) -> Lowered:
+        """Put a node with this mask in the place of the block."""
+        options, operands, extent = self._options, block.by_token or block.by_head, block.extent
+        inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
+        if block.by_token and mask.real and options.right_padded:
+            op = Attention("packed", "lengths", options.int8)
+            inputs.append(lengths_of(mask.real))
+        else:
+            op = Attention("packed" if block.by_token else "separate", "bias" if mask.bias else None, options.int8)
+            inputs += filter(None, [mask.bias])
+        sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
+        settings = op.attributes({**sizes, "scale": operands.scale, "causal": mask.causal}, block.dtype)
+        y = step(op.name, *inputs, **settings)
+        values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
+        for name in values:
+            self._writer.release(name)
+        for name, value in values.items():
+            self._writer.define(name, value, block.node)
+        return Lowered(op.name, self._writer.write(y, block.node), mask)

@@ -1,0 +1,55 @@
+"""Telling what became of each attention block."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.attention.mask_inputs import PaddingMask
+from mixq_onnx.passes.linear.find import NO_WEIGHT
+from mixq_onnx.passes.linear.layer import Skipped
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    key: str
+    """The name of its Softmax or Attention node."""
+    op_type: str | None
+    """What it became. None if it stays as it was."""
+    reason: str | None = None
+    """Why it stays as it was, or else why it keeps its padding."""
+    padding: PaddingMask | None = field(default=None, repr=False, compare=False)
+    """The input that its mask was proved to repeat."""
+
+
+def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
+    made = Counter(block.op_type for block in blocks if block.op_type)
+    kinds = ", ".join(f"{count} {op_type}" for op_type, count in made.items())
+    if blocks:
+        yield f"Attention: fused {made.total()} of {len(blocks)} blocks" + f" ({kinds})" * bool(made)
+    keys = defaultdict(list)
+    for block in blocks:
+        if block.reason:
+            keys["Padding stays in" if block.op_type else "Declined", block.reason].append(block.key)
+    for (verdict, reason), some in keys.items():
+        yield f"{verdict} {len(some)}, {reason}: {some[0]}{', ...' * (len(some) > 1)}"
+
+
+def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
+    if not blocks:
+        yield "Found no attention block to fuse."
+    if any(ATTENTION[block.op_type].layout == "varlen" for block in blocks if block.op_type):
+        yield "Padding is removed: what is computed for padded positions no longer matches the source."
+
+
+def still_there(skipped: Iterable[Skipped], model: Model) -> tuple[Skipped, ...]:
+    """Without the products that went into attention nodes."""
+    keys = {node.name or node.output[0] for node in all_nodes(model.proto.graph)}
+    return tuple(product for product in skipped if product.reason != NO_WEIGHT or product.key in keys)
+
+
+def listed_reasons(blocks: Iterable[AttentionBlock]) -> str:
+    counts = Counter(block.reason for block in blocks)
+    return "; ".join(f"{reason}: {count}" for reason, count in counts.items()) or "no Softmax lies between two MatMuls"

@@ -1,0 +1,1 @@
+"""This package converts an fp32 model to fp16."""

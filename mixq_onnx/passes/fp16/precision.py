@@ -1,0 +1,86 @@
+"""Choosing the float type in which each node of an fp32 model reads and writes once the model is fp16."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from onnx import ModelProto, NodeProto, TensorProto
+
+from mixq_onnx.graph.constants import Constants
+from mixq_onnx.graph.flow import Flow
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.schemas import signature
+from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
+from mixq_onnx.passes.fp16.positions import position_nodes
+
+FP16, FP32 = TensorProto.FLOAT16, TensorProto.FLOAT
+
+_NORM_TAIL = ("ReduceMean", "ReduceSum", "Add", "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Max", "Clip", "Cast")
+# Their schemas allow fp16, but it would round their scales, coordinates or running sums, or change their bits.
+_ALWAYS_FP32 = (
+    *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "OneHot", "RoiAlign", "Upsample", "CumSum", "BitCast"),
+)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The new type of each fp32 input and output of a node, by position."""
+
+    node: NodeProto
+    inputs: Mapping[int, int]
+    outputs: Mapping[int, int]
+
+
+def choose_precisions(model: Model, types: Mapping[str, int]) -> Iterator[Precision]:
+    """Yield the precision of every node of a prepared model, whose values have these element types."""
+    top = model.proto.graph
+    flow, constants = Flow(top), Constants(model, {})
+    precise = position_nodes(model, types, constants, flow)
+    for node in all_nodes(top):
+        squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
+        if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
+            precise |= _norm(node, flow, constants)
+        elif not is_op(node, "If", "Loop", "Scan"):  # BeamSearch and its kin have no fp16 kernel on the CPU
+            precise.update(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.output)
+    precise.discard("")
+    for node in all_nodes(top):
+        inputs, outputs = (
+            {index: FP32 for index, name in enumerate(side) if types.get(name) == FP32}
+            for side in (node.input, node.output)
+        )
+        unchanged = Precision(node, inputs, outputs)
+        if is_op(node, "Shape", "Size"):
+            yield Precision(node, {}, {})  # it reads whichever type is at hand
+        elif node.op_type in _ALWAYS_FP32 or node.domain == "ai.onnx.ml" or not precise.isdisjoint(node.output):
+            yield unchanged
+        else:
+            yield _narrowed(unchanged, model.proto, types) or unchanged
+
+
+def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int]) -> Precision | None:
+    """Return the node with fp16 wherever its operator allows that, or None if the result can't be known to be valid."""
+    node = old.node
+    found = signature(node, model)
+    if found is None or any(name not in types for name in (*node.input, *node.output) if name):
+        return None
+    narrow = {found.inputs[index].variable for index in old.inputs if FP16 in found.inputs[index].allowed}
+    if is_op(node, "Cast", "ConstantOfShape"):  # an attribute sets their type
+        narrow.add(found.outputs[0].variable)
+    if old.inputs and found.inputs[min(old.inputs)].variable not in narrow:
+        return None
+    if any(found.outputs[i].variable not in narrow and FP16 in found.outputs[i].allowed for i in old.outputs):
+        return None  # the signature doesn't tell whether this output follows the inputs
+    inputs = {index: FP16 if found.inputs[index].variable in narrow else FP32 for index in old.inputs}
+    outputs = {index: FP16 if found.outputs[index].variable in narrow else FP32 for index in old.outputs}
+    return Precision(node, inputs, outputs)
+
+
+def _norm(square: NodeProto, flow: Flow, constants: Constants) -> set[str]:
+    """Return the values of a spelled-out norm, from the square, which overflows at 256, to the division by its root."""
+    found, pending = {square.output[0]}, [square.output[0]]
+    for name in pending:
+        for node in flow.readers[name]:
+            if is_op(node, *_NORM_TAIL) and node.output[0] not in found:
+                found.add(node.output[0])
+                if all(other in found or other in constants for other in node.input if other):
+                    pending.append(node.output[0])
+    return found

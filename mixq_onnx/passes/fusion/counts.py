@@ -1,0 +1,31 @@
+"""What the MixQ nodes of a model hold."""
+
+from dataclasses import dataclass
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import quantized_nodes
+from mixq_onnx.ops.fused import fusion_of
+from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.passes.linear.merged_layers import parts_of
+
+
+@dataclass(frozen=True)
+class Fusions:
+    layers: int
+    nodes: int
+    norms: int
+    activations: int
+    additions: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Fusions":
+        nodes = quantized_nodes(model)
+        fusions = [fusion_of(node.op) for node in nodes]
+        norms = sum("gamma" in fusion.prologue.stored for fusion in fusions)
+        return cls(
+            layers=sum(len(parts_of(node)) for node in nodes),
+            nodes=len(nodes),
+            norms=norms,
+            activations=sum(fusion.prologue != PLAIN for fusion in fusions) - norms,
+            additions=sum(fusion.addend + fusion.residual for fusion in fusions),
+        )

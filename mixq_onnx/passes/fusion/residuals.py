@@ -1,0 +1,16 @@
+"""A residual Add that no norm took joins the epilogue of the layer before it."""
+
+from dataclasses import replace
+
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.ops.fused import FUSIONS, fusion_of
+
+
+def fuse_residuals(editor: Editor) -> None:
+    for layer in editor.fusable_layers():
+        y, before = layer.node.output[0], fusion_of(layer.op)
+        add, fusion = editor.flow.only_reader(y), replace(before, residual=True)
+        if not add or before.residual or fusion not in FUSIONS or not editor.is_residual(add):
+            continue
+        if add.output[0] in editor.flow.producer:  # or else the layer behind its other operand has taken it
+            editor.convert(layer, fusion, {"residual": add.input[add.input[0] == y], "y": add.output[0]}, {})

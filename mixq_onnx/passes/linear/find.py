@@ -1,0 +1,184 @@
+"""Finding every matrix product of a prepared model: as a layer, or with the reason why it isn't one."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.graph.constants import Constants
+from mixq_onnx.graph.flow import Flow
+from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.graph.types import rank, value_types
+from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
+from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.linear.head import Heads
+from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped
+
+ALREADY_QUANTIZED = "already quantized"
+PART_OF_A_LAYER = "a float part of a quantized layer"
+"""The doc string of the side products in a native export, and the reason why they are skipped."""
+FUSED_ATTENTION = "fused attention"
+NO_WEIGHT = "neither input is a constant weight"
+
+_FLOATS = ("float32", "float16", "bfloat16")
+_QUANTIZED_OP = re.compile(
+    r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
+)
+_OTHER_PRODUCT = re.compile(r"MatMul|Gemm")
+_KEEPING_ANGLES = (
+    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
+    *("Concat", "Split", "Slice", "Gather", "Add", "Sub", "Mul", "Div"),
+)
+
+
+class _Declined(Exception):
+    pass
+
+
+def find_layers(model: Model) -> list[Layer | Skipped]:
+    """In the order of the graph."""
+    finder = _Finder(model)
+    nodes = list(all_nodes(model.proto.graph))
+    names = Names(node.name for node in nodes)
+
+    def key(node: NodeProto) -> str:
+        return node.name or names.fresh(finder.weight_name(node) or node.output[0])
+
+    found: list[Layer | Skipped] = []
+    for node in nodes:
+        if node.op_type in ATTENTION:
+            found.append(Skipped(key(node), node.op_type, FUSED_ATTENTION))
+        elif _QUANTIZED_OP.search(node.op_type):
+            found.append(Skipped(key(node), node.op_type, ALREADY_QUANTIZED))
+        elif is_op(node, "MatMul", "Gemm"):
+            name = key(node)
+            try:
+                found.append(finder.layer(node, name))
+            except _Declined as reason:
+                found.append(Skipped(name, node.op_type, str(reason)))
+        elif _OTHER_PRODUCT.search(node.op_type) or finder.hides_a_layer(node):
+            found.append(Skipped(key(node), node.op_type, "not a standard MatMul or Gemm"))
+    return found
+
+
+class _Finder:
+    def __init__(self, model: Model) -> None:
+        self.types = value_types(model)
+        self.constants = Constants(model, self.types)
+        self.flow = Flow(model.proto.graph)
+        self.heads = Heads(self.flow, self.constants)
+
+    def hides_a_layer(self, node: NodeProto) -> bool:
+        """Einsum, and ONNX Runtime's fused attention, which includes the Q, K and V projections."""
+        candidate = is_op(node, "Einsum") or (node.domain, node.op_type) == ("com.microsoft", "Attention")
+        return candidate and any(name in self.constants for name in node.input[:2])
+
+    def weight_name(self, node: NodeProto) -> str | None:
+        for name in reversed(node.input[:2]):
+            if name in self.constants:
+                constant = self.constants[name]
+                return constant.tensors[0].name if constant.tensors else name
+        return None
+
+    def layer(self, node: NodeProto, key: str) -> Layer:
+        left, right = node.input[:2]
+        if node.doc_string == PART_OF_A_LAYER:
+            raise _Declined(PART_OF_A_LAYER)
+        if self._is_dequantized(left) or self._is_dequantized(right):
+            raise _Declined(ALREADY_QUANTIZED)
+        if left not in self.constants and right not in self.constants:
+            raise _Declined(NO_WEIGHT)
+        on_right = right in self.constants
+        x, weight = (left, right) if on_right else (right, left)
+        (rows, columns), dtype = self._matrix(weight, x)
+        options = attributes(node)
+        flip_left, flip_right = bool(options.get("transA")), bool(options.get("transB"))
+        input_perm: Permutation
+        if on_right:
+            stored_transposed, input_perm, output_perm = not flip_right, (1, 0) if flip_left else None, None
+        else:  # W @ x is (x.T @ W.T).T
+            output_perm = (1, 0) if is_op(node, "Gemm") else self._swap_last_axes(x)
+            stored_transposed, input_perm = flip_left, None if flip_right else output_perm
+        modules = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
+        layer = Layer(
+            key=key,
+            aliases=(self.weight_name(node) or weight, *filter(None, re.findall(r"'([^']*)'", "".join(modules)))),
+            op_type=node.op_type,
+            product=node.output[0],
+            input=x,
+            output=node.output[0],
+            n=columns if stored_transposed else rows,
+            k=rows if stored_transposed else columns,
+            dtype=dtype,
+            weight=self.constants[weight],
+            stored_transposed=stored_transposed,
+            alpha=options.get("alpha", 1.0),
+            input_perm=input_perm,
+            output_perm=output_perm,
+        )
+        makes_angles = layer.k == 1 and self._is_angle(layer.product)
+        return replace(self._with_bias(layer, node), is_head=layer in self.heads, makes_angles=makes_angles)
+
+    def _is_angle(self, name: str) -> bool:
+        """Return whether a value reaches Sin or Cos with nothing but moving, scaling and shifting in between."""
+        reached = [name]
+        for value in reached:
+            for reader in self.flow.readers[value]:
+                if is_op(reader, "Sin", "Cos"):
+                    return True
+                if is_op(reader, *_KEEPING_ANGLES):
+                    reached += [output for output in reader.output if output not in reached]
+        return False
+
+    def _matrix(self, weight: str, x: str) -> tuple[tuple[int, ...], np.dtype]:
+        shape, dtype = self.constants.describe(weight)
+        if dtype.name not in _FLOATS:
+            raise _Declined(f"its weight is {dtype.name}")
+        if len(shape) < 2 or math.prod(shape[:-2]) != 1:
+            raise _Declined("its weight is not one matrix")
+        if 0 in shape:
+            raise _Declined("its weight is empty")
+        if len(shape) > 2 and (rank(self.types.get(x)) or 0) < len(shape):
+            raise _Declined("its weight's leading axes may add to the result's rank")
+        stored = self.constants[weight].tensors
+        if any(dtype_of(t.data_type).itemsize == 1 and math.prod(t.dims) * 2 >= math.prod(shape) > 4 for t in stored):
+            raise _Declined(ALREADY_QUANTIZED)
+        return shape[-2:], dtype
+
+    def _is_dequantized(self, name: str) -> bool:
+        while node := self.flow.producer.get(name):
+            if "DequantizeLinear" in node.op_type:
+                return True
+            if not is_op(node, "Transpose", "Cast", "Identity", "Reshape"):
+                break
+            name = node.input[0]
+        return False
+
+    def _swap_last_axes(self, x: str) -> tuple[int, ...] | None:
+        axes = rank(self.types.get(x))
+        if axes is None:
+            raise _Declined("its weight is on the left and its input's rank is unknown")
+        return (*range(axes - 2), axes - 1, axes - 2) if axes > 1 else None
+
+    def _with_bias(self, layer: Layer, node: NodeProto) -> Layer:
+        beta = attributes(node).get("beta", 1.0)
+        if len(node.input) > 2 and node.input[2] and beta:
+            if self._is_bias(node.input[2], layer, 2):
+                return replace(layer, bias=self.constants[node.input[2]], beta=beta)
+            return replace(layer, addend=node.input[2], beta=beta)
+        add = self.flow.only_reader(layer.product)
+        if add and is_op(add, "Add"):
+            other = add.input[add.input[0] == layer.product]
+            if self._is_bias(other, layer, 2 if is_op(node, "Gemm") else rank(self.types.get(layer.input)) or 1):
+                return replace(layer, bias=self.constants[other], output=add.output[0])
+        return layer
+
+    def _is_bias(self, name: str, layer: Layer, product_rank: int) -> bool:
+        """A constant that varies only along the output channels, and leaves the product's shape as it is."""
+        if name not in self.constants:
+            return False
+        shape, _ = self.constants.describe(name)
+        channels = shape[-2:-1] if layer.output_perm else shape[-1:]
+        return len(shape) <= product_rank and math.prod(shape) == math.prod(channels) in (1, layer.n)

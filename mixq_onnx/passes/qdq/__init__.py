@@ -1,0 +1,1 @@
+"""This package writes a quantized model with QuantizeLinear and DequantizeLinear, for TensorRT with no plugin."""

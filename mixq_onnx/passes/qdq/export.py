@@ -1,0 +1,132 @@
+"""`export_native`: load, put each MixQ node's standard form in its place, and save."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import NodeProto
+
+from mixq_onnx.graph.branches import copy_for_each_scope
+from mixq_onnx.graph.editor import splice
+from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.opset import raise_opset
+from mixq_onnx.graph.prepare import inline_all, prepare
+from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.schemas import is_standard
+from mixq_onnx.graph.store import Store
+from mixq_onnx.graph.surgery import operate, pruned
+from mixq_onnx.graph.walk import Names, all_nodes, assign, defined, is_op, opset_of
+from mixq_onnx.ops.attention import ATTENTION, Attention
+from mixq_onnx.ops.body import Body
+from mixq_onnx.passes.fusion.unfuse import unfuse
+from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
+from mixq_onnx.passes.linear.replace import define_ops
+from mixq_onnx.passes.qdq.forms import FORMS
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
+from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.scratch import Scratch
+
+_COPIES = "Branches that share a weight each get a copy, as TensorRT demands. The engine stores the weight once."
+
+
+@dataclass(frozen=True)
+class NativeExport:
+    files: tuple[Path, ...]
+    """The model file, then its external data if it has any."""
+    schemes: tuple[str, ...]
+    """Of each layer."""
+    notes: tuple[str, ...]
+
+
+def export_native(model: ModelSource, output: StrPath, *, progress: Progress = silent) -> NativeExport:
+    """Write a model that `quantize` made as one of standard ops, with no MixQ node and no function."""
+    loaded = load_model(model)
+    output = output_file(output, loaded.files)
+    check_outputs([output], loaded.files)
+    source = unfuse(pruned(prepare(loaded)))
+    layers = quantized_nodes(source)
+    if not layers:
+        raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")
+    for layer in layers:
+        if layer.op.name not in FORMS:
+            raise MixQError(
+                f"{source.name}: layer '{layer.key}' finds outliers at run time, which in standard ops would take a "
+                "float copy of its weights. Quantize without --dynamic-outliers, or keep the plugin with `mixq build`."
+            )
+    if any(op.layout == "varlen" for op in _attention(source)):
+        raise MixQError(
+            f"{source.name} has its padding removed, which pays only with the attention plugin. "
+            "Quantize without --remove-padding, or keep the plugin with `mixq build`."
+        )
+    target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
+    _lower(target, Scratch(existing_folder(output)), progress)
+    target = _without_functions(target)
+    copied = copy_for_each_scope(target.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
+    files = save_model(target, output, progress)
+    notes = (*_notes(source, target, layers), *([_COPIES] if copied else []))
+    return NativeExport(files, tuple(layer.scheme for layer in layers), notes)
+
+
+def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
+    """Changes `model`. One layer's weights are in memory at a time."""
+    proto, layers = model.proto, quantized_nodes(model)
+    names = Names.of(proto.graph)
+    store = Store(model, names, scratch)
+    top, lowered = set(defined(proto.graph)), {}
+    for done, layer in enumerate(layers, 1):
+        output = layer.node.output[0]
+        lowered[output] = _nodes(layer, opset_of(proto), output not in top, store, names)
+        progress("Converting", done, len(layers))
+    splice(proto.graph, lambda node: lowered.get(node.output[0], [node]))
+    proto.graph.initializer.extend(store.tensors)
+    operate(proto.graph, {})
+
+
+def _without_functions(model: Model) -> Model:
+    """Of a model whose layers are lowered. Attention nodes become their functions' nodes."""
+    define_ops(model.proto)
+    model = pruned(inline_all(model, ours_too=True))
+    proto = model.proto
+    domains = {"", "ai.onnx", *(node.domain for node in all_nodes(proto.graph))}
+    assign(proto.opset_import, [entry for entry in proto.opset_import if entry.domain in domains])
+    return model
+
+
+def _attention(model: Model) -> list[Attention]:
+    return [ATTENTION[node.op_type] for node in all_nodes(model.proto.graph) if node.op_type in ATTENTION]
+
+
+def _nodes(layer: QuantizedNode, opset: int, nested: bool, store: Store, names: Names) -> list[NodeProto]:
+    form, packed, b = FORMS[layer.op.name], layer.read(), Body(opset)
+    y = form.nodes(b, packed, nested=nested)
+    nodes = list(b.function(layer.op.name, [], [y], []).node)
+    read = {name for node in nodes for name in node.input}
+    values = {"": "", "x": layer.node.input[0], y: layer.node.output[0]}
+    for role, array in form.arrays(packed).items():
+        if role in read:
+            values[role] = store.add(f"{layer.key}.native.{role}", array)
+    product = next(node for node in nodes if is_op(node, "MatMul"))
+    for node in nodes:
+        name = names.fresh(f"{layer.key}/{node.op_type}")
+        node.name = layer.node.name if node is product else name
+        node.input[:] = [values[value] for value in node.input]
+        node.output[0] = values.setdefault(node.output[0], name)
+        if is_op(node, "MatMul") and node is not product:
+            node.doc_string = PART_OF_A_LAYER
+    return nodes
+
+
+def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Iterator[str]:
+    yield from filter(None, dict.fromkeys(FORMS[layer.op.name].note for layer in layers))
+    if _attention(source):
+        yield (
+            "Fused attention is spelled out in fp32. "
+            "For speed, quantize without --fuse-attention, so that TensorRT sees the model's own attention."
+        )
+    if (before := opset_of(source.proto)) != (after := opset_of(target.proto)):
+        yield f"Converted from opset {before} to {after}, which the Q/DQ nodes need."
+    if others := {node.op_type for node in all_nodes(target.proto.graph) if not is_standard(node, after)}:
+        yield f"The model's other custom ops remain, and may need plugins of their own: {', '.join(sorted(others))}."

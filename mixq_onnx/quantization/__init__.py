@@ -1,0 +1,1 @@
+"""This package decides how each layer is quantized, and rounds its weights."""

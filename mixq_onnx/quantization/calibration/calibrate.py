@@ -1,0 +1,74 @@
+"""The two passes over the samples: the source's for statistics, and the quantized model's for its error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from mixq_onnx.data import Feeds
+from mixq_onnx.graph.model import Model
+from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.runner import StagedRun
+from mixq_onnx.quantization.calibration.statistics import ColumnCollector, SamplingCollector, Statistics
+from mixq_onnx.support.progress import Progress
+from mixq_onnx.support.scratch import Scratch
+
+CHECKED_SAMPLES = 4
+"""The summary's error is measured on at most this many, unless samples are held out for it."""
+
+_STAGE_BYTES = 64 << 20  # The runtime widens all of a stage's FP8 weights to fp32 at once.
+
+
+@dataclass(frozen=True)
+class Check:
+    """Samples, and a finished run that holds the source's outputs for them."""
+
+    source: StagedRun
+    feeds: Feeds
+    folder: Path | None
+    progress: Progress
+
+    @classmethod
+    def of(cls, source: Model, feeds: Feeds, folder: Path | None, progress: Progress) -> Self:
+        return cls(_outputs(source, feeds, folder, progress, "Running the source"), feeds, folder, progress)
+
+    def measure(self, model: Model) -> tuple[OutputMetrics, ...]:
+        return self.errors(model, _outputs(model, self.feeds, self.folder, self.progress, "Measuring the error"))
+
+    def itself(self, source: Model) -> tuple[OutputMetrics, ...]:
+        """No error, but it shows which metrics apply."""
+        return self.errors(source, self.source)
+
+    def errors(self, model: Model, run: StagedRun, first: int = 0) -> tuple[OutputMetrics, ...]:
+        """Of a finished run that has the same samples from its `first` on."""
+        errors = Accumulator(model.proto.graph.output)
+        for sample, feed in enumerate(self.feeds):
+            errors.add(feed, self.source.outputs(sample), run.outputs(first + sample))
+        return errors.result()
+
+
+def calibrate(
+    model: Model,
+    layers: Sequence[Layer],
+    feeds: Feeds,
+    folder: Path | None,
+    progress: Progress,
+    *,
+    sample_rows: bool = False,
+) -> tuple[Statistics, Check]:
+    """The layers' statistics, and a check on the first samples."""
+    run = StagedRun(model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress)
+    scratch = Scratch(folder)
+    found: Statistics = {}
+    for group, seen in run.collect(SamplingCollector if sample_rows else ColumnCollector):
+        sampled = (scratch.keep(seen.rows),) if isinstance(seen, SamplingCollector) else ()
+        found |= {layer.key: replace(seen.stats, sampled=sampled) for layer in group if seen.reached}
+    statistics = {layer.key: found[layer.key] for layer in layers if layer.key in found}
+    return statistics, Check(run, feeds[:CHECKED_SAMPLES], folder, progress)
+
+
+def _outputs(model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str) -> StagedRun:
+    keep = len(feeds)
+    run = StagedRun(model, feeds, keep=keep, folder=folder, progress=progress, title=title, stage_bytes=_STAGE_BYTES)
+    return run.run()

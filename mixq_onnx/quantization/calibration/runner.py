@@ -1,0 +1,203 @@
+"""Running all samples through one stage of a model before the next stage's weights are read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import onnxruntime as ort
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+
+from mixq_onnx.data import Feeds
+from mixq_onnx.execution.cpu import (
+    CUDA,
+    best_provider,
+    can_feed,
+    create_session,
+    runnable,
+    runtime_errors,
+    session_options,
+)
+from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.prepare import fill_bodies
+from mixq_onnx.graph.walk import all_graphs
+from mixq_onnx.graph.widen import widen
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
+from mixq_onnx.quantization.calibration.taps import add_taps
+from mixq_onnx.quantization.calibration.transposes import fold_transposes
+from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.scratch import Scratch
+
+
+class Collector(Protocol):
+    def add(self, rows: np.ndarray) -> None:
+        """Take in what one sample gives a layer: [M,K] in fp32, where M may be 0."""
+
+
+C = TypeVar("C", bound=Collector)
+
+
+class StagedRun:
+    """One pass of a prepared model over the samples. Values wait on disk between stages."""
+
+    def __init__(
+        self,
+        model: Model,
+        feeds: Feeds,
+        layers: Sequence[Layer] = (),
+        *,
+        keep: int = 0,
+        folder: Path | None = None,
+        progress: Progress = silent,
+        title: str = "Calibrating",
+        stage_bytes: int | None = None,
+    ) -> None:
+        """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
+
+        With layers, the model runs in fp32. Without, fp16 stays fp16, so that an overflow shows.
+        """
+        self._model = widen(runnable(model), [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
+        self._layers = {layer.product: layer for layer in layers}
+        self._feeds, self._keep, self._folder = feeds, keep, folder
+        self._cutter = Cutter(self._model, self._layers, stage_bytes)
+        self._results = Scratch(folder)
+        self._values: list[dict[str, Callable[[], Any]]] = [{} for _ in range(len(feeds))]
+        self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}
+        self._stages_done = 0
+        total = count_stages(self._cutter.steps) * len(feeds)
+        title += " on the GPU" * (best_provider() == CUDA)
+        self._report = lambda sample: progress(title, self._stages_done * len(feeds) + sample, total)
+
+    def collect(self, collector: Callable[[int], C]) -> Iterator[tuple[list[Layer], C]]:
+        """Run. After each stage, yield its collectors, each made from K and with the layers that read its rows.
+
+        Only one stage's collectors exist at a time. Layers in a branch that no sample takes may be left out.
+        """
+        self._report(0)
+        yield from self._run(self._cutter.steps, range(len(self._feeds)), collector)
+        self._report(0)
+
+    def run(self) -> "StagedRun":
+        """Run for the outputs alone."""
+        for _ in self.collect(lambda k: _Ignore()):
+            pass
+        return self
+
+    def outputs(self, sample: int) -> dict[str, Any]:
+        """The model's numeric outputs for one of the kept samples."""
+        names = [value.name for value in self._model.proto.graph.output]
+        return self._read(sample, [name for name in names if name in self._values[sample] or name in self._input_types])
+
+    def _run(
+        self, steps: Sequence[Step], samples: Sequence[int], collector: Callable[[int], C]
+    ) -> Iterator[tuple[list[Layer], C]]:
+        for step in steps:
+            if isinstance(step, Branch):
+                yield from self._run_branch(step, samples, collector)
+            else:
+                collected = self._run_stage(step, samples, collector) if samples else []
+                self._stages_done += 1
+                while collected:
+                    yield collected.pop(0)
+            for sample in samples:
+                wanted = step.live | self._cutter.results if sample < self._keep else step.live
+                self._values[sample] = {name: read for name, read in self._values[sample].items() if name in wanted}
+
+    def _run_branch(
+        self, branch: Branch, samples: Sequence[int], collector: Callable[[int], C]
+    ) -> Iterator[tuple[list[Layer], C]]:
+        condition = branch.node.input[0]
+        taken = {sample: bool(self._read(sample, [condition])[condition].item()) for sample in samples}
+        for choice, arm in branch.arms.items():
+            chosen = [sample for sample in samples if taken[sample] == choice]
+            yield from self._run(arm.steps, chosen, collector)
+            for values in (self._values[sample] for sample in chosen):
+                pairs = zip(branch.node.output, arm.outputs, strict=True)
+                values |= {outer: values[inner] for outer, inner in pairs if inner in values}
+
+    def _run_stage(
+        self, stage: Stage, samples: Sequence[int], collector: Callable[[int], C]
+    ) -> list[tuple[list[Layer], C]]:
+        fetched = list(dict.fromkeys([*stage.outputs, *stage.results]))
+        graph = GraphProto(name="stage", node=stage.nodes, output=[ValueInfoProto(name=name) for name in fetched])
+        for name, array in self._read(samples[0], stage.inputs).items():
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
+        self._add_stored(graph, stage)
+        taps = add_taps(graph, self._layers)
+        if not taps and not stage.outputs:  # such as the output head
+            samples = [sample for sample in samples if sample < self._keep and stage.results]
+        if not samples:
+            return []
+        session, weights = self._open(graph)
+        collectors = {name: collector(group[0].k) for name, group in taps.items()}
+        scratch = Scratch(self._folder)
+        for sample in samples:
+            kept = stage.results if sample < self._keep else ()
+            names = list(dict.fromkeys([*stage.outputs, *kept, *taps]))
+            feed = self._read(sample, stage.inputs)
+            with runtime_errors(f"{self._model.name} fails on {self._feeds.origin(sample)}"):
+                values = dict(zip(names, session.run(names, feed | weights), strict=True))
+            for name, value in values.items():
+                if name in collectors:
+                    collectors[name].add(value)
+                elif read := _park(value, self._results if name in kept else scratch):
+                    self._values[sample][name] = read
+            self._report(sample + 1)
+        return [(taps[name], found) for name, found in collectors.items()]
+
+    def _add_stored(self, graph: GraphProto, stage: Stage) -> None:
+        wanted = set(stage.stored)
+        for scope in all_graphs(self._model.proto.graph):
+            graph.initializer.extend(tensor for tensor in scope.initializer if tensor.name in wanted)
+            graph.sparse_initializer.extend(t for t in scope.sparse_initializer if t.values.name in wanted)
+
+    def _open(self, graph: GraphProto) -> tuple[ort.InferenceSession, dict[str, ort.OrtValue]]:
+        """Weights are fed like inputs. As initializers, the runtime would hold up to three copies of them."""
+        source, provider = self._model.proto, best_provider()
+        proto = ModelProto(
+            ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
+        )
+        fold_transposes(proto)
+        fill_bodies(replace(self._model, proto=proto))
+        graph, weights = proto.graph, {}
+        for index, tensor in reversed(list(enumerate(graph.initializer))):
+            if is_lazy(tensor) and can_feed(tensor):
+                array = self._model.weights.array(tensor)
+                weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(array, "cuda" if provider == CUDA else "cpu")
+                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+                del graph.initializer[index]
+            elif is_lazy(tensor):
+                self._model.weights.embed(tensor)
+        options = session_options()
+        options.enable_mem_pattern = False  # it would keep a plan for each new input length
+        with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):
+            return create_session(proto.SerializeToString(), options, provider), weights
+
+    def _read(self, sample: int, names: Sequence[str]) -> dict[str, Any]:
+        feed = self._feeds[sample] if any(name in self._input_types for name in names) else {}
+        return {
+            name: feed[name].astype(dtype_of(self._input_types[name]), copy=False)
+            if name in feed
+            else self._values[sample][name]()
+            for name in names
+        }
+
+
+class _Ignore:
+    def add(self, rows: np.ndarray) -> None:
+        pass
+
+
+def _park(value: Any, scratch: Scratch) -> Callable[[], Any] | None:
+    """Store an array or a sequence of them. Strings and maps are never cut across, and have no error to measure."""
+    if isinstance(value, list):
+        readers = [_park(item, scratch) for item in value]
+        return partial(_read_all, readers) if all(readers) else None
+    return scratch.keep(value) if isinstance(value, np.ndarray) and value.dtype.kind != "O" else None
+
+
+def _read_all(readers: list[Any]) -> list[np.ndarray]:
+    return [read() for read in readers]

@@ -1,0 +1,72 @@
+"""Statistics in a file: an .npz with a JSON header, and each kind of sum for all layers end to end."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import atomic_write, naming
+
+VERSION = 2  # Version 1 has no mean, and reads as if that were 0.
+_FORMAT = "mixq-statistics"
+_SUMS = ("peak", "share", "share_squared", "mean")
+
+
+def fingerprint(layers: Sequence[Layer]) -> str:
+    """Of every layer's key and shape, and of the weights of a few: enough to tell a fine-tuned model from its base."""
+    digest = hashlib.sha256(json.dumps([(layer.key, layer.n, layer.k) for layer in layers]).encode())
+    body = [layer for layer in layers if not layer.is_head]
+    for layer in body[:: max(1, len(body) // 7)]:
+        digest.update(np.ascontiguousarray(layer.read_weight()[:64]).data)
+    return digest.hexdigest()
+
+
+def save_statistics(path: Path, statistics: Statistics, layers: Sequence[Layer]) -> None:
+    entries = [[key, len(stats.peak), stats.rows, stats.bad_rows] for key, stats in statistics.items()]
+    header = {"format": _FORMAT, "version": VERSION, "model": fingerprint(layers), "layers": entries}
+    empty = np.zeros(0, np.float32)
+    arrays = {name: np.concatenate([empty, *(getattr(s, name) for s in statistics.values())]) for name in _SUMS}
+    with atomic_write(path) as file:
+        np.savez(file, allow_pickle=False, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def load_statistics(path: Path, layers: Sequence[Layer], model_name: str) -> Statistics:
+    """`layers` are all of the model's, whether they are to be quantized or not."""
+    widths = {layer.key: layer.k for layer in layers}
+    most_bytes = (1 << 20) + sum(4 * k + 8 * len(key) + 100 for key, k in widths.items())
+    other_model = MixQError(f"{path} holds the statistics of another model than {model_name}; calibrate again")
+    try:
+        with naming(path, "read statistics"), zipfile.ZipFile(path) as archive:
+
+            def read(name: str) -> np.ndarray:
+                if archive.getinfo(f"{name}.npy").file_size > most_bytes:
+                    raise other_model
+                with archive.open(f"{name}.npy") as file:
+                    return np.lib.format.read_array(file, allow_pickle=False)
+
+            header = json.loads(read("header").tobytes())
+            if header["format"] != _FORMAT:
+                raise ValueError(header["format"])
+            if header["version"] > VERSION:
+                raise MixQError(f"{path} has version {header['version']}, newer than {VERSION}; upgrade mixq-onnx")
+            if header["model"] != fingerprint(layers):
+                raise other_model
+            arrays = [read(name) for name in _SUMS[:-1]]
+            mean = read("mean") if header["version"] > 1 else np.zeros_like(arrays[0])
+            sums = np.stack([*arrays, mean]).astype(np.float32)
+        statistics, start = {}, 0
+        for key, k, rows, bad_rows in header["layers"]:
+            part = sums[:, start : (start := start + k)]
+            if part.shape != (len(_SUMS), widths[key]) or not np.isfinite(part).all() or (part[:-1] < 0).any():
+                raise ValueError(key)
+            statistics[key] = ColumnStats(int(rows), int(bad_rows), *part)
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, IndexError) as error:
+        raise MixQError(f"{path} is not a file that --save-stats wrote, or is damaged") from error
+    return statistics

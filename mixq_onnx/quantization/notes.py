@@ -1,0 +1,69 @@
+"""What the summary tells beyond its figures: everything that was done otherwise than the user might assume."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.statistics import Statistics
+from mixq_onnx.quantization.calibration.taps import out_of_reach
+from mixq_onnx.quantization.planning.choice import is_count
+from mixq_onnx.quantization.planning.recipes import Recipes
+
+_FP16_MAX = float(np.finfo(np.float16).max)
+
+
+def notes(
+    source: Model, quantized: Model, layers: Sequence[Layer], statistics: Statistics | None, recipes: Recipes
+) -> Iterator[str]:
+    """`statistics` is None if there was no data."""
+    if statistics is None:
+        if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
+            yield f"Without data, the outlier columns of {_some(guessed)} are those with the largest weights."
+        if unbalanced := [key for key, recipe in recipes.items() if recipe.choice.rotate and recipe.choice.op.rows]:
+            yield f"Without data, {_some(unbalanced)} got no gains. Pass --calib or --stats for less error."
+    else:
+        yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
+        if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
+            yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
+        if idle := [layer.key for layer in layers if layer.key in statistics and not statistics[layer.key].peak.any()]:
+            yield f"Calibration gave only zeros to {_some(idle)}, so it learned nothing there. Use other samples."
+    asked = {layer: count for layer in layers if is_count(count := recipes[layer.key].choice.outliers)}
+    if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
+        keys = [layer.key for layer in narrow]
+        yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
+    yield from conversion(source, quantized)
+
+
+def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
+    enclosing = out_of_reach(source.proto.graph)
+    for op_type in dict.fromkeys(enclosing.get(layer.product) for layer in layers):
+        some = _some([layer.key for layer in layers if enclosing.get(layer.product) == op_type])
+        if op_type:
+            yield f"Calibration can't look inside {op_type}, so {some} got weight-only quantization."
+        else:
+            yield f"Calibration never reached {some}, which got weight-only quantization."
+
+
+def conversion(source: Model, quantized: Model) -> Iterator[str]:
+    if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
+        yield f"Converted from opset {before} to {after}, which the MixQ functions need."
+
+
+def warnings(errors: Sequence[OutputMetrics], recipes: Recipes) -> tuple[str, ...]:
+    """By what can be expected of the coarsest scheme in use."""
+    coarsest = min((recipe.choice.traits for recipe in recipes.values()), key=lambda traits: traits.bits)
+    return coarsest.poor.failures(errors)
+
+
+def fp16_overflows(layers: Sequence[Layer], statistics: Statistics) -> list[tuple[str, float]]:
+    """The layers whose input fp16 can't hold, each with its largest magnitude."""
+    peaks = [(layer.key, float(statistics[layer.key].peak.max())) for layer in layers if layer.key in statistics]
+    return [(key, peak) for key, peak in peaks if peak > _FP16_MAX]
+
+
+def _some(keys: Sequence[str]) -> str:
+    return f"layer '{keys[0]}'" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")

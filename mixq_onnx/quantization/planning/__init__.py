@@ -1,0 +1,1 @@
+"""This package chooses each layer's scheme, outlier columns and gains."""

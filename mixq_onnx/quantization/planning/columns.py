@@ -1,0 +1,74 @@
+"""Choosing outlier columns at normal effort, from running statistics alone."""
+
+import numpy as np
+
+from mixq_onnx.quantization.calibration.statistics import ColumnStats
+from mixq_onnx.quantization.planning.choice import Choice, Columns
+from mixq_onnx.quantization.planning.groups import Group, finite_weight
+
+_STEP, _MOST = 16, 128  # what the kernels' tiles take best
+# Wide layers make up the large models, whose size matters most: there a bit spent on columns has to halve the noise.
+_WIDE = 1024
+_WIDE_MAX_EXTRA_BITS = 0.5
+_WIDE_GAIN_PER_BIT, _NARROW_GAIN_PER_BIT = 2.0, 1.05
+
+
+def rank_columns(*harms: np.ndarray) -> np.ndarray:
+    """Most harmful first, with each kind of harm counting the same in all."""
+    return np.argsort(-sum(harm / max(harm.sum(), np.finfo(harm.dtype).tiny) for harm in harms), kind="stable")
+
+
+def rank_by_input(stats: ColumnStats) -> np.ndarray:
+    """A large share multiplies the weights' rounding error, and a large squared share, which is dominated by each
+    row's largest column, coarsens the row's own scale."""
+    return rank_columns(stats.share, stats.share_squared)
+
+
+def rank_by_weight(group: Group) -> np.ndarray:
+    """For want of data: the columns whose weights coarsen their channels' scales."""
+    harm = np.zeros(group[0].k)
+    for layer in group:
+        size = np.abs(finite_weight(layer))
+        size /= np.maximum(size.max(1, keepdims=True), np.finfo(np.float32).tiny)
+        harm += np.power(size, 4, out=size).sum(0)
+    return rank_columns(harm)
+
+
+def first_columns(ranked: np.ndarray, count: int) -> Columns:
+    """At least one column is left to quantize."""
+    return tuple(sorted(ranked[: min(count, len(ranked) - 1)].tolist()))
+
+
+def possible_counts(k: int) -> list[int]:
+    return list(range(0, min(_MOST, k - 1) + 1, _STEP))
+
+
+def most_bits(group: Group, choice: Choice) -> float:
+    """What `auto` may store for the group."""
+    weights = sum(layer.n * layer.k for layer in group)
+    most = choice.traits.most_bits * weights
+    if group[0].k >= _WIDE:
+        indices = 32 * _MOST * len(group)
+        most = min(most, group_bits(group, choice, 0) + _WIDE_MAX_EXTRA_BITS * weights + indices)
+    return max(most, group_bits(group, choice, 0))
+
+
+def group_bits(group: Group, choice: Choice, outliers: int) -> int:
+    return sum(choice.stored_bits(layer, outliers) for layer in group)
+
+
+def count_that_pays(group: Group, choice: Choice, stats: ColumnStats, ranked: np.ndarray) -> int:
+    # The root of the summed squared shares follows the square of a row's largest remaining value.
+    sums, power = (stats.share_squared, 0.5) if choice.traits.peak_bound else (stats.share, 1)
+    return cheapest_count(group, choice, np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1] ** power)
+
+
+def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:
+    """Weigh the `noise` that is left with each number of outliers against their bits."""
+    k, most, weights = group[0].k, most_bits(group, choice), sum(layer.n * layer.k for layer in group)
+    counts = np.array([count for count in possible_counts(k) if group_bits(group, choice, count) <= most])
+    cost = noise[counts] * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
+    if choice.rotate:  # It takes more than its usual bits only for columns that are far out.
+        bits = np.array([group_bits(group, choice, count) / weights for count in counts])
+        cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(choice.traits.usual_bits_rotated, bits[0]), 0)
+    return int(counts[np.argmin(cost)])

@@ -1,0 +1,72 @@
+"""Layers that are planned together."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
+from mixq_onnx.quantization.calibration.taps import Tap
+from mixq_onnx.support.errors import MixQError
+
+Group = tuple[Layer, ...]
+"""They get the same columns and gain. So layers that read one input (Q, K, V) can be merged into one node, and a weight
+that several layers share is still stored once."""
+
+
+def find_groups(layers: Sequence[Layer]) -> list[Group]:
+    """In the model's order, as are each group's layers."""
+    leader = list(range(len(layers)))
+
+    def root(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    first: dict[Hashable, int] = {}
+    for index, (layer, weight) in enumerate(zip(layers, _weight_identities(layers), strict=True)):
+        for shared in (Tap.of(layer), weight):
+            leader[root(index)] = root(first.setdefault(shared, index))
+    groups = defaultdict(list)
+    for index, layer in enumerate(layers):
+        groups[root(index)].append(layer)
+    return [tuple(group) for group in groups.values()]
+
+
+def readers(group: Group, statistics: Statistics) -> list[Layer]:
+    """One layer for each stream of rows that reaches the group. Two branches get different rows of the same value."""
+    reached = [layer for layer in group if layer.key in statistics]
+    return list({(Tap.of(layer), statistics[layer.key].share.tobytes()): layer for layer in reached}.values())
+
+
+def group_stats(group: Group, statistics: Statistics) -> ColumnStats | None:
+    seen = [statistics[layer.key] for layer in readers(group, statistics)]
+    return ColumnStats.merged(seen) if seen else None
+
+
+def finite_weight(layer: Layer) -> np.ndarray:
+    weight = layer.read_weight()
+    if not np.isfinite([weight.min(), weight.max()]).all():
+        raise MixQError(
+            f"{layer.weight.model.name}: the weight of layer '{layer.key}' holds NaN or infinity; "
+            "mend the model, or leave the layer out with --exclude"
+        )
+    return weight
+
+
+def _weight_identities(layers: Sequence[Layer]) -> Iterator[Hashable]:
+    """Equal for layers that multiply by the same matrix. Only weights that come from a common tensor are read."""
+    origins = [
+        (
+            max(layer.weight.tensors, key=lambda tensor: np.prod(tensor.dims), default=layer.weight).name,
+            layer.n,
+            layer.k,
+        )
+        for layer in layers
+    ]
+    for layer, origin in zip(layers, origins, strict=True):
+        matrix = np.ascontiguousarray(layer.read_weight()).data if origins.count(origin) > 1 else b""
+        yield origin, hashlib.sha256(matrix).digest()

@@ -1,0 +1,127 @@
+"""From what is asked for each layer, and what calibration saw, to all that packing needs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mixq_onnx.ops.dynamic import SPARE_SLOTS
+from mixq_onnx.ops.rotation import BLOCK
+from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
+from mixq_onnx.quantization.planning.allocation import upgrades
+from mixq_onnx.quantization.planning.choice import Choice, Columns
+from mixq_onnx.quantization.planning.columns import (
+    count_that_pays,
+    first_columns,
+    most_bits,
+    possible_counts,
+    rank_by_input,
+    rank_by_weight,
+)
+from mixq_onnx.quantization.planning.estimate import Estimator
+from mixq_onnx.quantization.planning.groups import Group, group_stats
+from mixq_onnx.quantization.planning.rotated_columns import Balance
+from mixq_onnx.support.progress import Progress, counted
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    choice: Choice
+    columns: Columns
+    gain: np.ndarray | float = 1.0
+    threshold: float = 0.0
+    """For outliers found at run time."""
+    mean: np.ndarray | None = None
+    """The mean input, if the bias is to take off the error that rounding the weights gives for it."""
+
+
+Recipes = dict[str, Recipe]
+"""By layer key."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """The layers of a group that are to store their weights in the same way. Only an edited plan splits a group."""
+
+    layers: Group
+    choice: Choice
+    stats: ColumnStats | None
+
+
+def make_recipes(
+    groups: Sequence[Group],
+    choices: Mapping[str, Choice],
+    statistics: Statistics | None,
+    high_effort: bool,
+    progress: Progress,
+) -> Recipes:
+    """`statistics` is None if there is no data."""
+    # A layer narrower than a block has nothing to rotate.
+    narrow = {layer.key for group in groups for layer in group if layer.k < BLOCK}
+    choices = {key: replace(choice, rotate=False) if key in narrow else choice for key, choice in choices.items()}
+    parts = _parts(groups, choices, statistics or {})
+    shared = _share_outliers(parts, progress) if high_effort else {}
+    recipes = {}
+    for part in counted(parts, "Choosing columns", len(parts), progress):
+        recipe = _recipe(replace(part, choice=shared.get(part, part.choice)), high_effort)
+        for layer in part.layers:
+            choice, unreached = choices[layer.key], statistics is not None and layer.key not in statistics
+            recipes[layer.key] = replace(recipe, choice=choice.weight_only() if unreached else choice)
+    return recipes
+
+
+def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: Statistics) -> list[_Part]:
+    alike = defaultdict(list)
+    for index, group in enumerate(groups):
+        for layer in group:
+            choice = choices[layer.key]
+            alike[index, choice.op.grid, choice.outliers, choice.group_size, choice.rotate].append(layer)
+    parts = []
+    for layers in map(tuple, alike.values()):
+        leader = max(layers, key=lambda layer: layer.key in statistics)
+        parts.append(_Part(layers, choices[leader.key], group_stats(layers, statistics)))
+    return parts
+
+
+def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, Choice]:
+    """Pool the bits that `auto` allows each part, and spend them where they cut the most error."""
+    pooled = [(part, part.stats) for part in parts if part.stats and part.choice.outliers == "auto"]
+    menus = [
+        Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
+        for part, stats in counted(pooled, "Sharing out the outliers", len(pooled), progress)
+    ]
+    allowed, shared = sum(most_bits(part.layers, part.choice) for part, _ in pooled), {}
+    for options in upgrades(menus):
+        if sum(option.cost for option in options) <= allowed:
+            shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
+    return shared
+
+
+def _recipe(part: _Part, high_effort: bool) -> Recipe:
+    choice, stats = part.choice, part.stats
+    if stats and choice.rotate:
+        balance = Balance(part.layers, stats)
+        columns = balance.columns(choice)
+        return Recipe(choice, columns, balance.gain(columns), mean=stats.mean)
+    estimator = Estimator(part.layers, stats, high_effort=True) if stats and high_effort else None
+    columns = _columns(part, estimator)
+    gain = estimator.best_gain(choice, np.array(columns, np.intp)) if estimator else 1.0
+    return Recipe(choice, columns, gain, _threshold(np.delete(stats.peak * gain, columns)) if stats else 0.0)
+
+
+def _columns(part: _Part, estimator: Estimator | None) -> Columns:
+    asked = part.choice.outliers
+    if isinstance(asked, tuple):
+        return asked
+    if part.stats is None:
+        return first_columns(rank_by_weight(part.layers), asked) if asked != "auto" and asked else ()
+    ranked = estimator.ranking(part.choice)[0] if estimator else rank_by_input(part.stats)
+    count = count_that_pays(part.layers, part.choice, part.stats, ranked) if asked == "auto" else asked
+    return first_columns(ranked, count)
+
+
+def _threshold(peaks: np.ndarray) -> float:
+    """Calibration itself would fill at most half of the spare slots. With the very largest peak, one freak token would
+    hide every outlier that is smaller."""
+    return float(np.sort(peaks)[::-1][min(SPARE_SLOTS // 2, len(peaks) // 2)])

@@ -1,0 +1,51 @@
+"""Outlier columns and gains for a rotated layer, from running statistics and the weights alone.
+
+Rotation evens out a block, so the error of rounding follows the energy of all the columns and no longer the largest.
+For inputs of size x and weights of size w in each column, it is about sum((x * gain)^2) * sum((w / gain)^2). The gain
+sqrt(w / x) makes that least. The outliers are the columns that then have the largest shares of the two sums.
+"""
+
+import numpy as np
+
+from mixq_onnx.quantization.calibration.statistics import ColumnStats
+from mixq_onnx.quantization.planning.choice import Choice, Columns
+from mixq_onnx.quantization.planning.columns import cheapest_count, first_columns, rank_columns
+from mixq_onnx.quantization.planning.groups import Group, finite_weight
+
+_TINY = np.finfo(np.float32).tiny
+_GAIN_REACH = 8.0  # either side of the median, so that a product with it stays well inside fp16's range
+
+
+class Balance:
+    def __init__(self, group: Group, stats: ColumnStats) -> None:
+        self._group = group
+        inputs = np.sqrt(stats.share)
+        weights = np.sqrt(np.mean([_column_energy(finite_weight(layer)) for layer in group], 0))
+        inputs, weights = (np.maximum(size / max(size.max(), _TINY), 1e-6) for size in (inputs, weights))
+        log = np.log(weights / inputs) / 2
+        self._gain = np.exp(np.clip(log - np.median(log), -np.log(_GAIN_REACH), np.log(_GAIN_REACH)))
+        self._energies = (inputs * self._gain) ** 2, (weights / self._gain) ** 2
+
+    def ranking(self) -> np.ndarray:
+        """Return the columns, the most harmful first."""
+        return rank_columns(*self._energies)
+
+    def columns(self, choice: Choice) -> Columns:
+        if isinstance(choice.outliers, tuple):
+            return choice.outliers
+        ranked = self.ranking()
+        return first_columns(ranked, self._count(choice, ranked) if choice.outliers == "auto" else choice.outliers)
+
+    def gain(self, outliers: Columns) -> np.ndarray:
+        return np.minimum(self._gain / np.delete(self._gain, outliers).max(), 1).astype(np.float32)
+
+    def _count(self, choice: Choice, ranked: np.ndarray) -> int:
+        inputs, weights = (np.cumsum(energy[ranked[::-1]], dtype=np.float64)[::-1] for energy in self._energies)
+        return cheapest_count(self._group, choice, inputs * weights)
+
+
+def _column_energy(weight: np.ndarray) -> np.ndarray:
+    """Return each column's share of a weight's energy."""
+    weight = weight / max(weight.max(), -weight.min(), _TINY)
+    energy = np.einsum("nk,nk->k", weight, weight)
+    return energy / max(energy.sum(), _TINY)

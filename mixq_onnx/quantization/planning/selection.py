@@ -1,0 +1,63 @@
+"""Which of the layers that can be quantized the user wants quantized."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import quantized_nodes
+from mixq_onnx.passes.linear.layer import Layer, Skipped
+from mixq_onnx.passes.linear.merged_layers import parts_of
+from mixq_onnx.support.errors import MixQError
+
+Patterns = str | Iterable[str] | None
+
+HEAD = "the output head (--quantize-head quantizes it)"
+_ANGLES = "it turns positions into angles, which need all of fp32's precision"
+
+
+def select(
+    found: Sequence[Layer | Skipped], model_name: str, *, include: Patterns, exclude: Patterns, quantize_head: bool
+) -> list[Layer | Skipped]:
+    """The same list, with the layers that are not wanted turned into skips."""
+    layers = [layer for layer in found if isinstance(layer, Layer)]
+    included = _matching(include, "--include", layers, model_name)
+    excluded = _matching(exclude, "--exclude", layers, model_name)
+
+    def reason(layer: Layer) -> str | None:
+        if layer.key in excluded:
+            return "matches --exclude"
+        if included and layer.key not in included:
+            return "doesn't match --include"
+        if layer.makes_angles:  # On a GPU, a MixQ node's float products keep only 11 bits of a position.
+            return _ANGLES
+        return HEAD if layer.is_head and not quantize_head else None
+
+    return [
+        Skipped(layer.key, layer.op_type, why) if isinstance(layer, Layer) and (why := reason(layer)) else layer
+        for layer in found
+    ]
+
+
+def by_layer(skipped: Iterable[Skipped], model: Model) -> list[Skipped]:
+    """Return the skipped products of a prepared model, with an entry for each layer that a merged MixQ node holds."""
+    keys = {node.key: [part.key for part in parts_of(node)] for node in quantized_nodes(model)}
+    return [replace(entry, key=key) for entry in skipped for key in keys.get(entry.key, [entry.key])]
+
+
+def _matching(patterns: Patterns, flag: str, layers: Sequence[Layer], model_name: str) -> set[str]:
+    keys: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+        try:
+            search = re.compile(pattern).search
+        except re.error as error:
+            raise MixQError(f"{flag} '{pattern}' is not a regular expression: {error}") from error
+        matched = {layer.key for layer in layers if any(map(search, (layer.key, *layer.aliases)))}
+        if layers and not matched:
+            examples = ", ".join(f"'{layer.key}'" for layer in layers[:3])
+            raise MixQError(
+                f"{flag} '{pattern}' matches no layer of {model_name}. "
+                f"Its layers have names such as {examples}; `mixq inspect` lists them all."
+            )
+        keys |= matched
+    return keys

@@ -1,0 +1,28 @@
+"""Where quantizing saves memory but no time. docs/performance.md has the measurements behind these rules."""
+
+from collections import Counter
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.quantization.planning.schemes import TRAITS
+
+_SMALL_NODE = 1 << 22  # weights. In a smaller node, quantizing the activations costs what the product saves.
+_SMALL = "in small layers with no norm or activation fused in, which are slower than fp16 beyond 256 tokens a call"
+
+
+def speed_warnings(model: Model) -> tuple[str, ...]:
+    """One for each drawback that most weights have. Merged layers count as one."""
+    nodes = quantized_nodes(model)
+    total, affected = sum(node.n * node.k for node in nodes), Counter[str]()
+    for node in nodes:
+        affected.update(dict.fromkeys(_drawbacks(node), node.n * node.k))
+    return tuple(
+        f"{weights / total:.0%} of the quantized weights are {drawback} (measured on an H100)."
+        for drawback, weights in affected.items()
+        if 2 * weights > total
+    )
+
+
+def _drawbacks(node: QuantizedNode) -> list[str]:
+    small = [_SMALL] if node.n * node.k < _SMALL_NODE and node.is_plain else []
+    return small + ([slow] if (slow := TRAITS[node.scheme].slow) else [])

@@ -1,0 +1,135 @@
+"""How much of the budget an error in each group costs, measured by adding noise to one group's weights at a time."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from mixq_onnx.data import Feed, Feeds
+from mixq_onnx.data.feeds import Sample, spaced
+from mixq_onnx.data.inputs import Input
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.walk import Names, assign, subgraphs
+from mixq_onnx.graph.widen import widen
+from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.calibrate import Check
+from mixq_onnx.quantization.calibration.runner import StagedRun
+from mixq_onnx.quantization.calibration.statistics import ColumnStats
+from mixq_onnx.quantization.planning.columns import rank_by_input
+from mixq_onnx.quantization.planning.groups import Group, finite_weight
+from mixq_onnx.quantization.quantizer import Job
+from mixq_onnx.support.progress import counted
+
+_NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
+_QUIET_COLUMNS = 16  # the largest, which nearly every choice keeps in float
+_TOKENS, _MOST_SAMPLES = 256, 32
+_BATCH_BYTES = 1 << 30  # of outputs that wait on disk
+_MOST_PROBES = 32  # in one run, whose activations wait there too
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class _Probe:
+    number: int
+    noisy: np.ndarray  # [K], 0 or 1
+
+
+def sensitivities(
+    job: Job, seen: Mapping[Group, ColumnStats], spent: Callable[[Sequence[OutputMetrics]], float]
+) -> dict[Group, float]:
+    """For each group, what `spent` rises by for each unit of the `Estimator`'s error."""
+    probes = {group: _Probe(number, _noisy(stats)) for number, (group, stats) in enumerate(seen.items())}
+    rows = np.median([stats.rows for stats in seen.values()] or [1])
+    count = min(math.ceil(_TOKENS * len(job.feeds) / max(rows, 1)), _MOST_SAMPLES)
+    feeds = Feeds(spaced(job.feeds.samples, count), job.feeds.inputs)
+    errors = counted(_errors(job, probes, feeds), "Measuring sensitivity", len(probes), job.progress)
+    found = {}
+    for (group, stats), metrics in zip(seen.items(), errors, strict=True):
+        added = _NOISE**2 * float(stats.share @ probes[group].noisy) / max(stats.rows, 1)
+        found[group] = spent(metrics) / added if added else 0.0
+    # No effect means that these few samples missed the group, and an endless one that the noise broke the output.
+    usable = [value for value in found.values() if 0 < value < math.inf] or [1.0]
+    return {group: min(value, max(usable)) or float(np.median(usable)) for group, value in found.items()}
+
+
+def _noisy(stats: ColumnStats) -> np.ndarray:
+    noisy = np.ones(len(stats.share), np.float32)
+    noisy[rank_by_input(stats)[: min(_QUIET_COLUMNS, len(noisy) // 4)]] = 0
+    return noisy
+
+
+def _errors(job: Job, probes: Mapping[Group, _Probe], feeds: Feeds) -> Iterator[tuple[OutputMetrics, ...]]:
+    """Each probe's in turn. Many probes share a run, so that the weights are read once for them all."""
+    model, switch = _with_switch(job.source, probes)
+
+    def read(sample: int, number: int) -> Feed:
+        return feeds[sample] | {switch.name: np.array([number], np.int64)}
+
+    def run(numbers: Sequence[int]) -> StagedRun:
+        samples = [Sample(feeds.origin(i), partial(read, i, number)) for number in numbers for i in range(len(feeds))]
+        return StagedRun(model, Feeds(samples, [*feeds.inputs, switch]), keep=len(samples), folder=job.folder).run()
+
+    quiet = run([_NONE])
+    check = Check(quiet, feeds, job.folder, job.progress)
+    size = sum(getattr(value, "nbytes", 0) for i in range(len(feeds)) for value in quiet.outputs(i).values())
+    step = min(max(1, _BATCH_BYTES // max(size, 1)), _MOST_PROBES)
+    for start in range(0, len(probes), step):
+        noisy = run(numbers := range(len(probes))[start : start + step])
+        for first in range(0, len(numbers) * len(feeds), len(feeds)):
+            yield check.errors(model, noisy, first)
+
+
+def _with_switch(source: Model, probes: Mapping[Group, _Probe]) -> tuple[Model, Input]:
+    """The model in fp32, with one more input: the number of the probe that is on."""
+    model = widen(source, [TensorProto.FLOAT16, TensorProto.BFLOAT16])
+    names = Names.of(model.proto.graph)
+    switch = helper.make_tensor_value_info(names.fresh("probe"), TensorProto.INT64, [1])
+    model.proto.graph.input.append(switch)
+    by_product = {layer.product: (layer, probe) for group, probe in probes.items() for layer in group}
+
+    def visit(graph: GraphProto) -> None:
+        nodes = []
+        for node in graph.node:
+            for inner in subgraphs(node):
+                visit(inner)
+            nodes.append(node)
+            if node.output and node.output[0] in by_product:
+                layer, probe = by_product[node.output[0]]
+                node.output[0] = names.fresh("exact")
+                nodes += _switched_noise(layer, probe, node.output[0], switch.name, names)
+        assign(graph.node, nodes)
+
+    visit(model.proto.graph)
+    return model, Input.of(switch)
+
+
+def _switched_noise(layer: Layer, probe: _Probe, exact: str, switch: str, names: Names) -> list[NodeProto]:
+    """product = exact + (input * noisy) @ random * channel size, if the probe is on."""
+    nodes: list[NodeProto] = []
+
+    def add(op: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        given = [x if isinstance(x, str) else add("Constant", value=numpy_helper.from_array(x)) for x in inputs]
+        nodes.append(helper.make_node(op, given, [names.fresh("noise")], **attributes))
+        return nodes[-1].output[0]
+
+    def branch(output: str) -> GraphProto:
+        graph = helper.make_graph(nodes, output, [], [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)])
+        nodes.clear()
+        return graph
+
+    weight = finite_weight(layer)
+    sizes = _NOISE * np.sqrt(np.einsum("nk,nk->n", weight, weight, dtype=np.float64) / layer.k)
+    rows = add("Transpose", layer.input, perm=layer.input_perm) if layer.input_perm else layer.input
+    seed = float(zlib.crc32(layer.key.encode()) % (1 << 24))  # a float attribute holds no more
+    random = add("RandomUniform", shape=[layer.k, layer.n], low=-(3**0.5), high=3**0.5, seed=seed)
+    noise = add("Mul", add("MatMul", add("Mul", rows, probe.noisy), random), sizes.astype(np.float32))
+    noise = add("Transpose", noise, perm=layer.output_perm) if layer.output_perm else noise
+    on, off = branch(add("Add", exact, noise)), branch(add("Identity", exact))
+    is_on = add("Equal", switch, np.array([probe.number], np.int64))
+    return [*nodes, helper.make_node("If", [is_on], [layer.product], then_branch=on, else_branch=off)]

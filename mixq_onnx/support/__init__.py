@@ -1,0 +1,1 @@
+"""This package holds what every layer needs: errors, safe files, scratch space and progress."""

@@ -1,0 +1,188 @@
+"""The second line of defence: a rewritten model must load, and must answer probes as its source does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto
+
+from mixq_onnx.data import Feeds
+from mixq_onnx.data.inputs import Input, is_float
+from mixq_onnx.execution.cpu import CPU, create_session, open_session, runtime_errors
+from mixq_onnx.graph.model import Model, hollow
+from mixq_onnx.graph.walk import all_nodes, is_op
+from mixq_onnx.graph.widen import uses_type
+from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.attention.report import AttentionBlock
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.verification.float_form import Thinning
+from mixq_onnx.verification.probes import Probe, Probes
+
+_LOADED_WHOLE = 32 << 20  # bytes. A larger model is loaded without its weights.
+_FP16_MAX = float(np.finfo(np.float16).max)
+_NOISE_MARGIN = 10
+
+
+class _Precision(NamedTuple):
+    tolerance: float
+    """The relative error that always passes. It covers a constant such as GELU's, rounded to the model's type."""
+    jitter: float
+    """By how much the weights are moved, to learn whether the source itself is more sensitive than that."""
+
+
+_FP32, _FP16, _BF16 = _Precision(3e-3, 1e-6), _Precision(2e-2, 5e-4), _Precision(5e-2, 4e-3)
+
+
+class Verdict(NamedTuple):
+    probes: int
+    """On how many the two were compared."""
+    fault: str | None = None
+    obstacle: str | None = None
+    """Why there was no probe."""
+
+
+class Verifier:
+    def __init__(self, loaded: Model, source: Model, feeds: Feeds, *, right_padded: bool) -> None:
+        """`source` is the prepared form of `loaded`."""
+        self._loaded, self._source, self._feeds, self._right_padded = loaded, source, feeds, right_padded
+
+    def verdict(self, model: Model, replaced: Mapping[str, Layer], blocks: Sequence[AttentionBlock]) -> Verdict:
+        """Judge a model in which these layers are quantized, and in which this became of the attention blocks."""
+        if (failure := _load_failure(model)) and self._source_loads:
+            return Verdict(0, failure)
+        try:
+            cases = self._cases(blocks)
+        except MixQError as error:
+            return Verdict(0, obstacle=str(error))
+        probes, precision = [probe for probe, _ in cases], _precision(self._source, model)
+        lenient = self._padding_may_differ(blocks, precision)
+
+        def errors(thin: Model) -> np.ndarray:
+            session = open_session(thin)
+            return np.array([_errors(p, wanted, _run(session, p), precision, lenient) for p, wanted in cases])
+
+        try:
+            found = errors(self.thinning.result(model, replaced))
+        except MixQError as error:
+            return Verdict(len(probes), str(error))
+        limits = np.full(found.shape[1], precision.tolerance)
+        if (found > limits).any():
+            limits = np.maximum(limits, _NOISE_MARGIN * errors(self.thinning.source(precision.jitter)).max(0))
+        for probe, output in np.argwhere(found > limits):
+            how = (
+                f"is off by {found[probe, output]:.2g}" if found[probe, output] < np.inf else "has NaN or another shape"
+            )
+            name = model.proto.graph.output[output].name
+            return Verdict(len(probes), f"output '{name}' {how} on {probes[probe].description}")
+        return Verdict(len(probes))
+
+    @cached_property
+    def thinning(self) -> Thinning:
+        return Thinning(self._source)
+
+    @cached_property
+    def _source_loads(self) -> bool:
+        return not _load_failure(self._loaded if self._loaded.size <= _LOADED_WHOLE else self._source)
+
+    def _cases(self, blocks: Sequence[AttentionBlock]) -> list[tuple[Probe, list[Any]]]:
+        """Return the probes that the source takes, with its outputs. Raise if it takes none."""
+        session = open_session(self.thinning.source())
+        inputs = [Input.of(value) for value in self._source.inputs]
+        masks = {block.padding for block in blocks if block.padding}
+        probes = Probes(inputs, self._feeds[0] if len(self._feeds) else None, masks, right_padded=self._right_padded)
+        cases, failure = [], MixQError("an input has no declared shape, and there is no sample")
+        for form in probes.forms():
+            for probe in probes.attempts(form):
+                try:
+                    cases.append((probe, _run(session, probe)))
+                    break
+                except MixQError as error:
+                    failure = error
+        if not cases:
+            raise failure
+        return cases
+
+    def _padding_may_differ(self, blocks: Sequence[AttentionBlock], precision: _Precision) -> bool:
+        """Return whether padded positions may differ by design.
+
+        They do where padding is removed. A padded query may also see no key at all, and then its result depends on
+        whether the mask is as low as fp32 can go: fp16 isn't, and runtimes disagree on that for an Attention op.
+        """
+        layouts = {ATTENTION[block.op_type].layout for block in blocks if block.op_type}
+        has_op = any(is_op(node, "Attention") for node in all_nodes(self._source.proto.graph))
+        return "varlen" in layouts or precision == _FP16 or (bool(layouts) and has_op)
+
+
+def _load_failure(model: Model) -> str | None:
+    """Return why ONNX Runtime can't load the model with its default options, or None if it can."""
+    proto = model.to_proto() if model.size <= _LOADED_WHOLE else hollow(model.proto)
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        with runtime_errors("ONNX Runtime can't load it"):
+            create_session(proto.SerializeToString(), options, CPU)
+    except MixQError as error:
+        return str(error)
+    return None
+
+
+def _precision(*models: Model) -> _Precision:
+    for element_type, precision in ((TensorProto.BFLOAT16, _BF16), (TensorProto.FLOAT16, _FP16)):
+        if any(uses_type(model.proto, element_type) for model in models):
+            return precision
+    return _FP32
+
+
+def _run(session: ort.InferenceSession, probe: Probe) -> list[Any]:
+    """A thin model takes fp32 in the place of any 16-bit float."""
+    feed = {
+        name: x.astype(np.float32) if is_float(x.dtype) and x.itemsize == 2 else x for name, x in probe.feed.items()
+    }
+    with runtime_errors(f"it fails on {probe.description}"):
+        return list(session.run(None, feed))
+
+
+def _errors(probe: Probe, wanted: list[Any], got: list[Any], precision: _Precision, lenient: bool) -> list[float]:
+    """Return each output's largest error. If `lenient`, padded positions don't count."""
+    errors = []
+    for one, other in zip(wanted, got, strict=True):
+        # Rounding to 16 bits may change a choice such as an ArgMax, so there only floats are compared.
+        if not isinstance(one, np.ndarray) or one.dtype.kind not in ("fbiu" if precision == _FP32 else "f"):
+            errors.append(0.0)
+        elif one.shape != other.shape:
+            errors.append(np.inf)
+        else:
+            error = _relative_error(one, other, _FP16_MAX if precision == _FP16 else np.inf)
+            views = [True, *(_real_positions(probe, one.shape) if lenient else ())]
+            errors.append(min(float(error.max(initial=0, where=real)) for real in views))
+    return errors
+
+
+def _relative_error(wanted: np.ndarray, got: np.ndarray, largest: float) -> np.ndarray:
+    """Return each element's error over its own size plus the typical size. It is 0 where the source isn't finite."""
+    counts = np.isfinite(wanted)
+    wanted, got = (np.where(counts, x, 0).astype(np.float32).clip(-largest, largest) for x in (wanted, got))
+    sizes = np.abs(wanted)
+    typical = np.median(sizes[sizes > 0]) if sizes.any() else 1
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(np.abs(got - wanted) / (sizes + typical), nan=np.inf, posinf=np.inf))
+
+
+def _real_positions(probe: Probe, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Yield each way in which a mask can lie along an output of this shape.
+
+    The proofs are not asked where the tokens lie, since they are what is checked. It is enough that an error is
+    confined to the padding along some axis.
+    """
+    new_tokens = {x.shape[1] for x in probe.feed.values() if x.ndim > 1}  # fewer than the mask has, beside a cache
+    for real in (mask[:, -length:] for mask in probe.real for length in {mask.shape[1], *new_tokens} if length):
+        indices = np.indices(shape, sparse=True)
+        for axis, size in enumerate(shape):
+            if size == real.size:
+                yield real.ravel()[indices[axis]]
+            for batch_axis in (other for other in range(len(shape)) if other != axis and size == real.shape[1]):
+                if shape[batch_axis] == len(real):
+                    yield real[indices[batch_axis], indices[axis]]
