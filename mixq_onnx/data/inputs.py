@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 MAX_SAMPLE_BYTES = 2 << 30
 
@@ -73,11 +74,6 @@ def check_size(size: int, origin: str) -> None:
             f"{origin}: unpacks to {size / 2**30:,.1f} GiB, over the limit of {MAX_SAMPLE_BYTES >> 30} GiB. "
             "Use a folder of smaller samples."
         )
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(f"'{name}'" for name in names[:most]) + rest
 
 
 def is_float(dtype: np.dtype) -> bool:

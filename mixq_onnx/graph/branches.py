@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model
@@ -19,6 +18,7 @@ from mixq_onnx.graph.surgery import operate
 from mixq_onnx.graph.types import rank
 from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, attributes, is_op, reads, subgraphs
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 _PASSING_ON = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 

@@ -19,9 +19,6 @@ from mixq_onnx.support.progress import counted
 
 Errors = tuple[OutputMetrics, ...]
 
-MIXED_SCHEMES = ("w8a8", "w8a16", "w4a8", "w4a16")
-"""Not fp8, which has w8a8's size and more error, and needs a newer GPU."""
-
 _COUNTS = (0, 16, 32, 64, 128)
 _FLOAT_PRODUCT_BITS = (
     2  # added to a weight-only scheme's cost, since at prefill it has about half the speed of the others

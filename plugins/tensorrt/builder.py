@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, holds_mixq, switches, take_branches
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.model import Model, dtype_of
@@ -30,6 +29,7 @@ from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, atomic_write, check_outputs, output_file, replacing
 from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.wording import listed
 
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
 _SHAPE_TYPES, _MOST_SHAPE_VALUES = (TensorProto.INT32, TensorProto.INT64), 64  # TensorRT's limits for a shape tensor

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from onnx import ValueInfoProto
 
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 Shape = tuple[int, ...]
 Range = tuple[Shape, Shape, Shape]

@@ -6,8 +6,7 @@ from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.quantization.budget import Budget
 from mixq_onnx.quantization.planning.choice import Choice, Outliers
 from mixq_onnx.quantization.planning.plan import EFFORTS, Plan
-from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME
-from mixq_onnx.quantization.search import MIXED_SCHEMES
+from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEMES
 from mixq_onnx.support.errors import MixQError
 
 

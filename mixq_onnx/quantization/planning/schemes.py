@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from mixq_onnx.metrics.thresholds import Thresholds
 
 DEFAULT_SCHEME = "w8a8"
+MIXED_SCHEMES = ("w8a8", "w8a16", "w4a8", "w4a16")
+"""A budget mixes these. It leaves out fp8, which has w8a8's size and more error, and needs a newer GPU."""
 
 
 @dataclass(frozen=True)

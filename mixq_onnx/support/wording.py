@@ -1,0 +1,9 @@
+"""These helpers put names and options into messages."""
+
+from collections.abc import Sequence
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Return the names in quotes, with a count in the place of those after the first `most`."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"'{name}'" for name in names[:most]) + rest
