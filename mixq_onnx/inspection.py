@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
-from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
+from mixq_onnx.passes.normalize.expand import normalized
 from mixq_onnx.quantization.planning.selection import Patterns, select
 
 TO_BE_QUANTIZED = "to be quantized"
@@ -40,7 +40,7 @@ def inspect_model(
     source: ModelSource, *, include: Patterns = None, exclude: Patterns = None, quantize_head: bool = False
 ) -> Inspection:
     loaded = load_model(source)
-    model = pruned(prepare(loaded))
+    model = normalized(prepare(loaded))
     quantized = {node.key: node for node in quantized_nodes(model)}
     found = find_layers(model)
     chosen = select(found, model.name, include=include, exclude=exclude, quantize_head=quantize_head)

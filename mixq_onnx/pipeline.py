@@ -16,13 +16,13 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
-from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.passes.attention.fuse import check_padding
 from mixq_onnx.passes.attention.options import Options
 from mixq_onnx.passes.attention.report import still_there
 from mixq_onnx.passes.fusion.counts import Fusions
 from mixq_onnx.passes.linear.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
+from mixq_onnx.passes.normalize.expand import normalized
 from mixq_onnx.quantization.base_model import Target
 from mixq_onnx.quantization.budget import hold_out
 from mixq_onnx.quantization.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
@@ -110,7 +110,7 @@ def quantize(
         check_outputs([output, save_stats, save_plan := output.with_suffix(".plan.json")], inputs)
     folder = None if output is None else existing_folder(output)  # it has room, which /tmp may not
 
-    source = mended(pruned(prepare(loaded)))
+    source = mended(normalized(prepare(loaded)))
     feeds = Feeds((), ())
     if calib is not None:
         read = partial(load_feeds, tokenizer=tokenizer, samples=samples, window=window, progress=progress)

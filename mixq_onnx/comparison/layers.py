@@ -17,12 +17,12 @@ from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
-from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.metrics.positions import real_rows
 from mixq_onnx.metrics.sums import ErrorSums
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.normalize.expand import normalized
 from mixq_onnx.quantization.calibration.taps import out_of_reach
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress
@@ -62,7 +62,7 @@ class LayerComparison:
     """Made before any long work, since it refuses models that don't belong together."""
 
     def __init__(self, source: Model, quantized: Model) -> None:
-        self._source, self._quantized = pruned(prepare(source)), unfuse(prepare(quantized))
+        self._source, self._quantized = normalized(prepare(source)), unfuse(prepare(quantized))
         # A default that is still an input was not folded into any layer, as a bias may be.
         unfolded = {value.name for value, _ in source.defaults} & {value.name for value, _ in quantized.defaults}
         found = find_layers(requiring(self._source, unfolded))

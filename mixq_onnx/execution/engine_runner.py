@@ -10,6 +10,7 @@ from mixq_onnx.data import Feeds
 from mixq_onnx.graph.branches import switches, take_branches
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.passes.normalize.expand import for_tensorrt
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.builder import build_engine, shape_tensors
@@ -30,7 +31,7 @@ class EngineRunner(BaseRunner):
         self._ranks = {name: array.ndim for name, array in feeds[0].items()}
         library.load_plugins()
         current_gpu()
-        prepared = prepare(model)
+        prepared = for_tensorrt(prepare(model))
         self._switches = [name for name in switches(prepared) if name in self._types]
         self._engines: dict[tuple[bool, ...], tuple[GraphedEngine, list[str]]] = {}
         for taken in dict.fromkeys(map(self._branches, feeds)):

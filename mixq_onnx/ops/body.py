@@ -26,14 +26,14 @@ class Body:
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
-        self._nodes: list[NodeProto] = []
+        self.nodes: list[NodeProto] = []
 
     def __call__(self, op: str, *inputs: Any, **attributes: Any) -> str:
         return self.several(1, op, *inputs, **attributes)[0]
 
     def several(self, count: int, op: str, *inputs: Any, **attributes: Any) -> list[str]:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        outputs = [f"{op}_{len(self._nodes)}_{index}" for index in range(count)]
+        outputs = [f"{op}_{len(self.nodes)}_{index}" for index in range(count)]
         node = helper.make_node(op, names, outputs)
         for key, value in attributes.items():
             node.attribute.append(
@@ -41,7 +41,7 @@ class Body:
                 if isinstance(value, Ref)
                 else helper.make_attribute(key, value)
             )
-        self._nodes.append(node)
+        self.nodes.append(node)
         return outputs
 
     def fp32(self, value: str) -> str:
@@ -61,7 +61,7 @@ class Body:
     ) -> FunctionProto:
         attributes = ["plugin_namespace", "plugin_version", *attributes]
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_function(DOMAIN, name, inputs, outputs, self._nodes, opsets, attributes)
+        return helper.make_function(DOMAIN, name, inputs, outputs, self.nodes, opsets, attributes)
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)

@@ -29,7 +29,7 @@ def test_the_opset_is_raised_around_the_runtimes_norms(op_type, opset, tmp_path)
     assert (opset_of(fp8), opset_of(onnx.load(export.files[0]))) == (19, 21)
     for model in (fp8, export.files[0]):
         assert error(run(source, feeds), run(model, feeds)) < 0.08
-    assert any(op_type in note for note in export.notes) == op_type.startswith("Simplified")
+    assert all(onnx.defs.has(node.op_type) for node in onnx.load(export.files[0]).graph.node)
 
 
 def test_an_op_that_the_new_opset_lacks_is_named():

@@ -130,6 +130,11 @@ class Shapes:
             if op.layout == "separate":  # [batch, heads, queries, head size]
                 q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
             return q.with_width(options["heads"] * options["head_size"])
+        if (node.domain, node.op_type) == ("com.microsoft", "RotaryEmbedding"):
+            return inputs[0]
+        if (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention"):
+            packed = not node.input[1]
+            return inputs[0].with_width(self._declared(node.output[0]).dims[-1]) if packed else inputs[0]
         if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
             return inputs[0].with_width(inputs[1].dims[1])
         if is_op(node, "ReduceMean") and self.reduces_last_axis(node):

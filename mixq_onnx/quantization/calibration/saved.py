@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.normalize.expand import EXPANDED
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write, naming
@@ -56,7 +57,8 @@ def load_statistics(path: Path, layers: Sequence[Layer], model_name: str) -> Sta
                 raise ValueError(header["format"])
             if header["version"] > VERSION:
                 raise MixQError(f"{path} has version {header['version']}, newer than {VERSION}; upgrade mixq-onnx")
-            if header["model"] != fingerprint(layers):
+            known = [layer for layer in layers if header["version"] > 1 or not layer.key.endswith(EXPANDED)]
+            if header["model"] != fingerprint(known):
                 raise other_model
             arrays = [read(name) for name in _SUMS[:-1]]
             mean = read("mean") if header["version"] > 1 else np.zeros_like(arrays[0])

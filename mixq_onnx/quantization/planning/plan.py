@@ -9,6 +9,7 @@ from typing import Any
 
 from mixq_onnx.data.files import reading
 from mixq_onnx.passes.linear.layer import Layer, Skipped
+from mixq_onnx.passes.normalize.expand import EXPANDED
 from mixq_onnx.quantization.planning.choice import Choice, Columns, is_count
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
@@ -106,6 +107,8 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
     keys = {layer.key for layer in layers}
     if unknown := [key for key in entries if key not in keys]:
         raise MixQError(f"{model_name} has no layer '{unknown[0]}' to quantize; `mixq inspect` lists its layers")
+    if version == 1:
+        entries = {key: {"scheme": _FLOAT} for key in keys if key.endswith(EXPANDED)} | entries
     if missing := [layer.key for layer in layers if layer.key not in entries]:
         raise MixQError(f"""no entry for layer '{missing[0]}'. To leave it as it is, give it {{"scheme": "float"}}.""")
     choices = {layer.key: choice for layer in layers if (choice := _choice(entries[layer.key], layer))}

@@ -1,0 +1,91 @@
+"""The rules for ONNX Runtime's Attention and MultiHeadAttention. Heads are [batch, heads, tokens, head size]."""
+
+import numpy as np
+from onnx import TensorProto
+
+from mixq_onnx.ops.body import Body
+from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, size_of, with_bias
+
+_MASKED = -10000.0  # the default of mask_filter_value
+
+
+def attention(b: Body, call: Call) -> list[str]:
+    """Its weight becomes one layer for Q, K and V."""
+    x, weight, bias, mask, past, scores_bias = call.inputs(6)
+    heads, causal, scale, masked, widths = call.options(
+        num_heads=0, unidirectional=0, scale=0.0, mask_filter_value=_MASKED, qkv_hidden_sizes=None
+    )
+    widths = widths or [call.width(weight) // 3] * 3
+    parts = b.several(3, "Split", with_bias(b, b("MatMul", x, weight), bias), widths, axis=-1)
+    q, k, v = (by_head(b, part, heads, width) for part, width in zip(parts, widths, strict=True))
+    if past:
+        k, v = (b("Concat", b("Gather", past, index), new, axis=2) for index, new in enumerate((k, v)))
+    biases = [scores_bias, *_mask_biases(b, call, mask, masked, causal, q, k)]
+    y = attend(b, call, q, k, v, scale or (widths[0] // heads) ** -0.5, biases)
+    return [merged(b, y, widths[2]), b("Concat", b("Unsqueeze", k, [0]), b("Unsqueeze", v, [0]), axis=0)]
+
+
+def multi_head_attention(b: Body, call: Call) -> list[str]:
+    query, key, value, bias, mask, scores_bias, past_key, past_value = call.inputs(8)
+    heads, causal, scale, masked = call.options(num_heads=0, unidirectional=0, scale=0.0, mask_filter_value=_MASKED)
+    if not value:
+        raise NoStandardFormError("its keys and values are packed into one input")
+    cached = call.rank(key) == 4  # as in cross attention after the first step, where they have their biases already
+    width, value_width = call.width(query), call.width(value) * (heads if cached else 1)
+    parts = b.several(3, "Split", bias, [width, width, value_width]) if bias else [""] * 3
+    q, k, v = by_head(b, with_bias(b, query, parts[0]), heads, width), key, value
+    if not cached:
+        k = by_head(b, with_bias(b, key, parts[1]), heads, width)
+        v = by_head(b, with_bias(b, value, parts[2]), heads, value_width)
+    if past_key:
+        k, v = b("Concat", past_key, k, axis=2), b("Concat", past_value, v, axis=2)
+    if causal and not past_key and not call.shapes.same_rows(query, key):
+        raise NoStandardFormError("it is causal over keys that may be of another length than its queries")
+    biases = [scores_bias, *_mask_biases(b, call, mask, masked, causal, q, k)]
+    return [merged(b, attend(b, call, q, k, v, scale or (width // heads) ** -0.5, biases), value_width), k, v]
+
+
+def by_head(b: Body, tokens: str, heads: int, width: int) -> str:
+    return b("Transpose", b("Reshape", tokens, [0, 0, heads, width // heads]), perm=[0, 2, 1, 3])
+
+
+def merged(b: Body, heads: str, width: int) -> str:
+    return b("Reshape", b("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, width])
+
+
+def attend(b: Body, call: Call, q: str, k: str, v: str, scale: float, biases: list[str], cap: float = 0) -> str:
+    """Q is scaled before the product, which might otherwise leave fp16's range."""
+    like = call.node.input[0]
+    scores = b("MatMul", b("Mul", q, call.number(scale, like)), b("Transpose", k, perm=[0, 1, 3, 2]))
+    if cap:
+        scores = b("Mul", b("Tanh", b("Div", scores, call.number(cap, like))), call.number(cap, like))
+    for bias in biases:
+        scores = with_bias(b, scores, bias)
+    return b("MatMul", b("Softmax", scores, axis=-1), v)
+
+
+def hiding(b: Body, call: Call, visible: str, masked: float = -np.inf) -> str:
+    """Add the bias that is 0 where a key is visible."""
+    return b("Where", visible, *(call.number(value, call.node.input[0]) for value in (0, masked)))
+
+
+def _mask_biases(b: Body, call: Call, mask: str, masked: float, causal: int, q: str, k: str) -> list[str]:
+    keys, biases = b("Range", 0, size_of(b, k, 2), 1), []
+    if mask and (axes := call.rank(mask)) not in (1, 2, 3):
+        raise NoStandardFormError(f"its mask has {axes} axes")
+    if mask:
+        visible = _within_lengths(b, mask, keys, q) if axes == 1 else b("Greater", mask, np.int32(0))
+        biases.append(hiding(b, call, b("Unsqueeze", visible, [1] if axes == 3 else [1, 2]), masked))
+    if causal:
+        queries = b("Range", b("Sub", size_of(b, k, 2), size_of(b, q, 2)), size_of(b, k, 2), 1)
+        biases.append(hiding(b, call, b("LessOrEqual", b("Unsqueeze", keys, [0]), b("Unsqueeze", queries, [1]))))
+    return biases
+
+
+def _within_lengths(b: Body, mask: str, keys: str, q: str) -> str:
+    """The mask has each sequence's end. If it is twice as long as the batch, their starts follow."""
+    mask, batch = b("Cast", mask, to=TensorProto.INT64), size_of(b, q, 0)
+    has_starts = b("Cast", b("Equal", size_of(b, mask, 0), b("Mul", batch, 2)), to=TensorProto.INT64)
+    sequences = b("Unsqueeze", b("Range", 0, batch, 1), [1])
+    starts = b("Mul", b("Gather", mask, b("Add", sequences, b("Mul", batch, has_starts))), has_starts)
+    return b("And", b("LessOrEqual", starts, keys), b("Less", keys, b("Gather", mask, sequences)))

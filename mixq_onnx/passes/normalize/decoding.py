@@ -1,0 +1,77 @@
+"""The rules for RotaryEmbedding and GroupQueryAttention. Only TensorRT needs them: ONNX Runtime's own are faster."""
+
+from onnx import TensorProto
+
+from mixq_onnx.ops.body import Body
+from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
+from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, size_of
+
+
+def rotary_embedding(b: Body, call: Call) -> list[str]:
+    x, position_ids, cos, sin = call.inputs(4)
+    interleaved, heads, turned, scale = call.options(interleaved=0, num_heads=0, rotary_embedding_dim=0, scale=1.0)
+    if scale != 1:
+        raise NoStandardFormError("it has a scale")
+    flat, width, turned = call.rank(x) == 3, call.width(x), turned or 2 * call.width(cos)
+    if turned != 2 * call.width(cos):
+        raise NoStandardFormError("its tables are wider than the part of a head that it turns")
+    heads = heads or width // turned
+    split = by_head(b, x, heads, width) if flat else x
+    if call.rank(position_ids) < 2:  # It is the first token's position.
+        position_ids = b("Add", position_ids, b("Unsqueeze", b("Range", 0, size_of(b, split, 2), 1), [0]))
+    y = _turned(b, call, split, width // heads if flat else width, position_ids, (cos, sin), interleaved)
+    return [merged(b, y, width) if flat else y]
+
+
+def group_query_attention(b: Body, call: Call) -> list[str]:
+    """The new keys go after each sequence's old ones, into a cache that grows unless it has room for them."""
+    query, key, value, past_key, past_value, last, total, cos, sin = call.inputs(9)
+    heads, kv_heads, scale, window, rotary, interleaved, cap, smooth = call.options(
+        num_heads=0, kv_num_heads=0, scale=0.0, local_window_size=-1,
+        do_rotary=0, rotary_interleaved=0, softcap=0.0, smooth_softmax=0,
+    )  # fmt: skip
+    if smooth == 1 or not past_key:
+        raise NoStandardFormError("it has a smoothed softmax" if past_key else "it has no cache")
+    size = call.width(query) // (heads if key else heads + 2 * kv_heads)
+    widths = [count * size for count in (heads, kv_heads, kv_heads)]
+    parts = [query, key, value] if key else b.several(3, "Split", query, widths, axis=-1)
+    q, k, v = (by_head(b, part, width // size, width) for part, width in zip(parts, widths, strict=True))
+
+    tokens, total = size_of(b, q, 2), b("Reshape", b("Cast", total, to=TensorProto.INT64), [1])
+    lengths = b("Add", b("Reshape", b("Cast", last, to=TensorProto.INT64), [-1, 1]), 1)
+    # A first step starts at position 0 even where a sequence is shorter than the batch's longest.
+    positions = b("Add", b("Max", b("Sub", lengths, tokens), 0), b("Range", 0, tokens, 1))  # [B,S]
+    if rotary:
+        q, k = (_turned(b, call, part, size, positions, (cos, sin), interleaved) for part in (q, k))
+    present = [_appended(b, past, new, positions, total, size) for past, new in ((past_key, k), (past_value, v))]
+
+    keys, queries = b("Range", 0, size_of(b, present[0], 2), 1), b("Unsqueeze", positions, [1, 3])
+    visible = b("LessOrEqual", keys, queries)
+    if window > 0:
+        visible = b("And", visible, b("Greater", keys, b("Sub", queries, window)))
+    shared = [head * kv_heads // heads for head in range(heads)]
+    k, v = (b("Gather", cache, shared, axis=1) if kv_heads < heads else cache for cache in present)
+    y = attend(b, call, q, k, v, scale or size**-0.5, [hiding(b, call, visible)], cap)
+    return [merged(b, y, widths[0]), *present]
+
+
+def _appended(b: Body, past: str, new: str, positions: str, total: str, head_size: int) -> str:
+    past = b("Reshape", past, [0, 0, 0, head_size])
+    missing = b("Max", b("Sub", total, size_of(b, past, 2)), 0)
+    room = b("Pad", past, b("Concat", [0] * 6, missing, [0], axis=0))
+    places = b("Expand", b("Unsqueeze", positions, [1, 3]), b("Shape", new))
+    return b("ScatterElements", room, places, new, axis=2)
+
+
+def _turned(b: Body, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: int) -> str:
+    """Turn pairs of values in the heads `x` by their tokens' angles. The tables may cover only a head's start."""
+    half = call.width(tables[0])
+    cos, sin = (b("Unsqueeze", b("Gather", table, positions), [1]) for table in tables)
+    runs = [(0, 2 * half, 2), (1, 2 * half, 2)] if interleaved else [(0, half, 1), (half, 2 * half, 1)]
+    first, second = (b("Slice", x, [start], [end], [3], [step]) for start, end, step in runs)
+    pair = b("Sub", b("Mul", first, cos), b("Mul", second, sin)), b("Add", b("Mul", second, cos), b("Mul", first, sin))
+    if interleaved:
+        y = b("Reshape", b("Concat", *(b("Unsqueeze", part, [4]) for part in pair), axis=4), [0, 0, 0, 2 * half])
+    else:
+        y = b("Concat", *pair, axis=3)
+    return y if 2 * half == size else b("Concat", y, b("Slice", x, [2 * half], [size], [3]), axis=3)
