@@ -77,8 +77,7 @@ def build_for(
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
-        model = for_tensorrt(prepare(model))
-        model = load_model(found.only_graph("an engine"))
+        model = for_tensorrt(prepare(load_model(found.only_graph("an engine"))))
         return build_engine(
             model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs, branches
         )
