@@ -12,6 +12,7 @@ from mixq_onnx.ops import DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.support.errors import MixQError
 
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
@@ -101,10 +102,9 @@ def _form_fault(found: QuantizedNode, dtype: object) -> str | None:
 
 
 def _tensor_fault(found: QuantizedNode, dtype: int) -> str | None:
-    k, types = found.k, found.op.stored_types(dtype)
-    shapes = found.op.stored_shapes(
-        found.n, k, found.outliers, int(found.options.get("group_size", DEFAULT_GROUP_SIZE))
-    )
+    k, group_size = found.k, int(found.options.get("group_size", DEFAULT_GROUP_SIZE))
+    sizes, types = layer_sizes(found.n, k, found.outliers, group_size), found.op.input_types(dtype)
+    shapes = {role: found.op.tensors[role].shape_for(sizes) for role in found.tensors}
     for role, tensor in found.tensors.items():
         if (tensor.data_type, *tensor.dims) != (types[role], *shapes[role]):
             wanted = f"{dtype_of(types[role])} {list(shapes[role])}"

@@ -12,51 +12,57 @@ and so, where `causal` is set, are the keys after i + Sk - Sq from query i.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-from onnx import FunctionProto, helper
+from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS
 from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
-from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops.body import FORMAT_VERSION
+from mixq_onnx.ops.schema import Op, Schema, Tensor
 
 LARGEST_HEAD = 256
 
 Layout = Literal["separate", "packed", "varlen"]
 Mask = Literal["bias", "lengths"] | None
 
-_OPERANDS = {"separate": ("q", "k", "v"), "packed": ("qkv",), "varlen": ("qkv", "offsets")}
+_Y = Tensor("y", ("B", "Sq", "H*D"))
+_KEYS = ("B", "Hkv", "Sk", "D")
+_SCHEMAS = {
+    "separate": Schema((Tensor("q", ("B", "H", "Sq", "D")), Tensor("k", _KEYS), Tensor("v", _KEYS)), (_Y,)),
+    "packed": Schema((Tensor("qkv", ("B", "Sq", "(H+2*Hkv)*D")),), (_Y,)),
+    "varlen": Schema(
+        (Tensor("qkv", ("Sq", "(H+2*Hkv)*D")), Tensor("offsets", ("B+1",), TensorProto.INT32)),
+        (Tensor("y", ("Sq", "H*D")),),
+    ),
+}
+_MASK_INPUTS = {
+    "bias": Tensor("bias", ("B|1", "H|1", "Sq|1", "Sk")),
+    "lengths": Tensor("lengths", ("B",), TensorProto.INT32),
+}
+_ATTRIBUTES = ("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float), ("causal", int)
 _NAMES = {"separate": "", "packed": "Packed", "varlen": "Varlen"}
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Op):
     layout: Layout
     mask: Mask = None
     int8: bool = False
     """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
-    outputs: ClassVar[tuple[str, ...]] = ("y",)
-    options: ClassVar[tuple[str, ...]] = ("heads", "kv_heads", "head_size", "scale", "causal")
     min_opset: ClassVar[int] = 13
     version: ClassVar[str] = FORMAT_VERSION
 
-    @property
-    def name(self) -> str:
-        return f"MixQAttention{_NAMES[self.layout]}{(self.mask or '').title()}{'Int8' * self.int8}"
+    @cached_property
+    def name(self) -> str:  # type: ignore[override]
+        return f"MixQAttention{_NAMES[self.layout]}{(self.mask or '').title()}{'Int8' if self.int8 else ''}"
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return _OPERANDS[self.layout] + ((self.mask,) if self.mask else ())
-
-    def attributes(self, options: Mapping[str, float], dtype: np.dtype) -> dict[str, Any]:
-        return {
-            "plugin_namespace": NAMESPACE,
-            "plugin_version": FORMAT_VERSION,
-            "dtype": helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
-            **{name: (float if name == "scale" else int)(options[name]) for name in self.options},
-        }
+    def schema(self) -> Schema:
+        return _SCHEMAS[self.layout] + Schema((_MASK_INPUTS[self.mask],) if self.mask else (), attributes=_ATTRIBUTES)
 
     def reference(self, inputs: dict[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
         """In float64, but for the rounding to INT8 and the sum with the bias, where a huge bias swallows q.k."""

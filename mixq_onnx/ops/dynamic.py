@@ -11,6 +11,7 @@ from onnx import AttributeProto
 
 from mixq_onnx.ops.body import Body, Ref
 from mixq_onnx.ops.linear import Linear, Packed
+from mixq_onnx.ops.schema import Schema
 
 SPARE_SLOTS = 16
 
@@ -22,7 +23,9 @@ def with_spare_slots(packed: Packed, threshold: float, slots: int = SPARE_SLOTS)
 
 
 class DynamicLinear(Linear):
-    extra_attributes = ("spare_slots", "threshold")
+    @property
+    def schema(self) -> Schema:
+        return super().schema + Schema(attributes=(("spare_slots", int), ("threshold", float)))
 
     @property
     def min_opset(self) -> int:

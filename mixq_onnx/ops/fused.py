@@ -15,6 +15,7 @@ import numpy as np
 from mixq_onnx.ops.body import Body
 from mixq_onnx.ops.linear import Linear, Packed
 from mixq_onnx.ops.prologues import GELU, GELU_TANH, LAYER_NORM, PLAIN, RMS_NORM, SWIGLU, Prologue
+from mixq_onnx.ops.schema import TOKENS, Schema, Tensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Fusion:
     @property
     def name(self) -> str:
         emits = f"Emits{self.emits.title()}" if self.emits else ""
-        return "Add" * self.addend + self.prologue.name + emits + "Residual" * self.residual
+        return f"{'Add' if self.addend else ''}{self.prologue.name}{emits}{'Residual' if self.residual else ''}"
 
 
 UNFUSED = Fusion()
@@ -52,20 +53,15 @@ class FusedLinear(Linear):
         return max(super().min_opset, 13)
 
     @property
-    def stored(self) -> tuple[str, ...]:
-        return (*super().stored, *self.fusion.prologue.stored)
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*super().inputs, *["addend"] * self.fusion.addend, *["residual"] * self.fusion.residual)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("y", self.fusion.emits) if self.fusion.emits else ("y",)
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return (*super().options, *self.fusion.prologue.options)
+    def schema(self) -> Schema:
+        plain, fusion = super().schema, self.fusion
+        x = Tensor("x", (TOKENS, "2K" if fusion.prologue.width == 2 else "K"))
+        inputs = [x, *plain.inputs[1:], *(Tensor(name, ("K",), stored=True) for name in fusion.prologue.stored)]
+        inputs += [Tensor("addend", (TOKENS, "K"))] if fusion.addend else []
+        inputs += [Tensor("residual", (TOKENS, "N"))] if fusion.residual else []
+        emitted = (Tensor(fusion.emits, (TOKENS, "K")),) if fusion.emits else ()
+        attributes = tuple((name, float) for name in fusion.prologue.options)
+        return Schema(tuple(inputs), plain.outputs + emitted, plain.attributes + attributes)
 
     def evaluate(
         self, inputs: dict[str, np.ndarray], packed: Packed, *, weight_only: bool = False

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.schema import Schema, Tensor
 from mixq_onnx.ops.weights import EVERY, Columns, Grid
 
 GROUP_SIZES = (32, 64, 128)
@@ -21,7 +22,10 @@ _TOP = 15  # the largest code
 @dataclass(frozen=True)
 class Int4Grid(Grid):
     name, limit, min_opset = "int4", 127.0, 13
-    extra_inputs, extra_attributes = ("groups",), ("group_size",)
+    weight = Tensor("weight", ("N", "K/2"), TensorProto.INT8, stored=True)
+    extras = Schema(
+        (Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),)
+    )
 
     step: np.ndarray  # [N,G], from 1 to 17
     base: np.ndarray  # [N,G], from -128 to 127 - 15 * step

@@ -7,18 +7,30 @@ y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from functools import cached_property
 
 import numpy as np
-from onnx import FunctionProto, TensorProto, helper
+from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import Rows
-from mixq_onnx.ops.body import FORMAT_VERSION, NAMESPACE, Body
+from mixq_onnx.ops.body import FORMAT_VERSION, Body
 from mixq_onnx.ops.rotation import rotate, rotation_body, signs
+from mixq_onnx.ops.schema import SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
-_STORED = ("weight", "scale", "column_gain", "outlier_index", "outlier_weight", "bias")
+_BESIDE_THE_WEIGHT = (
+    Tensor("scale", ("N",), TensorProto.FLOAT, stored=True),
+    Tensor("column_gain", ("K",), stored=True),
+    Tensor("outlier_index", ("O",), TensorProto.INT32, stored=True),
+    Tensor("outlier_weight", ("N", "O"), SHORT_FLOAT_TYPE, stored=True),
+    Tensor("bias", ("N",), TensorProto.FLOAT, stored=True),
+)
+
+
+def layer_sizes(n: int, k: int, outliers: int, group_size: int) -> dict[str, int]:
+    """Return the sizes that a layer's schema names, for one from `k` columns to `n`."""
+    return {"N": n, "K": k, "2K": 2 * k, "K/2": math.ceil(k / 2), "O": outliers, "G": math.ceil(k / group_size)}
 
 
 @dataclass(frozen=True)
@@ -44,13 +56,12 @@ Rounder = Callable[[np.ndarray, np.ndarray], tuple[Grid, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(Op):
     name: str
     grid: type[Grid]
     rows: Rows | None
     """None where activations stay float."""
     rotated: bool = field(default=False, kw_only=True)
-    extra_attributes: ClassVar[tuple[str, ...]] = ()
 
     @property
     def min_opset(self) -> int:
@@ -61,45 +72,14 @@ class Linear:
         return "2" if self.rotated else FORMAT_VERSION
 
     @property
-    def stored(self) -> tuple[str, ...]:
-        """The initializers, which follow x among the node's inputs."""
-        return (*_STORED, *self.grid.extra_inputs)
+    def schema(self) -> Schema:
+        inputs = Tensor("x", (TOKENS, "K")), self.grid.weight, *_BESIDE_THE_WEIGHT
+        return Schema(inputs, (Tensor("y", (TOKENS, "N")),)) + self.grid.extras
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("x", *self.stored)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("y",)
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return (*self.grid.extra_attributes, *self.extra_attributes)
-
-    def stored_types(self, dtype: int) -> dict[str, int]:
-        """Return ONNX's number for the type of each initializer, in a node whose input has the type `dtype`."""
-        types = {
-            "weight": TensorProto.FLOAT8E4M3FN if self.grid.name == "e4m3" else TensorProto.INT8,
-            "scale": TensorProto.FLOAT,
-            "bias": TensorProto.FLOAT,
-            "outlier_index": TensorProto.INT32,
-            "outlier_weight": TensorProto.FLOAT16 if dtype == TensorProto.FLOAT else dtype,
-            "groups": TensorProto.INT8,
-        }
-        return {name: types.get(name, dtype) for name in self.stored}
-
-    def stored_shapes(self, n: int, k: int, outliers: int, group_size: int) -> dict[str, tuple[int, ...]]:
-        """Return the shape of each initializer, in a layer from `k` columns to `n`."""
-        shapes = {
-            "weight": (n, (k + 1) // 2 if self.grid.name == "int4" else k),
-            "scale": (n,),
-            "bias": (n,),
-            "outlier_index": (outliers,),
-            "outlier_weight": (n, outliers),
-            "groups": (n, math.ceil(k / group_size), 2),
-        }
-        return {name: shapes.get(name, (k,)) for name in self.stored}
+    @cached_property
+    def per_channel(self) -> tuple[str, ...]:
+        """The initializers that have a row for each output channel. Layers that are merged must agree on the others."""
+        return tuple(name for name in self.stored if self.tensors[name].shape[0] == "N")
 
     def pack(
         self,
@@ -140,14 +120,6 @@ class Linear:
             "bias": bias,
         }
         return Packed({name: arrays[name] for name in self.stored}, options)
-
-    def attributes(self, packed: Packed) -> dict[str, Any]:
-        return {
-            "plugin_namespace": NAMESPACE,
-            "plugin_version": self.version,
-            "dtype": helper.np_dtype_to_tensor_dtype(packed.dtype),
-            **{name: packed.options[name] for name in self.options},
-        }
 
     def reference(self, x: np.ndarray, packed: Packed, *, weight_only: bool = False) -> np.ndarray:
         """In float64, but for the rounding of activations. `weight_only` is how the GPU computes a few rows."""

@@ -7,9 +7,11 @@ from typing import ClassVar, Self
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from mixq_onnx.ops.activations import E4M3_ROWS
 from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.schema import Schema, Tensor
 
 Columns = slice | np.ndarray
 EVERY = slice(None)
@@ -23,8 +25,9 @@ class Grid(ABC):
     limit: ClassVar[float]
     """The level that a channel's largest weight gets."""
     min_opset: ClassVar[int]
-    extra_inputs: ClassVar[tuple[str, ...]] = ()
-    extra_attributes: ClassVar[tuple[str, ...]] = ()
+    weight: ClassVar[Tensor] = Tensor("weight", ("N", "K"), TensorProto.INT8, stored=True)
+    extras: ClassVar[Schema] = Schema()
+    """What else a layer needs to give its levels."""
 
     @classmethod
     def fit(cls, units: np.ndarray) -> Self:
@@ -62,6 +65,7 @@ class Int8Grid(Grid):
 
 class Fp8Grid(Grid):
     name, limit, min_opset = "e4m3", 448.0, 19
+    weight = Tensor("weight", ("N", "K"), TensorProto.FLOAT8E4M3FN, stored=True)
 
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         return E4M3_ROWS.round(units)

@@ -11,7 +11,7 @@ import torch
 
 from mixq_onnx.models.benchmarks.tensors import Launcher, Tensors, check, on_gpu
 from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
-from mixq_onnx.plugins.launch.cases import PER_CHANNEL, random_case
+from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Tactic
@@ -33,7 +33,7 @@ class LayerCopies:
         self.spec = replace(LayerSpec.of(spec.op, self._case.packed), n=spec.n)
         self._channels, self._tokens = drawn(_POOL, spec.n), self._case.feed(_POOL)
         stored = {name: on_gpu(array) for name, array in self._case.packed.arrays.items()}
-        stored |= {name: stored[name][self._channels] for name in PER_CHANNEL if name in stored}
+        stored |= {name: stored[name][self._channels] for name in spec.op.per_channel}
         self._copies = [{name: t.clone() for name, t in stored.items()} for _ in range(copies_for(spec.n * spec.k))]
 
     def problem(self, m: int) -> tuple[Tensors, torch.Tensor]:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from onnx import TensorProto
-
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.attention import WHOLE_BIAS, HopperAttention, PortableAttention, workspace_parts
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
@@ -31,18 +29,6 @@ class AttentionNode(Node):
         tokens = [shapes["q"][0], shapes["q"][2]] if "q" in shapes else list(shapes["qkv"])[:-1]
         return [[*tokens, constant(options["heads"] * options["head_size"])]]
 
-    @classmethod
-    def input_types(cls, op_type: str, dtype: int) -> dict[str, int]:
-        counts = ("offsets", "lengths")
-        return {name: TensorProto.INT32 if name in counts else dtype for name in cls.ops[op_type].inputs}
-
-    @property
-    def varying(self) -> tuple[str, ...]:
-        return self.op.inputs
-
-    def rank(self, name: str) -> int:
-        return {"qkv": 3 if self.op.layout == "packed" else 2, "offsets": 1, "lengths": 1}.get(name, 4)
-
     def size(self, shapes: Shapes) -> Size:
         if self.op.layout == "separate":
             batch, queries, keys = shapes["q"][0], shapes["q"][2], shapes["k"][2]
@@ -51,20 +37,12 @@ class AttentionNode(Node):
             batch = shapes["qkv"][0] if self.op.layout == "packed" else shapes["offsets"][0] - 1
         return Size(batch, queries, keys, tuple(shapes["bias"])[:3] if "bias" in shapes else (1, 1, 1))
 
-    def input_shapes(self, size: Size) -> dict[str, tuple[Value, ...]]:
+    def named_sizes(self, size: Size) -> Mapping[str, Value]:
         spec, (batch, queries, keys, bias) = self.spec, size
-        whole, kv = (batch, spec.heads, queries), (batch, spec.kv_heads, keys, spec.head_size)
-        tokens = (batch, queries) if self.op.layout == "packed" else (queries,)
-        shapes: dict[str, tuple[Value, ...]] = {
-            "q": (*whole, spec.head_size),
-            "k": kv,
-            "v": kv,
-            "qkv": (*tokens, spec.packed_width),
-            "offsets": (maximum(batch, where(queries, 1)) + 1,),
-            "lengths": (batch,),
-            "bias": (*(where(given - 1, full, 1) for given, full in zip(bias, whole, strict=True)), keys),
-        }
-        return {name: shapes[name] for name in self.op.inputs}
+        sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries}
+        sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in zip(list(sizes), bias, strict=True)}
+        sizes |= {"Hkv": spec.kv_heads, "Sk": keys, "D": spec.head_size, "(H+2*Hkv)*D": spec.packed_width}
+        return sizes | {"B+1": maximum(batch, where(queries, 1)) + 1}
 
     def excess(self, size: Size) -> tuple[Value, str]:
         queries = size.queries + size.batch if self.op.layout == "varlen" else size.queries * size.batch

@@ -11,8 +11,6 @@ from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, Int4Grid
 from mixq_onnx.ops.weights import Grid
 
-PER_CHANNEL = ("weight", "scale", "outlier_weight", "bias", "groups")
-"""The stored tensors whose first dimension is N."""
 _THRESHOLD = 6.0
 
 

@@ -34,7 +34,7 @@ def _checked(proto: NodeProto, stored: Mapping[str, TensorProto], model: Model) 
         if given["plugin_namespace"] != NAMESPACE.encode():
             raise ValueError("its plugin_namespace would make TensorRT pass over the plugin")
         names = dict(zip(op.inputs, proto.input, strict=True))
-        tensors = {role: stored[names[role]] for role in getattr(op, "stored", ())}
+        tensors = {role: stored[names[role]] for role in op.stored}
         options = {name: given[name] for name in ("dtype", *op.options)}
         node = kind.of(proto.op_type, options, {role: tuple(tensor.dims) for role, tensor in tensors.items()})
     except (KeyError, ValueError) as error:

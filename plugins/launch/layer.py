@@ -10,6 +10,7 @@ from onnx import helper
 from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.ops.fused import Fusion, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
@@ -97,11 +98,14 @@ class LayerSpec(Spec):
             rows *= 2
         return rows
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return layer_sizes(self.n, self.k, self.outliers, self.group_size)
+
     def widths(self) -> dict[str, int]:
         """The last dimension of each input and output that has a row for every token."""
-        widths = {"x": self.k * self.fusion.prologue.width, "y": self.n, "residual": self.n}
         return {
-            name: widths.get(name, self.k) for name in (*self.op.inputs, *self.op.outputs) if name not in self.op.stored
+            name: self.sizes[str(tensor.shape[-1])] for name, tensor in self.op.tensors.items() if not tensor.stored
         }
 
     @cached_property

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from mixq_onnx.ops import OPS, Linear, Packed
+from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch import tactics, workspace
-from mixq_onnx.plugins.launch.cases import PER_CHANNEL, random_case
+from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import Value, maximum, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -43,27 +44,12 @@ class LinearNode(Node):
         leading = list(shapes["x"])[:-1]
         return [[*leading, shapes["scale" if name == "y" else "column_gain"][0]] for name in cls.ops[op_type].outputs]
 
-    @classmethod
-    def input_types(cls, op_type: str, dtype: int) -> dict[str, int]:
-        op = cls.ops[op_type]
-        return dict.fromkeys(op.inputs, dtype) | op.stored_types(dtype)
-
-    @property
-    def varying(self) -> tuple[str, ...]:
-        return tuple(name for name in self.op.inputs if name not in self.op.stored)
-
-    def rank(self, name: str) -> None:
-        return None
-
     def size(self, shapes: Shapes) -> Value:
         *leading, _ = shapes["x"]
         return reduce(mul, leading) if leading else 1
 
-    def input_shapes(self, size: Value) -> dict[str, tuple[Value, ...]]:
-        """An addend or a residual is never broadcast."""
-        spec = self.spec
-        stored = self.op.stored_shapes(spec.n, spec.k, spec.outliers, spec.group_size)
-        return {name: stored.get(name) or (size, spec.widths()[name]) for name in self.op.inputs}
+    def named_sizes(self, size: Value) -> Mapping[str, Value]:
+        return {TOKENS: size, **self.spec.sizes}
 
     def excess(self, size: Value) -> tuple[Value, str]:
         return size > _MOST_ROWS, f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} tokens at once"
@@ -85,7 +71,7 @@ class LinearNode(Node):
         spec = self.spec
         case = random_case(spec.op, _EXAMPLE_ROWS, spec.k, spec.outliers, spec.numpy_type, spec.group_size)
         stored = {
-            name: np.resize(array, (spec.n, *array.shape[1:])) if name in PER_CHANNEL else array
+            name: np.resize(array, (spec.n, *array.shape[1:])) if name in spec.op.per_channel else array
             for name, array in case.packed.arrays.items()
         }
         return stored, {name: np.resize(x, (rows, spec.widths()[name])) for name, x in case.feed(_EXAMPLE_ROWS).items()}

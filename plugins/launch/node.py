@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import (
@@ -58,31 +59,26 @@ class Node(ABC):
     ) -> list[list]:
         """Return each output's shape. A dimension is a Value, or a TensorRT expression, which `constant` makes."""
 
-    @classmethod
-    @abstractmethod
-    def input_types(cls, op_type: str, dtype: int) -> dict[str, int]:
-        """Return ONNX's number for the type of each input. The outputs have the type `dtype`."""
-
     @property
     def op(self) -> Any:
         return self.ops[self.spec.op_type]
 
     @property
-    @abstractmethod
     def varying(self) -> tuple[str, ...]:
         """The inputs whose shapes make the size."""
-
-    @abstractmethod
-    def rank(self, name: str) -> int | None:
-        """Return the rank of a varying input, or None if it has any leading dimensions before its last."""
+        return tuple(name for name in self.op.inputs if name not in self.op.stored)
 
     @abstractmethod
     def size(self, shapes: Shapes) -> Any:
         """Read the size from the varying inputs' shapes. They need not belong together, as the largest ones don't."""
 
     @abstractmethod
+    def named_sizes(self, size: Any) -> Mapping[str, Value]:
+        """Return the sizes that the op's schema names."""
+
     def input_shapes(self, size: Any) -> dict[str, tuple[Value, ...]]:
         """Return the shape that each input must have at this size. The native core refuses any other."""
+        return {tensor.name: tensor.shape_for(self.named_sizes(size)) for tensor in self.op.schema.inputs}
 
     @abstractmethod
     def excess(self, size: Any) -> tuple[Value, str]:
@@ -136,9 +132,10 @@ class Node(ABC):
         """Return the size of whichever call comes, as expressions of its inputs' dimensions."""
         shapes = {}
         for name in self.varying:
-            rank, number = self.rank(name), self.op.inputs.index(name)
-            dims = [Expression(Operation.DIMENSION, (number, axis)) for axis in range(rank or 1)]
-            shapes[name] = dims if rank else [ROWS, *dims]
+            axes, number = self.op.tensors[name].shape, self.op.inputs.index(name)
+            leading = [ROWS] if axes[0] == TOKENS else []
+            dims = (Expression(Operation.DIMENSION, (number, axis)) for axis in range(len(axes) - len(leading)))
+            shapes[name] = [*leading, *dims]
         return self.size(shapes)
 
     def launches(self, tactic: Tactic) -> list[Launch]:

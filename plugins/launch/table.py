@@ -16,7 +16,6 @@ from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 
 VERSION = 1
-FLOAT_OPTIONS = ("threshold", "epsilon", "scale")
 
 Choices = Mapping[Node, Mapping[int, Tactics]]
 """For each node, its tactics by architecture."""
@@ -41,14 +40,14 @@ def bundle(choices: Choices, name: str = "", compiled: Mapping[str, bytes] | Non
 
 def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]) -> tuple:
     spec, size, code = node.spec, node.any_size(), Code()
-    shapes, types = node.input_shapes(size), node.input_types(spec.op_type, spec.dtype)
+    shapes, types = node.input_shapes(size), node.op.input_types(spec.dtype)
 
     def tensor(name: str, element_type: int, shape: tuple[Value, ...]) -> tuple:
         has_rows = shape[0] is ROWS
         return name, element_type, has_rows, [*map(code.register, shape[1:] if has_rows else shape)]
 
-    values = {name: getattr(spec, name) for name in ("dtype", *node.op.options)}
-    attributes = [(name, name in FLOAT_OPTIONS, _attribute(name, value)) for name, value in values.items()]
+    values = [(name, kind is float, getattr(spec, name)) for name, kind in {"dtype": int, **node.op.options}.items()]
+    attributes = [(name, is_float, _float_bits(value) if is_float else value) for name, is_float, value in values]
     inputs = [tensor(name, types[name], shape) for name, shape in shapes.items()]
     outputs = [tensor(name, spec.dtype, shape) for name, shape in node.outputs_for(shapes).items()]
     excess, limit = node.excess(size)
@@ -102,10 +101,6 @@ def _map(tensor_map: TensorMap, code: Code) -> tuple:
 
 def _bits(field: Field) -> Any:
     return _float_bits(field.value) if field.kind == Kind.FLOAT else field.value
-
-
-def _attribute(name: str, value: float) -> float:
-    return _float_bits(value) if name in FLOAT_OPTIONS else value
 
 
 def _float_bits(value: Any) -> int:

@@ -257,7 +257,7 @@ def _check_plugins(trt: Any, network: Any, nodes: dict[str, Node], model: str) -
         )
     for name in filter(plugins.__contains__, nodes):
         spec = nodes[name].spec
-        for position, (role, wanted) in enumerate(nodes[name].input_types(spec.op_type, spec.dtype).items()):
+        for position, (role, wanted) in enumerate(nodes[name].op.input_types(spec.dtype).items()):
             if (given := plugins[name].get_input(position).dtype) != library.data_type(wanted):
                 raise MixQError(f"{model}: the {role} of '{name}' must be {dtype_of(wanted)}, not {given.name}")
 

@@ -11,7 +11,6 @@ from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.plugins.launch.program import Program
-from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION, scratch_length
@@ -50,7 +49,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             interface.__init__(self)
         self._kind, self.options, self._context = NODE_TYPES[op_type], options, _contexts[-1]
         self._op = self._kind.ops[op_type]
-        self._types = [*map(library.data_type, self._kind.input_types(op_type, options["dtype"]).values())]
+        self._types = [*map(library.data_type, self._op.input_types(options["dtype"]).values())]
         self._types += [library.data_type(options["dtype"])] * len(self._op.outputs)
         self._has_scratch = version == SCRATCH_VERSION
         if self._has_scratch:
@@ -175,7 +174,10 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
         trt.IPluginCreatorV3One.__init__(self)
         self.name, self.plugin_version, self.plugin_namespace = op_type, version, NAMESPACE
         self._names = ("dtype", *NODE_TYPES[op_type].ops[op_type].options)
-        kinds = (trt.PluginFieldType.FLOAT32 if n in FLOAT_OPTIONS else trt.PluginFieldType.INT64 for n in self._names)
+        floats = NODE_TYPES[op_type].ops[op_type].options
+        kinds = (
+            trt.PluginFieldType.FLOAT32 if floats.get(n) is float else trt.PluginFieldType.INT64 for n in self._names
+        )
         fields = [trt.PluginField(name, np.empty(0), kind) for name, kind in zip(self._names, kinds, strict=True)]
         self.field_names = trt.PluginFieldCollection(fields)
 

@@ -28,7 +28,6 @@ from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import architecture_for
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.resident import Resident
-from mixq_onnx.plugins.launch.table import FLOAT_OPTIONS
 from mixq_onnx.plugins.tensorrt import builder, native
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 
@@ -74,7 +73,9 @@ def enqueued(layer, stored, feed, others=(), version=FORMAT_VERSION):
     choices = default_choices([*others, node], architecture_for(current_gpu().capability))
     library, _ = native.plugin_library(choices, HEADERS)
     options = [(name, asdict(node.spec)[name]) for name in ("dtype", *node.op.options)]
-    attributes = b"".join(struct.pack("f4x" if name in FLOAT_OPTIONS else "q", value) for name, value in options)
+    attributes = b"".join(
+        struct.pack("f4x" if node.op.options.get(name) is float else "q", value) for name, value in options
+    )
     arrays = [(stored | feed)[name] for name in node.op.inputs]
     arrays = [array if array.size else np.zeros((), array.dtype) for array in arrays]  # as in an engine
     arrays += [np.empty(shape, placed.dtype) for shape in placed.output_shapes.values()]

@@ -41,7 +41,11 @@ def built(case, *rows, targets=None, **attributes):
     from mixq_onnx.plugins.tensorrt.plugin import building
 
     with building(targets or Targets(tune=False)):
-        return configured(case.op.name, case.op.attributes(case.packed) | attributes, shapes_of(case, case.feed(*rows)))
+        return configured(
+            case.op.name,
+            case.op.attributes(case.packed.options, case.packed.dtype) | attributes,
+            shapes_of(case, case.feed(*rows)),
+        )
 
 
 def enqueued(plugin, workspace_bytes, case, feed, scratch=False):

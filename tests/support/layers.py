@@ -13,7 +13,11 @@ def node_model(op, packed, shape=("batch", "rows"), opset=None):
     widths = LayerSpec.of(op, packed).widths()
     values = {name: helper.make_tensor_value_info(name, kind, [*shape, width]) for name, width in widths.items()}
     graph = helper.make_graph(
-        [helper.make_node(op.name, op.inputs, op.outputs, "fc", domain=DOMAIN, **op.attributes(packed))],
+        [
+            helper.make_node(
+                op.name, op.inputs, op.outputs, "fc", domain=DOMAIN, **op.attributes(packed.options, packed.dtype)
+            )
+        ],
         "layer",
         [values[name] for name in op.inputs if name in values],
         [values[name] for name in op.outputs],

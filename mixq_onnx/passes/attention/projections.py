@@ -9,10 +9,9 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.passes.attention.expressions import Expression, Number, step
 from mixq_onnx.passes.attention.values import type_of
-from mixq_onnx.passes.linear.merged_layers import COMMON, concatenated, parts_of, record_parts, sliced
+from mixq_onnx.passes.linear.merged_layers import concatenated, parts_of, record_parts, sliced
 
 
 class Projections:
@@ -44,7 +43,7 @@ class Projections:
         editor, parts, weights = self._editor, parts_of(layer), self._editor.model.weights
         bounds = [0, *accumulate(part.n for part in parts)]
         for role, tensor in layer.tensors.items():
-            if role in COMMON or role in fusion_of(layer.op).prologue.stored:
+            if role not in layer.op.per_channel:
                 continue
             if (key := (tensor.name, *order)) not in self._reordered:
                 pieces = [sliced(weights, "", tensor, bounds[index], bounds[index + 1]) for index in order]

@@ -11,7 +11,7 @@ from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.fusion.activations import gated_operands
 from mixq_onnx.passes.fusion.terms import Terms
-from mixq_onnx.passes.linear.merged_layers import COMMON, Part, concatenated, parts_of, record_parts
+from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
 
 MOST_LAYERS, MOST_WEIGHTS = 8, 2**28
 """In one node, whose output and weight must fit in memory. Every cross-attention reads the encoder's output."""
@@ -55,7 +55,11 @@ def _within_limits(layers: _Group) -> Iterator[_Group]:
 
 
 def _kind(editor: Editor, layer: QuantizedNode) -> Hashable:
-    common = [editor.model.weights.array(layer.tensors[role]).tobytes() for role in COMMON]
+    common = [
+        editor.model.weights.array(layer.tensors[role]).tobytes()
+        for role in layer.op.stored
+        if role not in layer.op.per_channel
+    ]
     scope = editor.flow.scope[layer.node.output[0]]
     return scope, layer.node.input[0], layer.op.name, *layer.options.values(), *common
 
@@ -85,9 +89,9 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
     for role in first.op.stored:
         tensors = [layer.tensors[role] for layer in group]
         names = tuple(tensor.name for tensor in tensors)
-        if role not in COMMON and names not in joined:
+        if role in first.op.per_channel and names not in joined:
             joined[names] = editor.add_tensor(concatenated(weights, editor.names.fresh(f"{key}.{role}"), tensors))
-        stored.append(names[0] if role in COMMON else joined[names])
+        stored.append(joined[names] if role in first.op.per_channel else names[0])
     outputs = [layer.node.output[0] for layer in group]
     whole = _concatenation_of(editor, outputs) or editor.names.fresh(f"{key}/output")
     editor.shapes[whole] = editor.shapes[outputs[0]].with_width(sum(part.n for part in parts))

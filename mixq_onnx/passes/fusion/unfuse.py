@@ -16,7 +16,7 @@ from mixq_onnx.ops import SCHEMES, rotated_if
 from mixq_onnx.ops.body import Body
 from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.prologues import PLAIN
-from mixq_onnx.passes.linear.merged_layers import COMMON, parts_of, sliced
+from mixq_onnx.passes.linear.merged_layers import parts_of, sliced
 from mixq_onnx.passes.linear.replace import define_ops
 
 
@@ -84,10 +84,10 @@ def _separated(model: Model, names: Names) -> dict[str, list[NodeProto]]:
         for part, stop, output in zip(parts, accumulate(widths), outputs, strict=True):
             inputs = [layer.node.input[0]]
             for role, tensor in layer.tensors.items():
-                if role not in COMMON and (tensor.name, stop) not in slices:
+                if role in layer.op.per_channel and (tensor.name, stop) not in slices:
                     name = slices[tensor.name, stop] = names.fresh(f"{part.key}.{role}")
                     graph.initializer.append(sliced(model.weights, name, tensor, stop - part.n, stop))
-                inputs.append(tensor.name if role in COMMON else slices[tensor.name, stop])
+                inputs.append(slices[tensor.name, stop] if role in layer.op.per_channel else tensor.name)
             nodes.append(_like(layer.node, inputs, output))
             nodes[-1].name = part.key
             del nodes[-1].metadata_props[:]

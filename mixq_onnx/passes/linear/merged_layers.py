@@ -13,8 +13,6 @@ from mixq_onnx.graph.wire import LARGE
 from mixq_onnx.support.errors import MixQError
 
 RECORD = "mixq.layers"
-COMMON = ("column_gain", "outlier_index")
-"""The stored tensors that merged layers must agree on. All others have a row for each output channel."""
 
 
 class Part(NamedTuple):

@@ -63,7 +63,9 @@ def rewrite(model: Model, layers: Iterable[PackedLayer], scratch: Scratch) -> tu
         shared = all(tensor.name != inputs[0] for tensor in added)
         size = sum(map(byte_size, added))
         replaced.append(QuantizedLayer(layer.key, item.scheme, layer.n, layer.k, item.outliers, size, shared))
-        replacements[layer.product] = partial(_nodes, layer, op.name, op.attributes(item.packed), inputs, names)
+        replacements[layer.product] = partial(
+            _nodes, layer, op.name, op.attributes(item.packed.options, item.packed.dtype), inputs, names
+        )
         folded |= {tensor.name for constant in (layer.weight, layer.bias) if constant for tensor in constant.tensors}
     graph.initializer.extend(store.tensors)
     # An initializer that is also an input may be overridden, which would no longer reach the layer.
