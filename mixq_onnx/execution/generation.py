@@ -160,9 +160,12 @@ class Generator:
         """Return the tokens that the configuration fixes by position, such as Whisper's task."""
         if not self.has_encoder:
             return {}
-        forced = {1: self._settings.get("forced_bos_token_id"), **dict(self._settings.get("forced_decoder_ids", ()))}
-        if (untimed := self._settings.get("no_timestamps_token_id")) not in forced.values():
-            forced[max(forced) + 1] = untimed
+        get = self._settings.get
+        if get("is_multilingual"):  # Whisper finds the language itself, at position 1.
+            forced = {2: get("task_to_id", {}).get("transcribe"), 3: get("no_timestamps_token_id")}
+        else:
+            forced = {1: get("forced_bos_token_id", get("no_timestamps_token_id"))}
+        forced |= dict(get("forced_decoder_ids", ()))
         return {position: token for position, token in forced.items() if token is not None}
 
 
