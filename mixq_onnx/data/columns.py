@@ -16,7 +16,7 @@ from mixq_onnx.support.errors import MixQError
 _PAIRS = (
     *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
     *(("question1", "question2"), ("premise", "hypothesis"), ("query", "passage"), ("query", "document")),
-    *(("query", "text"), ("question", "context"), ("question", "passage"), ("question", "sentence")),
+    *(("question", "context"), ("question", "passage"), ("question", "sentence")),
 )
 _SINGLES = (("text",), ("sentence",), ("content",))
 _ROWS_TO_JUDGE = 100

@@ -18,7 +18,7 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import fill_bodies, prepare
-from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.graph.walk import opset_of, reads
 from mixq_onnx.graph.widen import uses_type, widen
 from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.support.errors import MixQError
@@ -70,8 +70,10 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
     model = runnable(prepare(model))
     fill_bodies(model)
     names, values = [], []
-    for tensor in filter(is_lazy, model.proto.graph.initializer):
-        if can_feed(tensor):
+    graph = model.proto.graph
+    used = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+    for tensor in filter(is_lazy, graph.initializer):
+        if can_feed(tensor) and tensor.name in used:  # ONNX Runtime drops the others, and then refuses their values.
             names.append(tensor.name)
             values.append(ort.OrtValue.ortvalue_from_numpy(model.weights.array(tensor)))
         else:
