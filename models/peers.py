@@ -1,8 +1,10 @@
-"""ONNX Runtime's own quantizers, each with the settings worth trying, on the same layers that we quantize."""
+"""ONNX Runtime's quantizers and NVIDIA's, each with the settings worth trying, on the same layers that we quantize."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import onnx
@@ -38,6 +40,8 @@ def trials() -> Iterator[Trial]:
         yield Trial("ONNX Runtime dynamic INT8", f"per channel, {bits}-bit weights", partial(_dynamic, bits))
     for method in ("MinMax", "Percentile"):  # Entropy, at its default of 128 bins, picks the ranges of MinMax.
         yield Trial("ONNX Runtime static INT8", f"per channel, {method}", partial(_static, method))
+    for method in ("max", "entropy") if find_spec("modelopt") else ():
+        yield Trial("Model Optimizer INT8", f"per channel, {method}", partial(_model_optimizer, method))
     # Its GPTQ reads the zero half of a triangular factor, so it takes far longer to give the asymmetric weights.
     for algorithm in ("symmetric", "asymmetric", "HQQ", "k-quant"):
         yield Trial("ONNX Runtime INT4", f"block {_BLOCK}, {algorithm}", partial(_int4, algorithm))
@@ -70,10 +74,17 @@ def _dynamic(bits: int, source: Path, output: Path, feeds: Feeds) -> None:
 
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, feeds: Sequence[object]) -> None:
-        self._feeds = iter(list(feeds))
+        self._feeds = list(feeds)
+        self.rewind()
 
     def get_next(self) -> object:
-        return next(self._feeds, None)
+        return next(self._rest, None)
+
+    def get_first(self) -> object:
+        return self._feeds[0]
+
+    def rewind(self) -> None:
+        self._rest = iter(self._feeds)
 
 
 def _static(method: str, source: Path, output: Path, feeds: Feeds) -> None:
@@ -88,6 +99,26 @@ def _static(method: str, source: Path, output: Path, feeds: Feeds) -> None:
         calibrate_method=quantization.CalibrationMethod[method],
         # By default it also rounds each product to INT8, which we don't, and which costs it accuracy.
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    )
+
+
+def _model_optimizer(method: str, source: Path, output: Path, feeds: Feeds) -> None:
+    from modelopt.onnx.quantization import quantize
+
+    model, chosen, _ = _fair(source)
+    onnx.save(model, prepared := output.with_name("prepared.onnx"))
+    quantize(
+        str(prepared),
+        calibration_data_reader=_Reader(feeds),
+        calibration_method=method,
+        calibration_eps=["cpu"],
+        op_types_to_quantize=["MatMul"],
+        nodes_to_quantize=[f"{re.escape(name)}$" for name in chosen],
+        output_path=str(output),
+        log_level="ERROR",
+        high_precision_dtype="fp32",  # By default it also turns the rest of the model into fp16.
+        dq_only=True,  # The weights are then stored as INT8, so that their bits can be counted.
+        enable_gemv_detection_for_trt=False,  # which would leave some layers in float
     )
 
 
