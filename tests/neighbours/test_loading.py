@@ -26,15 +26,12 @@ def test_optimum_generates_the_sources_tokens(tmp_path):
     sizes = {"d_model": 64, "d_ff": 64, "d_kv": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
     config = transformers.T5Config(decoder_start_token_id=0, tie_word_embeddings=False, **sizes)
     model = transformers.T5ForConditionalGeneration(config).eval()
+    given = {"input_ids": torch.tensor([PROMPT]), "attention_mask": torch.ones(1, len(PROMPT)).long(), "max_length": 6}
+    expected = model.generate(**given)  # Exporting changes the model.
     onnx_export_from_model(model, tmp_path / "t5", task="text2text-generation-with-past", do_validation=False)
     save_tokenizer(tmp_path / "t5")
-    loaded = runtime.ORTModelForSeq2SeqLM.from_pretrained(quantized(tmp_path / "t5"))
-    ids = torch.tensor([PROMPT])
-    expected, actual = (
-        each.generate(input_ids=ids, attention_mask=ids.sign(), max_length=6) for each in (model, loaded)
-    )
-    assert actual.tolist() == expected.tolist()
-    assert actual.shape == (1, 6)
+    actual = runtime.ORTModelForSeq2SeqLM.from_pretrained(quantized(tmp_path / "t5")).generate(**given)
+    assert (actual.tolist(), actual.shape) == (expected.tolist(), (1, 6))
 
 
 def test_genai_generates_the_sources_tokens(tmp_path):
