@@ -1,4 +1,4 @@
-"""The accuracy benchmark: every scheme beside ONNX Runtime's quantizers, on text that calibration did not see."""
+"""The accuracy benchmark: every scheme beside other quantizers, on text that calibration did not see."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mixq_onnx
+from mixq_onnx.comparison.metrics import SMALLEST_VOCABULARY
 from mixq_onnx.data import Feeds, load_feeds
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import byte_size
@@ -107,7 +108,10 @@ def _quantize(options: dict[str, Any], source: Path, output: Path, feeds: Feeds)
 
 
 def _tensor_bytes(path: Path) -> int:
-    return sum(map(byte_size, all_tensors(load_model(path).proto)))
+    """A tied embedding counts once, though Model Optimizer stores its transpose too."""
+    tensors = list(all_tensors(load_model(path).proto))
+    tables = {tuple(sorted(t.dims)): byte_size(t) for t in tensors if max(t.dims, default=0) >= SMALLEST_VOCABULARY}
+    return sum(tables.values()) + sum(byte_size(t) for t in tensors if tuple(sorted(t.dims)) not in tables)
 
 
 @contextmanager
