@@ -1,5 +1,6 @@
 """The `mixq` command. Command modules import the library inside their function, so that `--help` is instant."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ def _mixq(
 
 def run(command: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command line and exit. 1 is kept for a failed check, so that no crash can pass for one."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample's text may have characters that a pipe's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("mixq_onnx"), display.WarningHandler(logging.WARNING)
     log.addHandler(handler)
     try:

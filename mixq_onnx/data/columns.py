@@ -47,7 +47,8 @@ def _column(table: Table, name: str) -> str:
     found = [column for column in table.columns if column == name] or _called(table, name)
     if len(found) != 1:
         fault = "several columns" if found else "no column"
-        raise MixQError(f"{table.path} has {fault} '{name}'. Its columns are {listed(table.columns, 30)}.")
+        hint = " A title must not stand above their names." if "" in table.columns[1:] else ""
+        raise MixQError(f"{table.path} has {fault} '{name}'. Its columns are {listed(table.columns, 30)}.{hint}")
     return found[0]
 
 

@@ -36,7 +36,8 @@ def read_separated(path: Path) -> Table:
     tabs = (separator := _separator(text)) == "\t"
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     # Most TSV files never quote, and their sentences have stray quotes.
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quotechar=None if tabs else '"', strict=True)
+    quote = None if tabs else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
     lines, start = [], 1
     try:
         for cells in reader:
@@ -48,11 +49,12 @@ def read_separated(path: Path) -> Table:
     if not lines:
         raise MixQError(f"{path}: no samples. The file has no text.")
     (_, header), *body = lines
+    rule = "only CSV can have a tab or a line break in a cell" if tabs else f"a cell with a '{separator}' needs quotes"
     for origin, cells in body:
         if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
             raise MixQError(
                 f"{origin}: the row has {len(cells)} cells, but the first line names {len(header)}. That line must "
-                f"name the columns, with no title above it, and a cell with a {separator!r} in it needs quotes."
+                f"name the columns, with no title above it, and {rule}."
             )
     names = [name.strip() for name in header]
     return Table(path, names, lambda _: ((origin, dict(zip(names, cells, strict=False))) for origin, cells in body))

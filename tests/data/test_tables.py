@@ -36,6 +36,7 @@ def texts(feeds):
     [
         ("clean.csv", CLEAN),
         ("excel.CSV", '\ufeffid;Text ;label\r\n1;a, b;1\r\n;;\r\n\r\n2;"say ""c""";0\r\n3;d é ;1;\r\n'),
+        ("spaced.csv", CLEAN.replace(",", ", ").replace(",  ", ", ")),
         ("glue.tsv", 'index\tsentence\n0\ta, b\n1\tsay "c"\n2\td é\n'),
         ("pandas.tsv", '\treview\n0\ta, b\n1\t"say ""c"""\n2\td é\n'),
         ("fields.jsonl", "\n".join(json.dumps({"n": 1, "body": text}) for (text,) in TEXTS)),
