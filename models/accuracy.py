@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import mixq_onnx
-from mixq_onnx.comparison.metrics import SMALLEST_VOCABULARY
 from mixq_onnx.data import Feeds, load_feeds
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import byte_size
 from mixq_onnx.graph.walk import all_tensors
+from mixq_onnx.metrics.outputs import SMALLEST_VOCABULARY
 from mixq_onnx.models import peers
 from mixq_onnx.models.catalog import REPOSITORIES, write_model
 from mixq_onnx.support.errors import MixQError

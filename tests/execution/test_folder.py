@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from support.command import run_mixq
+from support.folders import encoder_decoder
 from support.graphs import chain, op_types, samples, small_decoder
 
 import mixq_onnx
@@ -146,3 +147,11 @@ def test_a_bf16_model_gets_an_fp32_interface_and_keeps_its_arithmetic():
     onnx.checker.check_model(model, full_check=True)
     assert {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)} == {1}
     assert [node.op_type for node in model.graph.node] == ["Cast", "MatMul", "Add", "Tanh", "Add", "Cast"]
+
+
+@pytest.mark.usefixtures("no_compiling")
+def test_every_graph_of_a_folder_is_built_beside_one_library(tmp_path, capsys):
+    source = encoder_decoder(tmp_path / "t5")
+    files = mixq_onnx.quantize(source, tmp_path / "in", scheme="w8a16", quantize_head=True).files
+    assert build(capsys, tmp_path / "in", tmp_path / "out").code == 0
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"libmixq_ops.so", *(file.name for file in files)}
