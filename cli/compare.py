@@ -23,6 +23,7 @@ def compare(
     ] = None,
     samples: options.Samples = None,
     window: options.Window = None,
+    op_library: options.OpLibrary = None,
     backend: Annotated[
         Literal["ort", "cuda", "trt"],
         typer.Option(help="ort: both on the CPU. cuda: both on the GPU. trt: OUT as a TensorRT engine."),
@@ -85,6 +86,7 @@ def compare(
             group_column=group_column,
             samples=samples,
             window=window,
+            op_library=op_library or (),
             logits=logits or (),
             layers=layers or bool(html_path),
             continuations=continuations,

@@ -27,6 +27,9 @@ Variant = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Which of a folder's models to take, as fp16. Default: the float one."),
 ]
+OpLibrary = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="An ONNX Runtime library of your own ops. May be repeated.")
+]
 Samples = Annotated[
     int | None,
     typer.Option(min=1, help="Use this many samples, evenly spaced. Default: all, or about 4,096 tokens of text."),

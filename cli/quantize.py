@@ -31,6 +31,7 @@ def quantize(
     text_column: options.TextColumn = None,
     samples: options.Samples = None,
     window: options.Window = None,
+    op_library: options.OpLibrary = None,
     scheme: Annotated[
         str | None,
         typer.Option(
@@ -100,6 +101,7 @@ def quantize(
             text_column=text_column or (),
             samples=samples,
             window=window,
+            op_library=op_library or (),
             scheme=scheme and scheme.lower(),
             outliers=count,
             group_size=group_size,

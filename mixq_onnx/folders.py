@@ -13,6 +13,7 @@ from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import data_files
 from mixq_onnx.data.settings import GENAI_CONFIG
+from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import model_nodes
@@ -40,6 +41,7 @@ def quantize(
     window: int | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    op_library: StrPath | Sequence[StrPath] = (),
     progress: Progress = silent,
     **options: Any,
 ) -> Quantization:
@@ -59,6 +61,7 @@ def quantize(
     if len(source.graphs) > 1 and (given := [name for name in _OF_ONE_GRAPH if options.get(name) is not None]):
         source.only_graph("--" + given[0].replace("_", "-"))
 
+    @using_op_libraries(op_library)
     def run(graph: str, path: StrPath | None) -> Quantization:
         feeds, reading = data.arguments(graph) if data else (None, {})
         staged = titled(progress, graph) if len(source.graphs) > 1 else progress

@@ -15,6 +15,7 @@ from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import is_raw
+from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -69,6 +70,7 @@ def compare(
     min_same_order: float | None = None,
     min_neighbour_overlap: float | None = None,
     min_same_tokens: float | None = None,
+    op_library: StrPath | Sequence[StrPath] = (),
     progress: Progress = silent,
 ) -> Comparison:
     """Run both models on `backend`, and measure how their outputs differ.
@@ -92,9 +94,10 @@ def compare(
     for name in loaded:
         _check_interfaces(loaded[name], candidates[name])
 
-    measured = {name: _measure(given, name, candidates[name], backend, logits, layers) for name in loaded}
-    *_, last = measured.values()
-    written = _continuations(given, candidates, last, backend, continuations)
+    with using_op_libraries(op_library):
+        measured = {name: _measure(given, name, candidates[name], backend, logits, layers) for name in loaded}
+        *_, last = measured.values()
+        written = _continuations(given, candidates, last, backend, continuations)
     if written:
         same = sum(each.same_tokens for each in written) / sum(each.tokens for each in written)
         last.outputs[0] = replace(last.outputs[0], same_tokens=same)

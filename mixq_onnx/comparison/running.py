@@ -1,17 +1,21 @@
 """Running two models on the same samples under Polygraphy's comparator, one sample at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from polygraphy.backend.onnxrt import OnnxrtRunner
+from polygraphy.backend.base import BaseRunner
+from polygraphy.common import TensorMetadata
 from polygraphy.comparator import Comparator
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from mixq_onnx.data import Feed, Feeds
-from mixq_onnx.execution.cpu import open_session, runtime_errors
+from mixq_onnx.data.inputs import Input
+from mixq_onnx.execution.cpu import runtime_errors
+from mixq_onnx.execution.runner import Opener, on_cpu, on_cuda
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widened
 from mixq_onnx.support.errors import MixQError
@@ -21,30 +25,40 @@ Results = Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]
 """Each feed with every model's outputs, which last only until the next step."""
 
 
-class SessionRunner(OnnxrtRunner):
-    """Polygraphy's ONNX Runtime runner on one of our sessions, which it holds only while it runs."""
+class _ForPolygraphy(BaseRunner):
+    """It shows Polygraphy one of our runners, which is open only while the samples run."""
 
-    def __init__(self, model: Model, feeds: Feeds, open_model: Callable[[Model], Any] = open_session) -> None:
-        super().__init__(lambda: open_model(model), name=model.name)
-        self._ranks = {name: array.ndim for name, array in feeds[0].items()}
+    def __init__(self, model: Model, feeds: Feeds, opener: Opener) -> None:
+        super().__init__(name=model.name)
+        self._open, self._inputs = partial(opener, model), TensorMetadata()
+        declared = {value.name: Input.of(value).dtype for value in model.inputs}
+        first = {name: array.astype(declared.get(name, array.dtype)) for name, array in feeds[0].items()}
+        for name, array in widened(first).items():  # Polygraphy casts to these types. The shapes are checked already.
+            self._inputs.add(name, array.dtype, [-1] * array.ndim)
 
-    def get_input_metadata_impl(self) -> Any:
-        # The samples' shapes have been checked, and Polygraphy would take an unknown rank for a scalar.
-        metadata = super().get_input_metadata_impl()
-        for name, rank in self._ranks.items():
-            metadata.add(name, metadata[name].dtype, [-1] * rank)
-        return metadata
+    def activate_impl(self) -> None:
+        self._runner = self._open()
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return self._inputs
+
+    def infer_impl(self, feed_dict: Feed) -> dict[str, Any]:
+        self.inference_time = 0.0  # Polygraphy asks for one, but `mixq bench` is what measures speed.
+        return self._runner.run(feed_dict)
+
+    def deactivate_impl(self) -> None:
+        del self._runner
 
 
 def _on_cpu(source: Model, quantized: Model, feeds: Feeds) -> Results:
-    return run_together([SessionRunner(source, feeds), SessionRunner(quantized, feeds)], feeds)
+    return _run_together(feeds, (source, on_cpu), (quantized, on_cpu))
 
 
 def _on_cuda(source: Model, quantized: Model, feeds: Feeds) -> Results:
     """The models take turns, so that memory never holds both. The source's outputs wait on disk."""
 
     def results(model: Model) -> Results:
-        return run_together([SessionRunner(model, feeds, _cuda_session)], feeds)
+        return _run_together(feeds, (model, on_cuda))
 
     scratch = Scratch()
     parked = [{name: _parked(array, scratch) for name, array in outputs.items()} for _, (outputs,) in results(source)]
@@ -52,15 +66,9 @@ def _on_cuda(source: Model, quantized: Model, feeds: Feeds) -> Results:
         yield feed, [{name: read() for name, read in readers.items()}, actual]
 
 
-def _cuda_session(model: Model) -> Any:
-    from mixq_onnx.execution.cuda import measured_session
-
-    return measured_session(model, provider_options={"use_tf32": 0})
-
-
-def session_opener(backend: str) -> Callable[[Model], Any] | None:
+def session_opener(backend: str) -> Opener | None:
     """Return what opens a model for inputs of any shape. An engine is built for known ones, so TensorRT has none."""
-    return {"ort": open_session, "cuda": _cuda_session}.get(backend)
+    return {"ort": on_cpu, "cuda": on_cuda}.get(backend)
 
 
 def _parked(value: Any, scratch: Scratch) -> Callable[[], Any]:
@@ -70,13 +78,14 @@ def _parked(value: Any, scratch: Scratch) -> Callable[[], Any]:
 def _in_tensorrt(source: Model, quantized: Model, feeds: Feeds) -> Results:
     from mixq_onnx.execution.engine_runner import EngineRunner
 
-    return run_together([SessionRunner(source, feeds), EngineRunner(quantized, feeds)], feeds)
+    return _run_together(feeds, (source, on_cpu), (quantized, partial(EngineRunner, feeds=feeds)))
 
 
 BACKENDS: dict[str, Callable[[Model, Model, Feeds], Results]] = {"ort": _on_cpu, "cuda": _on_cuda, "trt": _in_tensorrt}
 
 
-def run_together(runners: Sequence[Any], feeds: Feeds) -> Results:
+def _run_together(feeds: Feeds, *models: tuple[Model, Opener]) -> Results:
+    runners = [_ForPolygraphy(model, feeds, opener) for model, opener in models]
     with closing(Comparator.run(runners, data_loader=map(widened, feeds), streaming=True)) as results:
         for index, feed in enumerate(feeds):
             with _quiet(f"{feeds.origin(index)}: the models can't run this sample"):

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from mixq_onnx.data import Feed
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.execution.cpu import open_session
+from mixq_onnx.execution.runner import on_cpu
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.surgery import pruned
@@ -26,18 +26,14 @@ class Rows:
         del graph.output[:]
         outputs = add_taps(graph, _cast_inputs(model, {layer.product: layer for layer in layers}))
         self._keys = {name: [layer.key for layer in group] for name, group in outputs.items()}
-        self._session = open_session(pruned(model))
-        declared = {value.name: Input.of(value).dtype for value in model.inputs}
-        # The session of a bf16 model takes fp32.
-        self._types = {name: np.float32 if dtype.name == "bfloat16" else dtype for name, dtype in declared.items()}
+        self._runner = on_cpu(pruned(model))
+        self._types = {value.name: Input.of(value).dtype for value in model.inputs}
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
-        """By the layers' keys."""
-        typed = {
-            value.name: np.asarray(feed[value.name], self._types[value.name]) for value in self._session.get_inputs()
-        }
-        values = self._session.run(list(self._keys), typed)
-        return {key: rows for keys, rows in zip(self._keys.values(), values, strict=True) for key in keys}
+        """Return the rows by the layers' keys."""
+        read = [value.name for value in self._runner.session.get_inputs()]
+        values = self._runner.run({name: np.asarray(feed[name], self._types[name]) for name in read}, list(self._keys))
+        return {key: values[name] for name, keys in self._keys.items() for key in keys}
 
 
 def output_of(node: QuantizedNode, layer: Layer) -> Layer:

@@ -2,11 +2,14 @@
 
 import ctypes
 import io
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -22,10 +25,12 @@ from mixq_onnx.graph.walk import opset_of, reads
 from mixq_onnx.graph.widen import uses_type, widen
 from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 _OLD_OPSET = 21  # every supported release runs it
+_op_libraries: ContextVar[Sequence[Path]] = ContextVar("op_libraries", default=())
 
 # The runtime's exceptions share no base class but Exception.
 _FAILURES: tuple[type[Exception], ...] = (
@@ -40,7 +45,9 @@ def runtime_errors(what: str) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        raise MixQError(f"{what}: {str(error).strip()}") from error
+        unknown_op = "is not a registered function/op" in str(error)
+        cure = ". If the op is your own, name its library with --op-library." if unknown_op else ""
+        raise MixQError(f"{what}: {str(error).strip()}{cure}") from error
 
 
 def session_options() -> ort.SessionOptions:
@@ -54,7 +61,33 @@ def session_options() -> ort.SessionOptions:
     return options
 
 
+@contextmanager
+def using_op_libraries(paths: StrPath | Sequence[StrPath]) -> Iterator[None]:
+    """Give the user's own op libraries to every session that is opened inside the block."""
+    files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    for file in files:
+        if not file.is_file():
+            raise MixQError(f"--op-library {file}: no such file")
+        register_library(session_options(), file)
+    token = _op_libraries.set(files)
+    try:
+        yield
+    finally:
+        _op_libraries.reset(token)
+
+
+def register_library(options: ort.SessionOptions, library: Path) -> None:
+    with runtime_errors(f"ONNX Runtime can't load {library}"):
+        options.register_custom_ops_library(str(library.absolute()))
+
+
+def register_users_libraries(options: ort.SessionOptions) -> None:
+    for library in _op_libraries.get():
+        register_library(options, library)
+
+
 def create_session(model: bytes | str, options: ort.SessionOptions, provider: str) -> ort.InferenceSession:
+    register_users_libraries(options)
     providers = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
     return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
 

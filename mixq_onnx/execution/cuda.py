@@ -10,7 +10,15 @@ from typing import Any
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
-from mixq_onnx.execution.cpu import CPU, CUDA, missing_libraries, runnable, runtime_errors
+from mixq_onnx.execution.cpu import (
+    CPU,
+    CUDA,
+    missing_libraries,
+    register_library,
+    register_users_libraries,
+    runnable,
+    runtime_errors,
+)
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq, prepare
@@ -83,7 +91,7 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
             _log.warning("%s would be faster with its attention fused: quantize it with --fuse-attention", loaded.name)
         nodes += stored
     options = ort.SessionOptions()
-    _register(options, _library_for(nodes, gpu))
+    register_library(options, _library_for(nodes, gpu))
     return options
 
 
@@ -128,7 +136,8 @@ def open_on_gpu(
     """Open any model on the CUDA provider, and warn of heavy nodes that it leaves to the CPU."""
     options = options or ort.SessionOptions()
     if library:
-        _register(options, library)
+        register_library(options, library)
+    register_users_libraries(options)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers = [(CUDA, dict(provider_options or {})), CPU]
     with as_file(model) as path, runtime_errors(f"ONNX Runtime can't load {model.name} on the GPU"):
@@ -155,8 +164,3 @@ def _library_for(nodes: Iterable[Node], gpu: Gpu) -> Path:
         check_support(gpu.capability, node.needs_fp8)
         choices[node] = {architecture: node.default_tactics(architecture, gpu.multiprocessors, node.row_bounds[-1])}
     return op_library(choices)
-
-
-def _register(options: ort.SessionOptions, library: Path) -> None:
-    with runtime_errors(f"ONNX Runtime can't load {library}"):
-        options.register_custom_ops_library(str(library.absolute()))

@@ -1,7 +1,7 @@
 """Generating tokens greedily, as a model is used: its encoder, the decoder's first step, and then cached steps."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from mixq_onnx.data import Feed
 from mixq_onnx.data.filling import FILLERS, Batch, is_branch_switch, is_cross_cache, length_axis, with_head_sizes
 from mixq_onnx.data.inputs import Input, conform, listed
 from mixq_onnx.data.roles import Role, role_of
-from mixq_onnx.execution.cpu import open_session, runtime_errors
+from mixq_onnx.execution.cpu import runtime_errors
+from mixq_onnx.execution.runner import Opener, Runner, on_cpu
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.widen import widened
 from mixq_onnx.support.errors import MixQError
 
 _HIDDEN, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
@@ -78,7 +78,7 @@ class Generator:
         encoder: Model | None,
         decoders: Sequence[Decoder],
         settings: Mapping[str, Any],
-        open_model: Callable[[Model], Any] = open_session,
+        open_model: Opener = on_cpu,
     ) -> None:
         ranked = sorted(decoders, key=lambda decoder: (not decoder.is_merged, bool(decoder.caches)))
         first = next((decoder for decoder in ranked if decoder.can_start), None)
@@ -90,7 +90,7 @@ class Generator:
             )
         self.first, self.later = first, next((decoder for decoder in ranked if decoder.caches), None)
         self.encoder = encoder if first.needs_encoder else None
-        self._settings, self._open, self._sessions = settings, open_model, dict[int, Any]()
+        self._settings, self._open, self._runners = settings, open_model, dict[int, Runner]()
 
     @property
     def has_encoder(self) -> bool:
@@ -142,11 +142,10 @@ class Generator:
         return logits.reshape(-1, logits.shape[-1]), {name: known[_cache_key(name)] for name in wanted}
 
     def _run(self, model: Model, feed: Feed) -> Feed:
-        if id(model) not in self._sessions:
-            self._sessions[id(model)] = self._open(model)
-        session = self._sessions[id(model)]
+        if id(model) not in self._runners:
+            self._runners[id(model)] = self._open(model)
         with runtime_errors(f"{model.name} can't generate text"):
-            return dict(zip((x.name for x in session.get_outputs()), session.run(None, widened(feed)), strict=True))
+            return self._runners[id(model)].run(feed)
 
     def _start_token(self) -> int:
         if "decoder_start_token_id" not in self._settings:

@@ -1,6 +1,7 @@
 """Running a 16-bit model in fp32, which holds every one of its values exactly."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
@@ -53,9 +54,10 @@ def widen_interface(model: Model) -> Model:
     return model
 
 
-def widened(feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def widened(feed: Mapping[str, Any]) -> dict[str, Any]:
     """Return a feed with fp32 for bf16, which neither ONNX Runtime nor Polygraphy takes from NumPy."""
-    return {name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in feed.items()}
+    narrow = [name for name, value in feed.items() if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16"]
+    return {**feed, **{name: feed[name].astype(np.float32) for name in narrow}}
 
 
 def uses_type(proto: ModelProto, element_type: int) -> bool:

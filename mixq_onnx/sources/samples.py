@@ -16,8 +16,8 @@ from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.load import as_dataset, is_raw
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.text import LONGEST_LINE
-from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.execution.generation import Decoder, Generator, Step
+from mixq_onnx.execution.runner import Opener, on_cpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.sources.caches import head_sizes
@@ -54,9 +54,7 @@ class Samples:
         sizes = head_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
         return self._dataset(sizes), self._options
 
-    def generator(
-        self, replacing: Mapping[str, Model] | None = None, open_model: Callable[[Model], Any] = open_session
-    ) -> Generator:
+    def generator(self, replacing: Mapping[str, Model] | None = None, open_model: Opener = on_cpu) -> Generator:
         """Return a generator of the model, or of one with these graphs in the place of its own."""
         models = {**self._neighbours, **self.models, **(replacing or {})}
         encoder = next((models[name] for name in _ENCODERS if name in models and len(models) > 1), None)

@@ -10,7 +10,8 @@ from onnx import TensorProto
 
 from mixq_onnx.data import Feeds
 from mixq_onnx.data.inputs import Input, is_float
-from mixq_onnx.execution.cpu import CPU, create_session, open_session, runtime_errors
+from mixq_onnx.execution.cpu import CPU, create_session, runtime_errors
+from mixq_onnx.execution.runner import Runner, on_cpu
 from mixq_onnx.graph.model import Model, hollow
 from mixq_onnx.graph.walk import all_nodes, is_op
 from mixq_onnx.graph.widen import uses_type
@@ -61,8 +62,8 @@ class Verifier:
         lenient = self._padding_may_differ(blocks, precision)
 
         def errors(thin: Model) -> np.ndarray:
-            session = open_session(thin)
-            return np.array([_errors(p, wanted, _run(session, p), precision, lenient) for p, wanted in cases])
+            runner = on_cpu(thin)
+            return np.array([_errors(p, wanted, _run(runner, p), precision, lenient) for p, wanted in cases])
 
         try:
             found = errors(self.thinning.result(model, replaced))
@@ -89,7 +90,7 @@ class Verifier:
 
     def _cases(self, blocks: Sequence[AttentionBlock]) -> list[tuple[Probe, list[Any]]]:
         """Return the probes that the source takes, with its outputs. Raise if it takes none."""
-        session = open_session(self.thinning.source())
+        runner = on_cpu(self.thinning.source())
         inputs = [Input.of(value) for value in self._source.inputs]
         masks = {block.padding for block in blocks if block.padding}
         probes = Probes(inputs, self._feeds[0] if len(self._feeds) else None, masks, right_padded=self._right_padded)
@@ -97,7 +98,7 @@ class Verifier:
         for form in probes.forms():
             for probe in probes.attempts(form):
                 try:
-                    cases.append((probe, _run(session, probe)))
+                    cases.append((probe, _run(runner, probe)))
                     break
                 except MixQError as error:
                     failure = error
@@ -136,13 +137,13 @@ def _precision(*models: Model) -> _Precision:
     return _FP32
 
 
-def _run(session: ort.InferenceSession, probe: Probe) -> list[Any]:
+def _run(runner: Runner, probe: Probe) -> list[Any]:
     """A thin model takes fp32 in the place of any 16-bit float."""
     feed = {
         name: x.astype(np.float32) if is_float(x.dtype) and x.itemsize == 2 else x for name, x in probe.feed.items()
     }
     with runtime_errors(f"it fails on {probe.description}"):
-        return list(session.run(None, feed))
+        return list(runner.run(feed).values())
 
 
 def _errors(probe: Probe, wanted: list[Any], got: list[Any], precision: _Precision, lenient: bool) -> list[float]:

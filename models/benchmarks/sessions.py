@@ -12,6 +12,7 @@ import onnxruntime as ort
 from mixq_onnx.data import Feed
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.cuda import measured_session
+from mixq_onnx.execution.runner import SessionRunner
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widened
 from mixq_onnx.support.errors import MixQError
@@ -31,36 +32,36 @@ class Timing:
     first_output: Any
 
 
-class TimedModel:
-    """`in_place` maps an output to the input whose memory it takes, as a cache does."""
+class TimedModel(SessionRunner):
+    """This runner can also time itself. `in_place` maps an output to the input whose memory it takes."""
 
     def __init__(self, model: Model, in_place: Mapping[str, str] | None = None) -> None:
         self._name, self._in_place, self._graph_ids = model.name, in_place or {}, itertools.count(1)
         self.why_no_graph: str | None = None
         try:
-            self._session = measured_session(model, _quiet_options(), {**_EXACT_ARENA, "enable_cuda_graph": 1})
+            session = measured_session(model, _quiet_options(), {**_EXACT_ARENA, "enable_cuda_graph": 1})
         except MixQError as error:
             if "graph capture" not in str(error).lower():
                 raise
             self.why_no_graph = "it has control flow, or nodes that run on the CPU"
-            self._session = measured_session(model, _quiet_options(), _EXACT_ARENA)
+            session = measured_session(model, _quiet_options(), _EXACT_ARENA)
+        super().__init__(session, _run_options(_NO_GRAPH))
 
     def time(self, feed: Feed) -> Timing:
         """Return the median time of a call, from its start until the GPU has finished."""
         with runtime_errors(f"{self._name} can't run these inputs"):
-            binding = bound(self._session, feed, self._in_place)
+            binding = bound(self.session, feed, self._in_place)
             us = self._microseconds(binding, _NO_GRAPH)
             graph_us = None if self.why_no_graph else self._microseconds(binding, next(self._graph_ids))
             first = binding.get_outputs()[0]
             return Timing(us, graph_us, first.numpy() if first.is_tensor() else None)
 
     def _microseconds(self, binding: ort.IOBinding, graph_id: int) -> float:
-        options, times = ort.RunOptions(), []
-        options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        options, times = _run_options(graph_id), []
         time.sleep(_REST_S)  # so that no contender inherits the last one's power limit
         for _ in range(_WARM_UP_RUNS + _TIMED_RUNS):
             start = time.perf_counter()
-            self._session.run_with_iobinding(binding, options)
+            self.session.run_with_iobinding(binding, options)
             binding.synchronize_outputs()
             times.append(time.perf_counter() - start)
         return 1e6 * statistics.median(times[_WARM_UP_RUNS:])
@@ -82,6 +83,12 @@ def bound(session: ort.InferenceSession, feed: Feed, in_place: Mapping[str, str]
             binding.bind_output(output.name, "cuda")
     binding.synchronize_inputs()
     return binding
+
+
+def _run_options(graph_id: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 def _quiet_options() -> ort.SessionOptions:

@@ -20,6 +20,7 @@ from mixq_onnx.execution.cpu import (
     runtime_errors,
     session_options,
 )
+from mixq_onnx.execution.runner import Runner, SessionRunner
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.prepare import fill_bodies
 from mixq_onnx.graph.walk import all_graphs
@@ -131,7 +132,7 @@ class StagedRun:
             samples = [sample for sample in samples if sample < self._keep and stage.results]
         if not samples:
             return []
-        session, weights = self._open(graph)
+        runner, weights = self._open(graph)
         collectors = {name: collector(group[0].k) for name, group in taps.items()}
         scratch = Scratch(self._folder)
         for sample in samples:
@@ -139,7 +140,7 @@ class StagedRun:
             names = list(dict.fromkeys([*stage.outputs, *kept, *taps]))
             feed = self._read(sample, stage.inputs)
             with runtime_errors(f"{self._model.name} fails on {self._feeds.origin(sample)}"):
-                values = dict(zip(names, session.run(names, feed | weights), strict=True))
+                values = runner.run(feed | weights, names)
             for name, value in values.items():
                 if name in collectors:
                     collectors[name].add(value)
@@ -154,7 +155,7 @@ class StagedRun:
             graph.initializer.extend(tensor for tensor in scope.initializer if tensor.name in wanted)
             graph.sparse_initializer.extend(t for t in scope.sparse_initializer if t.values.name in wanted)
 
-    def _open(self, graph: GraphProto) -> tuple[ort.InferenceSession, dict[str, ort.OrtValue]]:
+    def _open(self, graph: GraphProto) -> tuple[Runner, dict[str, ort.OrtValue]]:
         """Weights are fed like inputs. As initializers, the runtime would hold up to three copies of them."""
         source, provider = self._model.proto, best_provider()
         proto = ModelProto(
@@ -174,7 +175,7 @@ class StagedRun:
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):
-            return create_session(proto.SerializeToString(), options, provider), weights
+            return SessionRunner(create_session(proto.SerializeToString(), options, provider)), weights
 
     def _read(self, sample: int, names: Sequence[str]) -> dict[str, Any]:
         feed = self._feeds[sample] if any(name in self._input_types for name in names) else {}
