@@ -101,6 +101,14 @@ def test_continuations_show_where_the_models_part(compare):
     assert "<mark> e e" in outcome.page
 
 
+def test_a_model_that_looks_ahead_is_not_continued(compare):
+    b = Builder()
+    rows = b.op("Gather", b.weight(len(WORDS), len(WORDS)), "input_ids")
+    b.op("Add", rows, b.op("ReduceMean", rows, axes=[1]), out="logits")
+    masked = b.model({"input_ids": tokens("input_ids")}, {"logits": ["batch", "length", len(WORDS)]})
+    assert compare([masked, masked], "a b c\n", name="a.txt").report["continuations"] == []
+
+
 @pytest.mark.parametrize(
     ("models", "data", "flags", "cause"),
     [

@@ -1,12 +1,12 @@
 """Greedy continuations of a few samples by both models, and where they part."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mixq_onnx.data import Feeds
-from mixq_onnx.data.feeds import spaced
+from mixq_onnx.data import Feed, Feeds
+from mixq_onnx.data.feeds import Record, spaced
 from mixq_onnx.execution.generation import Generator, Step
 from mixq_onnx.support.progress import Progress, counted
 
@@ -36,32 +36,35 @@ def continuations(
     progress: Progress,
 ) -> tuple[Continuation, ...]:
     """Generate with one model after the other, so that memory never holds both."""
-    chosen = spaced(range(len(prompts)), count)
-
-    def generated(generator: Generator, title: str) -> Iterator[tuple[list[int], list[int]]]:
-        for index in counted(chosen, f"Generating with the {title} model", len(chosen), progress):
-            start = next(generator.starts(prompts[index]))
-            if not generator.has_encoder:
-                start = replace(start, tokens=start.tokens[: min(max(len(start.tokens) // 2, 2), _LONGEST_PROMPT)])
-                if title == "source" and index == chosen[0] and not _is_causal(generator, start):
-                    return
-            yield start.tokens, generator.generate(start, _NEW_TOKENS).tokens[len(start.tokens) :]
-
-    if not (expected := list(generated(source(), "source"))):
+    chosen, generator = spaced(range(len(prompts)), count), source()
+    if not (generator.has_encoder or _is_causal(generator, _start(generator, prompts[0]))):
         return ()
+
+    def written(generator: Generator, title: str) -> list[tuple[list[int], list[int]]]:
+        indices = counted(chosen, f"Generating with the {title} model", len(chosen), progress)
+        starts = (_start(generator, prompts[index]) for index in indices)
+        return [(start.tokens, generator.generate(start, _NEW_TOKENS).tokens) for start in starts]
+
+    expected = written(generator, "source")
     found, generator = [], quantized()
-    for index, (start, before), (_, after) in zip(chosen, expected, generated(generator, "quantized"), strict=True):
+    for index, (start, before), (_, after) in zip(chosen, expected, written(generator, "quantized"), strict=True):
+        record = next(iter(prompts.samples[index].records), Record(prompts.origin(index)))
+        prompt = " | ".join(record.texts) if generator.has_encoder else decode(start)
         same = next((at for at, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
-        record = next(iter(prompts.samples[index].records), None)
-        lead, prompt = (
-            ([], " | ".join(record.texts if record else ())) if generator.has_encoder else (start, decode(start))
+        head = decode(before[:same])  # A token's text depends on those before it, so each text is decoded whole.
+        shared = head.removeprefix(decode(start))
+        first, second = (decode(tokens).removeprefix(head) for tokens in (before, after))
+        found.append(
+            Continuation(record.origin, prompt, shared, first, second, len(before) - len(start), same - len(start))
         )
-        head = [*lead, *before[:same]]
-        shared = decode(head).removeprefix(decode(lead))
-        rests = [decode([*lead, *tokens]).removeprefix(decode(head)) for tokens in (before, after)]
-        origin = record.origin if record else prompts.origin(index)
-        found.append(Continuation(origin, prompt, shared, rests[0], rests[1], len(before), same))
     return tuple(found)
+
+
+def _start(generator: Generator, prompt: Feed) -> Step:
+    """Return the first step. A model with no encoder continues the first half of the text."""
+    start = next(generator.starts(prompt))
+    length = min(max(len(start.tokens) // 2, 2), _LONGEST_PROMPT)
+    return start if generator.has_encoder else replace(start, tokens=start.tokens[:length])
 
 
 def _is_causal(generator: Generator, start: Step) -> bool:
