@@ -17,13 +17,13 @@ from onnx import ModelProto, TensorProto, helper
 from onnx.defs import onnx_opset_version
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import fill_bodies, prepare
 from mixq_onnx.graph.walk import opset_of, reads
 from mixq_onnx.graph.widen import uses_type, widen
-from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 

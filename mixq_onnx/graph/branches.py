@@ -14,7 +14,7 @@ from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
-from mixq_onnx.graph.surgery import operate
+from mixq_onnx.graph.surgery import rewire
 from mixq_onnx.graph.types import rank
 from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, attributes, is_op, reads, subgraphs
 from mixq_onnx.support.errors import MixQError
@@ -83,7 +83,7 @@ def take_branches(model: Model, values: Mapping[str, bool]) -> Model:
     constants = [numpy_helper.from_array(np.full(shape, values[name], bool), name) for name, shape in fixed.items()]
     assign(top.initializer, [*(tensor for tensor in top.initializer if tensor.name not in fixed), *constants])
     assign(top.input, [value for value in top.input if value.name not in fixed])
-    operate(top, {})
+    rewire(top, {})
     unread = needed - _needed(top)
     assign(top.input, [value for value in top.input if value.name not in unread])
     return model

@@ -1,70 +1,132 @@
-"""A quantized model while it is being fused: what is known of its values, and the edits that passes make."""
+"""This module holds the one editor, through which passes find, build and replace nodes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
+from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.functions import define_ops
+from mixq_onnx.graph.model import Model, as_bytes
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.shapes.prover import Namesakes, Shapes
-from mixq_onnx.graph.surgery import operate
+from mixq_onnx.graph.surgery import rewire
 from mixq_onnx.graph.types import value_types
-from mixq_onnx.graph.walk import Names, all_graphs, assign, is_op, sort_nodes
-from mixq_onnx.ops import DYNAMIC, FUSED, rotated_if
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.graph.walk import Names, all_nodes, assign, is_op
+from mixq_onnx.support.scratch import Scratch
 
 
 class Editor:
-    """Edits a copy of a prepared model. A value keeps its meaning for as long as it keeps its name.
+    """An editor works on a copy of a prepared model, and reads no weight unless it is asked to.
 
-    A pass deletes nothing: it reroutes, and `settle` then drops the nodes that nothing needs any more.
+    A value keeps its meaning for as long as it keeps its name, so types, constants and shapes are worked out once, on
+    first use. A pass deletes nothing: it reroutes or replaces, and `settle` drops the nodes that nothing needs.
     """
 
-    def __init__(self, model: Model, namesakes: Namesakes | None = None) -> None:
-        self.model = model.copy()
-        self._graph = self.model.proto.graph
-        self.types = value_types(model)
-        self.constants = Constants(model, self.types)
-        self.shapes = Shapes(model, self.types, namesakes)
-        self.names = Names.of(self._graph)
-        self.flow = Flow(self._graph)
-        self._following: dict[str, list[NodeProto]] = defaultdict(list)
+    def __init__(self, model: Model) -> None:
+        self.open(model)
+
+    def open(self, model: Model, namesakes: Namesakes | None = None) -> None:
+        """Start again on a copy of this model."""
+        vars(self).clear()
+        self._opened, self._namesakes, self.model = model, namesakes, model.copy()
+        self.graph = self.model.proto.graph
+        self._inputs = {value.name for value in self.graph.input}
+        self._weights: dict[tuple[object, ...], str] = {}
+        self._places: dict[int, list[NodeProto]] = {}
+        self._held: list[NodeProto | GraphProto] = []  # A message keeps its id only while it is held.
         self._edited = False
-        self._inputs = {value.name for value in self._graph.input}
+
+    # Finding
+
+    @cached_property
+    def types(self) -> dict[str, TypeProto]:
+        return value_types(self._opened)
+
+    @cached_property
+    def constants(self) -> Constants:
+        return Constants(self._opened, self.types)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self._opened, self.types, self._namesakes)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.graph)
+
+    def nodes(self, *op_types: str) -> Iterator[NodeProto]:
+        """Yield the nodes of these standard ops, or else all nodes, at any depth."""
+        return (node for node in all_nodes(self.graph) if not op_types or is_op(node, *op_types))
 
     def layers(self) -> list[QuantizedNode]:
         return quantized_nodes(self.model)
-
-    def fusable_layers(self) -> list[QuantizedNode]:
-        return [layer for layer in self.layers() if layer.op not in DYNAMIC.values()]
 
     def element_type(self, name: str) -> int:
         return self.types.get(name, TypeProto()).tensor_type.elem_type
 
     def may_be_overridden(self, constant: str) -> bool:
-        """Whether a constant comes from an initializer that is also an input, so that a feed can change it."""
+        """Return whether a constant comes from an initializer that is also an input, so that a feed can change it."""
         return not self._inputs.isdisjoint(tensor.name for tensor in self.constants[constant].tensors)
 
     def made_by(self, name: str, beside: NodeProto, *op_types: str) -> NodeProto | None:
-        """The value's producer, if that is one of these standard ops and in the same graph as the node `beside`."""
+        """Return a value's producer, if that is one of these standard ops and in the same graph as `beside`."""
         node, scope = self.flow.producer.get(name), self.flow.scope
         return node if node and is_op(node, *op_types) and scope[name] == scope[beside.output[0]] else None
 
     def is_needed(self, name: str, apart_from: Iterable[NodeProto]) -> bool:
-        """Whether any other node needs the value's contents, and not only its shape or type."""
+        """Return whether any other node needs the value's contents, and not only its shape or type."""
         ignored = {node.output[0] for node in apart_from}
         return name in self.flow.graph_outputs or any(
             node.output[0] not in ignored and node.output[0] not in self.constants and not is_op(node, "Shape")
             for node in self.flow.readers[name]
         )
 
-    def is_residual(self, add: NodeProto) -> bool:
-        """Whether it adds two activations of one shape."""
-        return is_op(add, "Add") and self.shapes.same(*add.input) and not any(x in self.constants for x in add.input)
+    # Building
+
+    @cached_property
+    def names(self) -> Names:
+        return Names.of(self._opened.proto.graph)
+
+    def builder(self, stem: str) -> Builder:
+        """Return a builder, whose nodes enter the graph through `replace` or `insert`."""
+        return Builder(self.names, stem)
+
+    def add_tensor(self, tensor: TensorProto) -> str:
+        self.graph.initializer.append(tensor)
+        return tensor.name
+
+    def store(self, stem: str, array: np.ndarray) -> str:
+        """Add a small initializer and return its name."""
+        return self.add_tensor(numpy_helper.from_array(array, self.names.fresh(stem)))
+
+    def store_weight(self, stem: str, array: np.ndarray, scratch: Scratch) -> str:
+        """Return the name of an initializer that holds the array. Equal ones are stored once, large ones on disk."""
+        data = as_bytes(array)
+        if (identity := (array.dtype, array.shape, hashlib.sha256(data.data).digest())) not in self._weights:
+            array = data.view(array.dtype).reshape(array.shape)
+            tensor = self.model.weights.tensor(self.names.fresh(stem), array, scratch.keep)
+            self._weights[identity] = self.add_tensor(tensor)
+        return self._weights[identity]
+
+    # Changing
+
+    def replace(self, node: NodeProto, new: Iterable[NodeProto]) -> None:
+        """Put other nodes in a node's place. They take over any value that they make from a later node."""
+        self._place(node)[:] = new
+
+    def insert(self, after: NodeProto | GraphProto, new: Iterable[NodeProto]) -> None:
+        """Add nodes after a node, or after a graph's inputs."""
+        self._place(after).extend(new)
+
+    def _place(self, where: NodeProto | GraphProto) -> list[NodeProto]:
+        self._held.append(where)
+        self._edited = True
+        return self._places.setdefault(id(where), [where] if isinstance(where, NodeProto) else [])
 
     def reroute(self, name: str, other: str) -> None:
         """Let every node that reads `name` read `other`, which is equal to it."""
@@ -78,31 +140,18 @@ class Editor:
             if is_op(node, "Shape", "CastLike") and node.input[-1] == name:
                 node.input[-1] = other
 
-    def store(self, stem: str, array: np.ndarray) -> str:
-        """For small arrays."""
-        return self.add_tensor(numpy_helper.from_array(array, self.names.fresh(stem)))
-
-    def add_tensor(self, tensor: TensorProto) -> str:
-        self._graph.initializer.append(tensor)
-        return tensor.name
-
-    def freeze(self, nodes: Sequence[NodeProto]) -> None:
-        """An initializer that is also an input may be overridden, which wouldn't reach a node that took it in."""
-        self.freeze_constants(name for node in nodes for name in node.input if name in self.constants)
-
-    def freeze_constants(self, names: Iterable[str]) -> None:
-        """Take the initializers behind these constants off the list of inputs."""
-        folded = {tensor.name for name in names for tensor in self.constants[name].tensors}
-        self._inputs -= folded
-        assign(self._graph.input, [value for value in self._graph.input if value.name not in folded])
+    def release(self, name: str) -> str:
+        """Free a value's name for another node, and return the new name of what its producer makes."""
+        outputs, fresh = self.flow.producer[name].output, self.names.fresh(name)
+        outputs[list(outputs).index(name)] = fresh
+        self.flow.scope[fresh] = self.flow.scope[name]
+        return fresh
 
     def connect(self, node: NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """The node takes over these outputs from whichever nodes make them now."""
+        """Give a node these inputs, and let it take over these outputs from whichever nodes make them now."""
         scope = self.flow.scope[node.output[0]]
-        for name in outputs:
-            if old := self.flow.producer.get(name):
-                old.output[list(old.output).index(name)] = unused = self.names.fresh(name)
-                self.flow.scope[unused] = scope
+        for name in filter(self.flow.producer.get, outputs):
+            self.release(name)
         for name in node.output:
             self.flow.producer.pop(name, None)
         node.input[:], node.output[:] = inputs, outputs
@@ -110,33 +159,25 @@ class Editor:
         self.flow.scope |= dict.fromkeys(outputs, scope)
         self._edited = True
 
-    def convert(
-        self, layer: QuantizedNode, fusion: Fusion, values: Mapping[str, str], options: Mapping[str, float]
-    ) -> None:
-        """Make the layer the fused op. `values` names its new or changed inputs and outputs."""
-        node, op = layer.node, rotated_if(layer.op.rotated, FUSED[layer.scheme, fusion])
-        names = {**dict(zip(layer.op.inputs, node.input, strict=True)), "y": node.output[0], **values}
-        node.op_type = op.name
-        node.attribute.extend(helper.make_attribute(name, value) for name, value in options.items())
-        self.connect(node, [names[role] for role in op.inputs], [names[role] for role in op.outputs])
+    def freeze(self, names: Iterable[str]) -> None:
+        """Stop feeds from overriding the constants among these values, which a node is about to take in."""
+        constants = (self.constants[name] for name in names if name in self.constants)
+        self.remove_inputs({tensor.name for constant in constants for tensor in constant.tensors})
 
-    def insert_after(self, node: NodeProto, new: NodeProto) -> None:
-        """`node` must have its final outputs."""
-        self._following[node.output[0]].append(new)
-        self._edited = True
+    def remove_inputs(self, names: set[str]) -> None:
+        """Take initializers off the list of inputs."""
+        self._inputs -= names
+        assign(self.graph.input, [value for value in self.graph.input if value.name not in names])
 
-    def settle(self) -> None:
-        """After each pass. The nodes in hand are then stale."""
-        if not self._edited:
-            return
-        if self._following:
-            splice(self._graph, lambda node: [node, *self._following.pop(node.output[0], [])])
-        sort_nodes(self._graph)
-        operate(self._graph, {})
-        self.flow, self._edited = Flow(self._graph), False
+    def settle(self) -> Model:
+        """Apply the edits so far and return the model. Any node that the caller holds is then stale."""
+        if self._edited:
+            rewire(self.graph, self._places)
+            self._places, self._held, self._edited = {}, [], False
+            vars(self).pop("flow", None)
+        return self.model
 
-
-def splice(top: GraphProto, replacement: Callable[[NodeProto], Iterable[NodeProto]]) -> None:
-    """Put other nodes in the place of each, at any depth."""
-    for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing nodes copies them
-        assign(graph.node, [new for node in graph.node for new in replacement(node)])
+    def finish(self) -> Model:
+        """Return the settled model, with the function behind each of its MixQ ops."""
+        define_ops(self.settle().proto)
+        return self.model

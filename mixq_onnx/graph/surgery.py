@@ -1,64 +1,49 @@
-"""Replacing nodes and dropping what is then unused, with onnx-graphsurgeon.
+"""This module applies the editor's replacements with onnx-graphsurgeon, and drops what is then unused.
 
-Its import and export of a whole model lose metadata, overloads and some types, and copy outer weights into subgraphs.
-So it is given each scope's wiring alone, and every node that stays is written back as it was read.
+Graphsurgeon's import and export of a whole model lose metadata, overloads and some types, and copy outer weights into
+subgraphs. So it is given each scope's wiring alone, and every node that stays is written back as it was read.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import onnx_graphsurgeon as gs
 from onnx import GraphProto, NodeProto
-from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.walk import assign, defined, reads, subgraphs
-
-
-class Tensors(dict[str, gs.Variable]):
-    """One scope's tensors by name, made on first use."""
-
-    def __missing__(self, name: str) -> gs.Variable:
-        self[name] = gs.Variable(name)
-        return self[name]
-
-
-Replacement = Callable[[Tensors], Sequence[gs.Node]]
-"""Builds the nodes that go where an old node was. They take over any value that they produce."""
+from mixq_onnx.graph.walk import assign, defined, reads, sort_nodes, subgraphs
 
 
 def pruned(model: Model) -> Model:
-    """A prepared model without the nodes and weights that no output depends on."""
+    """Return a prepared model without the nodes and weights that no output depends on."""
     model = model.copy()
-    operate(model.proto.graph, {})
+    rewire(model.proto.graph, {})
     return model
 
 
-def operate(graph: GraphProto, replacements: Mapping[str, Replacement]) -> None:
-    """Replace nodes at any depth, each named by its first output. Then drop the unused nodes and weights."""
-    tensors = Tensors()
-    originals: dict[int, NodeProto] = {}
-    old = []
-    for proto in graph.node:
-        for inner in subgraphs(proto):
-            operate(inner, replacements)
-        inputs, outputs = [tensors[name] for name in reads(proto)], [tensors[name] for name in proto.output if name]
-        old.append(gs.Node(proto.op_type, proto.name, inputs=inputs, outputs=outputs))
-        originals[id(old[-1])] = proto
+def rewire(graph: GraphProto, places: Mapping[int, Sequence[NodeProto]]) -> None:
+    """Replace nodes at any depth, put them in order, and drop the unused nodes and weights.
 
-    nodes: list[gs.Node] = []
-    for node, proto in zip(old, graph.node, strict=True):
-        if proto.output and proto.output[0] in replacements:
-            new = replacements[proto.output[0]](tensors)
-            for output in (output for added in new for output in added.outputs):
-                for producer in [producer for producer in output.inputs if id(producer) in originals]:
-                    producer.outputs.clear()
-            nodes += new
-        nodes.append(node)
-    wiring = gs.Graph(nodes, outputs=[tensors[value.name] for value in graph.output]).cleanup()
+    `places` maps a node's id to the nodes that take its place, and a graph's id to those that go first in it. Where two
+    nodes make one value, the first takes it over and the second is dropped.
+    """
+    protos = list(places.get(id(graph), ()))
+    for old in graph.node:
+        for inner in subgraphs(old):
+            rewire(inner, places)
+        protos += places.get(id(old), [old])
+    tensor, nodes, in_order = cache(gs.Variable), [], True
+    for proto in protos:
+        outputs = [tensor(name) for name in proto.output if name]
+        if not any(output.inputs for output in outputs):
+            in_order &= not any(output.outputs for output in outputs)
+            nodes.append(gs.Node(proto.op_type, "", {"proto": proto}, list(map(tensor, reads(proto))), outputs))
+    wiring = gs.Graph(nodes, outputs=[tensor(value.name) for value in graph.output]).cleanup()
 
-    assign(graph.node, [originals.get(id(node)) or OnnxExporter.export_node(node) for node in wiring.nodes])
-    used = {tensor.name for node in wiring.nodes for tensor in node.inputs} | {value.name for value in graph.output}
-    used |= {value.name for value in graph.input}
-    assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in used])
+    assign(graph.node, [node.attrs["proto"] for node in wiring.nodes])
+    if not in_order:  # Graphsurgeon's own sort goes by depth, which would scatter each block's nodes.
+        sort_nodes(graph)
+    used = {value.name for values in (graph.input, graph.output, *(n.inputs for n in wiring.nodes)) for value in values}
+    assign(graph.initializer, [stored for stored in graph.initializer if stored.name in used])
     present = set(defined(graph))
     assign(graph.value_info, [value for value in graph.value_info if value.name in present])

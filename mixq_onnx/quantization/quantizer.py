@@ -7,7 +7,7 @@ from pathlib import Path
 from mixq_onnx.data import Feeds
 from mixq_onnx.graph.model import Model
 from mixq_onnx.passes.attention.report import AttentionBlock
-from mixq_onnx.passes.linear.replace import PackedLayer, QuantizedLayer, rewrite
+from mixq_onnx.passes.linear.replace import PackedLayer, QuantizedLayer, replace_layers
 from mixq_onnx.quantization.base_model import Target
 from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.planning.choice import Choice
@@ -54,7 +54,9 @@ class Job:
             packed = pack_compensated(
                 self.source, self.feeds, self.groups, self.statistics, recipes, targets, self.folder
             )
-        model, layers = rewrite(model, counted(packed, "Quantizing", len(choices), self.progress), Scratch(self.folder))
+        model, layers = replace_layers(
+            model, counted(packed, "Quantizing", len(choices), self.progress), Scratch(self.folder)
+        )
         by_key = {layer.key: layer for layer in layers}
         model = replace(model, name=f"the quantized form of {self.source.name}")
         done = self.rewrites.apply(model, targets)

@@ -5,16 +5,15 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, helper
 
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.data.feeds import Sample, spaced
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.walk import Names, assign, subgraphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
@@ -86,41 +85,24 @@ def _errors(job: Job, probes: Mapping[Group, _Probe], feeds: Feeds) -> Iterator[
 
 
 def _with_switch(source: Model, probes: Mapping[Group, _Probe]) -> tuple[Model, Input]:
-    """The model in fp32, with one more input: the number of the probe that is on."""
-    model = widen(source, [TensorProto.FLOAT16, TensorProto.BFLOAT16])
-    names = Names.of(model.proto.graph)
-    switch = helper.make_tensor_value_info(names.fresh("probe"), TensorProto.INT64, [1])
-    model.proto.graph.input.append(switch)
-    by_product = {layer.product: (layer, probe) for group, probe in probes.items() for layer in group}
-
-    def visit(graph: GraphProto) -> None:
-        nodes = []
-        for node in graph.node:
-            for inner in subgraphs(node):
-                visit(inner)
-            nodes.append(node)
-            if node.output and node.output[0] in by_product:
-                layer, probe = by_product[node.output[0]]
-                node.output[0] = names.fresh("exact")
-                nodes += _switched_noise(layer, probe, node.output[0], switch.name, names)
-        assign(graph.node, nodes)
-
-    visit(model.proto.graph)
-    return model, Input.of(switch)
+    """Return the model in fp32, with one more input: the number of the probe that is on."""
+    editor = Editor(widen(source, [TensorProto.FLOAT16, TensorProto.BFLOAT16]))
+    switch = helper.make_tensor_value_info(editor.names.fresh("probe"), TensorProto.INT64, [1])
+    editor.graph.input.append(switch)
+    for group, probe in probes.items():
+        for layer in group:
+            _add_noise(editor, layer, probe, switch.name)
+    return editor.settle(), Input.of(switch)
 
 
-def _switched_noise(layer: Layer, probe: _Probe, exact: str, switch: str, names: Names) -> list[NodeProto]:
-    """product = exact + (input * noisy) @ random * channel size, if the probe is on."""
-    nodes: list[NodeProto] = []
-
-    def add(op: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        given = [x if isinstance(x, str) else add("Constant", value=numpy_helper.from_array(x)) for x in inputs]
-        nodes.append(helper.make_node(op, given, [names.fresh("noise")], **attributes))
-        return nodes[-1].output[0]
+def _add_noise(editor: Editor, layer: Layer, probe: _Probe, switch: str) -> None:
+    """Add (input * noisy) @ random * channel size to the layer's product, if the probe is on."""
+    exact, add = editor.release(layer.product), editor.builder("noise")
 
     def branch(output: str) -> GraphProto:
-        graph = helper.make_graph(nodes, output, [], [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)])
-        nodes.clear()
+        result = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
+        graph = helper.make_graph(add.nodes, output, [], [result])
+        add.nodes.clear()
         return graph
 
     weight = finite_weight(layer)
@@ -132,4 +114,5 @@ def _switched_noise(layer: Layer, probe: _Probe, exact: str, switch: str, names:
     noise = add("Transpose", noise, perm=layer.output_perm) if layer.output_perm else noise
     on, off = branch(add("Add", exact, noise)), branch(add("Identity", exact))
     is_on = add("Equal", switch, np.array([probe.number], np.int64))
-    return [*nodes, helper.make_node("If", [is_on], [layer.product], then_branch=on, else_branch=off)]
+    add("If", is_on, outputs=[layer.product], then_branch=on, else_branch=off)
+    editor.insert(editor.flow.producer[layer.product], add.nodes)

@@ -10,26 +10,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
+from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.constants import Constant
-from mixq_onnx.graph.editor import splice
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, Weights, is_lazy
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
-from mixq_onnx.graph.surgery import operate
-from mixq_onnx.graph.walk import Names, assign, attributes, is_op, opset_of
+from mixq_onnx.graph.walk import attributes, is_op, opset_of, stored_names
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.passes.linear.replace import define_ops
 
 MOST_WEIGHTS = 1 << 22
 """In all layers together, or in one embedding, before they are thinned."""
 _FEWEST_COLUMNS = 16
 _TABLE_ROWS = 256
 _MOD_OPSET = 10
+
+_Store = Callable[[np.ndarray], str]
 
 
 class Thinning:
@@ -57,29 +58,28 @@ class Thinning:
     def _thinned(self, model: Model, replaced: Mapping[str, Layer], jitter: float) -> Model:
         plain = unfuse(model)
         layers = self._layers if plain is self._source else _float_layers(plain)
-        edit = _Edit(widen(plain, [TensorProto.FLOAT16, TensorProto.BFLOAT16]), jitter)
-        graph = edit.model.proto.graph
+        editor, random = Editor(widen(plain, [TensorProto.FLOAT16, TensorProto.BFLOAT16])), np.random.default_rng(0)
         floats = {layer.product: layer for layer in layers}
         quantized = {layer.node.output[0]: layer for layer in quantized_nodes(plain)}
         tables = {tensor.name: tensor for tensor in plain.proto.graph.initializer if _is_large_table(tensor)}
 
-        def thinned(node: NodeProto) -> list[NodeProto]:
-            output = next(iter(node.output), "")
-            if output in floats:
-                return self._float_layer(edit, node, floats[output])
-            if output in quantized:
-                return self._quantized_layer(edit, quantized[output], replaced.get(quantized[output].key))
-            if is_op(node, "Gather") and node.input[0] in tables and not attributes(node).get("axis"):
-                return self._lookup(edit, node, plain.weights, tables[node.input[0]])
-            if node.op_type in ATTENTION:
-                node.op_type = replace(ATTENTION[node.op_type], int8=False).name
-            return [node]
+        def store(array: np.ndarray) -> str:
+            moved = (array * random.normal(1, jitter, array.shape) if jitter else array).astype(np.float32, copy=False)
+            return editor.add_tensor(plain.weights.tensor(editor.names.fresh("thin"), moved, lambda data: data.view))
 
-        assign(graph.input, edit.model.inputs)  # or an unused weight would stay, as an input's default
-        splice(graph, thinned)
-        operate(graph, {})
-        define_ops(edit.model.proto)
-        return edit.model
+        for node in editor.nodes():
+            b, output = editor.builder("thin"), next(iter(node.output), "")
+            if output in floats:
+                self._float_layer(b, store, node, floats[output])
+            elif output in quantized:
+                self._quantized_layer(b, store, quantized[output], replaced.get(quantized[output].key))
+            elif is_op(node, "Gather") and node.input[0] in tables and not attributes(node).get("axis"):
+                self._lookup(b, store, node, plain.weights, tables[node.input[0]])
+            elif node.op_type in ATTENTION:
+                node.op_type = replace(ATTENTION[node.op_type], int8=False).name
+            editor.replace(node, b.nodes or [node])
+        editor.remove_inputs({*stored_names(editor.graph)})  # or an unused weight would stay, as an input's default
+        return editor.finish()
 
     def _columns(self, k: int) -> np.ndarray:
         return np.linspace(0, k - 1, min(k, self._most_columns)).round().astype(np.int64)
@@ -92,37 +92,33 @@ class Thinning:
             self._read[key] = by_column[columns].astype(np.float32) * np.float32(np.sqrt(layer.k / len(columns)))
         return self._read[key]
 
-    def _float_layer(self, edit: "_Edit", node: NodeProto, layer: Layer) -> list[NodeProto]:
+    def _float_layer(self, b: Builder, store: _Store, node: NodeProto, layer: Layer) -> None:
         weight, place = self._weight(layer), int(node.input[1] == layer.weight.name)
-        pick = edit.node("Gather", layer.input, self._columns(layer.k), axis=-2 if layer.input_perm else -1)
-        stored = weight if layer.stored_transposed else weight.T
-        node.input[1 - place], node.input[place] = pick.output[0], edit.weight(stored)
-        return [pick, node]
+        node.input[1 - place] = b("Gather", layer.input, self._columns(layer.k), axis=-2 if layer.input_perm else -1)
+        node.input[place] = store(weight if layer.stored_transposed else weight.T)
+        b.nodes.append(node)
 
-    def _quantized_layer(self, edit: "_Edit", layer: QuantizedNode, original: Layer | None) -> list[NodeProto]:
-        """A layer that the source had already quantized has no float weight, so it gets a random one."""
+    def _quantized_layer(self, b: Builder, store: _Store, layer: QuantizedNode, original: Layer | None) -> None:
+        """Spell a MixQ node as a float layer. One that the source had already quantized gets a random weight."""
         columns = self._columns(layer.k)
         if original:
             weight, bias = self._weight(original) * np.float32(original.alpha), original.read_bias()
         else:
             random = np.random.default_rng(zlib.crc32(layer.key.encode()))
             weight, bias = random.normal(0, len(columns) ** -0.5, (len(columns), layer.n)), None
-        nodes = [edit.node("Gather", layer.node.input[0], columns, axis=-1)]
-        nodes.append(edit.node("MatMul", nodes[-1].output[0], edit.weight(weight)))
+        y = b("MatMul", b("Gather", layer.node.input[0], columns, axis=-1), store(weight))
         if bias is not None:
-            nodes.append(edit.node("Add", nodes[-1].output[0], bias))
-        nodes[-1].output[0] = layer.node.output[0]
-        return nodes
+            b("Add", y, bias)
+        b.nodes[-1].output[0] = layer.node.output[0]
 
-    def _lookup(self, edit: "_Edit", node: NodeProto, weights: Weights, table: TensorProto) -> list[NodeProto]:
+    def _lookup(self, b: Builder, store: _Store, node: NodeProto, weights: Weights, table: TensorProto) -> None:
         if opset_of(self._source.proto) < _MOD_OPSET:
-            return [node]
+            return
         if (table.name, None) not in self._read:
             self._read[table.name, None] = weights.array(table)[:_TABLE_ROWS].astype(np.float32)
-        ids = edit.node("Cast", node.input[1], to=TensorProto.INT64)
-        rows = edit.node("Mod", ids.output[0], np.array(_TABLE_ROWS, np.int64))
-        node.input[:] = edit.weight(self._read[table.name, None]), rows.output[0]
-        return [ids, rows, node]
+        rows = b("Mod", b("Cast", node.input[1], to=TensorProto.INT64), np.array(_TABLE_ROWS, np.int64))
+        node.input[:] = store(self._read[table.name, None]), rows
+        b.nodes.append(node)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,27 +129,6 @@ class _Watched(Constant):
         array = super().read()
         self.notify(array)
         return array
-
-
-class _Edit:
-    """Makes the nodes and tensors of one thin model."""
-
-    def __init__(self, model: Model, jitter: float) -> None:
-        self.model, self._jitter = model, jitter
-        self._names, self._random = Names.of(model.proto.graph), np.random.default_rng(0)
-
-    def node(self, op_type: str, *inputs: str | np.ndarray, **options: int) -> NodeProto:
-        names = [value if isinstance(value, str) else self._stored(value) for value in inputs]
-        return helper.make_node(op_type, names, [self._names.fresh("thin")], **options)  # type: ignore[arg-type]
-
-    def weight(self, array: np.ndarray) -> str:
-        moved = array * self._random.normal(1, self._jitter, array.shape) if self._jitter else array
-        return self._stored(moved.astype(np.float32, copy=False))
-
-    def _stored(self, array: np.ndarray) -> str:
-        tensor = self.model.weights.tensor(self._names.fresh("thin"), array, lambda data: data.view)
-        self.model.proto.graph.initializer.append(tensor)
-        return tensor.name
 
 
 def _float_layers(model: Model) -> list[Layer]:

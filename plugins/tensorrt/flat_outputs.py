@@ -5,18 +5,16 @@ depends on the branch, as a merged decoder's cache does. So each branch flattens
 after the If. A shape can't leave an If as values, so each dimension leaves as the length of another vector.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
-
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from mixq_onnx.graph.branches import holds_mixq
+from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.types import rank, static_shape, value_types
 from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, is_op, subgraphs
 
-_AddNode = Callable[..., str]
+_ONE = np.array([1], np.int64)
 
 
 def flatten_if_outputs(prepared: Model) -> None:
@@ -33,8 +31,8 @@ def flatten_if_outputs(prepared: Model) -> None:
             for position, name in enumerate(list(node.output) if _is_concerned(node) else ()):
                 if ranks.get(name, 0) > 1:
                     for branch in subgraphs(node):
-                        _flatten(branch, position, ranks[name], _adder(branch.node, names))
-                    _restore(node, position, ranks[name], names, _adder(nodes, names))
+                        _flatten(branch, position, ranks[name], Builder(names, "flat", branch.node))
+                    _restore(node, position, ranks[name], names, Builder(names, "flat", nodes))
         assign(graph.node, nodes)
 
 
@@ -42,33 +40,21 @@ def _is_concerned(node: NodeProto) -> bool:
     return is_op(node, "If") and holds_mixq(node)
 
 
-def _flatten(branch: GraphProto, position: int, axes: int, add: _AddNode) -> None:
+def _flatten(branch: GraphProto, position: int, axes: int, add: Builder) -> None:
     """Make one output a vector, and append a vector for each of its dimensions, one longer so that none is empty."""
     output = branch.output[position]
-    lengths = add("Add", add("Shape", output.name), _integers(add, [1]))
+    lengths = add("Add", add("Shape", output.name), _ONE)
     for axis in range(axes):
-        vector = add("ConstantOfShape", add("Gather", lengths, _integers(add, [axis])))
+        vector = add("ConstantOfShape", add("Gather", lengths, np.array([axis], np.int64)))
         branch.output.append(helper.make_tensor_value_info(vector, TensorProto.FLOAT, [None]))
-    output.name = add("Reshape", output.name, _integers(add, [-1]))
+    output.name = add("Reshape", output.name, -_ONE)
     output.type.tensor_type.ClearField("shape")
 
 
-def _restore(node: NodeProto, position: int, axes: int, names: Names, add: _AddNode) -> None:
+def _restore(node: NodeProto, position: int, axes: int, names: Names, add: Builder) -> None:
     """Give one output of the If its shape again, under the name that it had."""
     name = node.output[position]
     node.output[position] = names.fresh(f"{name}/flat")
     node.output.extend(names.fresh(f"{name}/axis") for _ in range(axes))
     lengths = add("Concat", *(add("Shape", vector) for vector in node.output[-axes:]), axis=0)
-    add("Reshape", node.output[position], add("Sub", lengths, _integers(add, [1])), output=name, allowzero=1)
-
-
-def _adder(nodes: Any, names: Names) -> _AddNode:
-    def add(op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        nodes.append(helper.make_node(op_type, inputs, [output or names.fresh(f"flat/{op_type}")], **attributes))
-        return str(nodes[-1].output[0])
-
-    return add
-
-
-def _integers(add: _AddNode, values: Iterable[int]) -> str:
-    return add("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+    add("Reshape", node.output[position], add("Sub", lengths, _ONE), outputs=[name], allowzero=1)

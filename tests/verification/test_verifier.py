@@ -97,7 +97,7 @@ def test_a_result_that_is_wrong_with_no_rewrite_is_refused(monkeypatch, tmp_path
     def change(graph):
         next(node for node in graph.node if node.op_type == "Tanh").op_type = op_type
 
-    spoil(monkeypatch, quantizer, "rewrite", change)
+    spoil(monkeypatch, quantizer, "replace_layers", change)
     with pytest.raises(MixQError, match=f"doesn't match its source, so nothing was written: .*{fault}"):
         mixq_onnx.quantize(encoder(), tmp_path / "out.onnx", **LAYERS)
     assert not list(tmp_path.iterdir())

@@ -24,7 +24,7 @@ class Origins:
         self._editor = editor
         self._roots: dict[str, dict[Place, frozenset[Root]]] = {}
         self._leaders: dict[Root, Root] = {}
-        graph = editor.model.proto.graph
+        graph = editor.graph
         for name in (value.name for value in graph.input):
             if name not in editor.constants or editor.element_type(name) not in FLOATS:  # else it is a weight
                 self._record(name, {})
@@ -49,7 +49,7 @@ class Origins:
     def namesakes(self) -> Namesakes:
         """Return the dimension names that are shared by input axes which the graph never lines up."""
         families: dict[str, dict[Root, Root]] = defaultdict(dict)
-        for value in self._editor.model.proto.graph.input:
+        for value in self._editor.graph.input:
             for axis, dim in enumerate(value.type.tensor_type.shape.dim):
                 if dim.dim_param and self._editor.flow.readers[value.name]:
                     families[dim.dim_param][value.name, axis] = self.family((value.name, axis))
@@ -97,11 +97,11 @@ class Origins:
             self._leaders |= dict.fromkeys(families[1:], families[0])
 
 
-def analysed(model: Model) -> tuple[Editor, Origins]:
-    """Return an editor and its origins. Its shapes take a shared name for a shared size only where the graph does."""
-    editor = Editor(model)
+def analyse(editor: Editor, model: Model) -> Origins:
+    """Open a model, with shapes that take a shared name for a shared size only where the graph does."""
+    editor.open(model)
     origins = Origins(editor)
     if namesakes := origins.namesakes():
-        editor = Editor(model, namesakes)
+        editor.open(model, namesakes)
         origins = Origins(editor)
-    return editor, origins
+    return origins

@@ -103,7 +103,7 @@ class Reader:
             return False
         is_setting = all(math.prod(tensor.dims) == 1 for tensor in editor.constants[name].tensors)
         if self._is_in_block and is_setting and editor.may_be_overridden(name):
-            editor.freeze_constants([name])
+            editor.freeze([name])
         return not editor.may_be_overridden(name)
 
     def _constant(self, name: str, array: np.ndarray) -> Expression:

@@ -1,30 +1,21 @@
 """Adding expressions to the graph."""
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.prepare import is_mixq
-from mixq_onnx.ops import DOMAIN
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, Term, step
 
 
 class Writer:
-    """Writes each expression once in a scope. New nodes follow the node `beside`, whose outputs must be final."""
+    """A writer adds each expression once in a scope. New nodes follow the node `beside`."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._written: dict[tuple[int, Expression], str] = {}
 
-    def release(self, name: str) -> str:
-        """Free a value's name for `define`. Gives the new name of what its producer makes."""
-        flow, fresh = self._editor.flow, self._editor.names.fresh(name)
-        outputs = flow.producer[name].output
-        outputs[list(outputs).index(name)] = fresh
-        flow.scope[fresh] = flow.scope[name]
-        return fresh
-
     def define(self, name: str, value: Step, beside: NodeProto) -> None:
+        """Write an expression under a name that the editor has released."""
         if self._key(value, beside) in self._written:
             value = step("Identity", value)
         self._written[self._key(value, beside)] = self._node(value, beside, name)
@@ -47,8 +38,7 @@ class Writer:
 
     def _node(self, value: Step, beside: NodeProto, output: str | None = None) -> str:
         inputs = [self.write(operand, beside) for operand in value.inputs]
-        name = self._editor.names.fresh(f"{beside.name or beside.op_type}/{value.op}")
-        domain = DOMAIN if is_mixq(value.op) else None
-        node = helper.make_node(value.op, inputs, [output or name], name, domain=domain, **dict(value.attributes))
-        self._editor.insert_after(beside, node)
-        return node.output[0]
+        b = self._editor.builder(beside.name or beside.op_type)
+        name = b(value.op, *inputs, outputs=[output] if output else None, **dict(value.attributes))
+        self._editor.insert(beside, b.nodes)
+        return name

@@ -14,7 +14,7 @@ from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.shapes.vectors import TYPES
 from mixq_onnx.graph.walk import all_nodes, assign, is_op
 from mixq_onnx.ops.attention import ATTENTION
-from mixq_onnx.passes.attention.axis_origins import Origins, analysed
+from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block, Declined, Unproved
 from mixq_onnx.passes.attention.lower import Lowered, Lowering
 from mixq_onnx.passes.attention.match_decomposed import chain_of, spelled_block
@@ -23,7 +23,6 @@ from mixq_onnx.passes.attention.options import Options
 from mixq_onnx.passes.attention.padding import VARLEN, Padding, is_packed
 from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
 from mixq_onnx.passes.fusion.fuse import with_opset
-from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.support.errors import MixQError
 
 _LARGEST_SETTING = 16  # elements of a shape or a list of axes
@@ -72,7 +71,7 @@ def _laid_open(model: Model) -> Model:
 
 
 def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block | Declined]]:
-    for node in all_nodes(editor.model.proto.graph):
+    for node in editor.nodes():
         try:
             if is_op(node, "Attention"):
                 yield node, standard_block(editor, origins, node)
@@ -86,7 +85,7 @@ def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block |
 
 def _fused(model: Model, options: Options, padded: Collection[int]) -> _Attempt:
     """Fuse every block. Under --remove-padding, only those in `padded` have to be right for padding too."""
-    editor, origins = analysed(model)
+    origins = analyse(editor := Editor(model), model)
     lowering = Lowering(editor, origins, options)
     blocks, ready, lowered = [], {}, {}
     for index, (node, found) in enumerate(_find(editor, origins)):
@@ -101,9 +100,7 @@ def _fused(model: Model, options: Options, padded: Collection[int]) -> _Attempt:
     for index, (block, mask) in ready.items():  # only now, since lowering renames values
         lowered[index] = lowering.lower(block, mask)
         blocks[index] = replace(blocks[index], op_type=lowered[index].op_type, padding=mask.padding)
-    editor.settle()
-    define_ops(editor.model.proto)
-    return _Attempt(editor.model, blocks, lowered)
+    return _Attempt(editor.finish(), blocks, lowered)
 
 
 def _without_padding(model: Model, options: Options) -> tuple[Model, list[AttentionBlock]]:
@@ -115,7 +112,7 @@ def _without_padding(model: Model, options: Options) -> tuple[Model, list[Attent
     kept: dict[int, Declined] = {}
     while True:
         attempt = _fused(model, options, kept)
-        editor, origins = analysed(attempt.model)
+        origins = analyse(editor := Editor(model), attempt.model)
         padding = Padding(editor, origins, right_padded=options.right_padded)
         declined = _plan(padding, editor, {i: block for i, block in attempt.lowered.items() if i not in kept})
         kept |= declined
@@ -129,9 +126,7 @@ def _without_padding(model: Model, options: Options) -> tuple[Model, list[Attent
     if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
         raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
     padding.apply()
-    editor.settle()
-    define_ops(editor.model.proto)
-    return editor.model, blocks
+    return editor.finish(), blocks
 
 
 def _plan(padding: Padding, editor: Editor, lowered: dict[int, Lowered]) -> dict[int, Declined]:

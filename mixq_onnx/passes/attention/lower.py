@@ -25,7 +25,7 @@ class Lowered(NamedTuple):
 class Lowering:
     def __init__(self, editor: Editor, origins: Origins, options: Options) -> None:
         self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
-        self._inputs = MaskInputs(editor, origins)
+        self._editor, self._inputs = editor, MaskInputs(editor, origins)
 
     def mask(self, block: Block, *, loses_padding: bool) -> Mask:
         """Return the block's mask, or decline it. If it `loses_padding`, its results for padding don't matter."""
@@ -48,7 +48,7 @@ class Lowering:
         y = step(op.name, *inputs, **settings)
         values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
         for name in values:
-            self._writer.release(name)
+            self._editor.release(name)
         for name, value in values.items():
             self._writer.define(name, value, block.node)
         return Lowered(op.name, self._writer.write(y, block.node), mask)

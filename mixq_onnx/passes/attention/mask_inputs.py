@@ -44,7 +44,7 @@ class Flags(NamedTuple):
 class MaskInputs:
     def __init__(self, editor: Editor, origins: Origins) -> None:
         self._editor, self._origins, self._reader = editor, origins, Reader(editor, None)
-        self._inputs = [value.name for value in editor.model.proto.graph.input]
+        self._inputs = [value.name for value in editor.graph.input]
         self._values: dict[Term, list[Range]] = {}
 
     def values(self, term: Term) -> list[Range]:

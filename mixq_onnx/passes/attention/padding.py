@@ -39,7 +39,7 @@ class Padding:
         rows = RowWise(self._editor, blocks[0])
         if not all(self._editor.shapes.same_rows(blocks[0], name) for name in blocks):
             raise Unproved("the graph doesn't prove that its blocks have the same tokens")
-        graph = list(all_graphs(self._editor.model.proto.graph))[flow.scope[blocks[0]]]
+        graph = list(all_graphs(self._editor.graph))[flow.scope[blocks[0]]]
         nodes = [(node, node.input[:1] if node.output[0] in blocks else rows.token_inputs(node)) for node in graph.node]
         leaks = Leaks(self._editor, self._origins, mask, blocks, right_padded=self._right_padded)
         zeroed = _following(nodes, blocks, leaks)
@@ -68,7 +68,7 @@ class Padding:
         writer, (kept, places, offsets) = self._writer, _indices(real)
         packed: dict[str, Expression] = {}
         for node, inputs in region:
-            outputs = {name: writer.release(name) for name in node.output if name}
+            outputs = {name: self._editor.release(name) for name in node.output if name}
             for name in inputs:
                 packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
             node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import dtype_of
-from mixq_onnx.graph.walk import all_nodes, attributes, is_op, subgraphs
+from mixq_onnx.graph.walk import attributes, is_op, subgraphs
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axes import COPYING, Place, carried, reduced_axes, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins
@@ -79,7 +79,7 @@ class Leaks:
         self._walk(zeroed)
 
     def _walk(self, zeroed: Collection[str]) -> None:
-        for node in all_nodes(self._editor.model.proto.graph):
+        for node in self._editor.nodes():
             known = {index: self._facts[name] for index, name in enumerate(node.input) if name in self._facts}
             if is_op(node, "Shape", "Size", "CastLike"):
                 known.pop(len(node.input) - 1, None)
@@ -284,7 +284,7 @@ class Leaks:
 
     def _reaches_a_block(self, start: NodeProto) -> bool:
         reached = set(start.output)
-        for node in all_nodes(self._editor.model.proto.graph):
+        for node in self._editor.nodes():
             if not reached.isdisjoint(filter(None, node.input)) and not is_op(node, "Shape"):
                 reached.update(node.output)
         return not reached.isdisjoint(self._blocks)

@@ -7,14 +7,14 @@ leaves out the casts around values of unknown type and around the bodies of an f
 from collections import defaultdict
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from mixq_onnx.graph.constants import Constants
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, cast, is_lazy
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.surgery import operate
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, is_op, stored_names
+from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, is_op, stored_names
 from mixq_onnx.passes.fp16.precision import FP16, FP32, Precision, choose_precisions
 
 _FP16 = np.finfo(np.float16)
@@ -22,17 +22,16 @@ _FP16 = np.finfo(np.float16)
 
 def to_fp16(model: Model) -> Model:
     """Return a prepared model in fp16. Every graph's inputs and outputs keep their types, so the same feeds work."""
-    model = inline_all(model)  # each call of a function may need other types
-    types = element_types(model)
-    _Conversion(model, list(choose_precisions(model, types)), {n for n in types if types[n] == FP32}).apply()
-    operate(model.proto.graph, {})
-    return model
+    editor = Editor(inline_all(model))  # Each call of a function may need other types.
+    types = element_types(editor.model)
+    _Conversion(editor, list(choose_precisions(editor.model, types)), {n for n in types if types[n] == FP32}).apply()
+    return editor.settle()
 
 
 class _Conversion:
-    def __init__(self, model: Model, precisions: list[Precision], floats: set[str]) -> None:
-        self._model, self._precisions, self._top = model, precisions, model.proto.graph
-        self._names, self._constants = Names.of(self._top), Constants(model, {})
+    def __init__(self, editor: Editor, precisions: list[Precision], floats: set[str]) -> None:
+        self._editor, self._precisions, self._top = editor, precisions, editor.graph
+        self._names, self._constants = editor.names, Constants(editor.model, {})
         self._results = {value.name for graph in all_graphs(self._top) for value in graph.output} & floats
         self._wanted: dict[str, set[int]] = defaultdict(set, {name: {FP32} for name in self._results})
         for precision in precisions:
@@ -55,8 +54,10 @@ class _Conversion:
             node = precision.node
             for index, element_type in precision.inputs.items():
                 node.input[index] = self._forms.get((node.input[index], element_type), node.input[index])
-        for graph in reversed(list(all_graphs(self._top))):  # inner graphs first, as replacing nodes copies them
-            self._place_casts(graph)
+        for graph in all_graphs(self._top):
+            given = dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph)])
+            for place, names in [(graph, given), *((node, node.output) for node in graph.node)]:
+                self._editor.insert(place, [self._casts[name] for name in names if name in self._casts])
             del graph.value_info[:]
 
     def _convert_stored(self) -> None:
@@ -127,14 +128,7 @@ class _Conversion:
         self._casts[name] = self._cast(name, self._forms[name, element_type], element_type)
 
     def _cast(self, source: str, target: str, element_type: int) -> NodeProto:
-        return helper.make_node("Cast", [source], [target], self._names.fresh(f"{target}/Cast"), to=element_type)
-
-    def _place_casts(self, graph: GraphProto) -> None:
-        given = dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph)])
-        nodes = [self._casts[name] for name in given if name in self._casts]
-        for node in graph.node:
-            nodes += [node, *(self._casts[name] for name in node.output if name in self._casts)]
-        assign(graph.node, nodes)
+        return self._editor.builder(target).node("Cast", source, outputs=[target], to=element_type)
 
 
 def _fits(array: np.ndarray) -> bool:

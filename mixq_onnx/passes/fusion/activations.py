@@ -10,6 +10,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import GELU, GELU_TANH, SWIGLU, Prologue
+from mixq_onnx.passes.fusion.fused_node import convert, fusable_layers
 from mixq_onnx.passes.fusion.terms import Terms
 
 _SLOPE = math.sqrt(2 / math.pi)
@@ -19,7 +20,7 @@ _DEEPEST = 6
 
 
 def fuse_activations(editor: Editor) -> None:
-    for layer in editor.fusable_layers():
+    for layer in fusable_layers(editor):
         if layer.is_plain and not editor.is_needed(layer.node.input[0], [layer.node]):
             terms = Terms(editor, layer)
             _fuse_gelu(terms)
@@ -48,8 +49,8 @@ def _fuse_swiglu(terms: Terms) -> None:
         return
     gate, up = (_half(terms, name) for name in operands)
     if gate and up and (gate, up) == ((whole := gate[0], 0), (whole, 1)):
-        editor.freeze(region.nodes)
-        editor.convert(terms.layer, Fusion(SWIGLU), {"x": whole}, {})
+        editor.freeze(name for inner in region.nodes for name in inner.input)
+        convert(editor, terms.layer, Fusion(SWIGLU), {"x": whole})
 
 
 def _half(terms: Terms, name: str) -> tuple[str, int] | None:
@@ -70,8 +71,8 @@ def _fuse_gelu(terms: Terms) -> None:
     result = terms.layer.node.input[0]
     if (found := _gelu(terms, result)) and (region := terms.region(found[1])):
         terms.editor.stand_in(result, region.x)
-        terms.editor.freeze(region.nodes)
-        terms.editor.convert(terms.layer, Fusion(found[0]), {"x": region.x}, {})
+        terms.editor.freeze(name for inner in region.nodes for name in inner.input)
+        convert(terms.editor, terms.layer, Fusion(found[0]), {"x": region.x})
 
 
 def _gelu(terms: Terms, name: str) -> tuple[Prologue, str] | None:

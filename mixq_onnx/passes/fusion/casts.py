@@ -3,14 +3,13 @@
 from onnx import TensorProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.walk import all_nodes, is_op
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def bypass_casts(editor: Editor) -> None:
-    for node in all_nodes(editor.model.proto.graph):
-        if is_op(node, "Cast", "Identity") and node.input[0] not in editor.constants:
+    for node in editor.nodes("Cast", "Identity"):
+        if node.input[0] not in editor.constants:
             (value,), (alias,) = node.input, node.output
             if editor.element_type(value) == editor.element_type(alias) in _FLOATS:
                 editor.reroute(alias, value)

@@ -3,6 +3,7 @@
 from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.shapes.prover import Shapes
@@ -15,7 +16,6 @@ from mixq_onnx.passes.fusion.merge import merge_layers
 from mixq_onnx.passes.fusion.norms import fuse_norms
 from mixq_onnx.passes.fusion.reshapes import drop_reshapes
 from mixq_onnx.passes.fusion.residuals import fuse_residuals
-from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.support.errors import MixQError
 
 _OPSET = 13
@@ -37,8 +37,7 @@ def fuse(model: Model) -> tuple[Model, tuple[str, ...]]:
         editor.settle()
     if Fusions.of(editor.model) == Fusions.of(model):
         return model, ()
-    define_ops(editor.model.proto)
-    return editor.model, ()
+    return editor.finish(), ()
 
 
 def with_opset(model: Model) -> Model:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
-from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.fusion.activations import gated_operands
+from mixq_onnx.passes.fusion.fused_node import fusable_layers
 from mixq_onnx.passes.fusion.terms import Terms
 from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
 
@@ -30,7 +30,7 @@ def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     """A gate and its up projection come alone and in that order, so that SwiGLU can take their output whole."""
     layers = {layer.node.output[0]: layer for layer in every if layer.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
-    for down in editor.fusable_layers():
+    for down in fusable_layers(editor):
         terms = Terms(editor, down)
         if operands := gated_operands(terms):
             gate, up = map(terms.origin, operands)
@@ -101,8 +101,7 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
     node.name = key
     record_parts(node, parts)
     widths = editor.store(f"{key}.widths", np.array([part.n for part in parts], np.int64))
-    split = helper.make_node("Split", [whole, widths], outputs, editor.names.fresh(f"{key}/Split"), axis=-1)
-    editor.insert_after(node, split)
+    editor.insert(node, [editor.builder(key).node("Split", whole, widths, outputs=outputs, axis=-1)])
 
 
 def _concatenation_of(editor: Editor, outputs: list[str]) -> str | None:

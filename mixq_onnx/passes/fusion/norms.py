@@ -10,6 +10,7 @@ from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM, RMS_NORM
+from mixq_onnx.passes.fusion.fused_node import convert, fusable_layers, is_residual
 from mixq_onnx.passes.fusion.terms import Region, Terms
 
 _NORM_OPS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -29,7 +30,7 @@ class _Norm:
 
 
 def fuse_norms(editor: Editor) -> None:
-    for layer in editor.fusable_layers():
+    for layer in fusable_layers(editor):
         terms = Terms(editor, layer)
         if layer.is_plain and (norm := _scaled(terms, layer.node.input[0])) and (region := terms.region(norm.x)):
             with np.errstate(over="ignore"):
@@ -44,14 +45,14 @@ def _fuse(editor: Editor, layer: QuantizedNode, norm: _Norm, region: Region, arr
     emits: Literal["sum", "transformed"] | None = "transformed" if editor.is_needed(node.input[0], [node]) else None
     add = editor.made_by(region.x, node, "Add")
     sum_is_needed = editor.is_needed(region.x, region.nodes)
-    if add and editor.is_residual(add) and not (emits and sum_is_needed):  # a node has one spare output
+    if add and is_residual(editor, add) and not (emits and sum_is_needed):  # a node has one spare output
         values["x"], values["addend"] = add.input
         emits = "sum" if sum_is_needed else emits
         editor.stand_in(region.x, values["x"])
     editor.stand_in(node.input[0], values["x"])
-    editor.freeze(region.nodes)
+    editor.freeze(name for inner in region.nodes for name in inner.input)
     values |= {role: editor.store(f"{layer.key}.{role}", arrays[role]) for role in prologue.stored}
-    editor.convert(layer, Fusion(prologue, "addend" in values, emits), values, {"epsilon": norm.epsilon})
+    convert(editor, layer, Fusion(prologue, "addend" in values, emits), values, epsilon=norm.epsilon)
 
 
 def _scaled(terms: Terms, name: str) -> _Norm | None:

@@ -6,17 +6,14 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from mixq_onnx.graph.editor import splice
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.shapes.prover import Shapes
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.graph.types import value_types
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, opset_of
+from mixq_onnx.graph.walk import all_nodes, assign, opset_of
 from mixq_onnx.ops import DOMAIN
 from mixq_onnx.ops.body import Body
-from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.passes.normalize import attention, decoding, simple
 from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, Rule
 from mixq_onnx.support.errors import MixQError
@@ -57,16 +54,16 @@ def expand(model: Model, rules: Rules) -> tuple[Model, Declined]:
     """Return a prepared model with every node expanded that a rule can expand."""
     if not any((node.domain, node.op_type) in rules for node in all_nodes(model.proto.graph)):
         return model, {}
-    expanded, declined, changed = raise_opset(model, _OPSET).copy(), Declined(), False
-    if any(function.domain == DOMAIN for function in expanded.proto.functions):
-        define_ops(expanded.proto)
+    editor, declined, changed = Editor(raise_opset(model, _OPSET)), Declined(), False
+    if any(function.domain == DOMAIN for function in editor.model.proto.functions):
+        editor.open(editor.finish())
     # ONNX can't see through these ops. So a rule that needs a shape may have to wait for the nodes before its own.
-    while replacements := dict(_replacements(expanded, rules, declined := {})):
-        splice(expanded.proto.graph, lambda node: replacements.get(tuple(node.output), [node]))
+    while list(_expand_once(editor, rules, declined := {})):
+        editor.open(editor.settle())
         changed = True
     if not changed:
         return model, declined
-    expanded = pruned(expanded)
+    expanded = editor.model
     if all(node.domain != MICROSOFT for node in all_nodes(expanded.proto.graph)):
         assign(expanded.proto.opset_import, [each for each in expanded.proto.opset_import if each.domain != MICROSOFT])
     return expanded, declined
@@ -90,15 +87,13 @@ def for_tensorrt(model: Model) -> Model:
     return expanded
 
 
-def _replacements(model: Model, rules: Rules, declined: Declined) -> Iterator[tuple[tuple[str, ...], list[NodeProto]]]:
-    graph = model.proto.graph
-    if not (found := [node for node in all_nodes(graph) if (node.domain, node.op_type) in rules]):
+def _expand_once(editor: Editor, rules: Rules, declined: Declined) -> Iterator[str]:
+    if not (found := [node for node in editor.nodes() if (node.domain, node.op_type) in rules]):
         return
-    call, names = Call(found[0], Shapes(model, value_types(model)), element_types(model)), Names.of(graph)
-    needed = {name for node in all_nodes(graph) for name in node.input}
-    needed = (needed | {value.name for scope in all_graphs(graph) for value in scope.output}) - {""}
+    call = Call(found[0], editor.shapes, element_types(editor.model))
+    needed = {*editor.flow.readers, *editor.flow.graph_outputs} - {""}
     for node in found:
-        key, b = node.name or node.output[0], Body(opset_of(model.proto))
+        key, b = node.name or node.output[0], Body(opset_of(editor.model.proto))
         try:
             outputs = dict(
                 zip(node.output, rules[node.domain, node.op_type](b, replace(call, node=node)), strict=False)
@@ -109,23 +104,17 @@ def _replacements(model: Model, rules: Rules, declined: Declined) -> Iterator[tu
             declined[key] = node.op_type, str(reason)
         else:
             wanted = {outer: inner for outer, inner in outputs.items() if outer in needed}
-            yield tuple(node.output), _placed(b, key, wanted, names)
+            _place(editor, node, b, wanted)
+            yield key
 
 
-def _placed(b: Body, key: str, outputs: Mapping[str, str], names: Names) -> list[NodeProto]:
-    """Return a rule's nodes under fresh names. The first product, which may be a layer, is named after the old node."""
-    nodes = b.nodes
-    renamed = {name: names.fresh(f"{key}/{name}") for node in nodes for name in node.output}
-    passed_on = [
-        NodeProto(op_type="Identity", input=[inner], output=[outer])
-        for outer, inner in outputs.items()
-        if inner not in renamed
-    ]
-    renamed |= {inner: outer for outer, inner in outputs.items() if inner in renamed}
-    for node in nodes:
-        node.input[:], node.output[:] = (
-            [renamed.get(name, name) for name in side] for side in (node.input, node.output)
-        )
-    if product := next((node for node in nodes if node.op_type == "MatMul"), None):
+def _place(editor: Editor, old: NodeProto, body: Body, outputs: Mapping[str, str]) -> None:
+    """Put a rule's nodes in a node's place. The first product, which may be a layer, is named after that node."""
+    b = editor.builder(key := old.name or old.output[0])
+    made = {name for node in body.nodes for name in node.output}
+    b.inline(body.nodes, {inner: outer for outer, inner in outputs.items() if inner in made}, old)
+    for outer in (outer for outer, inner in outputs.items() if inner not in made):
+        b("Identity", outputs[outer], outputs=[outer])
+    if product := next((node for node in b.nodes if node.op_type == "MatMul"), None):
         product.name = key + EXPANDED
-    return nodes + passed_on
+    editor.replace(old, b.nodes)

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import NodeProto
 
 from mixq_onnx.graph.branches import copy_for_each_scope
-from mixq_onnx.graph.editor import splice
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
@@ -15,14 +15,12 @@ from mixq_onnx.graph.prepare import inline_all, prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.schemas import is_standard
-from mixq_onnx.graph.store import Store
-from mixq_onnx.graph.surgery import operate, pruned
-from mixq_onnx.graph.walk import Names, all_nodes, assign, defined, is_op, opset_of
+from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.graph.walk import all_nodes, assign, defined, is_op, opset_of
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.ops.body import Body
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
-from mixq_onnx.passes.linear.replace import define_ops
 from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, expand
 from mixq_onnx.passes.qdq.forms import FORMS
 from mixq_onnx.support.errors import MixQError
@@ -63,32 +61,25 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
             "Quantize without --remove-padding, or keep the plugin with `mixq build`."
         )
     target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
-    _lower(target, Scratch(existing_folder(output)), progress)
-    target = _without_functions(target)
+    target = _without_functions(_lowered(target, Scratch(existing_folder(output)), progress))
     copied = copy_for_each_scope(target.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
     files = save_model(target, output, progress)
     notes = (*_notes(source, target, layers), *([_COPIES] if copied else []))
     return NativeExport(files, tuple(layer.scheme for layer in layers), notes)
 
 
-def _lower(model: Model, scratch: Scratch, progress: Progress) -> None:
-    """Changes `model`. One layer's weights are in memory at a time."""
-    proto, layers = model.proto, quantized_nodes(model)
-    names = Names.of(proto.graph)
-    store = Store(model, names, scratch)
-    top, lowered = set(defined(proto.graph)), {}
+def _lowered(model: Model, scratch: Scratch, progress: Progress) -> Model:
+    """Return the model with standard ops for its layers. One layer's weights are in memory at a time."""
+    editor = Editor(model)
+    layers, top = editor.layers(), set(defined(editor.graph))
     for done, layer in enumerate(layers, 1):
-        output = layer.node.output[0]
-        lowered[output] = _nodes(layer, opset_of(proto), output not in top, store, names)
+        editor.replace(layer.node, _nodes(editor, layer, layer.node.output[0] not in top, scratch))
         progress("Converting", done, len(layers))
-    splice(proto.graph, lambda node: lowered.get(node.output[0], [node]))
-    proto.graph.initializer.extend(store.tensors)
-    operate(proto.graph, {})
+    return editor.finish()
 
 
 def _without_functions(model: Model) -> Model:
-    """Of a model whose layers are lowered. Attention nodes become their functions' nodes."""
-    define_ops(model.proto)
+    """Return a model, whose layers are lowered, with the nodes of their functions for its attention nodes."""
     model = pruned(inline_all(model, ours_too=True))
     proto = model.proto
     domains = {"", "ai.onnx", *(node.domain for node in all_nodes(proto.graph))}
@@ -100,24 +91,21 @@ def _attention(model: Model) -> list[Attention]:
     return [ATTENTION[node.op_type] for node in all_nodes(model.proto.graph) if node.op_type in ATTENTION]
 
 
-def _nodes(layer: QuantizedNode, opset: int, nested: bool, store: Store, names: Names) -> list[NodeProto]:
-    form, packed, b = FORMS[layer.op.name], layer.read(), Body(opset)
-    y = form.nodes(b, packed, nested=nested)
-    nodes = list(b.function(layer.op.name, [], [y], []).node)
-    read = {name for node in nodes for name in node.input}
-    values = {"": "", "x": layer.node.input[0], y: layer.node.output[0]}
+def _nodes(editor: Editor, layer: QuantizedNode, nested: bool, scratch: Scratch) -> list[NodeProto]:
+    form, packed, body = FORMS[layer.op.name], layer.read(), Body(opset_of(editor.model.proto))
+    y = form.nodes(body, packed, nested=nested)
+    read = {name for node in body.nodes for name in node.input}
+    values = {"x": layer.node.input[0], y: layer.node.output[0]}
     for role, array in form.arrays(packed).items():
         if role in read:
-            values[role] = store.add(f"{layer.key}.native.{role}", array)
-    product = next(node for node in nodes if is_op(node, "MatMul"))
-    for node in nodes:
-        name = names.fresh(f"{layer.key}/{node.op_type}")
-        node.name = layer.node.name if node is product else name
-        node.input[:] = [values[value] for value in node.input]
-        node.output[0] = values.setdefault(node.output[0], name)
-        if is_op(node, "MatMul") and node is not product:
-            node.doc_string = PART_OF_A_LAYER
-    return nodes
+            values[role] = editor.store_weight(f"{layer.key}.native.{role}", array, scratch)
+    b = editor.builder(layer.key)
+    b.inline(body.nodes, values, layer.node)
+    product, *others = (node for node in b.nodes if is_op(node, "MatMul"))
+    product.name = layer.node.name
+    for node in others:
+        node.doc_string = PART_OF_A_LAYER
+    return b.nodes
 
 
 def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Iterator[str]:

@@ -5,11 +5,11 @@ A layer that a sample doesn't reach gives no rows, and one in a loop gives the r
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.walk import Names, all_nodes, assign, attributes, is_op, subgraphs
 from mixq_onnx.passes.linear.layer import Layer, Permutation
 
@@ -56,7 +56,7 @@ class _Tapper:
 
     def tap(self, graph: GraphProto) -> dict[str, list[Layer]]:
         """Add nodes that make rows within this scope."""
-        nodes: list[NodeProto] = []
+        b = self._builder()
         rows: dict[str, list[Layer]] = {}
         direct: dict[Tap, list[Layer]] = {}
         for node in graph.node:
@@ -66,17 +66,20 @@ class _Tapper:
             elif holds_layers and is_op(node, "If"):
                 rows |= self._through_if(node)
             elif holds_layers and is_op(node, "Loop"):
-                rows |= self._through_loop(node, nodes)
+                rows |= self._through_loop(node, b)
             elif holds_layers and is_op(node, "Scan"):
-                loop = self._as_loop(node, nodes)
-                rows |= self._through_loop(loop, nodes)
-                nodes.append(loop)
-            nodes.append(node)
+                loop = self._as_loop(node, b)
+                rows |= self._through_loop(loop, b)
+                b.nodes.append(loop)
+            b.nodes.append(node)
         for tap, group in direct.items():
-            value = self._node(nodes, "Transpose", tap.input, perm=tap.perm) if tap.perm else tap.input
-            rows[self._node(nodes, "Reshape", value, self._constant(nodes, np.array([-1, tap.k], np.int64)))] = group
-        assign(graph.node, nodes)
+            value = b("Transpose", tap.input, perm=tap.perm) if tap.perm else tap.input
+            rows[b("Reshape", value, np.array([-1, tap.k], np.int64))] = group
+        assign(graph.node, b.nodes)
         return rows
+
+    def _builder(self, graph: GraphProto | None = None) -> Builder:
+        return Builder(self._names, "tap", graph and graph.node)
 
     def _layer(self, node: NodeProto) -> Layer | None:
         return self._layers.get(node.output[0]) if node.output else None
@@ -87,12 +90,12 @@ class _Tapper:
         for branch, other in (branches, branches[::-1]):
             for name, group in self.tap(branch).items():
                 branch.output.append(_rows_type(name, group))
-                other.output.append(_rows_type(self._no_rows_in_branch(other.node, node.input[0], group), group))
+                other.output.append(_rows_type(_no_rows(self._builder(other), node.input[0], group[0].k), group))
                 node.output.append(self._names.fresh("rows"))
                 rows[node.output[-1]] = group
         return rows
 
-    def _through_loop(self, node: NodeProto, before: list[NodeProto]) -> dict[str, list[Layer]]:
+    def _through_loop(self, node: NodeProto, before: Builder) -> dict[str, list[Layer]]:
         """Rows pile up in one more carried value, since their number may differ between iterations."""
         rows = {}
         (body,) = subgraphs(node)
@@ -100,56 +103,41 @@ class _Tapper:
         for name, group in self.tap(body).items():
             carried = len(body.input) - 2
             so_far, final = self._names.fresh("rows"), self._names.fresh("rows")
-            node.input.append(self._no_rows(before, group))
+            node.input.append(before("Constant", value=numpy_helper.from_array(np.empty((0, group[0].k), np.float32))))
             body.input.append(_rows_type(so_far, group))
-            body.output.insert(1 + carried, _rows_type(self._node(body.node, "Concat", so_far, name, axis=0), group))
+            body.output.insert(1 + carried, _rows_type(self._builder(body)("Concat", so_far, name, axis=0), group))
             node.output.insert(carried, final)
             rows[final] = group
         return rows
 
-    def _as_loop(self, scan: NodeProto, before: list[NodeProto]) -> NodeProto:
+    def _as_loop(self, scan: NodeProto, before: Builder) -> NodeProto:
         """A Loop that takes the same steps. A Scan's own outputs must keep one shape, which rows needn't."""
         options = attributes(scan)
         count = options["num_scan_inputs"]
         states = len(scan.input) - count
         axes = options.get("scan_input_axes", [0] * count)
         backwards = options.get("scan_input_directions", [0] * count)
-        shape = self._node(before, "Shape", scan.input[states])
-        steps = self._node(before, "Gather", shape, self._constant(before, np.array(axes[0], np.int64)))
-        last = self._node(before, "Sub", steps, self._constant(before, np.array(1, np.int64)))
+        steps = before("Gather", before("Shape", scan.input[states]), np.array(axes[0], np.int64))
+        last = before("Sub", steps, np.array(1, np.int64))
 
         body = GraphProto()
         body.CopyFrom(options["body"])
         step, go = self._names.fresh("step"), self._names.fresh("go")
-        slicing: list[NodeProto] = []
+        slicing = self._builder()
         for whole, part, axis, backward in zip(scan.input[states:], body.input[states:], axes, backwards, strict=True):
-            index = self._node(slicing, "Sub", last, step) if backward else step
-            slicing.append(helper.make_node("Gather", [whole, index], [part.name], axis=axis))
-        go_on = self._node(slicing, "Identity", go)
+            slicing("Gather", whole, slicing("Sub", last, step) if backward else step, outputs=[part.name], axis=axis)
+        go_on = slicing("Identity", go)
         scalar = helper.make_tensor_value_info
-        assign(body.node, [*slicing, *body.node])
+        assign(body.node, [*slicing.nodes, *body.node])
         assign(
             body.input, [scalar(step, TensorProto.INT64, []), scalar(go, TensorProto.BOOL, []), *body.input[:states]]
         )
         assign(body.output, [scalar(go_on, TensorProto.BOOL, []), *body.output[:states]])
         outputs = [self._names.fresh("state") for _ in range(states)]
-        return helper.make_node("Loop", [steps, "", *scan.input[:states]], outputs, body=body)
+        return self._builder().node("Loop", steps, "", *scan.input[:states], outputs=outputs, body=body)
 
-    def _node(self, nodes: Any, op_type: str, *inputs: str, **options: Any) -> str:
-        output = self._names.fresh("tap")
-        nodes.append(helper.make_node(op_type, inputs, [output], **options))
-        return output
 
-    def _constant(self, nodes: Any, value: np.ndarray) -> str:
-        return self._node(nodes, "Constant", value=numpy_helper.from_array(value))
-
-    def _no_rows(self, nodes: Any, group: Sequence[Layer]) -> str:
-        return self._constant(nodes, np.empty((0, group[0].k), np.float32))
-
-    def _no_rows_in_branch(self, nodes: Any, condition: str, group: Sequence[Layer]) -> str:
-        """Of a size known only at run time. Before opset 11, an If takes one branch's 0 for the size in both."""
-        never = self._node(nodes, "Xor", condition, condition)
-        never = self._node(nodes, "Reshape", never, self._constant(nodes, np.array([1], np.int64)))
-        return self._node(
-            nodes, "Compress", self._constant(nodes, np.zeros((1, group[0].k), np.float32)), never, axis=0
-        )
+def _no_rows(b: Builder, condition: str, k: int) -> str:
+    """Build zero rows whose number only shows at run time. Before opset 11, an If takes one branch's 0 for both."""
+    never = b("Reshape", b("Xor", condition, condition), np.array([1], np.int64))
+    return b("Compress", np.zeros((1, k), np.float32), never, axis=0)

@@ -3,7 +3,7 @@
 from onnx import ModelProto, TensorProto, helper
 
 from mixq_onnx.graph.model import is_lazy
-from mixq_onnx.graph.surgery import operate
+from mixq_onnx.graph.surgery import rewire
 from mixq_onnx.graph.walk import attributes, is_op
 
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -27,4 +27,4 @@ def fold_transposes(stage: ModelProto) -> None:
         node.attribute.append(helper.make_attribute("transB", 1))
     if all(entry.domain != _RUNTIME_DOMAIN for entry in stage.opset_import):
         stage.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
-    operate(graph, {})
+    rewire(graph, {})

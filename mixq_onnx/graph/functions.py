@@ -1,0 +1,22 @@
+"""This module gives a model the ONNX function behind each of its MixQ ops, so that any runtime can run it."""
+
+from onnx import ModelProto, helper
+
+from mixq_onnx.graph.walk import assign, model_nodes, opset_of
+from mixq_onnx.ops import DOMAIN, OPS
+from mixq_onnx.ops.attention import ATTENTION
+
+_FUNCTIONS_IR_VERSION = 8
+_DEFAULT_ATTRIBUTES_IR_VERSION = 9
+
+
+def define_ops(proto: ModelProto) -> None:
+    """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
+    used = {node.op_type for node in model_nodes(proto) if node.domain == DOMAIN}
+    ours = {name: op.function(opset_of(proto)) for name, op in (OPS | ATTENTION).items() if name in used}
+    others = [f for f in proto.functions if not (f.domain == DOMAIN and f.name in OPS | ATTENTION)]
+    assign(proto.functions, [*others, *ours.values()])
+    if all(entry.domain != DOMAIN for entry in proto.opset_import):
+        proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+    defaults = any(function.attribute_proto for function in ours.values())
+    proto.ir_version = max(proto.ir_version, _DEFAULT_ATTRIBUTES_IR_VERSION if defaults else _FUNCTIONS_IR_VERSION)
