@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.summary import counted, size
+from mixq_onnx.cli.summary import size
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import counted
 
 
 def export(

@@ -1,6 +1,6 @@
 """`mixq inspect`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +8,7 @@ import typer
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead
 from mixq_onnx.cli.summary import size
+from mixq_onnx.support.wording import counted, first_of
 
 if TYPE_CHECKING:
     from mixq_onnx.inspection import Inspection
@@ -24,7 +25,10 @@ def inspect(
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
 ) -> None:
-    """List a model's layers: those that are quantized, those that would be, and why the others would be skipped."""
+    """List a model's layers: those that are quantized, those that would be, and why the others would be skipped.
+
+    It also says why a norm, an activation or an Add beside them is not fused.
+    """
     from mixq_onnx.folders import filters_for
     from mixq_onnx.inspection import inspect_model
     from mixq_onnx.sources.locate import locate
@@ -49,5 +53,10 @@ def _show(report: "Inspection", model: str) -> None:
     display.say(f"{model}: {size(report.size)}, opset {report.opset}", "bold")
     for state, count in Counter(row.state for row in report.rows).items():
         display.say(f"{count:6} {state}")
+    unfused = defaultdict(list)
+    for match in report.unfused():
+        unfused[match.kind, match.reason].append(match.key)
+    for (kind, reason), keys in unfused.items():
+        display.say(f"Not fused: {counted(len(keys), kind)} ({reason}): {first_of(keys)}")
     if not rows:
         display.say("It has no MatMul or Gemm.")

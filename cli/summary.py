@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.metrics import show_metrics
+from mixq_onnx.support.wording import counted, first_of
 
 if TYPE_CHECKING:
     from mixq_onnx.result import Quantization
@@ -38,7 +39,7 @@ def _show_graph(result: "Quantization") -> None:
     for layer in result.skipped:
         reasons[layer.reason].append(layer.key)
     for reason, keys in reasons.items():
-        display.say(f"Skipped {len(keys)}, {reason}: {keys[0]}{', ...' * (len(keys) > 1)}")
+        display.say(f"Skipped {len(keys)}, {reason}: {first_of(keys)}")
     ratio = result.output_bytes / result.source_bytes
     display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
     if result.probes:
@@ -71,10 +72,6 @@ def _replaced(result: "Quantization") -> str:
         f"Replaced {counted(len(result.layers), 'layer')} ({schemes}): "
         f"{columns} outlier columns, {result.bits_per_weight:.2f} bits per weight"
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def size(count: int) -> str:

@@ -1,18 +1,25 @@
-"""What a model's layers are, and what `quantize` would do with each. It needs no data."""
+"""This module lists a model's layers, and what `quantize` would do with each. It needs no data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
-from mixq_onnx.passes.normalize.expand import normalized
+from mixq_onnx.passes.linear.replace import with_placeholders
+from mixq_onnx.passes.order import fuse, normalized
+from mixq_onnx.quantization.base_model import Target
+from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.selection import Patterns, select
+from mixq_onnx.support.errors import MixQError
 
 TO_BE_QUANTIZED = "to be quantized"
 
@@ -34,6 +41,19 @@ class Inspection:
     rows: tuple[Row, ...]
     size: int
     opset: int
+    _model: Model
+    _chosen: Sequence[Layer]
+
+    def unfused(self) -> list[Match]:
+        """List what fusion declines, with the chosen float layers taken as quantized in one scheme."""
+        model, choice = self._model, Choice("w8a16")
+        if self._chosen:
+            try:
+                model, layers = Target(model, self._chosen, None).holding([choice])
+            except MixQError as error:
+                return [Match(layer.key, None, str(error), kind="layer") for layer in self._chosen]
+            model = with_placeholders(model, (layers[layer.key] for layer in self._chosen), choice.op)
+        return [match for match in fuse(model).matches if match.reason]
 
 
 def inspect_model(
@@ -49,7 +69,8 @@ def inspect_model(
         for layer, choice in zip(found, chosen, strict=True)
         for row in (_quantized_rows(quantized[layer.key]) if layer.key in quantized else [_float_row(layer, choice)])
     ]
-    return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto))
+    layers = [layer for layer in chosen if isinstance(layer, Layer)]
+    return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto), model, layers)
 
 
 def _quantized_rows(node: QuantizedNode) -> list[Row]:
@@ -59,7 +80,7 @@ def _quantized_rows(node: QuantizedNode) -> list[Row]:
 
 def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:
     if attention := ATTENTION.get(layer.op_type):
-        return Row(layer.key, layer.op_type, FUSED_ATTENTION + " in INT8" * attention.int8)
+        return Row(layer.key, layer.op_type, f"{FUSED_ATTENTION} in INT8" if attention.int8 else FUSED_ATTENTION)
     state = f"skipped: {choice.reason}" if isinstance(choice, Skipped) else TO_BE_QUANTIZED
     if isinstance(layer, Skipped):
         return Row(layer.key, layer.op_type, state)

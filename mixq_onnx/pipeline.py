@@ -16,13 +16,13 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
-from mixq_onnx.passes.attention.fuse import check_padding
-from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import still_there
 from mixq_onnx.passes.fusion.counts import Fusions
 from mixq_onnx.passes.linear.find import ALREADY_QUANTIZED, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
-from mixq_onnx.passes.normalize.expand import normalized
+from mixq_onnx.passes.order import fuse_attention as attention_pass
+from mixq_onnx.passes.order import normalized
 from mixq_onnx.quantization.base_model import Target
 from mixq_onnx.quantization.budget import hold_out
 from mixq_onnx.quantization.calibration.calibrate import CHECKED_SAMPLES, Check, calibrate
@@ -81,7 +81,7 @@ def quantize(
     The result is written to `output` if that is given, and is also at hand as `.model`.
     A budget that can't be met raises `BudgetError`.
     """
-    attending = Options(fuse_attention, attention, remove_padding, right_padded)
+    attending = AttentionOptions(fuse_attention, attention, remove_padding, right_padded)
     alone = attending.stands_alone(
         scheme,
         has_samples=calib is not None,
@@ -134,7 +134,8 @@ def quantize(
     check_data(asked, budget, has_samples=calib is not None, has_statistics=stats is not None)
     target = Target(source, layers, dtype)
     target.holding(asked.choices.values())  # a failed conversion shows before the long work
-    check_padding(source, attending)
+    if remove_padding:
+        attention_pass(source, attending)  # It raises before the long work if the option can't apply.
 
     statistics = None if stats is None else load_statistics(Path(stats), candidates, source.name)
     check = None

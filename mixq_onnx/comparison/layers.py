@@ -22,7 +22,7 @@ from mixq_onnx.metrics.sums import ErrorSums
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.passes.normalize.expand import normalized
+from mixq_onnx.passes.order import normalized
 from mixq_onnx.quantization.calibration.taps import out_of_reach
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress

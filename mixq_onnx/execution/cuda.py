@@ -25,8 +25,8 @@ from mixq_onnx.graph.prepare import is_mixq, prepare
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
-from mixq_onnx.passes.attention.fuse import fuse_attention
-from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.options import AttentionOptions
+from mixq_onnx.passes.order import fuse_attention
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
 from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
@@ -100,7 +100,7 @@ def for_kernels(quantized: Model) -> tuple[Model, list[Node]]:
     prepared = prepare(quantized)
     if any(node.spec.dtype == TensorProto.FLOAT for _, node in checked_nodes(prepared)):
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
-    ready = runnable(fuse_attention(prepared, Options(fuse=True))[0])
+    ready = runnable(fuse_attention(prepared, AttentionOptions(fuse=True))[0])
     nodes = checked_nodes(ready)
     if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
         _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})

@@ -16,6 +16,8 @@ def define_ops(proto: ModelProto) -> None:
     ours = {name: op.function(opset_of(proto)) for name, op in (OPS | ATTENTION).items() if name in used}
     others = [f for f in proto.functions if not (f.domain == DOMAIN and f.name in OPS | ATTENTION)]
     assign(proto.functions, [*others, *ours.values()])
+    if not ours:
+        return
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     defaults = any(function.attribute_proto for function in ours.values())

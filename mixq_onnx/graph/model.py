@@ -1,7 +1,7 @@
 """A model as a small graph, whose large tensors are references that are read one at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -86,6 +86,16 @@ class Weights:
         """Make every lazy tensor an ordinary one, but for the top graph's initializers."""
         for tensor in filter(is_lazy, list(all_tensors(proto))[len(proto.graph.initializer) :]):  # those come first
             self.embed(tensor)
+
+    def computed(
+        self, name: str, dims: Sequence[int], element_type: int, read: Callable[[], np.ndarray]
+    ) -> TensorProto:
+        """Return a new tensor. A large one is computed whenever it is read, so no copy waits in memory or on disk."""
+        tensor = TensorProto(name=name, dims=dims, data_type=element_type)
+        self.defer(tensor, lambda: as_bytes(read()))
+        if byte_size(tensor) < LARGE:
+            self.embed(tensor)
+        return tensor
 
     def tensor(self, name: str, array: np.ndarray, keep: Callable[[np.ndarray], Reader]) -> TensorProto:
         """A new tensor. If it is large, its bytes go to `keep`."""

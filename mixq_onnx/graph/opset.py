@@ -10,10 +10,12 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 
+from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all, make_unique
 from mixq_onnx.graph.schemas import is_standard
-from mixq_onnx.graph.types import value_types
+from mixq_onnx.graph.shapes.prover import Shapes
+from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, defined, is_op, opset_of, stored_names, subgraphs
 from mixq_onnx.support.errors import MixQError
 
@@ -27,10 +29,30 @@ _WITHDRAWN = {"MeanVarianceNormalization": 9} | dict.fromkeys(
 
 
 def raise_opset(model: Model, opset: int) -> Model:
-    """A prepared model of at least this opset. The caller rebuilds any MixQ functions."""
+    """Return a prepared model of at least this opset."""
     if opset_of(model.proto) >= opset:
         return model
-    return convert_opset(model, opset, f"which the quantized layers need; export it again at opset {opset} or later")
+    model = convert_opset(model, opset, f"which the quantized layers need; export it again at opset {opset} or later")
+    define_ops(model.proto)
+    return model
+
+
+def raise_opset_with_ranks(model: Model, opset: int) -> Model:
+    """Raise the opset after stating the rank of each Softmax, which ONNX's converter otherwise wraps in Reshapes."""
+    if opset_of(model.proto) >= opset:
+        return model
+    types = value_types(model)
+    shapes, model = Shapes(model, types), model.copy()
+    for graph in all_graphs(model.proto.graph):
+        made = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
+        scores = [node.input[0] for node in graph.node if is_op(node, "Softmax") and node.input[0] in made]
+        ranked = {
+            name: helper.make_tensor_value_info(name, types[name].tensor_type.elem_type, [None] * axes)
+            for name in scores
+            if name in types and rank(types[name]) is None and (axes := shapes.rank(name))
+        }
+        assign(graph.value_info, [*(value for value in graph.value_info if value.name not in ranked), *ranked.values()])
+    return raise_opset(model, opset)
 
 
 def convert_opset(model: Model, opset: int, purpose: str) -> Model:

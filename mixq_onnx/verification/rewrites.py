@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from mixq_onnx.graph.model import Model
-from mixq_onnx.passes.attention.fuse import fuse_attention
-from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock, attention_notes
-from mixq_onnx.passes.fusion.fuse import fuse
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.order import fuse, fuse_attention
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress
 from mixq_onnx.verification.verifier import Verdict, Verifier
@@ -28,15 +27,15 @@ class Rewritten:
 @dataclass(frozen=True)
 class Rewrites:
     fused: bool
-    attention: Options
+    attention: AttentionOptions
     verifier: Verifier
     progress: Progress
 
     def apply(self, model: Model, replaced: Mapping[str, Layer]) -> Rewritten:
         """Rewrite a model in which these layers are quantized. Raise if it is wrong even with no rewrite."""
         self.progress("Checking the result", 0, 1)
-        fused, notes = fuse(model) if self.fused else (model, ())
-        final, blocks = fuse_attention(fused, self.attention)
+        fused, _, notes = fuse(model) if self.fused else (model, (), ())
+        final, blocks, _ = fuse_attention(fused, self.attention)
         verdict = self.verifier.verdict(final, replaced, blocks)
         if verdict.fault:
             rewritten = self._salvaged(model, fused, replaced)
@@ -56,7 +55,7 @@ class Rewrites:
             model, verdict = fused, with_fusion
         blocks: tuple[AttentionBlock, ...] = ()
         for flag, options in self._fewer_options():
-            final, blocks = fuse_attention(model, options)
+            final, blocks, _ = fuse_attention(model, options)
             if not (with_attention := self.verifier.verdict(final, replaced, blocks)).fault:
                 return self._finished(final, blocks, with_attention, tuple(notes))
             notes.append(f"{flag} is left out, since {_FAILED}: {with_attention.fault}")
@@ -64,7 +63,7 @@ class Rewrites:
             blocks = tuple(AttentionBlock(block.key, None, reason) if block.op_type else block for block in blocks)
         return self._finished(model, blocks, verdict, tuple(notes))
 
-    def _fewer_options(self) -> Iterator[tuple[str, Options]]:
+    def _fewer_options(self) -> Iterator[tuple[str, AttentionOptions]]:
         """Yield the attention options and ever fewer of them, each with the flag that is dropped next."""
         options = replace(self.attention, fuse=bool(self.attention))
         if options.remove_padding:

@@ -9,17 +9,14 @@ from onnx import NodeProto
 
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.passes.attention.expressions import Expression, Step, Term
+from mixq_onnx.passes.base import Declined
 
 Arrangement = Literal["heads", "batched", "tokens", "rows"]
 """[B,H,S,D], [B*H,S,D], [B,S,H*D] and [B*S,H*D]."""
 
 
-class Declined(Exception):
-    """Why a block stays as it is."""
-
-
 class Unproved(Declined):
-    """Why padding stays in a block that has the right form. Unlike other reasons, it doesn't stop the run."""
+    """This says why padding stays in a block of the right form. Unlike other reasons, it doesn't stop the run."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from onnx import NodeProto, numpy_helper
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.axes import COPYING
-from mixq_onnx.passes.attention.block import Declined, Extent
+from mixq_onnx.passes.attention.block import Extent
 from mixq_onnx.passes.attention.causal import COMPARISONS, Triangles
 from mixq_onnx.passes.attention.expressions import BOOL, ELEMENTWISE, Expression, Number, Step, Term, folded, terms
 from mixq_onnx.passes.attention.intervals import Range
 from mixq_onnx.passes.attention.values import dims_of, type_of
+from mixq_onnx.passes.base import Declined
 
 _MOST_STEPS = 64  # in one expression; what lies further back is a term
 

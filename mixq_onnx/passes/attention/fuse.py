@@ -1,4 +1,4 @@
-"""Running the pass, and saying what became of each block."""
+"""This pass fuses attention blocks, and says what became of each."""
 
 import math
 from collections import defaultdict
@@ -15,52 +15,38 @@ from mixq_onnx.graph.shapes.vectors import TYPES
 from mixq_onnx.graph.walk import all_nodes, assign, is_op
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
-from mixq_onnx.passes.attention.block import Block, Declined, Unproved
+from mixq_onnx.passes.attention.block import Block, Unproved
 from mixq_onnx.passes.attention.lower import Lowered, Lowering
 from mixq_onnx.passes.attention.match_decomposed import chain_of, spelled_block
 from mixq_onnx.passes.attention.match_onnx_op import standard_block
-from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.padding import VARLEN, Padding, is_packed
 from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
-from mixq_onnx.passes.fusion.fuse import with_opset
+from mixq_onnx.passes.base import Declined
 from mixq_onnx.support.errors import MixQError
 
 _LARGEST_SETTING = 16  # elements of a shape or a list of axes
 
 
 class _Attempt(NamedTuple):
-    """A model with its blocks fused. Blocks are numbered in the order of the graph."""
+    """An attempt records what became of the blocks, which are numbered in the order of the graph."""
 
-    model: Model
     blocks: list[AttentionBlock]
     lowered: dict[int, Lowered]
     """The blocks that were fused."""
 
 
-def fuse_attention(model: Model, options: Options) -> tuple[Model, tuple[AttentionBlock, ...]]:
-    """Return a prepared model with its attention fused, and what became of each block. No layer's weight is read.
-
-    The model comes back as it is if no block is fused.
-    """
-    if not options:
-        return model, ()
-    opened = _laid_open(model)
-    fused, blocks = _without_padding(opened, options) if options.remove_padding else _fused(opened, options, ())[:2]
-    return fused if any(block.op_type for block in blocks) else model, tuple(blocks)
-
-
-def check_padding(source: Model, options: Options) -> None:
-    """Raise before the long work if --remove-padding can't apply."""
+def fuse_blocks(editor: Editor, options: AttentionOptions) -> list[AttentionBlock]:
     if options.remove_padding:
-        fuse_attention(source, options)
+        return _without_padding(editor, editor.model, options)
+    return _fused(editor, editor.model, options, ()).blocks
 
 
-def _laid_open(model: Model) -> Model:
+def laid_open(model: Model) -> Model:
     """Return a copy with no attention hidden in a function.
 
     Stored shapes and axes stop being inputs too, since the proofs rest on their values.
     """
-    model = with_opset(model)
     hidden = any(is_op(node, "Attention", "Softmax") for body in model.proto.functions for node in all_nodes(body))
     model = inline_all(model) if hidden else model.copy()
     graph = model.proto.graph
@@ -83,9 +69,9 @@ def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block |
             yield node, declined
 
 
-def _fused(model: Model, options: Options, padded: Collection[int]) -> _Attempt:
+def _fused(editor: Editor, model: Model, options: AttentionOptions, padded: Collection[int]) -> _Attempt:
     """Fuse every block. Under --remove-padding, only those in `padded` have to be right for padding too."""
-    origins = analyse(editor := Editor(model), model)
+    origins = analyse(editor, model)
     lowering = Lowering(editor, origins, options)
     blocks, ready, lowered = [], {}, {}
     for index, (node, found) in enumerate(_find(editor, origins)):
@@ -100,10 +86,10 @@ def _fused(model: Model, options: Options, padded: Collection[int]) -> _Attempt:
     for index, (block, mask) in ready.items():  # only now, since lowering renames values
         lowered[index] = lowering.lower(block, mask)
         blocks[index] = replace(blocks[index], op_type=lowered[index].op_type, padding=mask.padding)
-    return _Attempt(editor.finish(), blocks, lowered)
+    return _Attempt(blocks, lowered)
 
 
-def _without_padding(model: Model, options: Options) -> tuple[Model, list[AttentionBlock]]:
+def _without_padding(editor: Editor, model: Model, options: AttentionOptions) -> list[AttentionBlock]:
     """Fuse every block, and pack those that allow it.
 
     A block is first fused as if its results for padding didn't matter. If it then keeps its padding, they do, and all
@@ -111,8 +97,8 @@ def _without_padding(model: Model, options: Options) -> tuple[Model, list[Attent
     """
     kept: dict[int, Declined] = {}
     while True:
-        attempt = _fused(model, options, kept)
-        origins = analyse(editor := Editor(model), attempt.model)
+        attempt = _fused(editor, model, options, kept)
+        origins = analyse(editor, editor.finish())
         padding = Padding(editor, origins, right_padded=options.right_padded)
         declined = _plan(padding, editor, {i: block for i, block in attempt.lowered.items() if i not in kept})
         kept |= declined
@@ -126,7 +112,7 @@ def _without_padding(model: Model, options: Options) -> tuple[Model, list[Attent
     if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
         raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
     padding.apply()
-    return editor.finish(), blocks
+    return blocks
 
 
 def _plan(padding: Padding, editor: Editor, lowered: dict[int, Lowered]) -> dict[int, Declined]:

@@ -6,14 +6,15 @@ from typing import NamedTuple
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Block, Declined
+from mixq_onnx.passes.attention.block import Block
 from mixq_onnx.passes.attention.expression_writer import Writer
 from mixq_onnx.passes.attention.expressions import step
 from mixq_onnx.passes.attention.layouts import from_tokens
 from mixq_onnx.passes.attention.mask_inputs import MaskInputs
 from mixq_onnx.passes.attention.masks import Mask, lengths_of, mask_of
-from mixq_onnx.passes.attention.options import Options
+from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.projections import Projections
+from mixq_onnx.passes.base import Declined
 
 
 class Lowered(NamedTuple):
@@ -23,7 +24,7 @@ class Lowered(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, editor: Editor, origins: Origins, options: Options) -> None:
+    def __init__(self, editor: Editor, origins: Origins, options: AttentionOptions) -> None:
         self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
         self._editor, self._inputs = editor, MaskInputs(editor, origins)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import ml_dtypes
 from onnx import TensorProto
 
-from mixq_onnx.passes.attention.block import Block, Declined, Unproved
+from mixq_onnx.passes.attention.block import Block, Unproved
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, Term, step, substituted, terms
 from mixq_onnx.passes.attention.intervals import HIDDEN, SCORES, SWALLOWING, ZERO, Range, bounds
 from mixq_onnx.passes.attention.mask_inputs import Flags, MaskInputs, PaddingMask
+from mixq_onnx.passes.base import Declined
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Arrangement, Block, Declined, Extent, Spelling
+from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
 from mixq_onnx.passes.attention.expression_reader import Reader
 from mixq_onnx.passes.attention.expressions import Expression, Number, Term, folded, substituted
 from mixq_onnx.passes.attention.intervals import HIDDEN, SWALLOWING
 from mixq_onnx.passes.attention.layouts import AXES, split_batch
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import RESHAPES, UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
+from mixq_onnx.passes.base import Declined
 
 _FARTHEST = 16  # nodes from the Softmax to either product
 _RESHAPED = "its scores change shape between the two products"

@@ -10,12 +10,13 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import attributes, opset_of
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Arrangement, Block, Declined, Extent, Operands
+from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Operands
 from mixq_onnx.passes.attention.expression_reader import Reader
 from mixq_onnx.passes.attention.expressions import BOOL, Expression, Number, Term, counting, folded, size_of, step
 from mixq_onnx.passes.attention.layouts import AXES, to_heads
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
+from mixq_onnx.passes.base import Declined
 
 _UNSUPPORTED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}  # and their defaults
 _SHORT_MASKS_OPSET = 24

@@ -9,7 +9,7 @@ NO_SCHEME = "none"
 
 
 @dataclass(frozen=True)
-class Options:
+class AttentionOptions:
     """True if any is given, since each of the others implies `fuse`."""
 
     fuse: bool = False

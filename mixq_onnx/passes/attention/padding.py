@@ -11,13 +11,14 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import all_graphs, is_op
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Declined, Unproved
+from mixq_onnx.passes.attention.block import Unproved
 from mixq_onnx.passes.attention.expression_writer import Writer
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, counting, step
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.attention.masks import lengths_of
 from mixq_onnx.passes.attention.padding_leaks import Leaks
 from mixq_onnx.passes.attention.rowwise import RowWise
+from mixq_onnx.passes.base import Declined
 
 VARLEN = Attention("varlen")
 _FIRST_AXIS, _SECOND_AXIS = (Number(axis, np.dtype(np.int64)) for axis in (0, 1))

@@ -17,12 +17,13 @@ from mixq_onnx.graph.walk import attributes, is_op, subgraphs
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axes import COPYING, Place, carried, reduced_axes, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Declined, Unproved
+from mixq_onnx.passes.attention.block import Unproved
 from mixq_onnx.passes.attention.expression_reader import Reader
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.intervals import SCORES, ZERO, Range, applied
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.attention.values import FLOATS
+from mixq_onnx.passes.base import Declined
 
 _Places = tuple[Place | None, Place | None]
 """Those of the batch and of the tokens. None for an axis of size 1."""

@@ -8,18 +8,17 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
+from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import NO_WEIGHT
 from mixq_onnx.passes.linear.layer import Skipped
+from mixq_onnx.support.wording import first_of
 
 
 @dataclass(frozen=True)
-class AttentionBlock:
-    key: str
-    """The name of its Softmax or Attention node."""
-    op_type: str | None
-    """What it became. None if it stays as it was."""
-    reason: str | None = None
-    """Why it stays as it was, or else why it keeps its padding."""
+class AttentionBlock(Match):
+    """A block's key names its Softmax or Attention node. In a fused block, a reason says why it keeps its padding."""
+
+    kind: str = field(default="attention", kw_only=True, repr=False)
     padding: PaddingMask | None = field(default=None, repr=False, compare=False)
     """The input that its mask was proved to repeat."""
 
@@ -28,13 +27,13 @@ def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
     made = Counter(block.op_type for block in blocks if block.op_type)
     kinds = ", ".join(f"{count} {op_type}" for op_type, count in made.items())
     if blocks:
-        yield f"Attention: fused {made.total()} of {len(blocks)} blocks" + f" ({kinds})" * bool(made)
+        yield f"Attention: fused {made.total()} of {len(blocks)} blocks" + (f" ({kinds})" if made else "")
     keys = defaultdict(list)
     for block in blocks:
         if block.reason:
             keys["Padding stays in" if block.op_type else "Declined", block.reason].append(block.key)
     for (verdict, reason), some in keys.items():
-        yield f"{verdict} {len(some)}, {reason}: {some[0]}{', ...' * (len(some) > 1)}"
+        yield f"{verdict} {len(some)}, {reason}: {first_of(some)}"
 
 
 def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:

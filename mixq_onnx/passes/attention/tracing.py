@@ -9,11 +9,12 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Arrangement, Declined, Extent, Operands
+from mixq_onnx.passes.attention.block import Arrangement, Extent, Operands
 from mixq_onnx.passes.attention.expression_reader import Reader
 from mixq_onnx.passes.attention.expressions import Expression
 from mixq_onnx.passes.attention.layouts import AXES, Layout
 from mixq_onnx.passes.attention.values import FLOATS, RESHAPES
+from mixq_onnx.passes.base import Declined
 
 _MERGED: tuple[Arrangement, ...] = ("tokens", "rows")
 

@@ -7,7 +7,8 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.ops.attention import LARGEST_HEAD
-from mixq_onnx.passes.attention.block import Declined, Extent
+from mixq_onnx.passes.attention.block import Extent
+from mixq_onnx.passes.base import Declined
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

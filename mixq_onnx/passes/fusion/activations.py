@@ -1,31 +1,59 @@
-"""GELU and SwiGLU join the quantizing pass of the layer after them."""
+"""This pass moves GELU and SwiGLU into the quantizing pass of the layer after them."""
 
 import math
+from collections.abc import Iterator
 from itertools import permutations
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.fused import Fusion
-from mixq_onnx.ops.prologues import GELU, GELU_TANH, SWIGLU, Prologue
-from mixq_onnx.passes.fusion.fused_node import convert, fusable_layers
+from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.prologues import GELU, GELU_TANH, PLAIN, SWIGLU, Prologue
+from mixq_onnx.passes.base import Declined, Match
+from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer
 from mixq_onnx.passes.fusion.terms import Terms
 
 _SLOPE = math.sqrt(2 / math.pi)
 _GELUS = {"Erf": (GELU, [0, math.sqrt(0.5)]), "Tanh": (GELU_TANH, [0, _SLOPE, 0, 0.044715 * _SLOPE])}
 """GELU is x / 2 * (1 + f(p(x))): by f, the coefficients of p."""
+_CURVES = ("Gelu", "Erf", "Tanh", "Sigmoid", "Swish", "Relu", "LeakyRelu", "Elu", "Softplus", "Mish", "HardSwish")
 _DEEPEST = 6
 
 
-def fuse_activations(editor: Editor) -> None:
-    for layer in fusable_layers(editor):
-        if layer.is_plain and not editor.is_needed(layer.node.input[0], [layer.node]):
-            terms = Terms(editor, layer)
-            _fuse_gelu(terms)
-            if layer.node.op_type == layer.op.name:
-                _fuse_swiglu(terms)
+def fuse_activations(editor: Editor) -> Iterator[Match]:
+    return each_layer(editor, "activation", _fuse_activation)
+
+
+def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
+    terms, result = Terms(editor, layer), layer.node.input[0]
+    if fusion_of(layer.op).prologue != PLAIN:
+        return False
+    if gelu := _gelu(terms, result):
+        prologue, region = gelu[0], terms.region(gelu[1])
+        x = region.x
+    elif operands := gated_operands(terms):
+        check_fusable(layer, Fusion(SWIGLU))  # If this fails, gate and up were not merged for the layer.
+        prologue, region, x = SWIGLU, terms.region(*operands), _joined(terms, operands)
+    elif any(_is_curve(terms, factor) for factor in terms.factors(result)[1]):
+        raise Declined("it is neither GELU nor SwiGLU, the only ones that a fused op has")
+    else:
+        return False
+    if editor.is_needed(result, [layer.node]):
+        raise Declined("other nodes need its result too")
+    check_fusable(layer, Fusion(prologue))
+    if gelu:
+        editor.stand_in(result, x)
+    editor.freeze(region.inputs)
+    convert(editor, layer, Fusion(prologue), {"x": x})
+    return True
+
+
+def _is_curve(terms: Terms, name: str) -> bool:
+    """Return whether a value comes from an activation function, perhaps plus a constant."""
+    return bool(terms.node((terms.with_constant(name, "Add") or [name])[0], *_CURVES))
 
 
 def gated_operands(terms: Terms) -> tuple[str, str] | None:
@@ -42,15 +70,12 @@ def gated_operands(terms: Terms) -> tuple[str, str] | None:
     return None
 
 
-def _fuse_swiglu(terms: Terms) -> None:
-    """The op takes both halves as one value, which a merged node or a model's own gate-and-up layer gives."""
-    editor, operands = terms.editor, gated_operands(terms)
-    if not operands or not (region := terms.region(*operands)):
-        return
+def _joined(terms: Terms, operands: tuple[str, str]) -> str:
+    """Return the value that holds gate and up side by side, as a merged node or a model's own layer gives it."""
     gate, up = (_half(terms, name) for name in operands)
-    if gate and up and (gate, up) == ((whole := gate[0], 0), (whole, 1)):
-        editor.freeze(name for inner in region.nodes for name in inner.input)
-        convert(editor, terms.layer, Fusion(SWIGLU), {"x": whole})
+    if not gate or (gate, up) != ((gate[0], 0), (gate[0], 1)):
+        raise Declined("its gate and up are not the first and second half of one value")
+    return gate[0]
 
 
 def _half(terms: Terms, name: str) -> tuple[str, int] | None:
@@ -65,14 +90,6 @@ def _half(terms: Terms, name: str) -> tuple[str, int] | None:
         return (whole, list(node.output).index(half)) if len(node.output) == 2 else None
     run = shapes.integers.run_of(node)
     return (whole, int(run[1] != 0)) if run and run[1] in (0, k, -k) else None
-
-
-def _fuse_gelu(terms: Terms) -> None:
-    result = terms.layer.node.input[0]
-    if (found := _gelu(terms, result)) and (region := terms.region(found[1])):
-        terms.editor.stand_in(result, region.x)
-        terms.editor.freeze(name for inner in region.nodes for name in inner.input)
-        convert(terms.editor, terms.layer, Fusion(found[0]), {"x": region.x})
 
 
 def _gelu(terms: Terms, name: str) -> tuple[Prologue, str] | None:

@@ -1,6 +1,7 @@
-"""This module turns a plain MixQ node into one of the fused ops."""
+"""The fusion passes share these steps: trying each layer, and turning its node into one of the fused ops."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from onnx import NodeProto, helper
 
@@ -8,11 +9,26 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import is_op
 from mixq_onnx.ops import DYNAMIC, FUSED, rotated_if
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.fused import FUSIONS, UNFUSED, Fusion, fusion_of
+from mixq_onnx.passes.base import Declined, Match
 
 
-def fusable_layers(editor: Editor) -> list[QuantizedNode]:
-    return [layer for layer in editor.layers() if layer.op not in DYNAMIC.values()]
+def each_layer(editor: Editor, kind: str, rewrite: Callable[[Editor, QuantizedNode], bool]) -> Iterator[Match]:
+    """Try a rewrite on each layer. It returns whether it found its pattern there, or raises `Declined`."""
+    for layer in editor.layers():
+        try:
+            if rewrite(editor, layer):
+                yield Match(layer.key, layer.node.op_type, kind=kind)
+        except Declined as reason:
+            yield Match(layer.key, None, str(reason), kind=kind)
+
+
+def check_fusable(layer: QuantizedNode, fusion: Fusion) -> None:
+    """Decline unless an op does this fusion, together with all that the layer does already."""
+    if layer.op in DYNAMIC.values():
+        raise Declined("the layer finds outliers at run time, which no fused op does")
+    if fusion not in FUSIONS or fusion_of(layer.op) not in (UNFUSED, replace(fusion, residual=False)):
+        raise Declined("no fused op does it together with what the layer has already taken in")
 
 
 def is_residual(editor: Editor, add: NodeProto) -> bool:

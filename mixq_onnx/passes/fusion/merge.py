@@ -1,6 +1,6 @@
-"""Layers that read one input become one node, which quantizes it once, and a Split."""
+"""This pass makes the layers that read one input into one node, which quantizes it once, and a Split."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -8,21 +8,34 @@ import numpy as np
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.ops import DYNAMIC
+from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.fusion.activations import gated_operands
-from mixq_onnx.passes.fusion.fused_node import fusable_layers
 from mixq_onnx.passes.fusion.terms import Terms
 from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
 
 MOST_LAYERS, MOST_WEIGHTS = 8, 2**28
 """In one node, whose output and weight must fit in memory. Every cross-attention reads the encoder's output."""
 
+_SHARED = "merging it with the other readers of its input would store a shared weight twice"
+_UNLIKE = "the other readers of its input have another scheme or other columns, or already fill a node"
+
 _Group = list[QuantizedNode]
 
 
-def merge_layers(editor: Editor) -> None:
+def merge_layers(editor: Editor) -> Iterator[Match]:
     joined: dict[tuple[str, ...], str] = {}
     layers = editor.layers()
-    for group in _without_copies(list(_groups(editor, layers)), layers):
+    alike = list(_groups(editor, layers))
+    groups = _without_copies(alike, layers)
+    merged = {layer for group in groups for layer in group}
+    readers = Counter(layer.node.input[0] for group in alike for layer in group)
+    for group in alike:
+        reason = _SHARED if len(group) > 1 else _UNLIKE
+        left = (layer for layer in group if layer not in merged and readers[layer.node.input[0]] > 1)
+        yield from (Match(layer.key, None, reason, kind="layer") for layer in left)
+    for group in groups:
+        yield from (Match(layer.key, layer.op.name, kind="layer") for layer in group)
         _merge(editor, group, joined)
 
 
@@ -30,7 +43,7 @@ def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     """A gate and its up projection come alone and in that order, so that SwiGLU can take their output whole."""
     layers = {layer.node.output[0]: layer for layer in every if layer.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
-    for down in fusable_layers(editor):
+    for down in (layer for layer in every if layer.op not in DYNAMIC.values()):
         terms = Terms(editor, down)
         if operands := gated_operands(terms):
             gate, up = map(terms.origin, operands)

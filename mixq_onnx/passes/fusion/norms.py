@@ -1,21 +1,26 @@
-"""LayerNorm or RMSNorm, and the residual Add before it, join the layer's quantizing pass."""
+"""This pass moves LayerNorm or RMSNorm, and the residual Add before it, into the next layer's quantizing pass."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
+from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.fused import Fusion
-from mixq_onnx.ops.prologues import LAYER_NORM, RMS_NORM
-from mixq_onnx.passes.fusion.fused_node import convert, fusable_layers, is_residual
+from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.prologues import LAYER_NORM, PLAIN, RMS_NORM
+from mixq_onnx.passes.base import Declined, Match
+from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer, is_residual
 from mixq_onnx.passes.fusion.terms import Region, Terms
 
 _NORM_OPS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _DEFAULT_EPSILON = 1e-5
 _MOST_FACTORS = 4
+_OTHER_AXES = "the graph doesn't prove that it runs over the last axis alone"
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,26 @@ class _Norm:
     beta: np.ndarray | float = 0.0
 
 
-def fuse_norms(editor: Editor) -> None:
-    for layer in fusable_layers(editor):
-        terms = Terms(editor, layer)
-        if layer.is_plain and (norm := _scaled(terms, layer.node.input[0])) and (region := terms.region(norm.x)):
-            with np.errstate(over="ignore"):
-                gamma, beta = (np.broadcast_to(v, layer.k).astype(terms.dtype) for v in (norm.gamma, norm.beta))
-            if np.isfinite([gamma, beta]).all() and (norm.centred or not beta.any()):
-                _fuse(editor, layer, norm, region, {"gamma": gamma, "beta": beta})
+def fuse_norms(editor: Editor) -> Iterator[Match]:
+    unreached = {node.output[0]: node.name or node.output[0] for node in editor.nodes(*_NORM_OPS)}
+    yield from each_layer(editor, "norm", partial(_fuse_norm, unreached))
+    yield from (Match(key, None, "it feeds no quantized layer directly", kind="norm") for key in unreached.values())
+
+
+def _fuse_norm(unreached: dict[str, str], editor: Editor, layer: QuantizedNode) -> bool:
+    terms = Terms(editor, layer)
+    if fusion_of(layer.op).prologue != PLAIN or not (norm := _scaled(terms, layer.node.input[0], unreached)):
+        return False
+    region = terms.region(norm.x)
+    with np.errstate(over="ignore"):
+        gamma, beta = (np.broadcast_to(v, layer.k).astype(terms.dtype) for v in (norm.gamma, norm.beta))
+    if not np.isfinite([gamma, beta]).all():
+        raise Declined(f"its scale or bias is not finite in {terms.dtype}")
+    if beta.any() and not norm.centred:
+        raise Declined("it is an RMSNorm with a bias, which no fused op has")
+    check_fusable(layer, Fusion(LAYER_NORM if norm.centred else RMS_NORM))
+    _fuse(editor, layer, norm, region, {"gamma": gamma, "beta": beta})
+    return True
 
 
 def _fuse(editor: Editor, layer: QuantizedNode, norm: _Norm, region: Region, arrays: dict[str, np.ndarray]) -> None:
@@ -50,16 +67,18 @@ def _fuse(editor: Editor, layer: QuantizedNode, norm: _Norm, region: Region, arr
         emits = "sum" if sum_is_needed else emits
         editor.stand_in(region.x, values["x"])
     editor.stand_in(node.input[0], values["x"])
-    editor.freeze(name for inner in region.nodes for name in inner.input)
+    editor.freeze(region.inputs)
     values |= {role: editor.store(f"{layer.key}.{role}", arrays[role]) for role in prologue.stored}
     convert(editor, layer, Fusion(prologue, "addend" in values, emits), values, epsilon=norm.epsilon)
 
 
-def _scaled(terms: Terms, name: str) -> _Norm | None:
-    """A norm with any constant factors and terms after it."""
+def _scaled(terms: Terms, name: str, unreached: dict[str, str]) -> _Norm | None:
+    """Read a value as a norm, with any constant factors and terms after it."""
     gamma, beta, k = np.ones(1), np.zeros(1), terms.layer.k
     for _ in range(_MOST_FACTORS):
-        if norm := _as_one_op(terms, name) or _spelled_out(terms, name):
+        if node := terms.node(name, *_NORM_OPS):
+            unreached.pop(node.output[0], None)
+        if norm := _as_one_op(terms, node) if node else _spelled_out(terms, name):
             return _Norm(norm.x, norm.centred, norm.epsilon, gamma * norm.gamma, beta + gamma * norm.beta)
         if found := terms.with_constant(name, "Add", k):
             name, beta = found[0], beta + gamma * found[1]
@@ -68,13 +87,13 @@ def _scaled(terms: Terms, name: str) -> _Norm | None:
     return None
 
 
-def _as_one_op(terms: Terms, name: str) -> _Norm | None:
-    if not (node := terms.node(name, *_NORM_OPS)):
-        return None
+def _as_one_op(terms: Terms, node: NodeProto) -> _Norm:
     options, given = attributes(node), [terms.array(value, terms.layer.k) for value in node.input[1:] if value]
     arrays = [array for array in given if array is not None]
-    if len(arrays) < len(given) or not terms.editor.shapes.is_last_axis(options.get("axis", -1), node.input[0]):
-        return None
+    if len(arrays) < len(given):
+        raise Declined("its scale or bias is not a constant with one number for each column")
+    if not terms.editor.shapes.is_last_axis(options.get("axis", -1), node.input[0]):
+        raise Declined(_OTHER_AXES)
     return _Norm(node.input[0], node.op_type == _NORM_OPS[0], options.get("epsilon", _DEFAULT_EPSILON), *arrays)
 
 
@@ -85,6 +104,8 @@ def _spelled_out(terms: Terms, name: str) -> _Norm | None:
             (x, centred), (other, also_centred) = _uncentred(terms, value), _uncentred(terms, squared)
             if terms.origin(x) == terms.origin(other) and centred == also_centred:
                 return _Norm(x, centred, float(epsilon[0]))
+        if terms.node(mean_square, "ReduceMean"):
+            raise Declined("it doesn't divide by the root mean square of the same value" if square else _OTHER_AXES)
     return None
 
 

@@ -1,17 +1,28 @@
-"""A residual Add that no norm took joins the epilogue of the layer before it."""
+"""This pass moves a residual Add that no norm took into the epilogue of the layer before it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.ops.fused import FUSIONS, fusion_of
-from mixq_onnx.passes.fusion.fused_node import convert, fusable_layers, is_residual
+from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.walk import is_op
+from mixq_onnx.ops.fused import fusion_of
+from mixq_onnx.passes.base import Declined, Match
+from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer, is_residual
 
 
-def fuse_residuals(editor: Editor) -> None:
-    for layer in fusable_layers(editor):
-        y, before = layer.node.output[0], fusion_of(layer.op)
-        add, fusion = editor.flow.only_reader(y), replace(before, residual=True)
-        if not add or before.residual or fusion not in FUSIONS or not is_residual(editor, add):
-            continue
-        if add.output[0] in editor.flow.producer:  # or else the layer behind its other operand has taken it
-            convert(editor, layer, fusion, {"residual": add.input[add.input[0] == y], "y": add.output[0]})
+def fuse_residuals(editor: Editor) -> Iterator[Match]:
+    return each_layer(editor, "Add", _fuse_residual)
+
+
+def _fuse_residual(editor: Editor, layer: QuantizedNode) -> bool:
+    add, before = editor.flow.only_reader(y := layer.node.output[0]), fusion_of(layer.op)
+    if not add or not is_op(add, "Add") or before.residual or any(name in editor.constants for name in add.input):
+        return False
+    if add.output[0] not in editor.flow.producer:  # The layer behind its other operand has taken it.
+        return False
+    if not is_residual(editor, add):
+        raise Declined("the graph doesn't prove that its operands have one shape")
+    check_fusable(layer, fusion := replace(before, residual=True))
+    convert(editor, layer, fusion, {"residual": add.input[add.input[0] == y], "y": add.output[0]})
+    return True

@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.passes.base import Declined
 
 _DEEPEST = 6  # operations in a product; GELU's has three
 _LARGEST_REGION = 48  # nodes, casts included
@@ -22,6 +23,10 @@ class Region:
 
     x: str
     nodes: tuple[NodeProto, ...]
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for node in self.nodes for name in node.input]
 
 
 class Terms:
@@ -83,23 +88,24 @@ class Terms:
         typed = [value for value in self._casts(name) if self.editor.element_type(value) == self.element_type]
         return typed[-1] if typed else None
 
-    def region(self, *operands: str) -> Region | None:
-        """The nodes from the operands to the layer's input, unless they broadcast or others need their inner values."""
+    def region(self, *operands: str) -> Region:
+        """Return the nodes from the operands to the layer's input, or decline if the layer can't take them in."""
         editor, result = self.editor, self.layer.node.input[0]
         ends = [end for end in map(self.boundary, operands) if end]
-        if len(ends) < len(operands) or not editor.shapes.same_rows(ends[0], result):
-            return None
-        if any(editor.shapes.width(end) not in (None, self.layer.k) for end in ends):
-            return None
+        if len(ends) < len(operands):
+            raise Declined(f"its input is not {self.dtype} as the layer's is, so fusing would round it")
+        widths = {editor.shapes.width(end) for end in ends}
+        if not editor.shapes.same_rows(ends[0], result) or not widths <= {None, self.layer.k}:
+            raise Declined("the graph doesn't prove that it keeps its input's shape")
         inner, nodes = [result], []
         for name in inner:
             if len(inner) > _LARGEST_REGION or not (node := editor.flow.producer.get(name)):
-                return None
+                raise Declined(f"it reads more than its input and constants, or takes over {_LARGEST_REGION} nodes")
             nodes.append(node)
             read = dict.fromkeys(node.input[:1] if node.op_type == "CastLike" else filter(None, node.input))
             inner += [value for value in read if value not in (*inner, *ends) and value not in editor.constants]
         if any(editor.is_needed(name, nodes) for node in nodes for name in node.output if name and name != result):
-            return None
+            raise Declined("other nodes need a value from inside it")
         return Region(ends[0], tuple(nodes))
 
     def _casts(self, name: str) -> list[str]:

@@ -13,6 +13,7 @@ from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.linear.head import Heads
 from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped
 
@@ -31,10 +32,6 @@ _KEEPING_ANGLES = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
     *("Concat", "Split", "Slice", "Gather", "Add", "Sub", "Mul", "Div"),
 )
-
-
-class _Declined(Exception):
-    pass
 
 
 def find_layers(model: Model) -> list[Layer | Skipped]:
@@ -56,7 +53,7 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
             name = key(node)
             try:
                 found.append(finder.layer(node, name))
-            except _Declined as reason:
+            except Declined as reason:
                 found.append(Skipped(name, node.op_type, str(reason)))
         elif _OTHER_PRODUCT.search(node.op_type) or finder.hides_a_layer(node):
             found.append(Skipped(key(node), node.op_type, "not a standard MatMul or Gemm"))
@@ -85,11 +82,11 @@ class _Finder:
     def layer(self, node: NodeProto, key: str) -> Layer:
         left, right = node.input[:2]
         if node.doc_string == PART_OF_A_LAYER:
-            raise _Declined(PART_OF_A_LAYER)
+            raise Declined(PART_OF_A_LAYER)
         if self._is_dequantized(left) or self._is_dequantized(right):
-            raise _Declined(ALREADY_QUANTIZED)
+            raise Declined(ALREADY_QUANTIZED)
         if left not in self.constants and right not in self.constants:
-            raise _Declined(NO_WEIGHT)
+            raise Declined(NO_WEIGHT)
         on_right = right in self.constants
         x, weight = (left, right) if on_right else (right, left)
         (rows, columns), dtype = self._matrix(weight, x)
@@ -135,16 +132,16 @@ class _Finder:
     def _matrix(self, weight: str, x: str) -> tuple[tuple[int, ...], np.dtype]:
         shape, dtype = self.constants.describe(weight)
         if dtype.name not in _FLOATS:
-            raise _Declined(f"its weight is {dtype.name}")
+            raise Declined(f"its weight is {dtype.name}")
         if len(shape) < 2 or math.prod(shape[:-2]) != 1:
-            raise _Declined("its weight is not one matrix")
+            raise Declined("its weight is not one matrix")
         if 0 in shape:
-            raise _Declined("its weight is empty")
+            raise Declined("its weight is empty")
         if len(shape) > 2 and (rank(self.types.get(x)) or 0) < len(shape):
-            raise _Declined("its weight's leading axes may add to the result's rank")
+            raise Declined("its weight's leading axes may add to the result's rank")
         stored = self.constants[weight].tensors
         if any(dtype_of(t.data_type).itemsize == 1 and math.prod(t.dims) * 2 >= math.prod(shape) > 4 for t in stored):
-            raise _Declined(ALREADY_QUANTIZED)
+            raise Declined(ALREADY_QUANTIZED)
         return shape[-2:], dtype
 
     def _is_dequantized(self, name: str) -> bool:
@@ -159,7 +156,7 @@ class _Finder:
     def _swap_last_axes(self, x: str) -> tuple[int, ...] | None:
         axes = rank(self.types.get(x))
         if axes is None:
-            raise _Declined("its weight is on the left and its input's rank is unknown")
+            raise Declined("its weight is on the left and its input's rank is unknown")
         return (*range(axes - 2), axes - 1, axes - 2) if axes > 1 else None
 
     def _with_bias(self, layer: Layer, node: NodeProto) -> Layer:

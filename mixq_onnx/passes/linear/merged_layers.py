@@ -1,15 +1,14 @@
 """A merged node's record of the layers that it holds, and its tensors, which are theirs end to end."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from mixq_onnx.graph.model import Weights, as_bytes, byte_size
+from mixq_onnx.graph.model import Weights
 from mixq_onnx.graph.quantized import QuantizedNode
-from mixq_onnx.graph.wire import LARGE
 from mixq_onnx.support.errors import MixQError
 
 RECORD = "mixq.layers"
@@ -42,18 +41,10 @@ def parts_of(layer: QuantizedNode) -> list[Part]:
 
 
 def concatenated(weights: Weights, name: str, tensors: Sequence[TensorProto]) -> TensorProto:
-    rows = sum(tensor.dims[0] for tensor in tensors)
-    return _derived(weights, name, tensors[0], rows, lambda: np.concatenate(list(map(weights.array, tensors))))
+    dims = [sum(tensor.dims[0] for tensor in tensors), *tensors[0].dims[1:]]
+    return weights.computed(name, dims, tensors[0].data_type, lambda: np.concatenate(list(map(weights.array, tensors))))
 
 
 def sliced(weights: Weights, name: str, tensor: TensorProto, start: int, stop: int) -> TensorProto:
-    return _derived(weights, name, tensor, stop - start, lambda: weights.array(tensor)[start:stop].copy())
-
-
-def _derived(weights: Weights, name: str, like: TensorProto, rows: int, read: Callable[[], np.ndarray]) -> TensorProto:
-    """A large tensor is computed whenever it is read, so no second copy waits in memory or on disk."""
-    tensor = TensorProto(name=name, dims=[rows, *like.dims[1:]], data_type=like.data_type)
-    weights.defer(tensor, lambda: as_bytes(read()))
-    if byte_size(tensor) < LARGE:
-        weights.embed(tensor)
-    return tensor
+    dims = [stop - start, *tensor.dims[1:]]
+    return weights.computed(name, dims, tensor.data_type, lambda: weights.array(tensor)[start:stop].copy())

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import Model, byte_size
+from mixq_onnx.graph.model import Model, byte_size, dtype_of
 from mixq_onnx.ops import SCHEMES, Linear, Packed
+from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE
+from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.support.scratch import Scratch
 
@@ -47,13 +51,30 @@ def replace_layers(model: Model, layers: Iterable[PackedLayer], scratch: Scratch
         added = editor.graph.initializer[before:]
         size, shared = sum(map(byte_size, added)), all(tensor.name != stored[0] for tensor in added)
         replaced.append(QuantizedLayer(layer.key, item.scheme, layer.n, layer.k, item.outliers, size, shared))
-        replace_layer(editor, layer, op.name, stored, op.attributes(item.packed.options, item.packed.dtype))
+        _replace_layer(editor, layer, op.name, stored, op.attributes(item.packed.options, item.packed.dtype))
         folded |= {tensor.name for constant in (layer.weight, layer.bias) if constant for tensor in constant.tensors}
     editor.remove_inputs(folded)  # A feed that overrode them would no longer reach the layer.
     return editor.finish(), replaced
 
 
-def replace_layer(
+def with_placeholders(model: Model, layers: Iterable[Layer], op: Linear) -> Model:
+    """Return a model whose layers are MixQ nodes with zeros for weights, which is enough to try fusion on."""
+    editor = Editor(model)
+    names: dict[tuple[str, int, str], str] = {}
+    for layer in layers:
+        sizes = layer_sizes(layer.n, layer.k, 0, DEFAULT_GROUP_SIZE)
+        types = op.input_types(helper.np_dtype_to_tensor_dtype(layer.dtype))
+        for role in (role for role in op.stored if (layer.weight.name, layer.n, role) not in names):
+            dims = op.tensors[role].shape_for(sizes)
+            zeros = partial(np.zeros, dims, dtype_of(types[role]))
+            tensor = model.weights.computed(editor.names.fresh(role), dims, types[role], zeros)
+            names[layer.weight.name, layer.n, role] = editor.add_tensor(tensor)
+        stored = [names[layer.weight.name, layer.n, role] for role in op.stored]
+        _replace_layer(editor, layer, op.name, stored, op.attributes({}, layer.dtype))
+    return editor.finish()
+
+
+def _replace_layer(
     editor: Editor, layer: Layer, op_type: str, stored: Sequence[str], options: Mapping[str, Any]
 ) -> None:
     """Put a MixQ node with these initializers and attributes in the place of one layer and its bias."""

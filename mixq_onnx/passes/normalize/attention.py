@@ -4,7 +4,8 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.body import Body
-from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, size_of, with_bias
+from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.normalize.call import Call, size_of, with_bias
 
 _MASKED = -10000.0  # the default of mask_filter_value
 
@@ -29,7 +30,7 @@ def multi_head_attention(b: Body, call: Call) -> list[str]:
     query, key, value, bias, mask, scores_bias, past_key, past_value = call.inputs(8)
     heads, causal, scale, masked = call.options(num_heads=0, unidirectional=0, scale=0.0, mask_filter_value=_MASKED)
     if not value:
-        raise NoStandardFormError("its keys and values are packed into one input")
+        raise Declined("its keys and values are packed into one input")
     cached = call.rank(key) == 4  # as in cross attention after the first step, where they have their biases already
     width, value_width = call.width(query), call.width(value) * (heads if cached else 1)
     parts = b.several(3, "Split", bias, [width, width, value_width]) if bias else [""] * 3
@@ -40,7 +41,7 @@ def multi_head_attention(b: Body, call: Call) -> list[str]:
     if past_key:
         k, v = b("Concat", past_key, k, axis=2), b("Concat", past_value, v, axis=2)
     if causal and not past_key and not call.shapes.same_rows(query, key):
-        raise NoStandardFormError("it is causal over keys that may be of another length than its queries")
+        raise Declined("it is causal over keys that may be of another length than its queries")
     biases = [scores_bias, *_mask_biases(b, call, mask, masked, causal, q, k)]
     return [merged(b, attend(b, call, q, k, v, scale or (width // heads) ** -0.5, biases), value_width), k, v]
 
@@ -72,7 +73,7 @@ def hiding(b: Body, call: Call, visible: str, masked: float = -np.inf) -> str:
 def _mask_biases(b: Body, call: Call, mask: str, masked: float, causal: int, q: str, k: str) -> list[str]:
     keys, biases = b("Range", 0, size_of(b, k, 2), 1), []
     if mask and (axes := call.rank(mask)) not in (1, 2, 3):
-        raise NoStandardFormError(f"its mask has {axes} axes")
+        raise Declined(f"its mask has {axes} axes")
     if mask:
         visible = _within_lengths(b, mask, keys, q) if axes == 1 else b("Greater", mask, np.int32(0))
         biases.append(hiding(b, call, b("Unsqueeze", visible, [1] if axes == 3 else [1, 2]), masked))

@@ -11,10 +11,7 @@ from mixq_onnx.graph.model import cast, dtype_of
 from mixq_onnx.graph.shapes.prover import Shapes
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.body import Body
-
-
-class NoStandardFormError(Exception):
-    """Its message says why a node is left as it is."""
+from mixq_onnx.passes.base import Declined
 
 
 @dataclass(frozen=True)
@@ -26,19 +23,19 @@ class Call:
     def inputs(self, count: int) -> list[str]:
         """Return the first inputs, with "" for those that are left out. A node with any further input is declined."""
         if any(self.node.input[count:]):
-            raise NoStandardFormError(f"only its first {count} inputs are supported")
+            raise Declined(f"only its first {count} inputs are supported")
         return [*self.node.input, *[""] * count][:count]
 
     def options(self, **defaults: Any) -> list[Any]:
         """Return these attributes. A node that sets any other to something but 0 is declined."""
         given = attributes(self.node)
         if other := [name for name, value in given.items() if name not in defaults and value not in (0, b"NONE")]:
-            raise NoStandardFormError(f"its attribute {other[0]} is not supported")
+            raise Declined(f"its attribute {other[0]} is not supported")
         return [given.get(name, default) for name, default in defaults.items()]
 
     def dtype(self, name: str) -> np.dtype:
         if name not in self.element_types:
-            raise NoStandardFormError(f"the type of its input {self._number(name)} is unknown")
+            raise Declined(f"the type of its input {self._number(name)} is unknown")
         return dtype_of(self.element_types[name])
 
     def number(self, value: float, like: str) -> np.ndarray:
@@ -50,13 +47,13 @@ class Call:
 
     def rank(self, name: str) -> int:
         if (axes := self.shapes.rank(name)) is None:
-            raise NoStandardFormError(f"the rank of its input {self._number(name)} is unknown")
+            raise Declined(f"the rank of its input {self._number(name)} is unknown")
         return axes
 
     def width(self, name: str) -> int:
         """Return the size of a value's last axis."""
         if not (size := self.shapes.width(name)):
-            raise NoStandardFormError(f"the width of its input {self._number(name)} is unknown")
+            raise Declined(f"the width of its input {self._number(name)} is unknown")
         return size
 
     def _number(self, name: str) -> int:

@@ -3,18 +3,19 @@
 from onnx import TensorProto
 
 from mixq_onnx.ops.body import Body
+from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
-from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, size_of
+from mixq_onnx.passes.normalize.call import Call, size_of
 
 
 def rotary_embedding(b: Body, call: Call) -> list[str]:
     x, position_ids, cos, sin = call.inputs(4)
     interleaved, heads, turned, scale = call.options(interleaved=0, num_heads=0, rotary_embedding_dim=0, scale=1.0)
     if scale != 1:
-        raise NoStandardFormError("it has a scale")
+        raise Declined("it has a scale")
     flat, width, turned = call.rank(x) == 3, call.width(x), turned or 2 * call.width(cos)
     if turned != 2 * call.width(cos):
-        raise NoStandardFormError("its tables are wider than the part of a head that it turns")
+        raise Declined("its tables are wider than the part of a head that it turns")
     heads = heads or width // turned
     split = by_head(b, x, heads, width) if flat else x
     if call.rank(position_ids) < 2:  # It is the first token's position.
@@ -31,7 +32,7 @@ def group_query_attention(b: Body, call: Call) -> list[str]:
         do_rotary=0, rotary_interleaved=0, softcap=0.0, smooth_softmax=0,
     )  # fmt: skip
     if smooth == 1 or not past_key:
-        raise NoStandardFormError("it has a smoothed softmax" if past_key else "it has no cache")
+        raise Declined("it has a smoothed softmax" if past_key else "it has no cache")
     size = call.width(query) // (heads if key else heads + 2 * kv_heads)
     widths = [count * size for count in (heads, kv_heads, kv_heads)]
     parts = [query, key, value] if key else b.several(3, "Split", query, widths, axis=-1)

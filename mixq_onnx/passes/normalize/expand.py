@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from onnx import NodeProto
 
@@ -10,12 +11,11 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import all_nodes, assign, opset_of
-from mixq_onnx.ops import DOMAIN
 from mixq_onnx.ops.body import Body
+from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.normalize import attention, decoding, simple
-from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, Rule
+from mixq_onnx.passes.normalize.call import Call, Rule
 from mixq_onnx.support.errors import MixQError
 
 MICROSOFT = "com.microsoft"
@@ -46,38 +46,32 @@ FOR_TENSORRT: Rules = {
     (MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention,
 }
 
-Declined = dict[str, tuple[str, str]]
-"""By a node's name, its op type and why it was left."""
 
-
-def expand(model: Model, rules: Rules) -> tuple[Model, Declined]:
-    """Return a prepared model with every node expanded that a rule can expand."""
+def expand(model: Model, rules: Rules) -> Outcome[Match]:
+    """Expand every node of a prepared model that a rule can expand."""
     if not any((node.domain, node.op_type) in rules for node in all_nodes(model.proto.graph)):
-        return model, {}
-    editor, declined, changed = Editor(raise_opset(model, _OPSET)), Declined(), False
-    if any(function.domain == DOMAIN for function in editor.model.proto.functions):
-        editor.open(editor.finish())
+        return Outcome(model)
+    return run_passes(model, raise_opset(model, _OPSET), [partial(expand_ops, rules=rules)])
+
+
+def expand_ops(editor: Editor, rules: Rules) -> Iterator[Match]:
     # ONNX can't see through these ops. So a rule that needs a shape may have to wait for the nodes before its own.
-    while list(_expand_once(editor, rules, declined := {})):
+    while True:
+        matches = list(_expand_once(editor, rules))
+        if not (expanded := [match for match in matches if match.op_type]):
+            break
+        yield from expanded
         editor.open(editor.settle())
-        changed = True
-    if not changed:
-        return model, declined
-    expanded = editor.model
-    if all(node.domain != MICROSOFT for node in all_nodes(expanded.proto.graph)):
-        assign(expanded.proto.opset_import, [each for each in expanded.proto.opset_import if each.domain != MICROSOFT])
-    return expanded, declined
-
-
-def normalized(model: Model) -> Model:
-    """Return a prepared model in the form in which its layers are looked for."""
-    return expand(pruned(model), FOR_QUANTIZING)[0]
+    yield from matches
+    if all(node.domain != MICROSOFT for node in editor.nodes()):
+        imports = editor.model.proto.opset_import
+        assign(imports, [entry for entry in imports if entry.domain != MICROSOFT])
 
 
 def for_tensorrt(model: Model) -> Model:
     """Return a prepared model without ONNX Runtime's ops, or name all those that can't be written otherwise."""
-    expanded, declined = expand(model, FOR_TENSORRT)
-    reasons = Counter(declined.values())
+    expanded, matches, _ = expand(model, FOR_TENSORRT)
+    reasons = Counter((match.kind, match.reason) for match in matches if match.reason)
     others = (node for node in all_nodes(expanded.proto.graph) if (node.domain, node.op_type) not in FOR_TENSORRT)
     reasons.update((node.op_type, "it has no standard form here") for node in others if node.domain == MICROSOFT)
     if reasons:
@@ -87,7 +81,7 @@ def for_tensorrt(model: Model) -> Model:
     return expanded
 
 
-def _expand_once(editor: Editor, rules: Rules, declined: Declined) -> Iterator[str]:
+def _expand_once(editor: Editor, rules: Rules) -> Iterator[Match]:
     if not (found := [node for node in editor.nodes() if (node.domain, node.op_type) in rules]):
         return
     call = Call(found[0], editor.shapes, element_types(editor.model))
@@ -99,13 +93,13 @@ def _expand_once(editor: Editor, rules: Rules, declined: Declined) -> Iterator[s
                 zip(node.output, rules[node.domain, node.op_type](b, replace(call, node=node)), strict=False)
             )
             if missing := [name for name in node.output if name in needed and not outputs.get(name)]:
-                raise NoStandardFormError(f"its output '{missing[0]}' is used")
-        except NoStandardFormError as reason:
-            declined[key] = node.op_type, str(reason)
+                raise Declined(f"its output '{missing[0]}' is used")
+        except Declined as reason:
+            yield Match(key, None, str(reason), kind=node.op_type)
         else:
             wanted = {outer: inner for outer, inner in outputs.items() if outer in needed}
             _place(editor, node, b, wanted)
-            yield key
+            yield Match(key, "standard ops", kind=node.op_type)
 
 
 def _place(editor: Editor, old: NodeProto, body: Body, outputs: Mapping[str, str]) -> None:

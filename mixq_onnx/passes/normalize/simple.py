@@ -6,7 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.body import Body
-from mixq_onnx.passes.normalize.call import Call, NoStandardFormError, size_of, with_bias
+from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.normalize.call import Call, size_of, with_bias
 
 _SKIP_EPSILON, _EPSILON = 1e-12, 1e-5  # ONNX Runtime's defaults, for its own domain and for ONNX's
 
@@ -28,7 +29,7 @@ def rms_norm(b: Body, call: Call) -> list[str]:
     x, gamma = call.inputs(2)
     epsilon, axis, _ = call.options(epsilon=_EPSILON, axis=-1, stash_type=1)
     if axis != -1 and axis != call.rank(x) - 1:
-        raise NoStandardFormError("it normalizes over several axes")
+        raise Declined("it normalizes over several axes")
     wide = b.fp32(x)
     root = b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", wide, wide), -1), float(epsilon)))
     return [b("Mul", call.cast_like(b, b("Div", wide, root), gamma), gamma)]

@@ -45,7 +45,7 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     loaded = load_model(model)
     output = output_file(output, loaded.files)
     check_outputs([output], loaded.files)
-    source, _ = expand(unfuse(pruned(prepare(loaded))), FOR_TENSORRT)
+    source = expand(unfuse(pruned(prepare(loaded))), FOR_TENSORRT).model
     layers = quantized_nodes(source)
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")

@@ -168,8 +168,8 @@ def test_grouped_queries_in_sequences_of_different_lengths(tokens, past, last):
 )
 def test_what_has_no_standard_form_stays_and_is_named(op_type, inputs, outputs, options, reason):
     model = prepare(load_model(model_of(op_type, [normal(*shape) for shape in inputs], outputs, **options)[0]))
-    same, declined = expand(model, FOR_QUANTIZING)
-    assert (same is model, reason in declined["op"][1]) == (True, True)
+    same, (declined,), _ = expand(model, FOR_QUANTIZING)
+    assert (same is model, reason in declined.reason) == (True, True)
     with pytest.raises(MixQError, match=f"1 {op_type}: .*{reason}"):
         for_tensorrt(model)
 

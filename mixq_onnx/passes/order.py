@@ -1,0 +1,45 @@
+"""This module lists every pass, in the order in which they run on a prepared model. None reads a layer's weight."""
+
+from functools import partial
+
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.opset import raise_opset_with_ranks
+from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.passes.attention.fuse import fuse_blocks, laid_open
+from mixq_onnx.passes.attention.options import AttentionOptions
+from mixq_onnx.passes.attention.report import AttentionBlock
+from mixq_onnx.passes.base import Match, Outcome, run_passes
+from mixq_onnx.passes.fusion.activations import fuse_activations
+from mixq_onnx.passes.fusion.casts import bypass_casts
+from mixq_onnx.passes.fusion.merge import merge_layers
+from mixq_onnx.passes.fusion.norms import fuse_norms
+from mixq_onnx.passes.fusion.reshapes import drop_reshapes
+from mixq_onnx.passes.fusion.residuals import fuse_residuals
+from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand
+from mixq_onnx.support.errors import MixQError
+
+BEFORE_FUSION = (bypass_casts, drop_reshapes)
+FUSION = (merge_layers, fuse_norms, fuse_activations, fuse_residuals)
+_OPSET = 13  # The fused ops and the attention ops need it.
+
+
+def normalized(model: Model) -> Model:
+    """Return the model in the form in which its layers are looked for."""
+    return expand(pruned(model), FOR_QUANTIZING).model
+
+
+def fuse(model: Model) -> Outcome[Match]:
+    """Join a quantized model's MixQ nodes with each other and with their neighbours."""
+    try:
+        converted = raise_opset_with_ranks(model, _OPSET)
+    except MixQError:
+        note = f"Nothing is fused: that needs opset {_OPSET}, to which ONNX can't convert this model."
+        return Outcome(model, notes=(note,))
+    return run_passes(model, converted, FUSION, BEFORE_FUSION)
+
+
+def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[AttentionBlock]:
+    """Put MixQ nodes in the place of attention blocks, if any option asks for that."""
+    if not options:
+        return Outcome(model)
+    return run_passes(model, laid_open(raise_opset_with_ranks(model, _OPSET)), [partial(fuse_blocks, options=options)])
