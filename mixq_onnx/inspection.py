@@ -16,7 +16,7 @@ from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
 from mixq_onnx.passes.linear.replace import with_placeholders
 from mixq_onnx.passes.order import fuse, normalized
-from mixq_onnx.quantization.base_model import Target
+from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.selection import Patterns, select
 from mixq_onnx.support.errors import MixQError
@@ -49,7 +49,7 @@ class Inspection:
         model, choice = self._model, Choice("w8a16")
         if self._chosen:
             try:
-                model, layers = Target(model, self._chosen, None).holding([choice])
+                model, layers = ConvertedSource(model, self._chosen, None).holding([choice])
             except MixQError as error:
                 return [Match(layer.key, None, str(error), kind="layer") for layer in self._chosen]
             model = with_placeholders(model, (layers[layer.key] for layer in self._chosen), choice.op)

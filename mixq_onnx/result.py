@@ -8,11 +8,15 @@ from onnx import ModelProto
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
-from mixq_onnx.passes.attention.report import AttentionBlock
+from mixq_onnx.passes.attention.report import AttentionBlock, still_there
 from mixq_onnx.passes.fusion.counts import Fusions
 from mixq_onnx.passes.linear.layer import Skipped
 from mixq_onnx.passes.linear.replace import QuantizedLayer
+from mixq_onnx.quantization.calibrated_model import CalibratedModel
+from mixq_onnx.quantization.notes import notes, warnings
+from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning import slow_layers
+from mixq_onnx.quantization.quantizer import Candidate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,3 +63,32 @@ class Quantization:
     def model(self) -> ModelProto:
         """The quantized model, read into memory on first use."""
         return self._model.to_proto()
+
+
+def summarize(
+    loaded: Model,
+    planned: PlannedLayers,
+    calibrated: CalibratedModel,
+    best: Candidate,
+    files: tuple[Path, ...],
+    plan_file: Path | None,
+) -> Quantization:
+    model, blocks, baseline = best.verified.model, best.verified.blocks, calibrated.baseline
+    told = notes(calibrated.source, model, planned.layers, calibrated.statistics, best.recipes)
+    return Quantization(
+        files=files,
+        plan=plan_file,
+        layers=best.layers,
+        skipped=still_there(planned.skipped, model) if blocks else tuple(planned.skipped),
+        fusions=Fusions.of(model),
+        attention=blocks,
+        probes=best.verified.probes,
+        source_bytes=loaded.size_on_disk,
+        output_bytes=sum(file.stat().st_size for file in files) or model.size,
+        samples=len(baseline.feeds) if baseline else 0,
+        held_out=bool(baseline) and planned.plan.hold_out,
+        outputs={metrics.name: metrics for metrics in best.errors},
+        notes=(*told, *best.verified.notes),
+        warnings=warnings(best.errors, best.recipes) if baseline and not planned.budget else (),
+        _model=model,
+    )

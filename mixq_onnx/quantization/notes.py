@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.calibration.taps import out_of_reach
 from mixq_onnx.quantization.planning.choice import is_count
 from mixq_onnx.quantization.planning.recipes import Recipes
-
-_FP16_MAX = float(np.finfo(np.float16).max)
 
 
 def notes(
@@ -35,7 +32,8 @@ def notes(
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
-    yield from conversion(source, quantized)
+    if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
+        yield f"Converted from opset {before} to {after}, which the MixQ functions need."
 
 
 def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
@@ -48,21 +46,10 @@ def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
             yield f"Calibration never reached {some}, which got weight-only quantization."
 
 
-def conversion(source: Model, quantized: Model) -> Iterator[str]:
-    if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
-        yield f"Converted from opset {before} to {after}, which the MixQ functions need."
-
-
 def warnings(errors: Sequence[OutputMetrics], recipes: Recipes) -> tuple[str, ...]:
-    """By what can be expected of the coarsest scheme in use."""
-    coarsest = min((recipe.choice.traits for recipe in recipes.values()), key=lambda traits: traits.bits)
-    return coarsest.poor.failures(errors)
-
-
-def fp16_overflows(layers: Sequence[Layer], statistics: Statistics) -> list[tuple[str, float]]:
-    """The layers whose input fp16 can't hold, each with its largest magnitude."""
-    peaks = [(layer.key, float(statistics[layer.key].peak.max())) for layer in layers if layer.key in statistics]
-    return [(key, peak) for key, peak in peaks if peak > _FP16_MAX]
+    """Judge the errors by what can be expected of the coarsest scheme in use."""
+    coarsest = min((recipe.choice.traits for recipe in recipes.values()), key=lambda traits: traits.bits, default=None)
+    return (coarsest.poor if coarsest else Thresholds()).failures(errors)
 
 
 def _some(keys: Sequence[str]) -> str:

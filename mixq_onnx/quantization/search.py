@@ -3,39 +3,39 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.ops.int4 import GROUP_SIZES
 from mixq_onnx.quantization.budget import Budget
+from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice, is_count
 from mixq_onnx.quantization.planning.estimate import Estimator
 from mixq_onnx.quantization.planning.groups import Group, group_stats
-from mixq_onnx.quantization.quantizer import Built, Job
+from mixq_onnx.quantization.quantizer import Candidate
 from mixq_onnx.quantization.sensitivity import sensitivities
 from mixq_onnx.support.errors import BudgetError
 from mixq_onnx.support.progress import counted
 
-Errors = tuple[OutputMetrics, ...]
-
 _COUNTS = (0, 16, 32, 64, 128)
-_FLOAT_PRODUCT_BITS = (
-    2  # added to a weight-only scheme's cost, since at prefill it has about half the speed of the others
-)
+_FLOAT_PRODUCT_BITS = 2  # A weight-only scheme costs this much more, since at prefill it has about half the speed.
 _AIM, _CLOSE_ENOUGH = 0.9, 0.8  # shares of the budget. The rest is a margin for other data.
 _TRIES = 4
 
 
 def meet_budget(
-    job: Job, budget: Budget, allowed: Sequence[Choice], keys: Sequence[str], measure: Callable[[Model], Errors]
-) -> tuple[Built, Errors]:
-    """Layers that calibration never reached get the first of the `allowed`. `measure` uses held-out samples."""
-    seen = {group: stats for group in job.groups if (stats := group_stats(group, job.statistics or {}))}
-    worth = sensitivities(job, seen, budget.spent)
+    calibrated: CalibratedModel,
+    budget: Budget,
+    allowed: Sequence[Choice],
+    keys: Sequence[str],
+    build: Callable[[Mapping[str, Choice]], Candidate],
+) -> Candidate:
+    """Return the cheapest candidate found. Layers that calibration never reached get the first of the `allowed`."""
+    seen = {group: stats for group in calibrated.groups if (stats := group_stats(group, calibrated.statistics or {}))}
+    worth = sensitivities(calibrated, seen, budget.spent)
     menus = [
-        _menu(job, group, stats, allowed, worth[group])
-        for group, stats in counted(seen.items(), "Estimating each scheme's error", len(seen), job.progress)
+        _menu(calibrated, group, stats, allowed, worth[group])
+        for group, stats in counted(seen.items(), "Estimating each scheme's error", len(seen), calibrated.progress)
     ]
     ladder = list(upgrades(menus))
     predicted = [sum(option.error for option in rung) for rung in ladder]
@@ -47,23 +47,24 @@ def meet_budget(
         rung = next((rung for rung in rungs if predicted[rung] * factor <= _AIM), rungs[-1])
         rung, tries = rungs[-1] if tries >= _TRIES else rung, tries + 1
         chosen = {layer.key: option.choice for group, option in zip(seen, ladder[rung], strict=True) for layer in group}
-        built = job.build({key: chosen.get(key, allowed[0]) for key in keys})
-        errors = measure(built.model)
-        if (spent := budget.spent(errors)) <= 1:
-            passed, best = rung, (built, errors)
+        built = build({key: chosen.get(key, allowed[0]) for key in keys})
+        if (spent := budget.spent(built.errors)) <= 1:
+            passed, best = rung, built
         else:
             failed = rung
         if best and (_CLOSE_ENOUGH <= spent <= 1 or tries >= _TRIES):
             break
         factor = spent / predicted[rung] if predicted[rung] else factor
     if best is None:
-        raise BudgetError(_why_not(budget, errors, dict(zip(seen, ladder[-1], strict=True))))
+        raise BudgetError(_why_not(budget, built.errors, dict(zip(seen, ladder[-1], strict=True))))
     return best
 
 
-def _menu(job: Job, group: Group, stats: ColumnStats, allowed: Sequence[Choice], worth: float) -> list[Option]:
+def _menu(
+    calibrated: CalibratedModel, group: Group, stats: ColumnStats, allowed: Sequence[Choice], worth: float
+) -> list[Option]:
     """Each option's cost in bits, and its predicted share of the budget."""
-    estimator = Estimator(group, stats, high_effort=job.high_effort)
+    estimator = Estimator(group, stats, high_effort=calibrated.high_effort)
     k, weights, menu = group[0].k, sum(layer.n * layer.k for layer in group), []
     for choice in allowed:
         counts = [min(choice.outliers, k - 1)] if is_count(choice.outliers) else [n for n in _COUNTS if n < k]
@@ -74,7 +75,7 @@ def _menu(job: Job, group: Group, stats: ColumnStats, allowed: Sequence[Choice],
     return menu
 
 
-def _why_not(budget: Budget, errors: Errors, most_exact: Mapping[Group, Option]) -> str:
+def _why_not(budget: Budget, errors: Sequence[OutputMetrics], most_exact: Mapping[Group, Option]) -> str:
     worst = sorted(most_exact, key=lambda group: -most_exact[group].error)[:3]
     names = ", ".join(f"'{layer.key}'" for group in worst for layer in group[:3])
     return (

@@ -17,12 +17,12 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.quantization.calibration.calibrate import Check
+from mixq_onnx.quantization.calibrated_model import CalibratedModel
+from mixq_onnx.quantization.calibration.calibrate import Baseline
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.columns import rank_by_input
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
-from mixq_onnx.quantization.quantizer import Job
 from mixq_onnx.support.progress import counted
 
 _NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
@@ -40,14 +40,14 @@ class _Probe:
 
 
 def sensitivities(
-    job: Job, seen: Mapping[Group, ColumnStats], spent: Callable[[Sequence[OutputMetrics]], float]
+    calibrated: CalibratedModel, seen: Mapping[Group, ColumnStats], spent: Callable[[Sequence[OutputMetrics]], float]
 ) -> dict[Group, float]:
     """For each group, what `spent` rises by for each unit of the `Estimator`'s error."""
     probes = {group: _Probe(number, _noisy(stats)) for number, (group, stats) in enumerate(seen.items())}
     rows = np.median([stats.rows for stats in seen.values()] or [1])
-    count = min(math.ceil(_TOKENS * len(job.feeds) / max(rows, 1)), _MOST_SAMPLES)
-    feeds = Feeds(spaced(job.feeds.samples, count), job.feeds.inputs)
-    errors = counted(_errors(job, probes, feeds), "Measuring sensitivity", len(probes), job.progress)
+    count = min(math.ceil(_TOKENS * len(calibrated.feeds) / max(rows, 1)), _MOST_SAMPLES)
+    feeds = Feeds(spaced(calibrated.feeds.samples, count), calibrated.feeds.inputs)
+    errors = counted(_errors(calibrated, probes, feeds), "Measuring sensitivity", len(probes), calibrated.progress)
     found = {}
     for (group, stats), metrics in zip(seen.items(), errors, strict=True):
         added = _NOISE**2 * float(stats.share @ probes[group].noisy) / max(stats.rows, 1)
@@ -63,25 +63,29 @@ def _noisy(stats: ColumnStats) -> np.ndarray:
     return noisy
 
 
-def _errors(job: Job, probes: Mapping[Group, _Probe], feeds: Feeds) -> Iterator[tuple[OutputMetrics, ...]]:
+def _errors(
+    calibrated: CalibratedModel, probes: Mapping[Group, _Probe], feeds: Feeds
+) -> Iterator[tuple[OutputMetrics, ...]]:
     """Each probe's in turn. Many probes share a run, so that the weights are read once for them all."""
-    model, switch = _with_switch(job.source, probes)
+    model, switch = _with_switch(calibrated.source, probes)
 
     def read(sample: int, number: int) -> Feed:
         return feeds[sample] | {switch.name: np.array([number], np.int64)}
 
     def run(numbers: Sequence[int]) -> StagedRun:
         samples = [Sample(feeds.origin(i), partial(read, i, number)) for number in numbers for i in range(len(feeds))]
-        return StagedRun(model, Feeds(samples, [*feeds.inputs, switch]), keep=len(samples), folder=job.folder).run()
+        return StagedRun(
+            model, Feeds(samples, [*feeds.inputs, switch]), keep=len(samples), folder=calibrated.folder
+        ).run()
 
     quiet = run([_NONE])
-    check = Check(quiet, feeds, job.folder, job.progress)
+    baseline = Baseline(quiet, feeds, calibrated.folder, calibrated.progress)
     size = sum(getattr(value, "nbytes", 0) for i in range(len(feeds)) for value in quiet.outputs(i).values())
     step = min(max(1, _BATCH_BYTES // max(size, 1)), _MOST_PROBES)
     for start in range(0, len(probes), step):
         noisy = run(numbers := range(len(probes))[start : start + step])
         for first in range(0, len(numbers) * len(feeds), len(feeds)):
-            yield check.errors(model, noisy, first)
+            yield baseline.errors(model, noisy, first)
 
 
 def _with_switch(source: Model, probes: Mapping[Group, _Probe]) -> tuple[Model, Input]:

@@ -33,7 +33,7 @@ _MOD_OPSET = 10
 _Store = Callable[[np.ndarray], str]
 
 
-class Thinning:
+class FloatForms:
     """Thins a source and the models made of it in the same way. Each weight is read once."""
 
     def __init__(self, source: Model) -> None:

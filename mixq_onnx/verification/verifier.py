@@ -19,7 +19,7 @@ from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.verification.float_form import Thinning
+from mixq_onnx.verification.float_form import FloatForms
 from mixq_onnx.verification.probes import Probe, Probes
 
 _LOADED_WHOLE = 32 << 20  # bytes. A larger model is loaded without its weights.
@@ -66,12 +66,12 @@ class Verifier:
             return np.array([_errors(p, wanted, _run(runner, p), precision, lenient) for p, wanted in cases])
 
         try:
-            found = errors(self.thinning.result(model, replaced))
+            found = errors(self._float_forms.result(model, replaced))
         except MixQError as error:
             return Verdict(len(probes), str(error))
         limits = np.full(found.shape[1], precision.tolerance)
         if (found > limits).any():
-            limits = np.maximum(limits, _NOISE_MARGIN * errors(self.thinning.source(precision.jitter)).max(0))
+            limits = np.maximum(limits, _NOISE_MARGIN * errors(self._float_forms.source(precision.jitter)).max(0))
         for probe, output in np.argwhere(found > limits):
             how = (
                 f"is off by {found[probe, output]:.2g}" if found[probe, output] < np.inf else "has NaN or another shape"
@@ -80,9 +80,13 @@ class Verifier:
             return Verdict(len(probes), f"output '{name}' {how} on {probes[probe].description}")
         return Verdict(len(probes))
 
+    def watched(self, layer: Layer) -> Layer:
+        """Return a layer that shows its weight to the check when it is read, which spares reading it again."""
+        return self._float_forms.watched(layer)
+
     @cached_property
-    def thinning(self) -> Thinning:
-        return Thinning(self._source)
+    def _float_forms(self) -> FloatForms:
+        return FloatForms(self._source)
 
     @cached_property
     def _source_loads(self) -> bool:
@@ -90,7 +94,7 @@ class Verifier:
 
     def _cases(self, blocks: Sequence[AttentionBlock]) -> list[tuple[Probe, list[Any]]]:
         """Return the probes that the source takes, with its outputs. Raise if it takes none."""
-        runner = on_cpu(self.thinning.source())
+        runner = on_cpu(self._float_forms.source())
         inputs = [Input.of(value) for value in self._source.inputs]
         masks = {block.padding for block in blocks if block.padding}
         probes = Probes(inputs, self._feeds[0] if len(self._feeds) else None, masks, right_padded=self._right_padded)

@@ -7,13 +7,13 @@ from support.attending import MASK, TOKENS, WIDTH, Net, feed, fused
 from support.graphs import Builder, error, info, op_types, run
 
 import mixq_onnx
-from mixq_onnx import MixQError
+from mixq_onnx import MixQError, pipeline
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.passes.attention import lower
 from mixq_onnx.passes.attention.masks import Mask
 from mixq_onnx.passes.attention.padding_leaks import Leaks
 from mixq_onnx.quantization import quantizer
-from mixq_onnx.verification import float_form, rewrites, verifier
+from mixq_onnx.verification import float_form, verifier
 from mixq_onnx.verification.probes import Probes
 
 LAYERS = {"scheme": "w8a16", "quantize_head": True}
@@ -39,9 +39,9 @@ def spoil(monkeypatch, module, name, change):
     step = getattr(module, name)
 
     def spoiled(*arguments):
-        model, *rest = step(*arguments)
-        change(model.proto.graph)
-        return model, *rest
+        result = step(*arguments)
+        change(result[0].proto.graph)
+        return result
 
     monkeypatch.setattr(module, name, spoiled)
 
@@ -63,7 +63,7 @@ def test_no_quantizing_error_is_blamed_on_a_rewrite(options):
 @pytest.mark.usefixtures("_any_size")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_wrong_fusion_is_left_out_and_attention_stays(monkeypatch, dtype):
-    spoil(monkeypatch, rewrites, "fuse", large_epsilon)
+    spoil(monkeypatch, pipeline, "fuse", large_epsilon)
     result = fused(encoder(dtype=dtype), [feed(MASK[:5], dtype)], 0.03, **LAYERS)
     assert result.fusions.norms == 0
     assert [block.op_type for block in result.attention] == ["MixQAttentionPackedBias"] * 2

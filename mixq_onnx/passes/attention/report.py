@@ -11,6 +11,7 @@ from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import NO_WEIGHT
 from mixq_onnx.passes.linear.layer import Skipped
+from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.wording import first_of
 
 
@@ -47,6 +48,11 @@ def still_there(skipped: Iterable[Skipped], model: Model) -> tuple[Skipped, ...]
     """Without the products that went into attention nodes."""
     keys = {node.name or node.output[0] for node in all_nodes(model.proto.graph)}
     return tuple(product for product in skipped if product.reason != NO_WEIGHT or product.key in keys)
+
+
+def require_fused(blocks: Sequence[AttentionBlock], model_name: str) -> None:
+    if not any(block.op_type for block in blocks):
+        raise MixQError(f"{model_name} has no attention to fuse ({listed_reasons(blocks)})")
 
 
 def listed_reasons(blocks: Iterable[AttentionBlock]) -> str:

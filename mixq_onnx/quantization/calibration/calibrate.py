@@ -21,8 +21,8 @@ _STAGE_BYTES = 64 << 20  # The runtime widens all of a stage's FP8 weights to fp
 
 
 @dataclass(frozen=True)
-class Check:
-    """Samples, and a finished run that holds the source's outputs for them."""
+class Baseline:
+    """A baseline holds some samples and the source's outputs for them, against which errors are measured."""
 
     source: StagedRun
     feeds: Feeds
@@ -48,7 +48,7 @@ class Check:
         return errors.result()
 
 
-def calibrate(
+def collect_statistics(
     model: Model,
     layers: Sequence[Layer],
     feeds: Feeds,
@@ -56,8 +56,8 @@ def calibrate(
     progress: Progress,
     *,
     sample_rows: bool = False,
-) -> tuple[Statistics, Check]:
-    """The layers' statistics, and a check on the first samples."""
+) -> tuple[Statistics, Baseline]:
+    """Return the layers' statistics, and a baseline of the first samples."""
     run = StagedRun(model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress)
     scratch = Scratch(folder)
     found: Statistics = {}
@@ -65,7 +65,7 @@ def calibrate(
         sampled = (scratch.keep(seen.rows),) if isinstance(seen, SamplingCollector) else ()
         found |= {layer.key: replace(seen.stats, sampled=sampled) for layer in group if seen.reached}
     statistics = {layer.key: found[layer.key] for layer in layers if layer.key in found}
-    return statistics, Check(run, feeds[:CHECKED_SAMPLES], folder, progress)
+    return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
 
 
 def _outputs(model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str) -> StagedRun:
