@@ -1,4 +1,4 @@
-"""`mixq_onnx.build`: what a GPU runtime loads, made from a quantized model."""
+"""This module holds `mixq_onnx.build`, which makes what a GPU runtime loads from a quantized model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, overload

@@ -1,4 +1,4 @@
-"""Makes plain `polygraphy run` fit MixQ models. Polygraphy loads this module for every model, so it starts light."""
+"""This module fits plain `polygraphy run` to MixQ models. Polygraphy loads it for every model, so it starts light."""
 
 import argparse
 import mmap
@@ -20,7 +20,7 @@ _LOAD_PLUGINS = "import mixq_onnx\nmixq_onnx.load_plugins()"
 
 
 def argument_groups() -> list["MixQArgs"]:
-    """The entry point `polygraphy.run.plugins`."""
+    """Return our arguments. This is the entry point `polygraphy.run.plugins`."""
     if not find_spec("tensorrt") and find_spec("tensorrt_rtx"):
         config.USE_TENSORRT_RTX = True  # The only one installed. Polygraphy needs to know before it adds its options.
     return [MixQArgs()]

@@ -1,4 +1,4 @@
-"""What `quantize` returns."""
+"""This module defines what `quantize` returns."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +21,7 @@ from mixq_onnx.quantization.quantizer import Candidate
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """A quantized model and its summary. docs/quantize.md describes the fields."""
+    """This holds a quantized model and its summary. docs/quantize.md describes the fields."""
 
     files: tuple[Path, ...]
     """The model file, then its external data if it has any. Empty if no output was named."""

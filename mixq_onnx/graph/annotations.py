@@ -1,4 +1,4 @@
-"""Mending the annotations that ONNX Runtime overlooks but ONNX's checker refuses, so that the output passes it."""
+"""This module mends the annotations that ONNX Runtime overlooks but ONNX's checker refuses."""
 
 from onnx import shape_inference
 
@@ -8,7 +8,7 @@ from mixq_onnx.graph.walk import all_graphs
 
 
 def mended(model: Model) -> Model:
-    """A prepared model with named graphs, outputs of known rank, and no inner shapes left stale by an edit."""
+    """Return a prepared model with named graphs, outputs of known rank, and no inner shapes left stale by an edit."""
     model = model.copy()
     top, stale = model.proto.graph, not _shapes_agree(model)
     for graph in all_graphs(top):

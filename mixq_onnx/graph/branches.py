@@ -1,4 +1,4 @@
-"""Making a model with an If, such as a merged decoder, into one that TensorRT can build.
+"""This module makes a model with an If, such as a merged decoder, into one that TensorRT can build.
 
 An If's switch is the input that its condition only passes on or negates, such as `use_cache_branch`. If the condition
 is computed in any other way, the condition itself is the switch.

@@ -1,4 +1,4 @@
-"""Values that follow from stored tensors alone, such as a weight behind Transpose and Cast."""
+"""This module evaluates the values that follow from stored tensors alone, such as a weight behind a Transpose."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ _FOLDABLE = (
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A value that is known without running the model, and is computed only when read."""
+    """A constant is known without running the model, and is computed only when it is read."""
 
     name: str
     tensors: tuple[TensorProto, ...] = field(repr=False)
@@ -41,7 +41,7 @@ class Constant:
 
 
 class Constants:
-    """The constants of a prepared model, at any depth."""
+    """This maps the name of each constant of a prepared model, at any depth, to its `Constant`."""
 
     def __init__(self, model: Model, types: dict[str, TypeProto]) -> None:
         self._model, self._types = model, types
@@ -70,7 +70,7 @@ class Constants:
         return Constant(name, tuple(tensors.values()), tuple(nodes[index] for index in sorted(nodes)), self._model)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
-        """A constant's shape and type. It is read only where ONNX can't infer them."""
+        """Return a constant's shape and type. It is read only where ONNX can't infer them."""
         kind = self._types.get(name)
         if kind and kind.tensor_type.elem_type and (shape := static_shape(kind)) is not None:
             return shape, dtype_of(kind.tensor_type.elem_type)

@@ -1,4 +1,4 @@
-"""Inputs that have a default, which is an initializer of the same name."""
+"""This module handles inputs that have a default, which is an initializer of the same name."""
 
 from collections.abc import Collection
 from dataclasses import replace

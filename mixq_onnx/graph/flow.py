@@ -1,4 +1,4 @@
-"""Who produces and who reads each value of a prepared model, across all its scopes."""
+"""This module records which node produces and which nodes read each value of a prepared model, in all its scopes."""
 
 from collections import defaultdict
 
@@ -29,7 +29,7 @@ class Flow:
                         self.leaves_as[value.name].append(outer)
 
     def only_reader(self, name: str) -> NodeProto | None:
-        """The one node that reads a value, if that is in the same scope and nothing else needs the value."""
+        """Return the one node that reads a value, if that is in the same scope and nothing else needs the value."""
         if name in self.graph_outputs or len(self.readers[name]) != 1:
             return None
         (node,) = self.readers[name]

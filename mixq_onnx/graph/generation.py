@@ -1,4 +1,4 @@
-"""What ONNX Runtime's generation ops (BeamSearch, GreedySearch, Sampling and their kin) demand of their bodies."""
+"""This module meets the demands that ONNX Runtime's generation ops, such as BeamSearch, make of their bodies."""
 
 from onnx import GraphProto, NodeProto, helper
 

@@ -1,4 +1,4 @@
-"""Limits on a model's structure, far above real use, that keep the later passes from running away."""
+"""This module limits a model's structure, far above real use, so that later passes can't run away."""
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
@@ -14,7 +14,7 @@ FunctionId = tuple[str, str, str]
 
 
 def function_id(item: FunctionProto | NodeProto) -> FunctionId:
-    """What a function is known by, or what a node calls."""
+    """Return what a function is known by, or what a node calls."""
     return item.domain, item.name if isinstance(item, FunctionProto) else item.op_type, item.overload
 
 

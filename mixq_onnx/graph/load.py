@@ -1,4 +1,4 @@
-"""Opening a model: everything that can be checked without reading the weights is checked here."""
+"""This module opens a model, and checks everything that can be checked without reading the weights."""
 
 import os
 from functools import partial
@@ -21,7 +21,7 @@ ModelSource = StrPath | ModelProto
 
 
 def load_model(source: ModelSource) -> Model:
-    """A checked model whose large tensors are lazy. The source is never changed."""
+    """Return a checked model whose large tensors are lazy. The source is never changed."""
     model = _from_proto(source) if isinstance(source, ModelProto) else _from_file(Path(source))
     if not model.proto.graph.output or not model.proto.opset_import:
         raise MixQError(f"{model.name} is not a whole ONNX model: it has no graph outputs or no opset")
@@ -37,7 +37,7 @@ def load_model(source: ModelSource) -> Model:
 
 
 def read_graph(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, int, int]]]:
-    """A file's graph, and the offset and length of each large tensor's bytes, which were left out."""
+    """Return a file's graph, and the offset and length of each large tensor's bytes, which were left out."""
     proto = ModelProto()
     skipped: list[tuple[TensorProto, int, int]] = []
     with naming(path, "read the model"):

@@ -1,4 +1,4 @@
-"""A model as a small graph, whose large tensors are references that are read one at a time."""
+"""This module holds a model as a small graph, whose large tensors are references that are read one at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 class Weights:
-    """Where the bytes of lazy tensors are. A lazy tensor's external-data location is an index into this table.
+    """This table says where the bytes of lazy tensors are. A lazy tensor's external-data location is its index.
 
     The table remembers the stored type, so changing a lazy tensor's float type converts it whenever it is read.
     """
@@ -63,7 +63,7 @@ class Weights:
         self._entries.append((reader, tensor.data_type))
 
     def array(self, tensor: TensorProto) -> np.ndarray:
-        """The values of any tensor, lazy or not."""
+        """Return the values of any tensor, lazy or not."""
         if not is_lazy(tensor):
             return numpy_helper.to_array(tensor)
         reader, stored_type = self._entries[int(tensor.external_data[0].value)]
@@ -72,7 +72,7 @@ class Weights:
         return cast(reader().view(dtype_of(stored_type)).reshape(tensor.dims), dtype_of(tensor.data_type))
 
     def raw(self, tensor: TensorProto) -> np.ndarray:
-        """A lazy tensor's bytes as a file holds them."""
+        """Return a lazy tensor's bytes as a file holds them."""
         reader, stored_type = self._entries[int(tensor.external_data[0].value)]
         return reader() if stored_type == tensor.data_type else as_bytes(self.array(tensor))
 
@@ -98,7 +98,7 @@ class Weights:
         return tensor
 
     def tensor(self, name: str, array: np.ndarray, keep: Callable[[np.ndarray], Reader]) -> TensorProto:
-        """A new tensor. If it is large, its bytes go to `keep`."""
+        """Return a new tensor. If it is large, its bytes go to `keep`."""
         if array.nbytes < LARGE:
             return numpy_helper.from_array(array, name)
         tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
@@ -157,7 +157,7 @@ class Model:
         return sum(file.stat().st_size for file in self.files) or self.size
 
     def copy(self) -> "Model":
-        """A model whose graph may be edited."""
+        """Return a model whose graph may be edited."""
         return replace(self, proto=copied(self.proto))
 
     def complete(self) -> "Model":
@@ -168,7 +168,7 @@ class Model:
         return model
 
     def to_proto(self) -> ModelProto:
-        """An ordinary model, with every weight read into memory."""
+        """Return an ordinary model, with every weight read into memory."""
         proto = self.complete().proto
         for tensor in filter(is_lazy, all_tensors(proto)):
             self.weights.embed(tensor)
@@ -176,7 +176,7 @@ class Model:
 
 
 def hollow(proto: ModelProto) -> ModelProto:
-    """A copy whose lazy top-level initializers are inputs instead, for ONNX's tools, which would look for the data."""
+    """Return a copy whose lazy top-level initializers are inputs, since ONNX's tools would look for their data."""
     proto = copied(proto)
     graph = proto.graph
     lazy = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer if is_lazy(t)}

@@ -1,4 +1,4 @@
-"""Changing a model's opset by converting its nodes.
+"""This module changes a model's opset by converting its nodes.
 
 ONNX's converter drops metadata, renames dynamic dimensions, and gives new values in a subgraph names that the outer
 graph has too. So it sees only the nodes, of all scopes in one list, with stand-ins for everything else.
@@ -56,7 +56,7 @@ def raise_opset_with_ranks(model: Model, opset: int) -> Model:
 
 
 def convert_opset(model: Model, opset: int, purpose: str) -> Model:
-    """Up or down. `purpose` ends the message if that fails."""
+    """Convert a model to a higher or a lower opset. `purpose` ends the message if that fails."""
     model = inline_all(model)  # the converter doesn't look inside functions
     proto, current = model.proto, opset_of(model.proto)
     failure = f"{model.name}: can't convert opset {current} to {opset}, {purpose}."

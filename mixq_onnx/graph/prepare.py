@@ -1,4 +1,4 @@
-"""Bringing a model into the one form that every later pass assumes, without changing what it computes.
+"""This module brings a model into the one form that every later pass assumes, without changing what it computes.
 
 - Functions that hold a matrix product are inlined, since each call has its own weights and statistics.
 - Nodes are in order. No two values, and no two named nodes, share a name at any depth. Only the inputs and
@@ -73,7 +73,7 @@ def is_mixq(op_type: str) -> bool:
 
 
 def inline_all(model: Model, *, ours_too: bool = False) -> Model:
-    """A copy of a prepared model with no functions left but MixQ's."""
+    """Return a copy of a prepared model with no functions left but MixQ's."""
     proto = model.copy().proto
     proto = _inline(proto, [function_id(f) for f in proto.functions if ours_too or not is_mixq(f.name)])
     make_unique(proto.graph)
@@ -81,7 +81,7 @@ def inline_all(model: Model, *, ours_too: bool = False) -> Model:
 
 
 def _inline(proto: ModelProto, functions: Collection[FunctionId]) -> ModelProto:
-    """One level of calls at a time, because ONNX's inliner ignores default attributes unless each call states them."""
+    """Inline one level at a time, since ONNX's inliner ignores default attributes that a call doesn't state."""
     pending = set(functions)
     while pending:
         bodies = {function_id(function): function for function in proto.functions if function_id(function) in pending}

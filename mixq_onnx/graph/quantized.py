@@ -1,4 +1,4 @@
-"""Reading the MixQ nodes of a model back, and checking what they store."""
+"""This module reads the MixQ nodes of a model back, and checks what they store."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Writing a model one tensor at a time, so that at every moment the old model is whole or the new one is.
+"""This module writes a model one tensor at a time, so that at every moment the old model is whole or the new one is.
 
 A model too large for one file gets a data file that is named after its contents. That file is put in place first, and
 never over different bytes. Replacing the small model file then switches to it in one step.
@@ -68,7 +68,7 @@ def _save_whole(model: Model, path: Path, contents: Iterable[memoryview]) -> tup
 
 
 def _tensor_header(tensor: TensorProto) -> bytes:
-    """All of an initializer's serialized form but its raw data, which comes last."""
+    """Return all of an initializer's serialized form but its raw data, which comes last."""
     rest = TensorProto()
     rest.CopyFrom(tensor)
     rest.ClearField("external_data")

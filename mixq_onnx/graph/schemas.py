@@ -1,4 +1,4 @@
-"""The types that each operator takes and gives, for ONNX's operators and for ONNX Runtime's own."""
+"""This module knows the types that each operator takes and gives, for ONNX's operators and for ONNX Runtime's own."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _ELEMENT_TYPES = {f"tensor({name.lower()})": number for name, number in TensorPr
 
 @dataclass(frozen=True)
 class Parameter:
-    """An input or output of an operator. Those of one node that have the same `variable` have the same type."""
+    """A parameter is an operator's input or output. Those of one node with the same `variable` have the same type."""
 
     variable: str
     allowed: frozenset[int]
@@ -27,7 +27,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
-    """One parameter for each of a node's inputs and outputs."""
+    """A signature has one parameter for each of a node's inputs and outputs."""
 
     inputs: Sequence[Parameter]
     outputs: Sequence[Parameter]

@@ -1,4 +1,4 @@
-"""Reading sparse tensors as the dense ones that they stand for. ONNX Runtime does the same when it loads a model."""
+"""This module reads sparse tensors as the dense ones that they stand for, as ONNX Runtime does on loading."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Handing a model to a runtime, which takes more than 2 GiB only from a file."""
+"""This module hands a model to a runtime, which takes more than 2 GiB only from a file."""
 
 import tempfile
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What is known of each value's type before the model runs."""
+"""This module infers what is known of each value's type before the model runs."""
 
 import onnx
 from onnx import ModelProto, TypeProto, helper, shape_inference
@@ -9,7 +9,7 @@ from mixq_onnx.support.errors import MixQError
 
 
 def inferred(model: Model) -> ModelProto:
-    """The hollow form of a prepared model, with every type that ONNX can work out."""
+    """Return the hollow form of a prepared model, with every type that ONNX can work out."""
     try:
         return shape_inference.infer_shapes(hollow(model.proto))
     except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:

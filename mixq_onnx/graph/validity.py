@@ -1,4 +1,4 @@
-"""What later passes take for granted of a graph.
+"""This module checks what later passes take for granted of a graph.
 
 ONNX's whole checker would want the weights, and refuses much that runs, such as an output without a shape.
 """

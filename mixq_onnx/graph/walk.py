@@ -1,4 +1,4 @@
-"""Walking a graph and the graphs nested in it."""
+"""This module walks a graph and the graphs nested in it."""
 
 import heapq
 from collections import defaultdict
@@ -19,14 +19,14 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """The graph, then every graph nested in it."""
+    """Yield the graph, then every graph nested in it."""
     yield graph
     for node in all_nodes(graph):
         yield from subgraphs(node)
 
 
 def all_nodes(body: Body) -> Iterator[NodeProto]:
-    """Every node at any depth, a node before those in its subgraphs."""
+    """Yield every node at any depth, a node before those in its subgraphs."""
     for node in body.node:
         yield node
         for graph in subgraphs(node):
@@ -34,7 +34,7 @@ def all_nodes(body: Body) -> Iterator[NodeProto]:
 
 
 def model_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Every node of the graph and of the local functions."""
+    """Yield every node of the graph and of the local functions."""
     yield from all_nodes(model.graph)
     for function in model.functions:
         yield from all_nodes(function)
@@ -47,7 +47,7 @@ def model_graphs(model: ModelProto) -> Iterator[GraphProto]:
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every stored tensor: initializers and attributes."""
+    """Yield every stored tensor: initializers and attributes."""
     for graph in model_graphs(model):
         yield from graph.initializer
         for sparse in graph.sparse_initializer:
@@ -67,13 +67,13 @@ def stored_names(graph: GraphProto) -> list[str]:
 
 
 def defined(graph: GraphProto) -> list[str]:
-    """The values that this scope itself defines."""
+    """List the values that this scope itself defines."""
     outputs = [name for node in graph.node for name in node.output if name]
     return list(dict.fromkeys([*(value.name for value in graph.input), *stored_names(graph), *outputs]))
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The values that a node needs: its inputs, and those that its subgraphs take from outer scopes."""
+    """List the values that a node needs: its inputs, and those that its subgraphs take from outer scopes."""
     names = [name for name in node.input if name]
     names += [name for graph in subgraphs(node) for name in outer_reads(graph)]
     return list(dict.fromkeys(names))
@@ -87,7 +87,7 @@ def outer_reads(graph: GraphProto) -> list[str]:
 
 
 def is_op(node: NodeProto, *op_types: str) -> bool:
-    """Whether this is one of the named standard operators."""
+    """Return whether this is one of the named standard operators."""
     return node.op_type in op_types and node.domain in ("", "ai.onnx")
 
 
@@ -132,7 +132,7 @@ def sort_nodes(graph: GraphProto) -> None:
 
 
 class Names:
-    """Hands out names that nothing else has."""
+    """This hands out names that nothing else has."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -140,7 +140,7 @@ class Names:
 
     @classmethod
     def of(cls, graph: GraphProto) -> "Names":
-        """Avoids the name of every value and node, at any depth."""
+        """Return names that avoid that of every value and node, at any depth."""
         values = [name for scope in all_graphs(graph) for name in defined(scope)]
         return cls([*values, *(node.name for node in all_nodes(graph))])
 

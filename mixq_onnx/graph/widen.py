@@ -1,4 +1,4 @@
-"""Running a 16-bit model in fp32, which holds every one of its values exactly."""
+"""This module runs a 16-bit model in fp32, which holds every one of its values exactly."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def widen(model: Model, narrow: Collection[int]) -> Model:
-    """The model with fp32 wherever it had one of the `narrow` element types, inputs and outputs included."""
+    """Return the model with fp32 wherever it had one of the `narrow` element types, inputs and outputs included."""
     model = model.copy()
     for tensor in all_tensors(model.proto):
         if tensor.data_type in narrow and is_lazy(tensor):

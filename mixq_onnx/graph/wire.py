@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to step over a tensor's bytes, and to put them back when writing.
+"""This module knows just enough of protobuf's wire format to step over a tensor's bytes, and to write them back.
 
 The protobuf library only handles a message whole, which costs twice the file's size in memory.
 """
@@ -22,7 +22,7 @@ class TooDeepError(DecodeError):
 
 
 def field_header(number: int, length: int) -> bytes:
-    """What precedes `length` bytes of a message or bytes field."""
+    """Return what precedes `length` bytes of a message or bytes field."""
     header = bytearray()
     for value in (number << 3 | _LENGTH_DELIMITED, length):
         while value > 0x7F:

@@ -1,4 +1,4 @@
-"""The error of each output, accumulated one sample at a time."""
+"""This module accumulates the error of each output, one sample at a time."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ SMALLEST_VOCABULARY = 20_000  # Wider than any hidden state, so such an output i
 
 @dataclass(frozen=True)
 class OutputMetrics:
-    """One output over all samples. A metric that doesn't apply is None; docs/compare.md defines them."""
+    """These are one output's metrics over all samples. One that doesn't apply is None; docs/compare.md defines them."""
 
     name: str
     cosine: float | None = None

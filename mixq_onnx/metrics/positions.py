@@ -1,4 +1,4 @@
-"""Which positions of an output are real tokens, and which token follows each."""
+"""This module says which positions of an output are real tokens, and which token follows each."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from mixq_onnx.data.roles import Role, role_of
 
 @dataclass(frozen=True)
 class Tokens:
-    """The sequence that an output runs along."""
+    """This describes the sequence that an output runs along."""
 
     ids: np.ndarray | None  # [batch, length]
     mask: np.ndarray | None  # [batch, cached + length], true where real
@@ -35,7 +35,7 @@ class Tokens:
         return cls(ids, mask)
 
     def real(self, output: str, shape: tuple[int, ...], dynamic_width: bool) -> np.ndarray | None:
-        """A mask over the leading axes of an output, or None if it has no token axis."""
+        """Return a mask over the leading axes of an output, or None if it has no token axis."""
         if self.mask is None or len(shape) < 2 or shape[0] != len(self.mask):
             return None
         total = self.mask.shape[1]
@@ -48,7 +48,7 @@ class Tokens:
         return None
 
     def following(self, shape: tuple[int, ...], real: np.ndarray | None) -> np.ndarray | None:
-        """The next token at each position of logits [batch, length, vocabulary], or -1 where there is none."""
+        """Return the next token at each position of logits [batch, length, vocabulary], or -1 where there is none."""
         if self.ids is None or len(shape) != 3 or self.ids.shape != shape[:2] or self.ids.dtype.kind not in "iu":
             return None
         ids = self.ids.astype(np.int64) if real is None else np.where(real, self.ids.astype(np.int64), -1)
@@ -58,7 +58,7 @@ class Tokens:
 
 
 def real_rows(feed: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """Which of a layer's input rows, [batch, tokens] flattened, are real tokens.
+    """Return which of a layer's input rows, [batch, tokens] flattened, are real tokens.
 
     Where an encoder's and a decoder's sequence both fit their number, a row counts only if it is real in both.
     """

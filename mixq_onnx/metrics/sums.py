@@ -1,4 +1,4 @@
-"""Running sums behind each metric. All take rows [positions, features] and add up in float64."""
+"""This module keeps the running sums behind each metric. All take rows [positions, features] and sum in float64."""
 
 import math
 from dataclasses import dataclass

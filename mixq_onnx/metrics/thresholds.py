@@ -1,4 +1,4 @@
-"""When a comparison passes."""
+"""This module decides whether a comparison passes."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Thresholds:
-    """None stands for the default."""
+    """A threshold that is None has its default."""
 
     min_cosine: float | None = None
     min_snr: float | None = None
@@ -56,11 +56,11 @@ class Thresholds:
         return replace(defaults, **self._given())
 
     def limits(self) -> dict[str, float]:
-        """The thresholds in force."""
+        """Return the thresholds in force."""
         return {name: default for name, (default, _, _) in _RULES.items() if default is not None} | self._given()
 
     def applied(self, outputs: Sequence[OutputMetrics]) -> dict[str, float]:
-        """Those that bound a metric of some output."""
+        """Return the thresholds that bound a metric of some output."""
         return {
             name: limit
             for name, limit in self.limits().items()
@@ -68,14 +68,14 @@ class Thresholds:
         }
 
     def failures(self, outputs: Iterable[OutputMetrics]) -> tuple[str, ...]:
-        """One sentence for each limit that an output misses."""
+        """Return one sentence for each limit that an output misses."""
         outputs = tuple(outputs)
         if all(output == OutputMetrics(output.name) for output in outputs):
             return ("nothing was compared: every output is empty or padding",)
         return tuple(f"{output.name}: {failure}" for output in outputs for failure in self._missed(output))
 
     def check_applicable(self, outputs: Sequence[OutputMetrics]) -> None:
-        """A gate that checks nothing would pass for ever."""
+        """Raise if a threshold bounds nothing, since such a gate would pass for ever."""
         if any(output.problem for output in outputs):
             return
         for name in self._given():

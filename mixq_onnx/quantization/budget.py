@@ -1,4 +1,4 @@
-"""An accuracy budget, and the samples that are kept out of calibration to confirm it."""
+"""This module defines an accuracy budget, and keeps samples out of calibration to confirm it."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Budget:
         return " ".join(f"{flag} {value:.10g}" for flag, value in flags.items() if value is not None)
 
     def spent(self, outputs: Sequence[OutputMetrics]) -> float:
-        """The share of the budget that the worst output takes. Small errors add up in it."""
+        """Return the share of the budget that the worst output takes. Small errors add up in it."""
         if any(output.problem for output in outputs):
             return math.inf
         kl, cosine = _worst(outputs)
@@ -57,7 +57,7 @@ class Budget:
 
 
 def hold_out(feeds: Feeds) -> tuple[Feeds, Feeds]:
-    """The samples to calibrate on, and the evenly spaced ones that are kept out."""
+    """Return the samples to calibrate on, and the evenly spaced ones that are kept out."""
     if len(feeds) < 2:
         raise MixQError("a budget, and its plan, keep some samples out of calibration, so --calib needs 2 or more")
     count = min(max(1, len(feeds) // _HELD_OUT_EVERY), _MOST_HELD_OUT)
@@ -67,6 +67,6 @@ def hold_out(feeds: Feeds) -> tuple[Feeds, Feeds]:
 
 
 def _worst(outputs: Sequence[OutputMetrics]) -> tuple[float | None, float | None]:
-    """The largest KL and the smallest cosine, of those that `mixq compare` bounds by the same flags."""
+    """Return the largest KL and the smallest cosine, of those that `mixq compare` bounds by the same flags."""
     cosines = [value for output in outputs for value in (output.cosine, output.pooled_cosine) if value is not None]
     return max((output.kl for output in outputs if output.kl is not None), default=None), min(cosines, default=None)

@@ -16,7 +16,7 @@ from mixq_onnx.support.errors import MixQError
 
 
 class ConvertedSource:
-    """It gives the source in its final float type, and in the lowest opset that the chosen ops allow."""
+    """This gives the source in its final float type, and in the lowest opset that the chosen ops allow."""
 
     def __init__(self, source: Model, layers: Sequence[Layer], dtype: str | None) -> None:
         types = {layer.dtype.name for layer in layers}

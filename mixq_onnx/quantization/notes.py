@@ -1,4 +1,4 @@
-"""What the summary tells beyond its figures: everything that was done otherwise than the user might assume."""
+"""This module writes the summary's notes, on everything that was done otherwise than the user might assume."""
 
 from collections.abc import Iterator, Sequence
 

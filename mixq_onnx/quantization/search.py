@@ -1,4 +1,4 @@
-"""Finding the cheapest mix of schemes that meets a budget."""
+"""This module finds the cheapest mix of schemes that meets a budget."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -63,7 +63,7 @@ def meet_budget(
 def _menu(
     calibrated: CalibratedModel, group: Group, stats: ColumnStats, allowed: Sequence[Choice], worth: float
 ) -> list[Option]:
-    """Each option's cost in bits, and its predicted share of the budget."""
+    """Return each option's cost in bits, and its predicted share of the budget."""
     estimator = Estimator(group, stats, high_effort=calibrated.high_effort)
     k, weights, menu = group[0].k, sum(layer.n * layer.k for layer in group), []
     for choice in allowed:

@@ -1,4 +1,4 @@
-"""How much of the budget an error in each group costs, measured by adding noise to one group's weights at a time."""
+"""This module measures how much of the budget an error in each group costs, by adding noise to one at a time."""
 
 import math
 import zlib
@@ -42,7 +42,7 @@ class _Probe:
 def sensitivities(
     calibrated: CalibratedModel, seen: Mapping[Group, ColumnStats], spent: Callable[[Sequence[OutputMetrics]], float]
 ) -> dict[Group, float]:
-    """For each group, what `spent` rises by for each unit of the `Estimator`'s error."""
+    """Return for each group what `spent` rises by for each unit of the `Estimator`'s error."""
     probes = {group: _Probe(number, _noisy(stats)) for number, (group, stats) in enumerate(seen.items())}
     rows = np.median([stats.rows for stats in seen.values()] or [1])
     count = min(math.ceil(_TOKENS * len(calibrated.feeds) / max(rows, 1)), _MOST_SAMPLES)
@@ -66,7 +66,7 @@ def _noisy(stats: ColumnStats) -> np.ndarray:
 def _errors(
     calibrated: CalibratedModel, probes: Mapping[Group, _Probe], feeds: Feeds
 ) -> Iterator[tuple[OutputMetrics, ...]]:
-    """Each probe's in turn. Many probes share a run, so that the weights are read once for them all."""
+    """Yield each probe's errors in turn. Many probes share a run, so that the weights are read once for them all."""
     model, switch = _with_switch(calibrated.source, probes)
 
     def read(sample: int, number: int) -> Feed:

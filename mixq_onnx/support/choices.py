@@ -1,4 +1,4 @@
-"""Telling the user what was chosen for them, such as a table's column or a repository's variant."""
+"""This module tells the user what was chosen for them, such as a table's column or a repository's variant."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Naming the extra that provides a missing package."""
+"""This module names the extra that provides a missing package."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Writing a file so that nothing is lost: no input is overwritten, and the old file or the new one is always whole."""
+"""This module writes files safely: no input is overwritten, and the old file or the new one is always whole."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Fetching files from the Hugging Face Hub."""
+"""This module fetches files from the Hugging Face Hub."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ def is_repository_name(name: str) -> bool:
 
 
 def download(repository: str, filename: str) -> Path:
-    """The file's place in the local cache."""
+    """Return the file's place in the local cache."""
     import huggingface_hub
 
     with _asking(f"{repository}: can't fetch {filename} from the Hugging Face Hub"):

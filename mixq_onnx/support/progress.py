@@ -1,4 +1,4 @@
-"""How long work reports to whoever displays it."""
+"""This module defines how long work reports its progress to whoever displays it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -19,7 +19,7 @@ def titled(progress: Progress, title: str) -> Progress:
 
 
 def counted(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
-    """The items, with a step reported as each is done with."""
+    """Yield the items, with a step reported as each is done with."""
     if total:
         progress(stage, 0, total)
     for done, item in enumerate(items, 1):

@@ -1,4 +1,4 @@
-"""Parking arrays on disk, so that memory doesn't grow with the model or the samples."""
+"""This module parks arrays on disk, so that memory doesn't grow with the model or the samples."""
 
 import tempfile
 import weakref
@@ -12,7 +12,7 @@ from mixq_onnx.support.files import naming
 
 
 class Scratch:
-    """A file with no name, so even a kill leaves nothing behind. It lasts as long as any of its readers."""
+    """A scratch file has no name, so even a kill leaves nothing behind. It lasts as long as any of its readers."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder or Path(tempfile.gettempdir())

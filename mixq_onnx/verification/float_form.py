@@ -1,4 +1,4 @@
-"""A cheap float form of a model, in which two graphs can be compared apart from any quantizing error.
+"""This module makes a cheap float form of a model, in which two graphs compare apart from any quantizing error.
 
 A quantized layer gets its float weight back. In a large model every layer then reads only a few of its columns, and
 every embedding keeps only its first rows. Two graphs that are equal for any weights stay equal in this form.
@@ -34,7 +34,7 @@ _Store = Callable[[np.ndarray], str]
 
 
 class FloatForms:
-    """Thins a source and the models made of it in the same way. Each weight is read once."""
+    """This thins a source and the models made of it in the same way. It reads each weight once."""
 
     def __init__(self, source: Model) -> None:
         self._source = source

@@ -1,4 +1,4 @@
-"""Small inputs on which a rewritten model is compared with its source, made from a sample or the inputs' shapes."""
+"""This module makes the small inputs on which a rewritten model is compared with its source."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _HIDDEN = -1e4  # in an additive mask
 
 @dataclass(frozen=True)
 class Form:
-    """The sizes of a probe's dynamic axes, and where its padding lies."""
+    """A form gives the sizes of a probe's dynamic axes, and says where its padding lies."""
 
     batch: int
     length: int

@@ -1,4 +1,4 @@
-"""The second line of defence: a rewritten model must load, and must answer probes as its source does."""
+"""This module checks that a rewritten model loads, and answers probes as its source does."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Proving that two values have the same shape, since kernels never broadcast.
+"""This module proves that two values have the same shape, since kernels never broadcast.
 
 ONNX's inference loses the shapes of most exports at their first Reshape. Here it is run node by node, with rules of
 our own for what it can't do with symbols: broadcasting, and the arithmetic behind a Reshape.
@@ -50,7 +50,7 @@ class Shape:
 
 
 class Shapes:
-    """Those of a prepared model's values, at any depth."""
+    """This maps each value of a prepared model, at any depth, to its shape."""
 
     def __init__(self, model: Model, types: Mapping[str, TypeProto], namesakes: Namesakes | None = None) -> None:
         self._types, self._opset, self._namesakes = types, opset_of(model.proto), namesakes or {}
@@ -70,14 +70,14 @@ class Shapes:
         return None if self[name].stem else len(self[name].dims)
 
     def width(self, name: str) -> int | None:
-        """The last dimension, if it is fixed."""
+        """Return the last dimension, if it is fixed."""
         return next((dim for dim in self[name].dims[-1:] if isinstance(dim, int)), None)
 
     def same(self, one: str, other: str) -> bool:
         return self[one] == self[other] or self._declared(one) == self._declared(other)
 
     def same_rows(self, one: str, other: str) -> bool:
-        """Whether all but the last axis agree."""
+        """Return whether all but the last axis agree."""
         return self[one].rows == self[other].rows or self._declared(one).rows == self._declared(other).rows
 
     def is_last_axis(self, axis: int, name: str) -> bool:
@@ -116,7 +116,7 @@ class Shapes:
             self[name] = Shape(tuple(gap if dim is None else dim for dim, gap in zip(dims, gaps, strict=True)))
 
     def _by_rows(self, node: NodeProto, inputs: list[Shape]) -> Shape | None:
-        """The rules that need no rank."""
+        """Apply the rules that need no rank."""
         if is_op(node, *_PRESERVING):
             return inputs[0]
         if is_op(node, *_BROADCASTING):
@@ -142,7 +142,7 @@ class Shapes:
         return None
 
     def reduces_last_axis(self, node: NodeProto) -> bool:
-        """Whether a reduction takes that axis alone, and keeps it."""
+        """Return whether a reduction takes that axis alone, and keeps it."""
         options = attributes(node)
         axes = (self.integers.numbers(node.input[1]) if node.input[1:] else options.get("axes")) or ()
         return bool(options.get("keepdims", 1)) and len(axes) == 1 and self.is_last_axis(axes[0], node.input[0])
@@ -157,7 +157,7 @@ class Shapes:
         return self._declared(result).with_width(dims[-1])
 
     def _by_axes(self, node: NodeProto, inputs: list[Shape]) -> Mapping[str, _Dims]:
-        """None stands for a dimension that isn't known."""
+        """Return the dimensions of a node's outputs, with None for each that isn't known."""
         if is_op(node, "Reshape") and len(inputs) == 2 and (target := self._target(node.input[1])) is not None:
             return {node.output[0]: self._reshaped(inputs[0], target, attributes(node).get("allowzero", 0))}
         if is_op(node, "ConstantOfShape") and (target := self._target(node.input[0])) is not None:
@@ -185,14 +185,14 @@ class Shapes:
         return self._by_onnx(node)
 
     def _first_entries(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
-        """table[:, :length], as for positions."""
+        """Return the dimensions of table[:, :length], the Slice by which models take their positions."""
         axis, start, end = self.integers.run_of(node) or (None, None, None)
         if start != 0 or not isinstance(end, str):
             return None
         return [self.sizes.at_most(end, dim) if axis in (i, i - len(dims)) else dim for i, dim in enumerate(dims)]
 
     def _target(self, name: str) -> _Dims | None:
-        """The shape that a vector holds, if at least its length is known."""
+        """Return the shape that a vector holds, if at least its length is known."""
         if (elements := self.integers.get(name)) is not None:
             return elements
         length = self.width(name)

@@ -1,4 +1,4 @@
-"""Arithmetic on dimensions that are only known at run time. Equal results prove equal sizes."""
+"""This module does arithmetic on dimensions that are only known at run time. Equal results prove equal sizes."""
 
 import math
 from collections import Counter
@@ -39,7 +39,7 @@ class Sizes:
         return self._joined(*self._factored(dims))
 
     def quotient(self, dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
-        """Of two products, if it is whole."""
+        """Return the quotient of two products, if it is whole."""
         (top, above), (bottom, below) = self._factored(dividend), self._factored(divisor)
         return self._joined(top // bottom, above - below) if bottom and not top % bottom and below <= above else None
 

@@ -1,4 +1,4 @@
-"""The contents of the short integer vectors in which a graph computes its shapes."""
+"""This module follows the contents of the short integer vectors in which a graph computes its shapes."""
 
 import math
 import operator
@@ -25,7 +25,7 @@ Elements = tuple[Dim | None, ...]
 
 
 class Integers:
-    """Only scalars and vectors are followed. Nodes must be visited in order."""
+    """This follows only scalars and vectors, and must visit the nodes in order."""
 
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self._sizes = sizes
@@ -39,13 +39,13 @@ class Integers:
         return self._values.get(name)
 
     def numbers(self, name: str) -> tuple[int, ...] | None:
-        """The elements, if all are fixed."""
+        """Return the elements, if all are fixed."""
         elements = self._values.get(name, (None,))
         numbers = tuple(element for element in elements if isinstance(element, int))
         return numbers if len(numbers) == len(elements) else None
 
     def run_of(self, node: NodeProto) -> tuple[int, Dim | None, Dim | None] | None:
-        """The axis, start and end of a Slice that takes consecutive entries along one axis."""
+        """Return the axis, start and end of a Slice that takes consecutive entries along one axis."""
         starts, ends, axes, steps = [*node.input[1:], "", "", "", ""][:4]
         if len(axis := self.numbers(axes) or ()) != 1 or (steps and self.numbers(steps) != (1,)):
             return None
@@ -115,7 +115,7 @@ class Integers:
 
 
 def _tensor_of(constant: NodeProto) -> TensorProto:
-    """Empty unless the Constant holds a tensor or integers."""
+    """Return a Constant's value, which is empty unless the node holds a tensor or integers."""
     (attribute,) = constant.attribute
     if attribute.name == "value_int":
         return helper.make_tensor("", TensorProto.INT64, [], [attribute.i])

@@ -1,4 +1,4 @@
-"""Where a node takes each axis of its inputs.
+"""This module says where a node takes each axis of its inputs.
 
 An axis is carried if position i of the output is computed from position i of the input, and from no other. An axis
 that a node sums over, reorders or shifts is not carried, and neither is any axis of an op that isn't listed here.
@@ -38,7 +38,7 @@ _OVER_IMAGES = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAverag
 
 
 class Place(NamedTuple):
-    """Where an axis of some earlier value lies in this one. After a Reshape it may share an axis with others."""
+    """A place says where an earlier value's axis lies in this one. After a Reshape it may share an axis with others."""
 
     axis: int
     size: Dim

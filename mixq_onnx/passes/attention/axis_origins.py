@@ -1,4 +1,4 @@
-"""Following where each axis of a value comes from, since two axes of one size, or of one name, need not be one axis."""
+"""This module traces where each axis comes from, since two axes of one size, or of one name, need not be one axis."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ Root = tuple[str, int]
 
 
 class Origins:
-    """The roots of the axes of every value that depends on the contents of an input."""
+    """This holds the roots of the axes of every value that depends on the contents of an input."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -82,7 +82,7 @@ class Origins:
         self._roots[name] = found
 
     def _join_mask_to_keys(self, node: NodeProto) -> None:
-        """An attention op lines the two up inside, where the output doesn't show it."""
+        """Join the mask's last axis to the keys', which an attention op lines up where its output doesn't show it."""
         if is_op(node, "Attention") and any(node.input[3:4]) and not any(node.input[4:5]):
             keys, mask = node.input[1], node.input[3]
         elif node.op_type in ATTENTION and ATTENTION[node.op_type].mask == "bias":

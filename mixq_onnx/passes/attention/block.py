@@ -1,4 +1,4 @@
-"""The neutral form of attention, to which every spelling is reduced: softmax(scale * q.k + bias) @ v."""
+"""This module defines the neutral form to which all attention is reduced: softmax(scale * q.k + bias) @ v."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Operands:
-    """Q, K and V in one arrangement. The scale includes those factors that they are read without."""
+    """These are Q, K and V in one arrangement. The scale includes those factors that they are read without."""
 
     values: tuple[Expression, ...]
     kv_heads: int
@@ -39,7 +39,7 @@ class Operands:
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the graph itself hands to the Softmax, as an expression of the product of Q and K."""
+    """A spelling is what the graph itself hands to the Softmax, as an expression of the product of Q and K."""
 
     result: Expression
     product: Term

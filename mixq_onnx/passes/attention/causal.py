@@ -1,4 +1,4 @@
-"""Proving that a value is a causal triangle: one number where key j <= query i + Sk - Sq, and another elsewhere."""
+"""This module proves a value a causal triangle: one number where key j <= query i + Sk - Sq, and another elsewhere."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _Sum = Counter[Dim]
 
 @dataclass(frozen=True)
 class _Positions:
-    """start, start + 1, ... up to stop."""
+    """These are the numbers start, start + 1, and so on up to stop."""
 
     start: _Sum
     stop: _Sum
@@ -69,14 +69,14 @@ class Triangles:
         return positions is not None and not positions.start
 
     def _is_causal(self, offset: _Sum, queries: _Sum, keys: _Sum) -> bool:
-        """Whether `j <= i + offset`, in a matrix of this size, ends in the last key and hides no whole row."""
+        """Return whether `j <= i + offset`, in a matrix of this size, ends in the last key and hides no whole row."""
         if not self._extent or _of(1) in (queries, keys) or any(count < 0 for count in offset.values()):
             return False
         block = _of(self._extent.queries), _of(self._extent.keys)
         return any(offset == _combined([columns], [rows]) for rows, columns in ((queries, keys), block))
 
     def _axis(self, name: str) -> int | None:
-        """The only axis that is longer than 1, counted from the end."""
+        """Return the only axis that is longer than 1, counted from the end."""
         shape = self._editor.shapes[name]
         long = [axis - len(shape.dims) for axis, dim in enumerate(shape.dims) if dim != 1]
         return long[0] if len(long) == 1 and not shape.stem else None
@@ -95,7 +95,7 @@ class Triangles:
         return None
 
     def _sum(self, name: str, depth: int = _DEEPEST) -> _Sum:
-        """A single number as a sum of sizes. What can't be followed is a symbol of its own."""
+        """Return a single number as a sum of sizes. What can't be followed is a symbol of its own."""
         elements, node = self._editor.shapes.integers.get(name), self._editor.flow.producer.get(name)
         if depth and node and is_op(node, "Add", "Sub"):
             left, right = (self._sum(operand, depth - 1) for operand in node.input)
@@ -105,7 +105,7 @@ class Triangles:
         return _of(elements[0] if elements and elements[0] is not None else f"value {name}")
 
     def _keeps_elements(self, node: NodeProto) -> bool:
-        """A cast to a narrow type would not."""
+        """Return whether a node keeps its input's elements, which a cast to a narrow type would not."""
         return is_op(node, *_SAME_ELEMENTS) or (is_op(node, "Cast") and attributes(node)["to"] in _WIDE)
 
 

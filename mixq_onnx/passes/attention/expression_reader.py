@@ -1,4 +1,4 @@
-"""Reading the elementwise arithmetic behind a mask or a scale, without the Expands that make a mask quadratic."""
+"""This module reads the elementwise arithmetic behind a mask or a scale, less the Expands that make it quadratic."""
 
 import math
 from itertools import dropwhile
@@ -27,12 +27,12 @@ class Reader:
         self._steps = 0
 
     def read(self, name: str) -> Expression:
-        """Equal to the value once both are broadcast."""
+        """Return an expression that equals the value once both are broadcast."""
         self._steps = 0
         return self._read(name)
 
     def number(self, name: str) -> float | None:
-        """The value, if all its elements are known to be this one."""
+        """Return the value, if all its elements are known to be this one."""
         value = self.read(name)
         return value.value if isinstance(value, Number) else None
 
@@ -98,7 +98,7 @@ class Reader:
         return value if isinstance(value, Number) else None
 
     def _is_fixed(self, name: str) -> bool:
-        """Whether a value is a constant. In a block, a single number that a feed could override becomes one."""
+        """Return whether a value is a constant. In a block, a single number that a feed could override becomes one."""
         editor = self._editor
         if name not in editor.constants:
             return False

@@ -1,4 +1,4 @@
-"""Adding expressions to the graph."""
+"""This module adds expressions to the graph."""
 
 import numpy as np
 from onnx import NodeProto

@@ -1,4 +1,4 @@
-"""Computations that are not in the graph yet. Equal expressions compare equal, so blocks come to share one mask."""
+"""This module describes computations that are not in the graph yet. Equal ones compare equal, so blocks share masks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Term:
-    """What a mask is computed from, element by element."""
+    """A term is a value from which a mask is computed, element by element."""
 
     source: "Expression"
     dims: tuple[Dim, ...]
@@ -56,7 +56,7 @@ def step(op: str, *inputs: Expression, **attributes: Any) -> Step:
 
 
 def folded(op: str, *inputs: Expression, **attributes: Any) -> Expression:
-    """An elementwise step, or what it comes to."""
+    """Return an elementwise step, or what it comes to."""
     whole = step(op, *inputs, **attributes)
     if all(isinstance(operand, Number) for operand in inputs):
         result = evaluate(whole, {})
@@ -67,12 +67,12 @@ def folded(op: str, *inputs: Expression, **attributes: Any) -> Expression:
 
 
 def size_of(value: Expression, axis: int) -> Step:
-    """As a vector of one element."""
+    """Return the size of an axis, as a vector of one element."""
     return step("Gather", step("Shape", value), (axis,))
 
 
 def counting(size: Expression) -> Step:
-    """0, 1, ... below a size that is a vector of one element."""
+    """Return the numbers from 0 up to a size, which is given as a vector of one element."""
     zero, one = (Number(value, np.dtype(np.int64)) for value in (0, 1))
     return step("Range", zero, step("Squeeze", size, (0,)), one)
 
@@ -92,7 +92,7 @@ def substituted(expression: Expression, change: Callable[[Term], Expression]) ->
 
 
 def evaluate(expression: Expression, values: dict[Term, float]) -> np.ndarray:
-    """One element of an elementwise expression, rounded as the graph would round it."""
+    """Return one element of an elementwise expression, rounded as the graph would round it."""
     if isinstance(expression, Number):
         return expression.array
     if isinstance(expression, Term):

@@ -1,4 +1,4 @@
-"""Proving that indices only count positions. transformers reads its mask as mask[arange(B)[:, None], arange(S)]."""
+"""This module proves that indices only count positions, as in transformers' mask[arange(B)[:, None], arange(S)]."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Bounding an elementwise expression over all the values that its terms can take."""
+"""This module bounds an elementwise expression over all the values that its terms can take."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ class Range(NamedTuple):
         return self.low == self.high
 
     def is_far_below(self, other: "Range") -> bool:
-        """Whether a Softmax gives such a score no weight beside the other."""
+        """Return whether a Softmax gives such a score no weight beside the other."""
         return other.low - self.high >= _GAP
 
 

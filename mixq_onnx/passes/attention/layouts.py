@@ -1,4 +1,4 @@
-"""Where batch, heads, tokens and columns lie in a value, and how Reshape, Transpose and Expand move them."""
+"""This module tracks where batch, heads, tokens and columns lie as Reshape, Transpose and Expand move them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Layout:
         return Layout(tuple(self.axes[axis] for axis in order))
 
     def reshaped(self, dims: Sequence[Dim], sizes: Sizes) -> "Layout | None":
-        """None unless each dimension is proved to be a product of factors. Only the heads may be split."""
+        """Return the new layout if each dimension is proved a product of factors. Only the heads may be split."""
         pending, axes = self.factors, []
         for dim in dims:
             axis: list[Factor] = []
@@ -70,7 +70,7 @@ class Layout:
         return None if pending else Layout(tuple(axes))
 
     def unexpanded(self, dims: Sequence[Dim]) -> "Layout | None":
-        """Before an Expand of this shape, if that repeats only heads. It may give other axes a new symbol."""
+        """Return the layout before an Expand to this shape, if that repeats only heads. Other axes may be renamed."""
         if len(dims) != len(self.axes) or any(len(axis) > 1 for axis in self.axes):
             return None
         pairs = list(zip(self.axes, dims, strict=True))

@@ -1,4 +1,4 @@
-"""From the neutral form to a MixQ node."""
+"""This module lowers the neutral form of attention to a MixQ node."""
 
 import math
 from typing import NamedTuple

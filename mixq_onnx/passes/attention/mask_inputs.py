@@ -1,4 +1,4 @@
-"""Following a term of a mask back to what it is made of: the values that it can take, and the input that it repeats."""
+"""This module follows a term of a mask back to the values that it can take and the input that it repeats."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _NOT_A_MASK = "the keys that it hides don't come from the mask input of their se
 
 
 class PaddingMask(NamedTuple):
-    """A graph input that has a flag for each token of a sequence."""
+    """A padding mask is a graph input that has a flag for each token of a sequence."""
 
     name: str
     real: int
@@ -33,7 +33,7 @@ class PaddingMask(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """A term that only repeats a padding mask, with its value at real tokens and at padding."""
+    """Flags are a term that only repeats a padding mask, with its value at real tokens and at padding."""
 
     term: Term
     mask: PaddingMask
@@ -115,7 +115,7 @@ class MaskInputs:
         return self._reader.read(node.input[0]) if self._editor.element_type(node.input[0]) else None
 
     def _is_mask_of(self, name: str, real: int, chain: list[Term], keys: frozenset[Root]) -> bool:
-        """Whether a value is the one mask input of the keys' sequence, and reaches them in order."""
+        """Return whether a value is the one mask input of the keys' sequence, and reaches them in order."""
         editor, origins = self._editor, self._origins
         if name not in self._inputs or not (rank := editor.shapes.rank(name)):
             return False
@@ -133,7 +133,7 @@ class MaskInputs:
         return not any(self._is_rival(other, tokens, likeness) for other in self._inputs if other != name)
 
     def _is_rival(self, other: str, tokens: Root, likeness: int) -> bool:
-        """Whether another input is as likely to be the mask of this sequence."""
+        """Return whether another input is as likely to be the mask of this sequence."""
         editor, rivalry = self._editor, mask_likeness(other)
         if rivalry is None or rivalry < likeness or not (rank := editor.shapes.rank(other)):
             return False
@@ -144,7 +144,7 @@ class MaskInputs:
         return self._origins.family((other, rank - 1)) == self._origins.family(tokens)
 
     def _is_looked_up(self, name: str) -> bool:
-        """Whether an input holds indices into a table, as token ids do."""
+        """Return whether an input holds indices into a table, as token ids do."""
         return any(
             (is_op(node, "Gather") and node.input[1] == name)
             or (is_op(node, "Cast", *COPYING) and node.input[0] == name and self._is_looked_up(node.output[0]))
@@ -167,7 +167,7 @@ def _evaluated(chain: list[Term], inner: list[Expression], flag: float) -> float
 
 
 def _is_only_tested_for_zero(inner: list[Expression]) -> bool:
-    """Whether the first thing that is computed from the input, the last term, is whether it is 0."""
+    """Return whether the first thing that is computed from the input, the last term, is whether it is 0."""
     test = next((expression for expression in reversed(inner) if isinstance(expression, Step)), None)
     while test and len(steps := [operand for operand in test.inputs if isinstance(operand, Step)]) == 1:
         test = steps[0]
@@ -183,7 +183,7 @@ def _is_elementwise(expression: Expression) -> bool:
 
 
 def _is_linear(expression: Expression) -> bool:
-    """Whether it reads its term once and only shifts, scales or clamps it, as (1 - mask) * -10000 does."""
+    """Return whether it reads its term once and only shifts, scales or clamps it, as (1 - mask) * -10000 does."""
     if isinstance(expression, Step):
         return (
             expression.op in _LINEAR and len(list(terms(expression))) <= 1 and all(map(_is_linear, expression.inputs))

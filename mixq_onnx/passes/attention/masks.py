@@ -1,4 +1,4 @@
-"""What a bias amounts to, proved by bounding it for every value that each of its terms can take."""
+"""This module proves what a bias amounts to, by bounding it for every value that each of its terms can take."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Mask:
 
 
 class _Case(NamedTuple):
-    """One kind of key that a query may meet."""
+    """A case is one kind of key that a query may meet."""
 
     values: dict[Term, Range]
     is_later: bool
@@ -103,7 +103,7 @@ def _floor(cases: list[_Case], levels: list[Range]) -> Range:
 
 
 def _has_same_weights(block: Block, cases: list[_Case]) -> bool:
-    """Whether adding the bias gives the weights that the graph gets by replacing or clamping scores.
+    """Return whether adding the bias gives the weights that the graph gets by replacing or clamping scores.
 
     It does if any two kinds of key that can have weight keep their distance, or stay far apart in the same order.
     """

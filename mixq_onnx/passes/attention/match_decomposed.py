@@ -1,4 +1,4 @@
-"""Attention spelled out in standard ops: a MatMul, scales and masks, a Softmax, and another MatMul."""
+"""This module matches attention in standard ops: a MatMul, scales and masks, a Softmax, and another MatMul."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _RESHAPED = "its scores change shape between the two products"
 
 @dataclass(frozen=True)
 class Chain:
-    """Each node reads the first output of the one before it."""
+    """In a chain, each node reads the first output of the one before it."""
 
     scores: tuple[NodeProto, ...]
     """From the product of Q and K to the Softmax."""
@@ -36,7 +36,7 @@ class Chain:
 
 
 def chain_of(editor: Editor, softmax: NodeProto) -> Chain | None:
-    """None unless the Softmax lies between two products of activations, and so is some kind of attention."""
+    """Return the chain, or None unless the Softmax lies between two products of activations, as attention does."""
     flow = editor.flow
     before = _path(editor, softmax, lambda node: (flow.producer[name] for name in node.input if name in flow.producer))
     after = _path(editor, softmax, lambda node: flow.readers[node.output[0]])
@@ -46,7 +46,7 @@ def chain_of(editor: Editor, softmax: NodeProto) -> Chain | None:
 def _path(
     editor: Editor, start: NodeProto, neighbours: Callable[[NodeProto], Iterable[NodeProto]]
 ) -> tuple[NodeProto, ...] | None:
-    """The shortest way to a product of activations that passes no layer."""
+    """Return the shortest way to a product of activations that passes no layer."""
     paths: list[tuple[NodeProto, ...]] = [(start,)]
     seen = {start.output[0]}
     for path in paths:
@@ -206,7 +206,7 @@ def _scale_and_bias(
 
 
 def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:
-    """Whether the node works on [B*H,Sq,Sk], and not on [B,H,Sq,Sk]."""
+    """Return whether the node works on [B*H,Sq,Sk], and not on [B,H,Sq,Sk]."""
     dims = dims_of(editor, node.output[0])
     if len(dims) not in (3, 4) or (len(dims) == 4 and dims[1] != extent.heads):
         raise Declined(_RESHAPED)

@@ -1,4 +1,4 @@
-"""ONNX's own Attention op."""
+"""This module matches ONNX's own Attention op."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The options of `quantize` that concern attention."""
+"""This module holds the options of `quantize` that concern attention."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Running an encoder on its real tokens alone.
+"""This module runs an encoder on its real tokens alone.
 
 Attention under a mask of keys, and the row-wise nodes around it, form a region. Values are packed where they enter it
 and unpacked, with zeros for padding, where they leave. Positions are already in the embedding, so any mask will do.
@@ -96,7 +96,7 @@ def _following(nodes: _Nodes, blocks: list[str], leaks: Leaks) -> set[str]:
 
 
 def _indices(real: Expression) -> tuple[Step, Step, Step]:
-    """The rows to keep [T], each position's packed row counted from 1 or else 0 [B,S], and the offsets [B+1].
+    """Return the rows to keep [T], each position's packed row counted from 1 or else 0 [B,S], and the offsets [B+1].
 
     TensorRT-RTX has neither NonZero nor Compress, so the real rows are moved to the front and cut off there.
     """

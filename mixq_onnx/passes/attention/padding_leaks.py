@@ -1,4 +1,4 @@
-"""Proving that nothing reads a padded position into a real one, so that it may hold anything.
+"""This module proves that nothing reads a padded position into a real one, so that it may hold anything.
 
 The proof walks the graph from the mask and from the packed values, and knows of each value that they reach where its
 batch and its tokens lie. A value may be wrong at padding until a node multiplies it by the mask, replaces it there, or
@@ -55,7 +55,7 @@ class _Fact:
 
 
 class Leaks:
-    """The proof for one mask."""
+    """This proves for one mask that no padded position reaches a real one."""
 
     def __init__(
         self, editor: Editor, origins: Origins, mask: PaddingMask, blocks: list[str], *, right_padded: bool
@@ -72,7 +72,7 @@ class Leaks:
         self._walk(())
 
     def repeats_the_mask(self, name: str) -> bool:
-        """Whether a value has one number at padding and another at the real tokens."""
+        """Return whether a value has one number at padding and another at the real tokens."""
         return (fact := self._facts.get(name)) is not None and fact.padded.is_point and fact.real.is_point
 
     def check(self, zeroed: Collection[str]) -> None:
@@ -202,14 +202,14 @@ class Leaks:
         return result
 
     def _is_safe(self, node: NodeProto, aligned: dict[int, _Fact]) -> bool:
-        """Whether the node gives finite results for whatever its inputs may hold at padding."""
+        """Return whether the node gives finite results for whatever its inputs may hold at padding."""
         if not is_op(node, *_POSITIVE_OPERAND) or not (fact := aligned.get(_POSITIVE_OPERAND[node.op_type])):
             return True
         is_square = node.op_type == "Pow" and self._reader.known_range(node.input[1]) == Range.of(2)
         return is_square or not fact.differs or fact.padded.low > 0
 
     def _leaves_out_padding(self, node: NodeProto, known: dict[int, _Fact], wrong: list[int]) -> bool:
-        """Whether the node takes the token axis away in a manner that gives padding no part in the result."""
+        """Return whether the node takes the token axis away in a manner that gives padding no part in the result."""
         fact = known[wrong[0]]
         if is_op(node, "ReduceMax") and wrong == [0] and fact.hides_padding:
             return bool(fact.places[1] and fact.places[1].axis in (reduced_axes(self._editor, node) or ()))
@@ -219,7 +219,7 @@ class Leaks:
         return self._right_padded and wrong == [0] and self._takes_first_token(node)
 
     def _sums_over_tokens(self, node: NodeProto, known: dict[int, _Fact]) -> bool:
-        """Whether a product pairs the same token of the same sequence in its two operands, and sums over them."""
+        """Return whether a product pairs each token with itself in its two operands, and sums over the tokens."""
         editor, batches, labels = self._editor, set(), set()
         for index, (batch, tokens) in ((index, fact.places) for index, fact in known.items()):
             name = node.input[index]

@@ -1,4 +1,4 @@
-"""Getting Q, K and V side by side, as one projection writes them."""
+"""This module gets Q, K and V side by side, as one projection writes them."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -21,7 +21,7 @@ class Projections:
         self._reordered: dict[tuple[object, ...], str] = {}
 
     def packed(self, names: Sequence[str]) -> Expression:
-        """Only where they come from layers that can't be merged does it take a copy."""
+        """Return Q, K and V as one value. That takes a copy only where their layers can't be merged."""
         return self._before_split(names) or self._merged_in_float(names) or step("Concat", *names, axis=-1)
 
     def _before_split(self, names: Sequence[str]) -> str | None:
@@ -39,7 +39,7 @@ class Projections:
         return whole
 
     def _reorder(self, layer: QuantizedNode, split: NodeProto, order: list[int]) -> None:
-        """Some models project K first."""
+        """Put a merged node's layers in the order Q, K, V, since some models project K first."""
         editor, parts, weights = self._editor, parts_of(layer), self._editor.model.weights
         bounds = [0, *accumulate(part.n for part in parts)]
         for role, tensor in layer.tensors.items():
@@ -54,7 +54,7 @@ class Projections:
         split.output[:] = [split.output[index] for index in order]
 
     def _merged_in_float(self, names: Sequence[str]) -> Expression | None:
-        """Runtimes fold the Concats when they load the model."""
+        """Return one float layer that does the work of three. Runtimes fold its Concats when they load the model."""
         layers = [layer for name in names if (layer := self._float_layer(name))]
         if len(layers) < len(names) or len({product.input[0] for product, _ in layers}) > 1:
             return None
@@ -68,7 +68,7 @@ class Projections:
         return step("Add", merged, step("Concat", *biases, axis=0))
 
     def _float_layer(self, name: str) -> tuple[NodeProto, str | None] | None:
-        """The MatMul and the bias behind a value."""
+        """Return the MatMul and the bias behind a value."""
         editor, bias = self._editor, None
         node = editor.flow.producer.get(name)
         if node and is_op(node, "Add"):

@@ -1,4 +1,4 @@
-"""Telling what became of each attention block."""
+"""This module tells what became of each attention block."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,7 +45,7 @@ def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
 
 
 def still_there(skipped: Iterable[Skipped], model: Model) -> tuple[Skipped, ...]:
-    """Without the products that went into attention nodes."""
+    """Return the skipped products without those that went into attention nodes."""
     keys = {node.name or node.output[0] for node in all_nodes(model.proto.graph)}
     return tuple(product for product in skipped if product.reason != NO_WEIGHT or product.key in keys)
 

@@ -1,4 +1,4 @@
-"""The nodes that treat each token alone, and so can work on [T,width] as well as on [B,S,width]."""
+"""This module finds the nodes that treat each token alone, and so can work on [T,width] as on [B,S,width]."""
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -58,7 +58,7 @@ class RowWise:
         return not shapes[name].stem and shapes[name].dims[:-1] in (self._rows, (shapes.sizes.product(self._rows),))
 
     def _is_shared(self, name: str) -> bool:
-        """Whether it is the same for all tokens, and adds no axis to them."""
+        """Return whether it is the same for all tokens, and adds no axis to them."""
         shape = self._editor.shapes[name]
         return not shape.stem and shape.dims[:-1] in ((), (1,))
 

@@ -1,4 +1,4 @@
-"""Following a block's operands back, and its result on, through the nodes that only rearrange or scale them."""
+"""This module follows a block's operands back, and its result on, through nodes that only rearrange or scale."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MERGED: tuple[Arrangement, ...] = ("tokens", "rows")
 
 @dataclass(frozen=True)
 class Operand:
-    """Where a block reads Q, K or V."""
+    """An operand is the place where a block reads Q, K or V."""
 
     name: str
     reader: NodeProto
@@ -32,7 +32,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class _Form:
-    """An earlier value that holds an operand's elements, but for a factor."""
+    """A form is an earlier value that holds an operand's elements, but for a factor."""
 
     name: str
     layout: Layout
@@ -48,7 +48,7 @@ class Tracer:
         self._reader = Reader(editor, extent)
 
     def operands(self, operands: Sequence[Operand], scale: float) -> tuple[Operands, Operands | None]:
-        """Q, K and V by head, from before their scales and repeats, and by token if they can be had so."""
+        """Return Q, K and V by head, from before their scales and repeats, and by token if they can be had so."""
         q, k, v = (list(self._forms(operand))[::-1] for operand in operands)
         q, v = [form for form in q if form.layout.heads == self._extent.heads], [form for form in v if form.scale == 1]
         kv_heads = min({form.layout.heads for form in k} & {form.layout.heads for form in v}, default=0)
@@ -70,7 +70,7 @@ class Tracer:
         return by_head, Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain))
 
     def results(self, name: str, arrangement: Arrangement) -> dict[str, Arrangement]:
-        """The block's own output, after the first value that has its heads merged again, if there is one."""
+        """Return the block's own output, after the first value that has its heads merged again, if there is one."""
         extent, flow, value = self._extent, self._editor.flow, name
         dims = extent.batch, extent.heads, extent.queries, extent.head_size
         layout = None if arrangement in _MERGED else Layout.of(AXES[arrangement], dims)
@@ -82,12 +82,12 @@ class Tracer:
         return {name: arrangement}
 
     def _have_same_tokens(self, one: str, other: str) -> bool:
-        """Whether two values of shape [B,S,width] are one sequence, and not only as long as each other."""
+        """Return whether two values of shape [B,S,width] are one sequence, and not only as long as each other."""
         same_origin = self._origins.of_axis(one, 1) == self._origins.of_axis(other, 1)
         return same_origin and self._editor.shapes.same_rows(one, other)
 
     def _forms(self, operand: Operand) -> Iterator[_Form]:
-        """Those of the block's type, from the operand itself backwards."""
+        """List an operand's forms that have the block's type, from the operand itself backwards."""
         editor, name, reader, scale, private = self._editor, operand.name, operand.reader, 1.0, True
         layout: Layout | None = Layout.of(operand.axes, operand.dims)
         while layout and editor.element_type(name) in FLOATS:
@@ -106,13 +106,13 @@ class Tracer:
             name, reader = source, node
 
     def _is_needed(self, name: str, reader: NodeProto) -> bool:
-        """By another node. Exports leave Transposes of which only the shape is read."""
+        """Return whether another node needs a value. Exports leave Transposes of which only the shape is read."""
         editor = self._editor
         idle = [n for n in editor.flow.readers[name] if is_op(n, "Transpose") and not editor.is_needed(n.output[0], [])]
         return editor.is_needed(name, [reader, *idle])
 
     def _scaled(self, node: NodeProto) -> tuple[str, float] | None:
-        """The value and the factor, if the node only multiplies by a positive number."""
+        """Return the value and the factor, if the node only multiplies by a positive number."""
         if not is_op(node, "Mul", "Div"):
             return None
         shapes = self._editor.shapes
@@ -123,7 +123,7 @@ class Tracer:
         return None
 
     def _moved(self, layout: Layout, node: NodeProto, to: str) -> Layout | None:
-        """The layout on the node's other side, at the value `to`."""
+        """Return the layout on the node's other side, at the value `to`."""
         shapes = self._editor.shapes
         if shapes[to].stem:
             return None

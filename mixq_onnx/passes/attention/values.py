@@ -1,4 +1,4 @@
-"""What the matchers ask about a value."""
+"""This module answers the matchers' questions about a value, or declines the block."""
 
 import numpy as np
 from onnx import TensorProto
@@ -35,7 +35,7 @@ def float_type_of(editor: Editor, name: str) -> np.dtype:
 
 
 def extent_of(q: tuple[Dim, ...], k: tuple[Dim, ...], v: tuple[Dim, ...]) -> Extent:
-    """From three shapes [B,H,S,D]."""
+    """Return the extent of a block whose Q, K and V have these shapes [B,H,S,D]."""
     batch, heads, queries, head_size = q
     if not isinstance(heads, int) or not isinstance(head_size, int) or isinstance(k[1], str) or isinstance(v[1], str):
         raise Declined(UNKNOWN_HEADS)

@@ -1,4 +1,4 @@
-"""Converting an fp32 model to fp16, with a Cast wherever a value crosses to or from a node that stays fp32.
+"""This module converts an fp32 model to fp16, with a Cast wherever a value meets a node that stays fp32.
 
 ONNX Runtime's converter can't do this: it rounds a constant that an fp32 node shares with an fp16 one, and it
 leaves out the casts around values of unknown type and around the bodies of an fp32 node.

@@ -1,4 +1,4 @@
-"""Finding the float arithmetic on lengths and positions. fp16 holds whole numbers only up to 2,048."""
+"""This module finds the float arithmetic on lengths and positions. fp16 holds whole numbers only up to 2,048."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes, is_op, subgr
 
 
 class _Kind(IntEnum):
-    """What a value carries. A value that is computed from several is at least the greatest of their kinds."""
+    """A kind says what a value carries. One that is computed from several is at least the greatest of their kinds."""
 
     NEUTRAL = 0  # masks and small constants
     WHOLE = 1  # lengths and positions themselves

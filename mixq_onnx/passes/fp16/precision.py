@@ -1,4 +1,4 @@
-"""Choosing the float type in which each node of an fp32 model reads and writes once the model is fp16."""
+"""This module chooses the float type in which each node of an fp32 model reads and writes once the model is fp16."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _ALWAYS_FP32 = (
 
 @dataclass(frozen=True)
 class Precision:
-    """The new type of each fp32 input and output of a node, by position."""
+    """A precision gives the new type of each fp32 input and output of a node, by position."""
 
     node: NodeProto
     inputs: Mapping[int, int]

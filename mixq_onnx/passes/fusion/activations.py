@@ -57,7 +57,7 @@ def _is_curve(terms: Terms, name: str) -> bool:
 
 
 def gated_operands(terms: Terms) -> tuple[str, str] | None:
-    """Gate and up, if the layer's input is silu(gate) * up."""
+    """Return gate and up, if the layer's input is silu(gate) * up."""
     number, factors = terms.factors(terms.layer.node.input[0])
     if number != 1 or len(factors) > 3:
         return None
@@ -79,7 +79,7 @@ def _joined(terms: Terms, operands: tuple[str, str]) -> str:
 
 
 def _half(terms: Terms, name: str) -> tuple[str, int] | None:
-    """The value whose columns this is half of, and 0 or 1 for which half."""
+    """Return the value whose columns this is half of, and 0 or 1 for which half."""
     shapes, k, half = terms.editor.shapes, terms.layer.k, terms.boundary(name)
     if not half or not (node := terms.editor.made_by(half, terms.layer.node, "Split", "Slice")):
         return None
@@ -108,7 +108,7 @@ def _gelu(terms: Terms, name: str) -> tuple[Prologue, str] | None:
 
 
 def _polynomial(terms: Terms, name: str, x: str, depth: int = _DEEPEST) -> np.ndarray | None:
-    """The value's coefficients in x, from the constant term up."""
+    """Return the value's coefficients in x, from the constant term up."""
     if terms.origin(name) == x:
         return np.array([0.0, 1.0])
     if not depth or not (node := terms.node(name, "Add", "Mul", "Div", "Pow")):

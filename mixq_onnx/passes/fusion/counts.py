@@ -1,4 +1,4 @@
-"""What the MixQ nodes of a model hold."""
+"""This module counts what the MixQ nodes of a model have taken in."""
 
 from dataclasses import dataclass
 

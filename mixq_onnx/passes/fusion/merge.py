@@ -118,7 +118,7 @@ def _merge(editor: Editor, group: _Group, joined: dict[tuple[str, ...], str]) ->
 
 
 def _concatenation_of(editor: Editor, outputs: list[str]) -> str | None:
-    """A value of the model's own that packs the layers' outputs just as the merged node does."""
+    """Return a value of the model's own that packs the layers' outputs just as the merged node does."""
     node = editor.flow.only_reader(outputs[0])
     if node and is_op(node, "Concat") and list(node.input) == outputs:
         return node.output[0] if editor.shapes.is_last_axis(attributes(node)["axis"], outputs[0]) else None

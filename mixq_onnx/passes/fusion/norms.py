@@ -25,7 +25,7 @@ _OTHER_AXES = "the graph doesn't prove that it runs over the last axis alone"
 
 @dataclass(frozen=True)
 class _Norm:
-    """gamma * (x - its mean, if centred) / sqrt(the mean square of that + epsilon) + beta"""
+    """A norm is gamma * (x - its mean, if centred) / sqrt(the mean square of that + epsilon) + beta."""
 
     x: str
     centred: bool
@@ -110,7 +110,7 @@ def _spelled_out(terms: Terms, name: str) -> _Norm | None:
 
 
 def _over_a_root(terms: Terms, name: str) -> list[tuple[str, str]]:
-    """The ways to read a value as a / sqrt(b)."""
+    """List the ways to read a value as a / sqrt(b)."""
     if (division := terms.node(name, "Div")) and (root := _root_of(terms, division.input[1])):
         return [(division.input[0], root)]
     product = terms.node(name, "Mul")
@@ -146,7 +146,7 @@ def _mean_of(terms: Terms, name: str) -> str | None:
 
 
 def _uncentred(terms: Terms, name: str) -> tuple[str, bool]:
-    """x and True for x - mean(x). Otherwise the value itself and False."""
+    """Return x and True for x - mean(x), and otherwise the value itself and False."""
     difference = terms.node(name, "Sub")
     x = difference and _mean_of(terms, difference.input[1])
     if difference and x and terms.origin(x) == terms.origin(difference.input[0]):

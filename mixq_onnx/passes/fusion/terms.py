@@ -1,4 +1,4 @@
-"""Reading the arithmetic that leads up to a layer, however an exporter has spelled it."""
+"""This module reads the arithmetic that leads up to a layer, however an exporter has spelled it."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _LARGEST_REGION = 48  # nodes, casts included
 
 @dataclass(frozen=True)
 class Region:
-    """Nodes that compute a layer's input from `x`, and whose other results nothing needs."""
+    """A region is the nodes that compute a layer's input from `x`, and whose other results nothing needs."""
 
     x: str
     nodes: tuple[NodeProto, ...]
@@ -30,7 +30,7 @@ class Region:
 
 
 class Terms:
-    """Sees only the layer's own graph, and looks through casts that keep at least the layer's precision."""
+    """This sees only the layer's own graph, and looks through casts that keep at least the layer's precision."""
 
     def __init__(self, editor: Editor, layer: QuantizedNode) -> None:
         self.editor, self.layer = editor, layer
@@ -41,13 +41,13 @@ class Terms:
         return self._casts(name)[-1]
 
     def node(self, name: str, *op_types: str) -> NodeProto | None:
-        """The node behind a value, if it is one of these ops."""
+        """Return the node behind a value, if it is one of these ops."""
         name = self.origin(name)
         node = self.editor.made_by(name, self.layer.node, *op_types)
         return node if node and node.output[0] == name and name not in self.editor.constants else None
 
     def array(self, name: str, size: int = 1) -> np.ndarray | None:
-        """A constant that is one number or has `size` of them along its last axis, flat and in float64."""
+        """Return a constant that is one number or has `size` of them along its last axis, flat and in float64."""
         if name not in self.editor.constants:
             return None
         shape, _ = self.editor.constants.describe(name)
@@ -59,7 +59,7 @@ class Terms:
         return None if (array := self.array(name)) is None else float(array[0])
 
     def with_constant(self, name: str, op_type: str, size: int = 1) -> tuple[str, np.ndarray] | None:
-        """The two operands of an Add or Mul of which one is a constant."""
+        """Return the two operands of an Add or Mul of which one is a constant."""
         if node := self.node(name, op_type):
             for value, other in (node.input, reversed(node.input)):
                 if (array := self.array(other, size)) is not None:
@@ -67,7 +67,7 @@ class Terms:
         return None
 
     def factors(self, name: str, depth: int = _DEEPEST) -> tuple[float, list[str]]:
-        """The value as a number times other values."""
+        """Return the value as a number times other values."""
         if (number := self.number(name)) is not None:
             return number, []
         if depth and (node := self.node(name, "Mul", "Div")):
@@ -79,12 +79,12 @@ class Terms:
         return 1.0, [name]
 
     def close(self, found: Sequence[float] | np.ndarray, wanted: Sequence[float]) -> bool:
-        """Equal but for rounding to the layer's type, or to the five digits that models often give."""
+        """Return whether numbers are equal but for rounding to the layer's type, or to five digits."""
         tolerance = max(float(ml_dtypes.finfo(self.dtype).eps), 1e-4)
         return len(found) == len(wanted) and np.allclose(found, wanted, tolerance, 0)
 
     def boundary(self, name: str) -> str | None:
-        """The earliest form of a value that has the layer's type."""
+        """Return the earliest form of a value that has the layer's type."""
         typed = [value for value in self._casts(name) if self.editor.element_type(value) == self.element_type]
         return typed[-1] if typed else None
 
@@ -109,7 +109,7 @@ class Terms:
         return Region(ends[0], tuple(nodes))
 
     def _casts(self, name: str) -> list[str]:
-        """The value, then each earlier form of it."""
+        """List the value, then each earlier form of it."""
         exact, chain = (self.element_type, TensorProto.FLOAT, TensorProto.DOUBLE), [name]
         while cast := self.editor.made_by(chain[-1], self.layer.node, "Cast", "CastLike", "Identity"):
             if any(self.editor.element_type(value) not in exact for value in (cast.input[0], chain[-1])):

@@ -1,4 +1,4 @@
-"""Turning fused and merged nodes back into one plain node for each layer, for the tools that look at layers."""
+"""This module turns fused and merged nodes back into one plain node for each layer, for tools that look at layers."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Finding every matrix product of a prepared model: as a layer, or with the reason why it isn't one."""
+"""This module finds every matrix product of a prepared model: as a layer, or with the reason why it isn't one."""
 
 import math
 import re
@@ -35,7 +35,7 @@ _KEEPING_ANGLES = (
 
 
 def find_layers(model: Model) -> list[Layer | Skipped]:
-    """In the order of the graph."""
+    """List the layers and the skipped products in the order of the graph."""
     finder = _Finder(model)
     nodes = list(all_nodes(model.proto.graph))
     names = Names(node.name for node in nodes)
@@ -68,7 +68,7 @@ class _Finder:
         self.heads = Heads(self.flow, self.constants)
 
     def hides_a_layer(self, node: NodeProto) -> bool:
-        """Einsum, and ONNX Runtime's fused attention, which includes the Q, K and V projections."""
+        """Return whether a node is an Einsum with a weight, or ONNX Runtime's attention with its projections."""
         candidate = is_op(node, "Einsum") or (node.domain, node.op_type) == ("com.microsoft", "Attention")
         return candidate and any(name in self.constants for name in node.input[:2])
 
@@ -173,7 +173,7 @@ class _Finder:
         return layer
 
     def _is_bias(self, name: str, layer: Layer, product_rank: int) -> bool:
-        """A constant that varies only along the output channels, and leaves the product's shape as it is."""
+        """Return whether a value is a constant that varies only by output channel, and keeps the product's shape."""
         if name not in self.constants:
             return False
         shape, _ = self.constants.describe(name)

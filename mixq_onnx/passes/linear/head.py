@@ -1,4 +1,4 @@
-"""Telling the output head from a layer that merely comes last, such as an encoder's final projection."""
+"""This module tells the output head from a layer that merely comes last, such as an encoder's final projection."""
 
 import re
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class Heads:
         )
 
     def _after(self, start: str) -> Iterator[NodeProto]:
-        """The nodes that depend on a value's contents, nearest first."""
+        """Return the nodes that depend on a value's contents, nearest first."""
         names, seen = [start], {start}
         for name in names:
             readers = [node for node in self._flow.readers[name] if not is_op(node, "Shape", "Size")]
@@ -66,7 +66,7 @@ class Heads:
                     names.append(later)
 
     def _same_scores(self, start: str) -> tuple[list[str], bool]:
-        """The values that are this one rearranged or rescaled, and whether a decision is taken on any."""
+        """Return the values that are this one rearranged or rescaled, and whether a decision is taken on any."""
         names, decided = [start], False
         for name in names:
             later = list(self._flow.leaves_as[name])

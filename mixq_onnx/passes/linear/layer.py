@@ -1,4 +1,4 @@
-"""A linear layer, in the one form that MatMul and Gemm are both reduced to."""
+"""This module defines a linear layer, in the one form that MatMul and Gemm are both reduced to."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ Permutation = tuple[int, ...] | None
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
-    """output = transpose(transpose(input) @ weight[N,K].T + bias) + beta * addend"""
+    """A layer computes output = transpose(transpose(input) @ weight[N,K].T + bias) + beta * addend."""
 
     key: str
     """Unique in the model and the same on every run: the node's name, or its weight's if it has none."""
@@ -41,13 +41,13 @@ class Layer:
     """Whether it multiplies positions by frequencies for Sin or Cos, as a rotary embedding does."""
 
     def read_weight(self) -> np.ndarray:
-        """[N,K] in fp32. It may be a transposed view, and read-only."""
+        """Return the weight as [N,K] in fp32. It may be a transposed view, and read-only."""
         weight = self.weight.read().astype(np.float32, copy=False)
         weight = weight.reshape(self.k, self.n).T if self.stored_transposed else weight.reshape(self.n, self.k)
         return weight if self.alpha == 1 else weight * np.float32(self.alpha)
 
     def read_bias(self) -> np.ndarray | None:
-        """[N] in fp32."""
+        """Return the bias as [N] in fp32."""
         if self.bias is None:
             return None
         return np.broadcast_to(self.bias.read().astype(np.float32).reshape(-1), self.n) * np.float32(self.beta)
@@ -55,7 +55,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A matrix product that stays as it is."""
+    """This describes a matrix product that stays as it is."""
 
     key: str
     op_type: str

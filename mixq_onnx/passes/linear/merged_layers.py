@@ -1,4 +1,4 @@
-"""A merged node's record of the layers that it holds, and its tensors, which are theirs end to end."""
+"""This module keeps a merged node's record of its layers, and joins and slices their tensors."""
 
 import json
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ class Part(NamedTuple):
 
 
 def record_parts(node: NodeProto, parts: Sequence[Part]) -> None:
-    """In place of any other metadata, which spoke of one layer."""
+    """Record a node's layers in the place of any other metadata, which spoke of one layer."""
     del node.metadata_props[:]
     node.metadata_props.add(key=RECORD, value=json.dumps(parts))
 
 
 def parts_of(layer: QuantizedNode) -> list[Part]:
-    """In the order of the output's columns. A node that isn't merged has one."""
+    """List a node's layers in the order of the output's columns. A node that isn't merged has one."""
     record = next((entry.value for entry in layer.node.metadata_props if entry.key == RECORD), None)
     if record is None:
         return [Part(layer.key, layer.n)]

@@ -29,7 +29,7 @@ class PackedLayer:
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """A layer as the new model holds it."""
+    """This describes a layer as the new model holds it."""
 
     key: str
     scheme: str

@@ -1,1 +1,1 @@
-"""Writing ONNX Runtime's own ops as standard ones, which the other passes and TensorRT understand."""
+"""This package writes ONNX Runtime's own ops as standard ones, which the other passes and TensorRT understand."""

@@ -1,4 +1,4 @@
-"""One of ONNX Runtime's nodes, as the rule that expands it sees it."""
+"""This module shows one of ONNX Runtime's nodes to the rule that expands it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The rules for RotaryEmbedding and GroupQueryAttention. Only TensorRT needs them: ONNX Runtime's own are faster."""
+"""These rules expand RotaryEmbedding and GroupQueryAttention. Only TensorRT needs them: ONNX Runtime's are faster."""
 
 from onnx import TensorProto
 

@@ -1,4 +1,4 @@
-"""Which of ONNX Runtime's ops are expanded for which purpose, and the pass that does it."""
+"""This pass expands ONNX Runtime's ops, each for the purposes whose table lists it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

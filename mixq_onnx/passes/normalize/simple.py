@@ -1,4 +1,4 @@
-"""The rules for norms, activation functions and products."""
+"""These rules expand norms, activation functions and products."""
 
 import math
 

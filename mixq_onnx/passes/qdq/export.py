@@ -1,4 +1,4 @@
-"""`export_native`: load, put each MixQ node's standard form in its place, and save."""
+"""This module holds `export_native`, which puts each MixQ node's Q/DQ form in its place and saves the model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Each MixQ op as QuantizeLinear and DequantizeLinear around a MatMul, the pattern that TensorRT fuses.
+"""This module writes each MixQ op as QuantizeLinear and DequantizeLinear around a MatMul, which TensorRT fuses.
 
 Every form keeps the node's levels and rounds activations to the same codes, so only float rounding differs.
 """
@@ -24,7 +24,7 @@ _INT4_ZERO = 8
 
 @dataclass(frozen=True)
 class Form(ABC):
-    """y = product(x) + bias + x[..., outlier_index] @ outlier_weight"""
+    """A form computes y = product(x) + bias + x[..., outlier_index] @ outlier_weight."""
 
     op: Linear
     opset: int
@@ -33,7 +33,7 @@ class Form(ABC):
     """What the user should know of it."""
 
     def arrays(self, packed: Packed) -> Arrays:
-        """What the nodes may read, by the names that `nodes` uses."""
+        """Return what the nodes may read, by the names that `nodes` uses."""
         stored = packed.arrays
         kept = stored["outlier_weight"].astype(np.float32) * stored["scale"][:, None]
         shared = {role: stored[role] for role in ("column_gain", "outlier_index", "bias")}
@@ -41,7 +41,7 @@ class Form(ABC):
         return shared | {"outlier_weight": kept.T.astype(packed.dtype)} | self._weights(packed)
 
     def nodes(self, b: Body, packed: Packed, *, nested: bool) -> str:
-        """From "x" to the output, whose name is returned. `nested` says that they go into an If, Loop or Scan."""
+        """Add the nodes that read "x", and return their output. `nested` says that they go into an If, Loop or Scan."""
         y = b("Add", self._product(b, packed, nested), "bias")
         y = b("Cast", y, to=helper.np_dtype_to_tensor_dtype(packed.dtype))
         if not len(packed.arrays["outlier_index"]):
@@ -64,7 +64,7 @@ class Form(ABC):
 
     @abstractmethod
     def _product(self, b: Body, packed: Packed, nested: bool) -> str:
-        """In fp32."""
+        """Add the nodes of the product, and return its name. It is fp32."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _float_weight(b: Body, scale: str, nested: bool, **options: int) -> str:
 
 
 def _split(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A power of two, and what is left of the scale."""
+    """Return a power of two, and what is left of the scale."""
     power = np.exp2(np.clip(np.floor(np.log2(scale)), *_POWERS))
     return power, scale / power
 

@@ -1,4 +1,4 @@
-"""The two passes over the samples: the source's for statistics, and the quantized model's for its error."""
+"""This module runs the samples twice: through the source for statistics, and through the result for its error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,11 +37,11 @@ class Baseline:
         return self.errors(model, _outputs(model, self.feeds, self.folder, self.progress, "Measuring the error"))
 
     def itself(self, source: Model) -> tuple[OutputMetrics, ...]:
-        """No error, but it shows which metrics apply."""
+        """Measure the source against itself, which gives no error but shows which metrics apply."""
         return self.errors(source, self.source)
 
     def errors(self, model: Model, run: StagedRun, first: int = 0) -> tuple[OutputMetrics, ...]:
-        """Of a finished run that has the same samples from its `first` on."""
+        """Return the errors of a finished run that has the same samples from its `first` on."""
         errors = Accumulator(model.proto.graph.output)
         for sample, feed in enumerate(self.feeds):
             errors.add(feed, self.source.outputs(sample), run.outputs(first + sample))

@@ -1,4 +1,4 @@
-"""Running all samples through one stage of a model before the next stage's weights are read."""
+"""This module runs all samples through one stage of a model before the next stage's weights are read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -42,7 +42,7 @@ C = TypeVar("C", bound=Collector)
 
 
 class StagedRun:
-    """One pass of a prepared model over the samples. Values wait on disk between stages."""
+    """A staged run is one pass of a prepared model over the samples. Values wait on disk between stages."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class StagedRun:
         return self
 
     def outputs(self, sample: int) -> dict[str, Any]:
-        """The model's numeric outputs for one of the kept samples."""
+        """Return the model's numeric outputs for one of the kept samples."""
         names = [value.name for value in self._model.proto.graph.output]
         return self._read(sample, [name for name in names if name in self._values[sample] or name in self._input_types])
 

@@ -1,4 +1,4 @@
-"""Statistics in a file: an .npz with a JSON header, and each kind of sum for all layers end to end."""
+"""This module saves statistics as an .npz with a JSON header, and each kind of sum for all layers end to end."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _SUMS = ("peak", "share", "share_squared", "mean")
 
 
 def fingerprint(layers: Sequence[Layer]) -> str:
-    """Of every layer's key and shape, and of the weights of a few: enough to tell a fine-tuned model from its base."""
+    """Hash every layer's key and shape, and the weights of a few, which tells a fine-tuned model from its base."""
     digest = hashlib.sha256(json.dumps([(layer.key, layer.n, layer.k) for layer in layers]).encode())
     body = [layer for layer in layers if not layer.is_head]
     for layer in body[:: max(1, len(body) // 7)]:

@@ -1,4 +1,4 @@
-"""Cutting a prepared model into stages whose weights fit in memory together."""
+"""This module cuts a prepared model into stages whose weights fit in memory together."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Branch:
-    """An If that is too large for one stage, as in a merged decoder. Each sample goes through one arm's stages."""
+    """A branch is an If too large for one stage, as in a merged decoder. Each sample goes through one arm's stages."""
 
     node: NodeProto
     arms: dict[bool, Arm]
@@ -72,7 +72,7 @@ class Cutter:
         return name in self._stored or name in self._constant
 
     def _closure(self, names: Iterable[str]) -> tuple[list[NodeProto], list[str]]:
-        """The constant nodes and the initializers behind these values."""
+        """Return the constant nodes and the initializers behind these values."""
         nodes: dict[int, NodeProto] = {}
         stored: dict[str, None] = {}
         pending = list(names)
@@ -161,7 +161,7 @@ class Cutter:
 
 
 def _can_spill(kind: TypeProto) -> bool:
-    """Whether a value can wait on disk as a plain array. One of unknown type is taken to be a tensor."""
+    """Return whether a value can wait on disk as a plain array. One of unknown type is taken to be a tensor."""
     if not kind.HasField("tensor_type"):
         return kind.WhichOneof("value") is None
     element = kind.tensor_type.elem_type

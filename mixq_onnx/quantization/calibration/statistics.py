@@ -1,4 +1,4 @@
-"""Running statistics of a layer's input columns."""
+"""This module keeps running statistics of a layer's input columns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _SAMPLED_ROWS = 256
 
 @dataclass(frozen=True, eq=False)
 class ColumnStats:
-    """Sums over rows, each [K]. A row's shares are its squares divided by their sum.
+    """These are sums over rows, each [K]. A row's shares are its squares divided by their sum.
 
     Each row has its own scale at run time, so what spoils it is a column's size beside the rest of the same row.
     """
@@ -73,7 +73,7 @@ class ColumnCollector:
 
 
 class SamplingCollector(ColumnCollector):
-    """Also keeps a uniform sample of the rows: those that drew the lowest lots."""
+    """This collector also keeps a uniform sample of the rows: those that drew the lowest lots."""
 
     def __init__(self, k: int) -> None:
         super().__init__(k)
@@ -89,7 +89,7 @@ class SamplingCollector(ColumnCollector):
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Each row scaled to length 1, without those that are zero or hold NaN or infinity."""
+    """Return each row scaled to length 1, without those that are zero or hold NaN or infinity."""
     largest = np.abs(rows).max(axis=1, keepdims=True)
     usable = (np.isfinite(largest) & (largest > 0))[:, 0]
     rows = rows[usable] / largest[usable]

@@ -1,4 +1,4 @@
-"""Bringing each layer's input out of a graph as rows [M,K], also from inside If, Loop and Scan.
+"""This module brings each layer's input out of a graph as rows [M,K], also from inside If, Loop and Scan.
 
 A layer that a sample doesn't reach gives no rows, and one in a loop gives the rows of every iteration.
 """
@@ -16,7 +16,7 @@ from mixq_onnx.passes.linear.layer import Layer, Permutation
 
 @dataclass(frozen=True)
 class Tap:
-    """What a layer reads. Layers that read the same, such as Q, K and V, have equal taps."""
+    """A tap is what a layer reads. Layers that read the same, such as Q, K and V, have equal taps."""
 
     input: str
     perm: Permutation
@@ -111,7 +111,7 @@ class _Tapper:
         return rows
 
     def _as_loop(self, scan: NodeProto, before: Builder) -> NodeProto:
-        """A Loop that takes the same steps. A Scan's own outputs must keep one shape, which rows needn't."""
+        """Return a Loop that takes the same steps. A Scan's own outputs must keep one shape, which rows needn't."""
         options = attributes(scan)
         count = options["num_scan_inputs"]
         states = len(scan.input) - count

@@ -1,4 +1,4 @@
-"""Multiplying by a transposed weight without copying it. A head that is tied to the embedding can take gigabytes."""
+"""This module multiplies by a transposed weight without copying it, since a tied head can take gigabytes."""
 
 from onnx import ModelProto, TensorProto, helper
 

@@ -1,4 +1,4 @@
-"""Spending a total where it buys the most: one option for each group."""
+"""This module spends a total where it buys the most, by picking one option for each group."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Option:
 
 
 def upgrades(menus: Sequence[Sequence[Option]]) -> Iterator[tuple[Option, ...]]:
-    """From every group's cheapest option to its most exact, one change at a time, with the best bargains first."""
+    """Yield the steps from each group's cheapest option to its most exact, one change at a time, best bargain first."""
     paths = [_bargains(menu) for menu in menus]
     steps = [
         (-_rate(path[step - 1], path[step]), index, step)
@@ -29,7 +29,7 @@ def upgrades(menus: Sequence[Sequence[Option]]) -> Iterator[tuple[Option, ...]]:
 
 
 def _bargains(menu: Sequence[Option]) -> list[Option]:
-    """The lower convex hull: each option costs more than the last, and cuts the error at a worse rate."""
+    """Return the lower convex hull: each option costs more than the last, and cuts the error at a worse rate."""
     path: list[Option] = []
     for option in sorted(menu, key=lambda option: (option.cost, option.error)):
         if path and option.error >= path[-1].error:

@@ -1,4 +1,4 @@
-"""What is asked for one layer, by flags or in a plan."""
+"""This module defines what is asked for one layer, by flags or in a plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Choice:
         return "group_size" in SCHEMES[self.scheme].options
 
     def in_scheme(self, scheme: str) -> "Choice":
-        """With only the options that this scheme has."""
+        """Return the choice in another scheme, with only the options that this scheme has."""
         other = Choice(scheme, self.outliers, None, self.dynamic_outliers and scheme in DYNAMIC, self.rotate)
         return replace(other, group_size=self.group_size) if other.grouped else other
 
@@ -51,7 +51,7 @@ class Choice:
         return {"group_size": int(self.group_size or default)} if self.grouped else {}
 
     def stored_bits(self, layer: Layer, outliers: int) -> int:
-        """Of the weights, their groups, the outlier columns with their indices, the scales, the bias and the gain."""
+        """Count the bits of the weights, groups, outlier columns and their indices, scales, bias and gain."""
         size = self.grid_options(layer.k).get("group_size")
         channel = 8 * -(-self.traits.bits * layer.k // 8) + (16 * -(-layer.k // size) if size else 0)
         return layer.n * (channel + 16 * outliers + 64) + 32 * outliers + 8 * layer.dtype.itemsize * layer.k

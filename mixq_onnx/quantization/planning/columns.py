@@ -1,4 +1,4 @@
-"""Choosing outlier columns at normal effort, from running statistics alone."""
+"""This module chooses outlier columns at normal effort, from running statistics alone."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _WIDE_GAIN_PER_BIT, _NARROW_GAIN_PER_BIT = 2.0, 1.05
 
 
 def rank_columns(*harms: np.ndarray) -> np.ndarray:
-    """Most harmful first, with each kind of harm counting the same in all."""
+    """Rank the columns with the most harmful first, where each kind of harm counts the same in all."""
     return np.argsort(-sum(harm / max(harm.sum(), np.finfo(harm.dtype).tiny) for harm in harms), kind="stable")
 
 
@@ -25,7 +25,7 @@ def rank_by_input(stats: ColumnStats) -> np.ndarray:
 
 
 def rank_by_weight(group: Group) -> np.ndarray:
-    """For want of data: the columns whose weights coarsen their channels' scales."""
+    """Rank the columns, for want of data, by how much their weights coarsen their channels' scales."""
     harm = np.zeros(group[0].k)
     for layer in group:
         size = np.abs(finite_weight(layer))
@@ -35,7 +35,7 @@ def rank_by_weight(group: Group) -> np.ndarray:
 
 
 def first_columns(ranked: np.ndarray, count: int) -> Columns:
-    """At least one column is left to quantize."""
+    """Return the first columns of a ranking. At least one column is left to quantize."""
     return tuple(sorted(ranked[: min(count, len(ranked) - 1)].tolist()))
 
 
@@ -44,7 +44,7 @@ def possible_counts(k: int) -> list[int]:
 
 
 def most_bits(group: Group, choice: Choice) -> float:
-    """What `auto` may store for the group."""
+    """Return what `auto` may store for the group."""
     weights = sum(layer.n * layer.k for layer in group)
     most = choice.traits.most_bits * weights
     if group[0].k >= _WIDE:

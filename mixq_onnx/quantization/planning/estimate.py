@@ -1,4 +1,4 @@
-"""Estimating what a choice of columns and gain does to a group's output, from a few tokens and channels."""
+"""This module estimates what a choice of columns and gain does to a group's output, from a few tokens and channels."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -64,7 +64,7 @@ class Estimator:
         return float(error)
 
     def options(self, choice: Choice, counts: Iterable[int]) -> list[Option]:
-        """The choice with each number of outliers, and its cost in stored bits."""
+        """Return the choice with each number of outliers, and its cost in stored bits."""
         order, gain = self.ranking(choice)
         return [
             Option(
@@ -76,7 +76,7 @@ class Estimator:
         ]
 
     def ranking(self, choice: Choice) -> tuple[np.ndarray, np.ndarray | float]:
-        """The columns, most harmful first, and the gain with which that was judged."""
+        """Return the columns, most harmful first, and the gain with which that was judged."""
         if choice.rotate:
             return self._balance.ranking(), self._balance.gain(())
         by_input = rank_by_input(self._stats)
@@ -89,7 +89,7 @@ class Estimator:
         return min(by_effect, by_input, key=lambda order: self.error(choice, order[:more], gain)), gain
 
     def best_gain(self, choice: Choice, columns: np.ndarray) -> np.ndarray | float:
-        """Smoothing: the gain that best shares the rounding between activations and weights."""
+        """Return the smoothing gain that best shares the rounding between activations and weights."""
         inputs = self._stats.share_squared**0.25 if choice.traits.peak_bound else self._energy**0.5
         inputs, weights = (np.log(np.maximum(size, 1e-10)) for size in (inputs, self._fourth**0.25))
         gains: list[np.ndarray | float] = [1.0]

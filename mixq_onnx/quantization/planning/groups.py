@@ -1,4 +1,4 @@
-"""Layers that are planned together."""
+"""This module finds the groups of layers that are planned together."""
 
 import hashlib
 from collections import defaultdict
@@ -17,7 +17,7 @@ that several layers share is still stored once."""
 
 
 def find_groups(layers: Sequence[Layer]) -> list[Group]:
-    """In the model's order, as are each group's layers."""
+    """List the groups in the model's order, which is also that of each group's layers."""
     leader = list(range(len(layers)))
 
     def root(index: int) -> int:
@@ -37,7 +37,7 @@ def find_groups(layers: Sequence[Layer]) -> list[Group]:
 
 
 def readers(group: Group, statistics: Statistics) -> list[Layer]:
-    """One layer for each stream of rows that reaches the group. Two branches get different rows of the same value."""
+    """Return one layer for each stream of rows that reaches the group, as two branches get different rows."""
     reached = [layer for layer in group if layer.key in statistics]
     return list({(Tap.of(layer), statistics[layer.key].share.tobytes()): layer for layer in reached}.values())
 
@@ -58,7 +58,7 @@ def finite_weight(layer: Layer) -> np.ndarray:
 
 
 def _weight_identities(layers: Sequence[Layer]) -> Iterator[Hashable]:
-    """Equal for layers that multiply by the same matrix. Only weights that come from a common tensor are read."""
+    """Return keys that are equal for layers with the same matrix. Only weights from a common tensor are read."""
     origins = [
         (
             max(layer.weight.tensors, key=lambda tensor: np.prod(tensor.dims), default=layer.weight).name,

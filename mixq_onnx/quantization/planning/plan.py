@@ -1,4 +1,4 @@
-"""The plan: each layer's choice in a JSON file that users edit and `--plan` replays."""
+"""This module reads and writes the plan, a JSON file of each layer's choice that users edit and `--plan` replays."""
 
 import json
 from collections import Counter
@@ -35,7 +35,7 @@ class Plan:
         return self.effort == "high"
 
     def select(self, found: Sequence[Layer | Skipped]) -> list[Layer | Skipped]:
-        """The same list, with the layers that stay float turned into skips."""
+        """Return the same list, with the layers that stay float turned into skips."""
         return [
             layer
             if isinstance(layer, Skipped) or layer.key in self.choices
@@ -45,7 +45,7 @@ class Plan:
 
 
 def write_plan(path: Path, plan: Plan, recipes: Recipes, layers: Sequence[Layer]) -> None:
-    """One line for each of the model's `layers`, with what it really got."""
+    """Write one line for each of the model's `layers`, with what it really got."""
 
     def line(layer: Layer) -> str:
         entry: dict[str, Any] = {"scheme": _FLOAT}

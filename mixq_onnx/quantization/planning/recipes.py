@@ -1,4 +1,4 @@
-"""From what is asked for each layer, and what calibration saw, to all that packing needs."""
+"""This module turns what is asked for each layer, and what calibration saw, into the recipe that packing needs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ Recipes = dict[str, Recipe]
 
 @dataclass(frozen=True, eq=False)
 class _Part:
-    """The layers of a group that are to store their weights in the same way. Only an edited plan splits a group."""
+    """A part is the layers of a group that store their weights alike. Only an edited plan splits a group."""
 
     layers: Group
     choice: Choice

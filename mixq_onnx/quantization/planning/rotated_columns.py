@@ -1,4 +1,4 @@
-"""Outlier columns and gains for a rotated layer, from running statistics and the weights alone.
+"""This module chooses a rotated layer's outlier columns and gains, from running statistics and the weights alone.
 
 Rotation evens out a block, so the error of rounding follows the energy of all the columns and no longer the largest.
 For inputs of size x and weights of size w in each column, it is about sum((x * gain)^2) * sum((w / gain)^2). The gain

@@ -1,4 +1,4 @@
-"""What planning knows about each scheme, beyond its op."""
+"""This module holds what planning knows about each scheme, beyond its op."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Which of the layers that can be quantized the user wants quantized."""
+"""This module selects the layers that the user wants quantized, among those that can be."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ _ANGLES = "it turns positions into angles, which need all of fp32's precision"
 def select(
     found: Sequence[Layer | Skipped], model_name: str, *, include: Patterns, exclude: Patterns, quantize_head: bool
 ) -> list[Layer | Skipped]:
-    """The same list, with the layers that are not wanted turned into skips."""
+    """Return the same list, with the layers that are not wanted turned into skips."""
     layers = [layer for layer in found if isinstance(layer, Layer)]
     included = _matching(include, "--include", layers, model_name)
     excluded = _matching(exclude, "--exclude", layers, model_name)

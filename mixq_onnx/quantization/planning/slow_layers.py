@@ -1,4 +1,4 @@
-"""Where quantizing saves memory but no time. docs/performance.md has the measurements behind these rules."""
+"""This module warns where quantizing saves memory but no time. docs/performance.md has the measurements."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ _SMALL = "in small layers with no norm or activation fused in, which are slower 
 
 
 def speed_warnings(model: Model) -> tuple[str, ...]:
-    """One for each drawback that most weights have. Merged layers count as one."""
+    """Return a warning for each drawback that most weights have. Merged layers count as one."""
     nodes = quantized_nodes(model)
     total, affected = sum(node.n * node.k for node in nodes), Counter[str]()
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Searching for 4-bit grids that give up a group's extremes for finer steps."""
+"""This module searches for 4-bit grids that give up a group's extremes for finer steps."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _CHUNK = 1 << 16  # weights at a time, which stay in the cache for all candidate
 
 
 def clipped_grid(units: np.ndarray, importance: np.ndarray, group_size: int) -> Int4Grid:
-    """The grid with the least squared error, where each column counts by its `importance`."""
+    """Return the grid with the least squared error, where each column counts by its `importance`."""
     n, k = units.shape
     padding = -k % group_size
     counts = np.pad(importance, (0, padding)).astype(np.float32).reshape(-1, group_size).T[:, None]  # [size,1,G]

@@ -1,4 +1,4 @@
-"""Rounding one column at a time, each making up for the error of those before it (GPTQ, Frantar et al., 2023).
+"""This module rounds one column at a time, each making up for those before it (GPTQ, Frantar et al., 2023).
 
 A channel's output error is e H e', for its weight errors e and the input's second moments H. With H = L D L' for a unit
 lower-triangular L, that is the sum of D[k] * (e[k] + e[k+1:] @ L[k+1:, k]) ** 2. So columns are rounded from the last
@@ -25,7 +25,7 @@ _ENERGY_FLOOR = 0.01  # of the median, lest a column that calibration hardly saw
 
 
 class Compensation:
-    """A `Rounder` for all the layers of one recipe."""
+    """This is a `Rounder` for all the layers of one recipe."""
 
     def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
         """`moments` is [K,K], summed over `tokens` rows. It is overwritten, since it may be the largest thing held.
@@ -84,7 +84,7 @@ class Compensation:
 
 
 class RotatedCompensation:
-    """The same for a rotated recipe, whose outlier columns are not among those that are rounded.
+    """This rounds for a rotated recipe, whose outlier columns are not among those that are rounded.
 
     They take up whatever part of the error follows from them. So the rounding sees only the moments that are left.
     """
@@ -115,7 +115,7 @@ def _energy_floor(energy: np.ndarray, tokens: int) -> float:
 
 
 def _cholesky_in_place(matrix: np.ndarray) -> None:
-    """Leaves the factor in the lower triangle. NumPy's would hold the whole matrix three times, in float64."""
+    """Leave the factor in the lower triangle. NumPy's routine would hold the whole matrix three times, in float64."""
     for start in range(0, len(matrix), _FACTOR_BLOCK):
         end = start + _FACTOR_BLOCK
         matrix[start:, start:end] -= matrix[start:, :start] @ matrix[start:end, :start].T

@@ -1,4 +1,4 @@
-"""Turning a planned layer into the tensors that its node stores."""
+"""This module turns a planned layer into the tensors that its node stores."""
 
 from collections.abc import Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""High effort's second pass over the samples, which packs each group as soon as its input's moments are known."""
+"""This module is high effort's second pass over the samples. It packs each group once its input's moments are known."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _BLOCK = 512
 
 
 class Moments:
-    """The sum of x' x over rows of length 1, so that a few huge tokens don't drown out the rest."""
+    """This sums x' x over rows of length 1, so that a few huge tokens don't drown out the rest."""
 
     def __init__(self, k: int) -> None:
         self.tokens, self._sums = 0, np.zeros((k, k), np.float32)
