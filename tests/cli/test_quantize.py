@@ -29,7 +29,7 @@ def test_the_summary(mixq):
     assert "Error against the source on 4 calibration samples" in done.out
     assert "Calibrating" in done.err
     assert "POOR" not in done.err
-    assert "gain no speed over fp16" in done.err
+    assert "slower than fp16" in done.err
     assert error(run(chain(), FEEDS), run("q.onnx", FEEDS)) < 0.03
 
 
