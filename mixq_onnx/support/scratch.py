@@ -1,6 +1,7 @@
 """This module parks arrays on disk, so that memory doesn't grow with the model or the samples."""
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -18,11 +19,12 @@ class Scratch:
         self._folder = folder or Path(tempfile.gettempdir())
         with naming(self._folder, "make a scratch file"):
             self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        self._position = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def keep(self, array: np.ndarray) -> Callable[[], np.ndarray]:
         """Store the array, and return the function that reads it back."""
-        with naming(self._folder, "write scratch data"):
+        with self._position, naming(self._folder, "write scratch data"):
             offset = self._file.seek(0, 2)
             rest = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             while rest.size:
@@ -30,5 +32,6 @@ class Scratch:
         return partial(self._read, offset, array.nbytes, array.dtype, array.shape)
 
     def _read(self, offset: int, length: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        self._file.seek(offset)
-        return np.fromfile(self._file, np.uint8, length).view(dtype).reshape(shape)
+        with self._position:
+            self._file.seek(offset)
+            return np.fromfile(self._file, np.uint8, length).view(dtype).reshape(shape)

@@ -1,5 +1,6 @@
 """This module defines a linear layer, in the one form that MatMul and Gemm are both reduced to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +42,16 @@ class Layer:
     """Whether it multiplies positions by frequencies for Sin or Cos, as a rotary embedding does."""
 
     def read_weight(self) -> np.ndarray:
-        """Return the weight as [N,K] in fp32. It may be a transposed view, and read-only."""
-        weight = self.weight.read().astype(np.float32, copy=False)
+        """Return [N,K] in fp32. It may be a transposed view, and read-only."""
+        return next(self.read_channels(self.n))
+
+    def read_channels(self, count: int) -> Iterator[np.ndarray]:
+        """Yield the weight `count` rows at a time, so that it is never whole in fp32."""
+        weight = self.weight.read()
         weight = weight.reshape(self.k, self.n).T if self.stored_transposed else weight.reshape(self.n, self.k)
-        return weight if self.alpha == 1 else weight * np.float32(self.alpha)
+        for start in range(0, self.n, count):
+            part = weight[start : start + count].astype(np.float32, copy=False)
+            yield part if self.alpha == 1 else part * np.float32(self.alpha)
 
     def read_bias(self) -> np.ndarray | None:
         """Return the bias as [N] in fp32."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.quantization.calibration.taps import Tap
 from mixq_onnx.support.errors import MixQError
+
+_PART = 1 << 20  # weights, whose copies in fp32 then stay in the cache
 
 Group = tuple[Layer, ...]
 """They get the same columns and gain. So layers that read one input (Q, K, V) can be merged into one node, and a weight
@@ -48,13 +50,23 @@ def group_stats(group: Group, statistics: Statistics) -> ColumnStats | None:
 
 
 def finite_weight(layer: Layer) -> np.ndarray:
-    weight = layer.read_weight()
-    if not np.isfinite([weight.min(), weight.max()]).all():
-        raise MixQError(
-            f"{layer.weight.model.name}: the weight of layer '{layer.key}' holds NaN or infinity; "
-            "mend the model, or leave the layer out with --exclude"
-        )
-    return weight
+    return next(finite_parts(layer, layer.n * layer.k))
+
+
+def finite_parts(layer: Layer, weights: int = _PART) -> Iterator[np.ndarray]:
+    """Yield a layer's weight in parts of whole rows, each with about this many weights."""
+    for part in layer.read_channels(max(weights // layer.k, 1)):
+        if not np.isfinite([part.min(), part.max()]).all():
+            raise MixQError(
+                f"{layer.weight.model.name}: the weight of layer '{layer.key}' holds NaN or infinity; "
+                "mend the model, or leave the layer out with --exclude"
+            )
+        yield part
+
+
+def working_bytes(layers: Iterable[Layer]) -> int:
+    """Return about how much memory it takes to go through these layers' weights in parts, one layer after another."""
+    return max(layer.n * layer.k * (layer.dtype.itemsize + 2) for layer in layers)
 
 
 def _weight_identities(layers: Sequence[Layer]) -> Iterator[Hashable]:

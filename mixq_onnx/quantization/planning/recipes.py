@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +21,9 @@ from mixq_onnx.quantization.planning.columns import (
     rank_by_weight,
 )
 from mixq_onnx.quantization.planning.estimate import Estimator
-from mixq_onnx.quantization.planning.groups import Group, group_stats
+from mixq_onnx.quantization.planning.groups import Group, group_stats, working_bytes
 from mixq_onnx.quantization.planning.rotated_columns import Balance
+from mixq_onnx.support.parallel import Workers
 from mixq_onnx.support.progress import Progress, counted
 
 
@@ -55,6 +57,7 @@ def make_recipes(
     statistics: Statistics | None,
     high_effort: bool,
     progress: Progress,
+    workers: Workers,
 ) -> Recipes:
     """`statistics` is None if there is no data."""
     # A layer narrower than a block has nothing to rotate.
@@ -63,8 +66,9 @@ def make_recipes(
     parts = _parts(groups, choices, statistics or {})
     shared = _share_outliers(parts, progress) if high_effort else {}
     recipes = {}
-    for part in counted(parts, "Choosing columns", len(parts), progress):
-        recipe = _recipe(replace(part, choice=shared.get(part, part.choice)), high_effort)
+    parts = [replace(part, choice=shared.get(part, part.choice)) for part in parts]
+    made = workers.map(partial(_recipe, high_effort=high_effort), parts, partial(_bytes, high_effort=high_effort))
+    for part, recipe in zip(parts, counted(made, "Choosing columns", len(parts), progress), strict=True):
         for layer in part.layers:
             choice, unreached = choices[layer.key], statistics is not None and layer.key not in statistics
             recipes[layer.key] = replace(recipe, choice=choice.weight_only() if unreached else choice)
@@ -96,6 +100,11 @@ def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, C
         if sum(option.cost for option in options) <= allowed:
             shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
     return shared
+
+
+def _bytes(part: _Part, high_effort: bool) -> int:
+    """Return what choosing takes. All but the usual case hold a whole weight in fp32, twice."""
+    return working_bytes(part.layers) * (3 if high_effort or part.stats is None else 1)
 
 
 def _recipe(part: _Part, high_effort: bool) -> Recipe:

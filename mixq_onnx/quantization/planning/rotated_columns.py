@@ -7,10 +7,11 @@ sqrt(w / x) makes that least. The outliers are the columns that then have the la
 
 import numpy as np
 
+from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.choice import Choice, Columns
 from mixq_onnx.quantization.planning.columns import cheapest_count, first_columns, rank_columns
-from mixq_onnx.quantization.planning.groups import Group, finite_weight
+from mixq_onnx.quantization.planning.groups import Group, finite_parts
 
 _TINY = np.finfo(np.float32).tiny
 _GAIN_REACH = 8.0  # either side of the median, so that a product with it stays well inside fp16's range
@@ -20,7 +21,7 @@ class Balance:
     def __init__(self, group: Group, stats: ColumnStats) -> None:
         self._group = group
         inputs = np.sqrt(stats.share)
-        weights = np.sqrt(np.mean([_column_energy(finite_weight(layer)) for layer in group], 0))
+        weights = np.sqrt(np.mean([_column_energy(layer) for layer in group], 0))
         inputs, weights = (np.maximum(size / max(size.max(), _TINY), 1e-6) for size in (inputs, weights))
         log = np.log(weights / inputs) / 2
         self._gain = np.exp(np.clip(log - np.median(log), -np.log(_GAIN_REACH), np.log(_GAIN_REACH)))
@@ -44,8 +45,11 @@ class Balance:
         return cheapest_count(self._group, choice, inputs * weights)
 
 
-def _column_energy(weight: np.ndarray) -> np.ndarray:
+def _column_energy(layer: Layer) -> np.ndarray:
     """Return each column's share of a weight's energy."""
-    weight = weight / max(weight.max(), -weight.min(), _TINY)
-    energy = np.einsum("nk,nk->k", weight, weight)
-    return energy / max(energy.sum(), _TINY)
+    energy = np.zeros(layer.k)
+    for part in finite_parts(layer):
+        peak = max(part.max(), -part.min(), _TINY)
+        scaled = part / peak
+        energy += np.einsum("nk,nk->k", scaled, scaled) * np.float64(peak) ** 2
+    return energy / max(energy.sum(), np.finfo(np.float64).tiny)

@@ -1,0 +1,40 @@
+"""Working on several layers at once, within a limit on memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MIB_PER_CORE = 256
+
+
+@dataclass(frozen=True)
+class Workers:
+    """They are threads, one for each core, since NumPy lets go of the interpreter while it computes."""
+
+    memory_mib: int | None = None
+    """What the items in progress may take together. One item is always worked on, however large it is."""
+
+    def map(
+        self, work: Callable[[Item], Result], items: Iterable[Item], bytes_of: Callable[[Item], int]
+    ) -> Iterator[Result]:
+        """Yield the results in the order of the items."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        limit = (self.memory_mib or cores * _MIB_PER_CORE) << 20
+        started: deque[tuple[Future[Result], int]] = deque()
+        # With one thread for each product, a sum is added up in the same order on any number of cores.
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(cores) as pool:
+            for item in items:
+                size = bytes_of(item)
+                while started and (len(started) > cores or size + sum(taken for _, taken in started) > limit):
+                    yield started.popleft()[0].result()
+                started.append((pool.submit(work, item), size))
+            while started:
+                yield started.popleft()[0].result()
