@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.quantize import Exclude, Include, QuantizeHead
+from mixq_onnx.cli.quantize import Exclude, FloatEmbeddings, Include, QuantizeHead
 from mixq_onnx.cli.summary import size
 from mixq_onnx.support.wording import counted, first_of
 
@@ -24,6 +24,7 @@ def inspect(
     include: Include = None,
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
+    float_embeddings: FloatEmbeddings = False,
 ) -> None:
     """List a model's layers: those that are quantized, those that would be, and why the others would be skipped.
 
@@ -38,7 +39,7 @@ def inspect(
     for name, graph in source.graphs.items():
         filters = filters_for(source, name, include, exclude)
         _show(
-            inspect_model(graph, quantize_head=quantize_head, **filters),
+            inspect_model(graph, quantize_head=quantize_head, float_embeddings=float_embeddings, **filters),
             f"{model}, {name}" if source.is_folder else model,
         )
 

@@ -17,7 +17,12 @@ Include = Annotated[
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="RE", help="No layers whose node or weight name matches. May be repeated.")
 ]
-QuantizeHead = Annotated[bool, typer.Option("--quantize-head", help="Also quantize the output head.")]
+QuantizeHead = Annotated[
+    bool, typer.Option("--quantize-head", help="Quantize an output head of any size, like the other layers.")
+]
+FloatEmbeddings = Annotated[
+    bool, typer.Option("--float-embeddings", help="Keep large embedding tables and a large output head in float.")
+]
 
 
 def quantize(
@@ -67,6 +72,7 @@ def quantize(
     include: Include = None,
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
+    float_embeddings: FloatEmbeddings = False,
     fuse: Annotated[
         bool, typer.Option(help="Merge layers that read one input, and take in norms, activations and residual Adds.")
     ] = True,
@@ -86,6 +92,10 @@ def quantize(
         Path | None, typer.Option(metavar="FILE", help="Use saved statistics instead of new ones.")
     ] = None,
     save_stats: Annotated[str | None, typer.Option(metavar="FILE", help="Save the statistics for --stats.")] = None,
+    max_memory: Annotated[
+        int | None,
+        typer.Option(metavar="MIB", help="For the layers being rounded at once. Default: 256 for each core."),
+    ] = None,
 ) -> None:
     """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
     from mixq_onnx import folders
@@ -116,6 +126,8 @@ def quantize(
             include=include,
             exclude=exclude,
             quantize_head=quantize_head,
+            float_embeddings=float_embeddings,
+            max_memory=max_memory,
             fuse=fuse,
             fuse_attention=fuse_attention,
             attention=attention,

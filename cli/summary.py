@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mixq_onnx.result import Quantization
 
 _MOST_WARNINGS = 5
+_MOST_CAUSES, _LEAST_SHARE = 3, 0.01
 
 
 def show_summary(result: "Quantization") -> None:
@@ -28,6 +29,8 @@ def _show_graph(result: "Quantization") -> None:
     from mixq_onnx.passes.attention.report import summary
 
     display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
+    if result.tables:
+        display.say(f"Stored {counted(len(result.tables), 'embedding table')} in INT8: {first_of(result.tables)}")
     fused = result.fusions
     taken = {"layer": fused.layers, "norm": fused.norms, "activation": fused.activations, "Add": fused.additions}
     if sum(taken.values()) > fused.nodes:
@@ -42,6 +45,7 @@ def _show_graph(result: "Quantization") -> None:
         display.say(f"Skipped {len(keys)}, {reason}: {first_of(keys)}")
     ratio = result.output_bytes / result.source_bytes
     display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
+    _show_float(result)
     if result.probes:
         display.say(f"Checked: with float layers, the graph matches the source on {counted(result.probes, 'probe')}")
     for note in result.notes:
@@ -63,6 +67,15 @@ def _show_graph(result: "Quantization") -> None:
         for warning in result.warnings[:_MOST_WARNINGS]:
             display.warn(warning)
         display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
+
+
+def _show_float(result: "Quantization") -> None:
+    causes = result.float_bytes
+    total = sum(causes.values())
+    display.say(f"Left in float: {size(total)}, {total / result.output_bytes:.0%} of the result")
+    for cause, count in list(causes.items())[:_MOST_CAUSES]:
+        if count >= _LEAST_SHARE * result.output_bytes:
+            display.say(f"  {size(count)}: {cause}")
 
 
 def _replaced(result: "Quantization") -> str:

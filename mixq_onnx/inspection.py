@@ -57,13 +57,20 @@ class Inspection:
 
 
 def inspect_model(
-    source: ModelSource, *, include: Patterns = None, exclude: Patterns = None, quantize_head: bool = False
+    source: ModelSource,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    quantize_head: bool = False,
+    float_embeddings: bool = False,
 ) -> Inspection:
     loaded = load_model(source)
     model = normalized(prepare(loaded))
     quantized = {node.key: node for node in quantized_nodes(model)}
     found = find_layers(model)
-    chosen = select(found, model.name, include=include, exclude=exclude, quantize_head=quantize_head)
+    chosen = select(
+        found, model, include=include, exclude=exclude, quantize_head=quantize_head, float_embeddings=float_embeddings
+    )
     rows = [
         row
         for layer, choice in zip(found, chosen, strict=True)

@@ -1,6 +1,7 @@
 """This module lists the steps of quantizing one graph, in order."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mixq_onnx.graph.annotations import mended
@@ -9,8 +10,8 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.passes.attention.report import require_fused
-from mixq_onnx.passes.base import Outcome
-from mixq_onnx.passes.order import fuse, fuse_attention, normalized
+from mixq_onnx.passes.base import Match, Outcome
+from mixq_onnx.passes.order import fuse, fuse_attention, normalized, quantize_embeddings
 from mixq_onnx.quantization.calibrated_model import calibrate, read_samples
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.destinations import checked_destinations
@@ -19,6 +20,7 @@ from mixq_onnx.quantization.planned_layers import plan_layers
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.plan import write_plan
 from mixq_onnx.quantization.planning.recipes import make_recipes
+from mixq_onnx.quantization.planning.selection import LARGE_SHARE
 from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.result import Quantization, summarize
@@ -46,9 +48,11 @@ def quantize(
     verifier = Verifier(loaded, source, feeds, right_padded=options.right_padded)
 
     def build(choices: Mapping[str, Choice]) -> Candidate:
-        recipes = make_recipes(calibrated.groups, choices, calibrated.statistics, calibrated.high_effort, progress)
-        plain, layers = converted.holding(recipe.choice for recipe in recipes.values())
-        plain, stored = quantize_layers(calibrated, plain, layers, list(choices), recipes, verifier.watched)
+        recipes = make_recipes(
+            calibrated.groups, choices, calibrated.statistics, calibrated.high_effort, progress, calibrated.workers
+        )
+        unquantized, layers = converted.holding(recipe.choice for recipe in recipes.values())
+        plain, stored = quantize_layers(calibrated, unquantized, layers, list(choices), recipes, verifier.watched)
         progress("Checking the result", 0, 1)
         fused = fuse(plain) if stored and options.fuse else Outcome(plain)
         final = fuse_attention(fused.model, options.for_attention)
@@ -56,11 +60,14 @@ def quantize(
         progress("Checking the result", 1, 1)
         if not stored:
             require_fused(verified.blocks, source.name)
-        errors = calibrated.baseline.measure(verified.model) if calibrated.baseline else ()
-        return Candidate(verified, stored, recipes, errors)
+        tables = Outcome[Match](verified.model)
+        if planned.plan.int8_embeddings:
+            tables = quantize_embeddings(verified.model, LARGE_SHARE * unquantized.size, layers, destinations.scratch)
+        errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
+        return Candidate(replace(verified, model=tables.model), stored, recipes, errors, tables.matches)
 
-    asked, budget = planned.plan.choices, planned.budget
-    best = meet_budget(calibrated, budget, options.allowed, list(asked), build) if budget else build(asked)
+    budget = planned.budget
+    best = meet_budget(calibrated, budget, options.allowed, planned, build) if budget else build(planned.plan.choices)
     files = save_model(best.verified.model, destinations.model, progress) if destinations.model else ()
     if plan_file := destinations.plan if planned.layers else None:
         write_plan(plan_file, planned.plan, best.recipes, planned.candidates)

@@ -1,9 +1,10 @@
 """This module fits plain `polygraphy run` to MixQ models. Polygraphy loads it for every model, so it starts light."""
 
 import argparse
+import atexit
 import mmap
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class MixQArgs(BaseArgs):
             if model.model_type == "onnx":
                 self._fit_profile(model.path)
                 _warn_of_bodies(model.path)
+                model.path = _readable_by_tensorrt(model.path, lasting=bool(getattr(args, "gen_script", None)))
 
     def _fit_tolerances(self, args: argparse.Namespace, op_types: set[str]) -> None:
         """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
@@ -113,6 +115,23 @@ class MixQArgs(BaseArgs):
             return add_runner(script)
 
         runner.add_to_script = add_with_plugins
+
+
+def _readable_by_tensorrt(path: str, *, lasting: bool) -> str:
+    """Return the path of a copy whose INT8 tables TensorRT can read, if the model has any. It is gone at exit."""
+    from mixq_onnx.graph.load import load_model
+    from mixq_onnx.graph.prepare import prepare
+    from mixq_onnx.graph.temporary import as_file
+    from mixq_onnx.passes.normalize.expand import with_dequantized_tables
+
+    with suppress(MixQError):  # Polygraphy reports a broken model itself.
+        model = prepare(load_model(path))
+        if (changed := with_dequantized_tables(model)) is not model and lasting:
+            G_LOGGER.warning("MixQ model: TensorRT can't read its INT8 tables. Give a script `mixq build`'s engine.")
+        elif changed is not model:
+            atexit.register((files := ExitStack()).close)
+            return str(files.enter_context(as_file(changed)))
+    return path
 
 
 def _warn_of_bodies(path: str) -> None:

@@ -12,8 +12,9 @@ from mixq_onnx.passes.attention.report import AttentionBlock, still_there
 from mixq_onnx.passes.fusion.counts import Fusions
 from mixq_onnx.passes.linear.layer import Skipped
 from mixq_onnx.passes.linear.replace import QuantizedLayer
+from mixq_onnx.quantization import leftovers
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
-from mixq_onnx.quantization.notes import notes, warnings
+from mixq_onnx.quantization.notes import conversion, notes, warnings
 from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning import slow_layers
 from mixq_onnx.quantization.quantizer import Candidate
@@ -31,6 +32,8 @@ class Quantization:
     skipped: tuple[Skipped, ...] = field(repr=False)
     fusions: Fusions
     attention: tuple[AttentionBlock, ...] = field(repr=False)
+    tables: tuple[str, ...] = ()
+    """The names of the embedding tables that are stored in INT8."""
     probes: int = 0
     """On how many small inputs the rewritten graph was found to agree with the source."""
     source_bytes: int
@@ -55,6 +58,11 @@ class Quantization:
         return 8 * sum(layer.stored_bytes for layer in self.layers) / max(weights, 1)
 
     @property
+    def float_bytes(self) -> dict[str, int]:
+        """The bytes of weights that are left in float, by cause and the largest first."""
+        return leftovers.float_bytes(self._model, self.skipped)
+
+    @property
     def speed_warnings(self) -> tuple[str, ...]:
         """Where the model will be smaller than in fp16, but no faster."""
         return slow_layers.speed_warnings(self._model)
@@ -74,7 +82,8 @@ def summarize(
     plan_file: Path | None,
 ) -> Quantization:
     model, blocks, baseline = best.verified.model, best.verified.blocks, calibrated.baseline
-    told = notes(calibrated.source, model, planned.layers, calibrated.statistics, best.recipes)
+    told = notes(calibrated.source, planned.layers, calibrated.statistics, best.recipes)
+    kept = [f"The table '{table.key}' stays float, since {table.reason}." for table in best.tables if table.reason]
     return Quantization(
         files=files,
         plan=plan_file,
@@ -82,13 +91,14 @@ def summarize(
         skipped=still_there(planned.skipped, model) if blocks else tuple(planned.skipped),
         fusions=Fusions.of(model),
         attention=blocks,
+        tables=tuple(table.key for table in best.tables if table.op_type),
         probes=best.verified.probes,
         source_bytes=loaded.size_on_disk,
         output_bytes=sum(file.stat().st_size for file in files) or model.size,
         samples=len(baseline.feeds) if baseline else 0,
         held_out=bool(baseline) and planned.plan.hold_out,
         outputs={metrics.name: metrics for metrics in best.errors},
-        notes=(*told, *best.verified.notes),
+        notes=(*told, *conversion(loaded, model), *kept, *best.verified.notes),
         warnings=warnings(best.errors, best.recipes) if baseline and not planned.budget else (),
         _model=model,
     )

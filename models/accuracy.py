@@ -30,7 +30,6 @@ _WITH_MORE_WINDOWS = re.compile("--effort high|fp8")
 
 # Our rows, by the options of `quantize`.
 _OURS: list[dict[str, Any]] = [
-    {"outliers": 0},
     {},
     {"effort": "high"},
     {"scheme": "w8a16"},
@@ -68,17 +67,22 @@ def measure(
         held_out = read(evaluation, samples=WINDOWS)
         seen = {count: read(calibration, samples=count) for count in (WINDOWS, MORE_WINDOWS)}
     layers = peers.body_layers(source)
-    weights = sum(layer.n * layer.k for layer in layers)
+    keys, weights = {layer.key for layer in layers}, sum(layer.n * layer.k for layer in layers)
     other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
     for done, trial in enumerate(trials):
         progress(f"Measuring {name}", done, len(trials))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             output = Path(scratch, "quantized.onnx")
             with _hushed():
-                trial.write(source, output, seen[MORE_WINDOWS if _WITH_MORE_WINDOWS.search(trial.row) else WINDOWS])
+                calib = seen[MORE_WINDOWS if _WITH_MORE_WINDOWS.search(trial.row) else WINDOWS]
+                result = trial.write(source, output, calib)
             (metrics,) = mixq_onnx.compare(source, output, held_out).outputs.values()
             error = metrics.kl if metrics.pooled_cosine is None else 1 - metrics.pooled_cosine
-            yield Score(name, trial.row, trial.setting, error, 8 * (_tensor_bytes(output) - other_bytes) / weights)
+            if isinstance(result, mixq_onnx.Quantization):  # Its head and embedding are quantized too, and don't count.
+                stored = sum(layer.stored_bytes for layer in result.layers if layer.key in keys)
+            else:
+                stored = _tensor_bytes(output) - other_bytes
+            yield Score(name, trial.row, trial.setting, error, 8 * stored / weights)
 
 
 def best(scores: Sequence[Score]) -> dict[str, dict[str, Score]]:
@@ -103,8 +107,8 @@ def _chosen(rows: str) -> list[peers.Trial]:
     return chosen
 
 
-def _quantize(options: dict[str, Any], source: Path, output: Path, feeds: Feeds) -> None:
-    mixq_onnx.quantize(source, output, calib=feeds, **options)
+def _quantize(options: dict[str, Any], source: Path, output: Path, feeds: Feeds) -> "mixq_onnx.Quantization":
+    return mixq_onnx.quantize(source, output, calib=feeds, **options)
 
 
 def _tensor_bytes(path: Path) -> int:

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from polygraphy.json import save_json
 from support.engines import why_no_engine_runs
 from support.feeds import declared
-from support.graphs import Builder, first_rows, merged_decoder, samples
+from support.graphs import Builder, first_rows, info, merged_decoder, samples
 
 import mixq_onnx
 
@@ -113,3 +113,12 @@ def test_a_shape_tensor_gets_the_range_of_its_saved_values(run):
     save_json([*samples(9, 64, keep=[4]), *samples(9, 64, keep=[7])], str(run.folder / "rows.json"))
     script = run("rows.onnx", "--trt", "--load-inputs", "rows.json", "--gen-script", "-").stdout
     assert "'keep', min=(4,), opt=(7,), max=(7,)" in script
+
+
+def test_a_model_with_int8_tables_builds(run):
+    b = Builder()
+    b.linear(b.op("Gather", b.weight(500, 64), "ids"), 64, 64, out="y")
+    source = b.model({"ids": info("ids", [9], np.int64)}, {"y": [9, 64]})
+    assert mixq_onnx.quantize(source, run.folder / "table.onnx", scheme="w8a16").tables
+    run("table.onnx", "--trt", "--save-engine", "table.engine")
+    assert b"MixQLinearW8A16" in (run.folder / "table.engine").read_bytes()

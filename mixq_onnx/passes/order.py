@@ -1,6 +1,8 @@
-"""This module lists every pass, in the order in which they run on a prepared model. None reads a layer's weight."""
+"""This module lists every pass, in the order in which they run on a prepared model. Only the last reads weights."""
 
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset_with_ranks
@@ -9,14 +11,17 @@ from mixq_onnx.passes.attention.fuse import fuse_blocks, laid_open
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, run_passes
+from mixq_onnx.passes.embeddings import quantize_tables
 from mixq_onnx.passes.fusion.activations import fuse_activations
 from mixq_onnx.passes.fusion.casts import bypass_casts
 from mixq_onnx.passes.fusion.merge import merge_layers
 from mixq_onnx.passes.fusion.norms import fuse_norms
 from mixq_onnx.passes.fusion.reshapes import drop_reshapes
 from mixq_onnx.passes.fusion.residuals import fuse_residuals
+from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.scratch import Scratch
 
 BEFORE_FUSION = (bypass_casts, drop_reshapes)
 FUSION = (merge_layers, fuse_norms, fuse_activations, fuse_residuals)
@@ -43,3 +48,11 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
     if not options:
         return Outcome(model)
     return run_passes(model, laid_open(raise_opset_with_ranks(model, _OPSET)), [partial(fuse_blocks, options=options)])
+
+
+def quantize_embeddings(
+    model: Model, least_bytes: float, replaced: Mapping[str, Layer], folder: Path | None
+) -> Outcome[Match]:
+    """Store the large tables in INT8. This comes last, so that the other passes and their check see plain lookups."""
+    tables = partial(quantize_tables, least_bytes=least_bytes, replaced=replaced, scratch=Scratch(folder))
+    return run_passes(model, model, [tables])

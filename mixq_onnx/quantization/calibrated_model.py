@@ -18,6 +18,7 @@ from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning.groups import Group, find_groups
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.parallel import Workers
 from mixq_onnx.support.progress import Progress
 
 _FP16_MAX = float(np.finfo(np.float16).max)
@@ -38,6 +39,7 @@ class CalibratedModel:
     high_effort: bool
     folder: Path | None
     progress: Progress
+    workers: Workers
 
 
 def read_samples(source: Model, options: Options, progress: Progress) -> Feeds:
@@ -69,7 +71,8 @@ def calibrate(
         save_statistics(Path(options.save_stats), statistics or {}, planned.candidates)
     if options.dtype and statistics:
         _check_fp16_range(source, layers, statistics)
-    return CalibratedModel(source, find_groups(layers), statistics, feeds, baseline, plan.high_effort, folder, progress)
+    groups, workers = find_groups(layers), Workers(options.max_memory)
+    return CalibratedModel(source, groups, statistics, feeds, baseline, plan.high_effort, folder, progress, workers)
 
 
 def _check_fp16_range(source: Model, layers: Sequence[Layer], statistics: Statistics) -> None:

@@ -13,9 +13,7 @@ from mixq_onnx.quantization.planning.choice import is_count
 from mixq_onnx.quantization.planning.recipes import Recipes
 
 
-def notes(
-    source: Model, quantized: Model, layers: Sequence[Layer], statistics: Statistics | None, recipes: Recipes
-) -> Iterator[str]:
+def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None, recipes: Recipes) -> Iterator[str]:
     """`statistics` is None if there was no data."""
     if statistics is None:
         if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
@@ -32,7 +30,10 @@ def notes(
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
-    if (before := opset_of(source.proto)) != (after := opset_of(quantized.proto)):
+
+
+def conversion(loaded: Model, quantized: Model) -> Iterator[str]:
+    if (before := opset_of(loaded.proto)) != (after := opset_of(quantized.proto)):
         yield f"Converted from opset {before} to {after}, which the MixQ functions need."
 
 

@@ -7,7 +7,7 @@ from mixq_onnx.data import DataSource
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.quantization.budget import Budget
-from mixq_onnx.quantization.planning.choice import Choice, Outliers
+from mixq_onnx.quantization.planning.choice import Choice, Outliers, is_count
 from mixq_onnx.quantization.planning.plan import EFFORTS
 from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEMES
 from mixq_onnx.quantization.planning.selection import Patterns
@@ -16,7 +16,7 @@ from mixq_onnx.support.files import StrPath
 
 _NO_SCHEME = "none"
 _CHOOSING = ("outliers", "group_size", "dynamic_outliers", "effort", "max_kl", "min_cosine", "rotate")
-_FILTERS = ("include", "exclude", "quantize_head")
+_FILTERS = ("include", "exclude", "quantize_head", "float_embeddings")
 _FILES = ("plan", "save_plan", "stats", "save_stats")
 
 
@@ -43,6 +43,7 @@ class Options:
     include: Patterns = None
     exclude: Patterns = None
     quantize_head: bool = False
+    float_embeddings: bool = False
     fuse: bool = True
     fuse_attention: bool = False
     attention: Literal["float", "int8"] | None = None
@@ -50,6 +51,7 @@ class Options:
     right_padded: bool = False
     stats: StrPath | None = None
     save_stats: StrPath | None = None
+    max_memory: int | None = None
 
     def __post_init__(self) -> None:
         if not self.for_attention and self.scheme == _NO_SCHEME:
@@ -62,6 +64,8 @@ class Options:
             raise MixQError(f"--plan decides every layer, so {_flag(given[0])} can't go with it; edit the plan instead")
         if self.dtype not in (None, "fp16"):
             raise MixQError(f"--dtype can only be fp16, not {self.dtype!r}; without it the model keeps its own type")
+        if self.max_memory is not None and not (is_count(self.max_memory) and self.max_memory):
+            raise MixQError(f"--max-memory is a number of MiB from 1 up, not {self.max_memory!r}")
         if self.save_stats is not None and self.calib is self.stats is None:
             raise MixQError("--save-stats needs samples of real input: pass --calib DATA")
         if self.calib is None and any(option is not None for option in (self.tokenizer, self.samples, self.window)):
@@ -91,6 +95,11 @@ class Options:
         # In a mix, float activations are the way out for input unlike the samples, which rotating would spread.
         pays = [choice.traits.gains_by_rotation and bool(choice.op.rows or len(choices) == 1) for choice in choices]
         return [replace(choice, rotate=rotate) for choice, rotate in zip(choices, pays, strict=True)]
+
+    @property
+    def for_head(self) -> Choice:
+        """What a large head gets unless `quantize_head` is set. A tied table can be read from its 8-bit weights."""
+        return Choice("w8a8" if self._choice.op.rows else "w8a16", rotate=self.rotate is not False)
 
     @property
     def _for_layers(self) -> list[str]:

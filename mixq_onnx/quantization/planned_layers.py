@@ -24,6 +24,8 @@ class PlannedLayers:
     candidates: Sequence[Layer] = ()
     """All that could be quantized."""
     budget: Budget | None = None
+    heads: Sequence[str] = ()
+    """The keys of the heads that have a scheme of their own, which a budget keeps."""
 
 
 def plan_layers(source: Model, options: Options) -> PlannedLayers:
@@ -34,12 +36,21 @@ def plan_layers(source: Model, options: Options) -> PlannedLayers:
         return PlannedLayers(Plan({}, EFFORTS[0], hold_out=False))
     if options.plan is None:
         found = select(
-            found, source.name, include=options.include, exclude=options.exclude, quantize_head=options.quantize_head
+            found,
+            source,
+            include=options.include,
+            exclude=options.exclude,
+            quantize_head=options.quantize_head,
+            float_embeddings=options.float_embeddings,
+            has_data=options.calib is not None or options.stats is not None,
         )
-        choices = dict.fromkeys((layer.key for layer in found if isinstance(layer, Layer)), options.allowed[0])
-        plan = Plan(choices, options.effort or EFFORTS[0], hold_out=bool(options.budget))
+        chosen = [layer for layer in found if isinstance(layer, Layer)]
+        heads = {layer.key: options.for_head for layer in chosen if layer.is_head and not options.quantize_head}
+        choices = {layer.key: heads.get(layer.key, options.allowed[0]) for layer in chosen}
+        int8_embeddings = not (options.float_embeddings or options.include)
+        plan = Plan(choices, options.effort or EFFORTS[0], bool(options.budget), int8_embeddings)
     else:
-        plan = load_plan(Path(options.plan), candidates, source.name)
+        plan, heads = load_plan(Path(options.plan), candidates, source.name), {}
         found = plan.select(found)
     layers = [layer for layer in found if isinstance(layer, Layer)]
     skipped = by_layer((layer for layer in found if isinstance(layer, Skipped)), source)
@@ -49,7 +60,7 @@ def plan_layers(source: Model, options: Options) -> PlannedLayers:
         state = "is already quantized, and has no other layer" if ALREADY_QUANTIZED in reasons else "has no layer"
         raise MixQError(f"{source.name} {state} to quantize ({listed or 'it has no MatMul or Gemm'})")
     _check_data(plan, options.budget, has_samples=options.calib is not None, has_statistics=options.stats is not None)
-    return PlannedLayers(plan, layers, skipped, candidates, options.budget)
+    return PlannedLayers(plan, layers, skipped, candidates, options.budget, tuple(heads))
 
 
 def _check_data(plan: Plan, budget: Budget | None, *, has_samples: bool, has_statistics: bool) -> None:

@@ -1,13 +1,15 @@
 """This step rounds each layer's weights by its recipe, and puts a MixQ node in the layer's place."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer, QuantizedLayer, replace_layers
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
+from mixq_onnx.quantization.planning.groups import working_bytes
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.quantization.rounding.packing import pack_layer
 from mixq_onnx.quantization.rounding.second_pass import pack_compensated
@@ -24,6 +26,7 @@ class Candidate:
     layers: tuple[QuantizedLayer, ...]
     recipes: Recipes
     errors: tuple[OutputMetrics, ...]
+    tables: tuple[Match, ...]
 
 
 def quantize_layers(
@@ -38,7 +41,11 @@ def quantize_layers(
     if not keys:
         return model, ()
     source, folder = calibrated.source, calibrated.folder
-    packed: Iterator[PackedLayer] = (pack_layer(watched(layers[key]), recipes[key]) for key in keys)
+
+    def pack(layer: Layer) -> PackedLayer:
+        return pack_layer(watched(layer), recipes[layer.key])
+
+    packed = calibrated.workers.map(pack, (layers[key] for key in keys), lambda layer: working_bytes([layer]))
     if calibrated.high_effort and (statistics := calibrated.statistics):
         packed = pack_compensated(source, calibrated.feeds, calibrated.groups, statistics, recipes, layers, folder)
     model, stored = replace_layers(

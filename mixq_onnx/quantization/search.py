@@ -8,6 +8,7 @@ from mixq_onnx.ops.int4 import GROUP_SIZES
 from mixq_onnx.quantization.budget import Budget
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
+from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice, is_count
 from mixq_onnx.quantization.planning.estimate import Estimator
@@ -27,14 +28,16 @@ def meet_budget(
     calibrated: CalibratedModel,
     budget: Budget,
     allowed: Sequence[Choice],
-    keys: Sequence[str],
+    planned: PlannedLayers,
     build: Callable[[Mapping[str, Choice]], Candidate],
 ) -> Candidate:
-    """Return the cheapest candidate found. Layers that calibration never reached get the first of the `allowed`."""
+    """Return the cheapest candidate found. Layers that calibration never reached keep their planned choice."""
+    asked = planned.plan.choices
+    own = {key: [asked[key]] for key in planned.heads}
     seen = {group: stats for group in calibrated.groups if (stats := group_stats(group, calibrated.statistics or {}))}
     worth = sensitivities(calibrated, seen, budget.spent)
     menus = [
-        _menu(calibrated, group, stats, allowed, worth[group])
+        _menu(calibrated, group, stats, own.get(group[0].key, allowed), worth[group])
         for group, stats in counted(seen.items(), "Estimating each scheme's error", len(seen), calibrated.progress)
     ]
     ladder = list(upgrades(menus))
@@ -47,7 +50,7 @@ def meet_budget(
         rung = next((rung for rung in rungs if predicted[rung] * factor <= _AIM), rungs[-1])
         rung, tries = rungs[-1] if tries >= _TRIES else rung, tries + 1
         chosen = {layer.key: option.choice for group, option in zip(seen, ladder[rung], strict=True) for layer in group}
-        built = build({key: chosen.get(key, allowed[0]) for key in keys})
+        built = build({**asked, **chosen})
         if (spent := budget.spent(built.errors)) <= 1:
             passed, best = rung, built
         else:

@@ -42,10 +42,10 @@ _ENCODER_CASES = (
     *(Case("few", 1, 128), Case("few", 8, 128)),
     *(Case("many", 32, 128), Case("many", 128, 128), Case("many", 32, 384)),
 )
-_PEER, _SCHEMES = "fp16", ("w8a8", "w4a16")
+_PEER, _SCHEMES = "fp16", ("w8a8", "w4a16", "w4a8")
 _NBITS = {"nbits8": 8, "nbits4": 4}
 _NBITS_GROUP = 128
-_LEAST_COSINE = {"w8a8": 0.995, "nbits8": 0.995, "w4a16": 0.95, "nbits4": 0.95}
+_LEAST_COSINE = {"w8a8": 0.995, "nbits8": 0.995, "w4a16": 0.95, "w4a8": 0.95, "nbits4": 0.95}
 
 
 def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:

@@ -7,13 +7,15 @@ from functools import partial
 
 from onnx import NodeProto
 
+from mixq_onnx.graph.branches import copy_for_each_scope
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.walk import all_nodes, assign, opset_of
+from mixq_onnx.graph.walk import all_nodes, assign, is_op, opset_of
 from mixq_onnx.ops.body import Body
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
+from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.normalize import attention, decoding, simple
 from mixq_onnx.passes.normalize.call import Call, Rule
 from mixq_onnx.support.errors import MixQError
@@ -78,7 +80,15 @@ def for_tensorrt(model: Model) -> Model:
         lines = [f"{count} {op_type}: {reason}" for (op_type, reason), count in reasons.items()]
         advice = "`mixq build --runtime onnxruntime` takes them as they are."
         raise MixQError("\n".join([f"{model.name} has ops of ONNX Runtime's that TensorRT lacks:", *lines, advice]))
-    return expanded
+    return with_dequantized_tables(expanded)
+
+
+def with_dequantized_tables(model: Model) -> Model:
+    """Return a model whose INT8 tables TensorRT can read, or the model itself if it has none."""
+    changed = run_passes(model, model, [dequantize_before_lookups]).model
+    if changed is not model:
+        copy_for_each_scope(changed.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
+    return changed
 
 
 def _expand_once(editor: Editor, rules: Rules) -> Iterator[Match]:

@@ -21,7 +21,7 @@ from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.ops.body import Body
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
-from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, expand
+from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, expand, with_dequantized_tables
 from mixq_onnx.passes.qdq.forms import FORMS
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
@@ -45,7 +45,7 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     loaded = load_model(model)
     output = output_file(output, loaded.files)
     check_outputs([output], loaded.files)
-    source = expand(unfuse(pruned(prepare(loaded))), FOR_TENSORRT).model
+    source = with_dequantized_tables(expand(unfuse(pruned(prepare(loaded))), FOR_TENSORRT).model)
     layers = quantized_nodes(source)
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")

@@ -15,10 +15,11 @@ from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write
 
-VERSION = 2  # Version 1 has no "rotate", and reads as if that were false.
+VERSION = 2  # Version 1 has neither "rotate" nor "int8_embeddings", and reads as if they were false.
 EFFORTS = ("normal", "high")
 _FORMAT = "mixq-plan"
 _FLOAT = "float"
+_SWITCHES = ("hold_out", "int8_embeddings")
 _MOST_BYTES = 64 << 20
 
 
@@ -29,6 +30,7 @@ class Plan:
     effort: str
     hold_out: bool
     """Whether some samples are kept out of calibration, as they are under a budget."""
+    int8_embeddings: bool = False
 
     @property
     def high_effort(self) -> bool:
@@ -56,6 +58,7 @@ def write_plan(path: Path, plan: Plan, recipes: Recipes, layers: Sequence[Layer]
         return f"    {json.dumps(layer.key)}: {json.dumps(entry)}"
 
     head = {"format": _FORMAT, "version": VERSION, "effort": plan.effort, "hold_out": plan.hold_out}
+    head["int8_embeddings"] = plan.int8_embeddings
     lines = ["{", *(f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items())]
     lines += ['  "layers": {', ",\n".join(map(line, layers)), "  }", "}\n"]
     with atomic_write(path) as file:
@@ -92,16 +95,14 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
         raise MixQError(f'"version" is a whole number from 1 up, not {version!r}')
     if version > VERSION:
         raise MixQError(f"the plan has version {version}, newer than {VERSION}; upgrade mixq-onnx")
-    _check_fields(document, ("format", "version", "effort", "hold_out", "layers"), "the plan")
-    effort, hold_out, entries = (
-        document.get("effort", "normal"),
-        document.get("hold_out", False),
-        document.get("layers"),
-    )
+    _check_fields(document, ("format", "version", "effort", *_SWITCHES, "layers"), "the plan")
+    effort, entries = document.get("effort", "normal"), document.get("layers")
+    switches = {name: document.get(name, False) for name in _SWITCHES}
     if effort not in EFFORTS:
         raise MixQError(f'"effort" is {" or ".join(EFFORTS)}, not {effort!r}')
-    if not isinstance(hold_out, bool):
-        raise MixQError(f'"hold_out" is true or false, not {hold_out!r}')
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise MixQError(f'"{name}" is true or false, not {value!r}')
     if not isinstance(entries, dict):
         raise MixQError('"layers" must be an object with an entry for each layer')
     keys = {layer.key for layer in layers}
@@ -112,7 +113,7 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
     if missing := [layer.key for layer in layers if layer.key not in entries]:
         raise MixQError(f"""no entry for layer '{missing[0]}'. To leave it as it is, give it {{"scheme": "float"}}.""")
     choices = {layer.key: choice for layer in layers if (choice := _choice(entries[layer.key], layer))}
-    return Plan(choices, effort, hold_out)
+    return Plan(choices, effort, **switches)
 
 
 def _choice(entry: Any, layer: Layer) -> Choice | None:

@@ -13,16 +13,26 @@ from mixq_onnx.support.errors import MixQError
 Patterns = str | Iterable[str] | None
 
 HEAD = "the output head (--quantize-head quantizes it)"
+LARGE_SHARE = 0.1
+"""An embedding table or a head that is this much of the model is quantized unless the user says otherwise."""
+_HEAD_WITHOUT_DATA = "the output head, whose outlier columns only data shows (pass --calib)"
 _ANGLES = "it turns positions into angles, which need all of fp32's precision"
 
 
 def select(
-    found: Sequence[Layer | Skipped], model_name: str, *, include: Patterns, exclude: Patterns, quantize_head: bool
+    found: Sequence[Layer | Skipped],
+    model: Model,
+    *,
+    include: Patterns,
+    exclude: Patterns,
+    quantize_head: bool,
+    float_embeddings: bool,
+    has_data: bool = True,
 ) -> list[Layer | Skipped]:
     """Return the same list, with the layers that are not wanted turned into skips."""
     layers = [layer for layer in found if isinstance(layer, Layer)]
-    included = _matching(include, "--include", layers, model_name)
-    excluded = _matching(exclude, "--exclude", layers, model_name)
+    included = _matching(include, "--include", layers, model.name)
+    excluded = _matching(exclude, "--exclude", layers, model.name)
 
     def reason(layer: Layer) -> str | None:
         if layer.key in excluded:
@@ -31,7 +41,11 @@ def select(
             return "doesn't match --include"
         if layer.makes_angles:  # On a GPU, a MixQ node's float products keep only 11 bits of a position.
             return _ANGLES
-        return HEAD if layer.is_head and not quantize_head else None
+        if not layer.is_head or quantize_head:
+            return None
+        if float_embeddings or layer.n * layer.k * layer.dtype.itemsize < LARGE_SHARE * model.size:
+            return HEAD
+        return None if has_data else _HEAD_WITHOUT_DATA
 
     return [
         Skipped(layer.key, layer.op_type, why) if isinstance(layer, Layer) and (why := reason(layer)) else layer

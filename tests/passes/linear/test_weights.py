@@ -95,10 +95,10 @@ def language_model(tied):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_head_stays_float_unless_asked(tied):
+def test_a_float_head_is_quantized_if_asked(tied):
     model, feeds = language_model(tied)
-    assert "--quantize-head" in reasons(check(model, feeds))["last"]
-    result = check(model, feeds, layers=2, quantize_head=True)
+    assert "--quantize-head" in reasons(check(model, feeds, float_embeddings=True))["last"]
+    result = check(model, feeds, layers=2, quantize_head=True, float_embeddings=True)
     assert float_matrices(result.model) == ["embedding"]
 
 
@@ -109,7 +109,8 @@ def test_the_head_stays_float_unless_asked(tied):
 def test_a_last_layer_is_the_head_only_if_it_gives_scores(ending, output, is_head):
     b = Builder()
     b.op(ending, b.linear(b.op("Relu", b.linear("x", K, K)), name="last"), out=output)
-    result = check(b.model(X, {output: ["rows", N]}), samples(9, K), layers=1 if is_head else 2)
+    model = b.model(X, {output: ["rows", N]})
+    result = check(model, samples(9, K), layers=1 if is_head else 2, float_embeddings=True)
     assert ("last" in reasons(result)) == is_head
 
 

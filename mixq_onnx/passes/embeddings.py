@@ -1,0 +1,180 @@
+"""This pass stores large embedding tables in INT8, behind a lookup that dequantizes only the rows that it reads.
+
+A table is stored as a linear layer's weight is, so one that is tied to the head reads the head's own tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from mixq_onnx.graph.builder import Builder
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.walk import attributes, is_op, opset_of
+from mixq_onnx.ops.rotation import BLOCK, HADAMARD
+from mixq_onnx.ops.weights import Int8Grid
+from mixq_onnx.passes.base import Declined, Match
+from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.support.scratch import Scratch
+
+_FLOATS = ("float32", "float16", "bfloat16")
+_NARROWEST = 16  # columns. A narrower row saves little beside its scale.
+_ROWS_AT_ONCE = 1024
+_EVEN_COLUMNS = 3.0  # If no column is this much larger than the usual one, the columns get no scales of their own.
+_TINY = np.finfo(np.float32).tiny
+
+
+def quantize_tables(
+    editor: Editor, least_bytes: float, replaced: Mapping[str, Layer], scratch: Scratch
+) -> Iterator[Match]:
+    """Rewrite the tables of at least `least_bytes`. `replaced` has the float layer behind each MixQ node, by key."""
+    lookups = defaultdict(list)
+    for node in filter(partial(_is_lookup, editor), editor.nodes("Gather")):
+        lookups[node.input[0]].append(node)
+    for name, nodes in lookups.items():
+        shape, dtype = editor.constants.describe(name)
+        if len(shape) != 2 or dtype.name not in _FLOATS or shape[0] * shape[1] * dtype.itemsize < least_bytes:
+            continue
+        try:
+            _rewrite(editor, name, nodes, replaced, scratch)
+            yield Match(name, "Gather", kind="table")
+        except Declined as reason:
+            yield Match(name, None, str(reason), kind="table")
+
+
+def _is_lookup(editor: Editor, node: NodeProto) -> bool:
+    if not is_op(node, "Gather") or attributes(node).get("axis", 0) not in (0, -2):
+        return False
+    return node.input[0] in editor.constants and node.input[1] not in editor.constants
+
+
+def _rewrite(
+    editor: Editor, name: str, lookups: Sequence[NodeProto], replaced: Mapping[str, Layer], scratch: Scratch
+) -> None:
+    _check_unshared(editor, name)
+    table = editor.constants[name].read()
+    if table.shape[1] < _NARROWEST:
+        raise Declined(f"its rows have fewer than {_NARROWEST} columns")
+    gain = _column_gain(table)
+    heads = (node for node in editor.layers() if node.op.rotated or gain is None)  # The others have no such gain.
+    head = next((node for node in heads if _is_tied(node, replaced.get(node.key), table)), None)
+    if head:
+        dequantize = partial(_rows_of_head, editor, head)
+    else:
+        own = {role: editor.store_weight(f"{name}.{role}", x, scratch) for role, x in _rounded(table, gain).items()}
+        dequantize = partial(_own_rows, own)
+    scale = head.tensors["scale"].name if head else own["scale"]
+    editor.freeze([name])
+    for node in lookups:
+        b, ids = editor.builder(node.name or name), node.input[1]
+        rows = b("Mul", dequantize(b, ids), _last_axis_added(editor, b, b("Gather", scale, ids)))
+        if table.dtype != np.float32:
+            b("Cast", rows, to=editor.element_type(name))
+        b.nodes[-1].output[0] = node.output[0]
+        editor.replace(node, b.nodes)
+
+
+def _check_unshared(editor: Editor, name: str) -> None:
+    """Decline a table whose float values would stay in the file for another reader."""
+    largest = max(editor.constants[name].tensors, key=lambda tensor: np.prod(tensor.dims), default=None)
+    values = [largest.name if largest else name]
+    for value in values:
+        if value in editor.flow.graph_outputs:
+            raise Declined("it is an output too")
+        for node in editor.flow.readers[value]:
+            if node.output[0] in editor.constants:
+                values += node.output
+            elif not _is_lookup(editor, node):
+                raise Declined(f"a float {node.op_type} reads it too")
+
+
+def _is_tied(node: QuantizedNode, layer: Layer | None, table: np.ndarray) -> bool:
+    """Compare the values, since an exporter often stores a tied weight twice."""
+    if not layer or node.op.grid is not Int8Grid or not (node.n, node.k) == (layer.n, layer.k) == table.shape:
+        return False
+    return all(map(np.array_equal, layer.read_channels(_ROWS_AT_ONCE), _parts(table)))
+
+
+def _parts(table: np.ndarray) -> Iterator[np.ndarray]:
+    return (table[start : start + _ROWS_AT_ONCE].astype(np.float32) for start in range(0, len(table), _ROWS_AT_ONCE))
+
+
+def _column_gain(table: np.ndarray) -> np.ndarray | None:
+    """Return a scale for each column if some are far larger than the rest."""
+    sizes = np.sum([np.abs(part).sum(0, np.float64) for part in _parts(table)], 0)
+    if not np.isfinite(sizes).all():
+        raise Declined("it holds NaN or infinity")
+    gain = np.maximum(sizes / max(np.median(sizes), sizes.mean() / 100, _TINY), 1).astype(np.float32)
+    return gain if gain.max() > _EVEN_COLUMNS else None
+
+
+def _rounded(table: np.ndarray, gain: np.ndarray | None) -> dict[str, np.ndarray]:
+    levels, scales = [], []
+    for part in _parts(table):
+        part /= 1 if gain is None else gain
+        scales.append(np.maximum(np.abs(part).max(1) / Int8Grid.limit, _TINY))
+        levels.append(Int8Grid().nearest(part / scales[-1][:, None]).astype(np.int8))
+    stored = {"weight": np.concatenate(levels), "scale": np.concatenate(scales)}
+    return stored if gain is None else stored | {"gain": gain}
+
+
+def _own_rows(stored: Mapping[str, str], b: Builder, ids: str) -> str:
+    rows = _fp32_rows(b, stored["weight"], ids)
+    return b("Mul", rows, stored["gain"]) if "gain" in stored else rows
+
+
+def _rows_of_head(editor: Editor, head: QuantizedNode, b: Builder, ids: str) -> str:
+    """Undo the head's packing, but for its scale: turn the levels back, apply the gain and put the outliers in."""
+    read, k = editor.model.weights.array, head.k
+    rows = _fp32_rows(b, head.tensors["weight"].name, ids)
+    if head.op.rotated:
+        rows = _turned(b, rows, ids, k)
+    rows = b("Mul", rows, read(head.tensors["column_gain"]).astype(np.float32))
+    if not head.outliers:
+        return rows
+    columns = np.arange(k, dtype=np.int32)
+    columns[read(head.tensors["outlier_index"])] = k + np.arange(head.outliers)
+    kept = _fp32_rows(b, head.tensors["outlier_weight"].name, ids)
+    return b("Gather", b("Concat", rows, kept, axis=-1), columns, axis=-1)
+
+
+def _fp32_rows(b: Builder, stored: str, ids: str) -> str:
+    return b("Cast", b("Gather", stored, ids), to=TensorProto.FLOAT)
+
+
+def _turned(b: Builder, rows: str, ids: str, k: int) -> str:
+    def columns(start: int, end: int) -> str:
+        return b("Slice", rows, np.array([start]), np.array([end]), np.array([-1]))
+
+    whole = k // BLOCK * BLOCK
+    blocks = rows if whole == k else columns(0, whole)
+    in_blocks = b("Concat", b("Shape", ids), np.array([whole // BLOCK, BLOCK]), axis=0)
+    product = b.node("MatMul", b("Reshape", blocks, in_blocks), HADAMARD)
+    product.doc_string = PART_OF_A_LAYER
+    turned = b("Reshape", product.output[0], b("Shape", blocks))
+    return turned if whole == k else b("Concat", turned, columns(whole, k), axis=-1)
+
+
+def _last_axis_added(editor: Editor, b: Builder, value: str) -> str:
+    if opset_of(editor.model.proto) < 13:
+        return b("Unsqueeze", value, axes=[-1])
+    return b("Unsqueeze", value, np.array([-1]))
+
+
+def dequantize_before_lookups(editor: Editor) -> Iterator[Match]:
+    """Put a DequantizeLinear between each INT8 table and its lookup, since TensorRT lets no Gather read INT8.
+
+    TensorRT joins the two, and still dequantizes only the rows that are read. ONNX Runtime would take the whole table.
+    """
+    tables = {tensor.name for tensor in editor.graph.initializer if tensor.data_type == TensorProto.INT8}
+    for node in editor.nodes("Gather"):
+        reader = editor.flow.only_reader(node.output[0])
+        if node.input[0] in tables and reader and is_op(reader, "Cast"):
+            b = editor.builder(node.name or node.output[0])
+            node.input[0] = b("DequantizeLinear", node.input[0], np.array(1, np.float32), np.array(0, np.int8))
+            editor.replace(node, [*b.nodes, node])
+            yield Match(node.name, "DequantizeLinear", kind="table")
