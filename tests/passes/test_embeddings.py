@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from onnx import helper, save
 from support.command import run_mixq
-from support.graphs import BF16, Builder, info, run, samples
+from support.gpu import needs_gpu
+from support.graphs import BF16, Builder, error, info, run, samples
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
@@ -16,20 +17,20 @@ WORDS = 1500
 FEEDS = [{"ids": np.random.default_rng(seed).integers(-WORDS, WORDS, (2, 9))} for seed in range(3)]
 
 
-def language_model(width=128, head="tied", dtype=np.float32, opset=17, outlier=30):
+def language_model(width=128, head="tied", dtype=np.float32, opset=17, outlier=30, words=WORDS):
     """Return ids -> `rows` -> one layer -> `logits`. Column 5 of the table is far larger than the others."""
     b = Builder(dtype)
-    values = b.values(WORDS, width)
+    values = b.values(words, width)
     values[:, 5] *= outlier
     table = b.constant(values, "table")
     hidden = b.op("Tanh", b.linear(b.op("Gather", table, "ids", out="rows"), width, width, name="fc"))
     weights = {
         "tied": lambda: b.op("Transpose", table),
         "copied": lambda: b.constant(values.T.copy()),
-        "own": lambda: b.weight(width, WORDS),
+        "own": lambda: b.weight(width, words),
     }
     b.op("MatMul", hidden, weights[head](), name="head", out="logits")
-    outputs = {"rows": ["batch", "length", width], "logits": ["batch", "length", WORDS]}
+    outputs = {"rows": ["batch", "length", width], "logits": ["batch", "length", words]}
     return b.model({"ids": info("ids", ["batch", "length"], np.int64)}, outputs, opset)
 
 
@@ -40,9 +41,9 @@ def large_tensors(result, width):
 def check_rows(source, result):
     """The small columns must be as exact as the large one."""
     (wanted, _), (got, _) = (open_session(model).run(None, FEEDS[0]) for model in (source, result.model))
-    error = (got.astype(np.float64) - wanted).std((0, 1)) / wanted.astype(np.float64).std((0, 1))
-    assert np.median(error) < 0.012
-    assert error.max() < 0.1
+    errors = (got.astype(np.float64) - wanted).std((0, 1)) / wanted.astype(np.float64).std((0, 1))
+    assert np.median(errors) < 0.012
+    assert errors.max() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -134,3 +135,15 @@ def test_the_result_builds_into_an_engine_and_exports(head, tmp_path):
     assert mixq_onnx.build(model, shapes=shapes, architectures=[89], tune=False).serialized
     (native,) = mixq_onnx.export_native(model, tmp_path / "native.onnx").files
     assert mixq_onnx.compare(source, native, FEEDS).passed
+
+
+@needs_gpu
+@pytest.mark.parametrize("words", [50_257, 262_144])
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_a_large_vocabulary_runs_on_the_kernels(words, scheme):
+    source = language_model(dtype=np.float16, words=words)
+    model = mixq_onnx.quantize(source, calib=FEEDS, scheme=scheme).model
+    session = mixq_onnx.session(model)
+    for shape in [(1, 1), (2, 9), (3, 100)]:
+        feed = {"ids": np.random.default_rng(0).integers(0, words, shape)}
+        assert error([open_session(model).run(None, feed)], [session.run(None, feed)]) < 0.05
