@@ -10,7 +10,6 @@ from typing import Any
 from mixq_onnx import pipeline
 from mixq_onnx.data import DataSource
 from mixq_onnx.data.dataset import Columns
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import data_files
 from mixq_onnx.data.settings import GENAI_CONFIG
 from mixq_onnx.execution.cpu import using_op_libraries
@@ -25,6 +24,7 @@ from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, output_file, resolved, whole_folder
 from mixq_onnx.support.progress import Progress, silent, titled
+from mixq_onnx.support.wording import listed
 
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
 

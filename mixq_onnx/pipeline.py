@@ -1,7 +1,6 @@
 """This module lists the steps of quantizing one graph, in order."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from mixq_onnx.graph.annotations import mended
@@ -56,15 +55,15 @@ def quantize(
         progress("Checking the result", 0, 1)
         fused = fuse(plain) if stored and options.fuse else Outcome(plain)
         final = fuse_attention(fused.model, options.for_attention)
-        verified = verify(verifier, layers, plain, fused, final, options.for_attention)
+        verified, probes = verify(verifier, layers, plain, fused, final, options.for_attention)
         progress("Checking the result", 1, 1)
         if not stored:
-            require_fused(verified.blocks, source.name)
+            require_fused(verified.matches, source.name)
         tables = Outcome[Match](verified.model)
         if planned.plan.int8_embeddings:
             tables = quantize_embeddings(verified.model, LARGE_SHARE * unquantized.size, layers, destinations.scratch)
         errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
-        return Candidate(replace(verified, model=tables.model), stored, recipes, errors, tables.matches)
+        return Candidate(verified._replace(model=tables.model), probes, stored, recipes, errors, tables.matches)
 
     budget = planned.budget
     best = meet_budget(calibrated, budget, options.allowed, planned, build) if budget else build(planned.plan.choices)

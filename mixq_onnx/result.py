@@ -81,7 +81,7 @@ def summarize(
     files: tuple[Path, ...],
     plan_file: Path | None,
 ) -> Quantization:
-    model, blocks, baseline = best.verified.model, best.verified.blocks, calibrated.baseline
+    model, blocks, baseline = best.verified.model, best.verified.matches, calibrated.baseline
     told = notes(calibrated.source, planned.layers, calibrated.statistics, best.recipes)
     kept = [f"The table '{table.key}' stays float, since {table.reason}." for table in best.tables if table.reason]
     return Quantization(
@@ -92,7 +92,7 @@ def summarize(
         fusions=Fusions.of(model),
         attention=blocks,
         tables=tuple(table.key for table in best.tables if table.op_type),
-        probes=best.verified.probes,
+        probes=best.probes,
         source_bytes=loaded.size_on_disk,
         output_bytes=sum(file.stat().st_size for file in files) or model.size,
         samples=len(baseline.feeds) if baseline else 0,

@@ -13,7 +13,6 @@ from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.continuations import continuations as continued
 from mixq_onnx.data import DataSource, load_feeds
 from mixq_onnx.data.dataset import Columns
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.defaults import requiring
@@ -29,6 +28,7 @@ from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.progress import Progress, silent, titled
+from mixq_onnx.support.wording import listed
 
 _CONTINUATIONS = 3
 

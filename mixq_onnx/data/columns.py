@@ -8,10 +8,10 @@ from typing import Any
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record
 from mixq_onnx.data.files import reading, tidy
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.tables import Table
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 _PAIRS = (
     *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),

@@ -10,9 +10,10 @@ import numpy as np
 from mixq_onnx.data.arrays import StoredArray, read_npz, unpack_npz
 from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.files import reading
-from mixq_onnx.data.inputs import Input, check_names, listed
+from mixq_onnx.data.inputs import Input, check_names
 from mixq_onnx.data.polygraphy_inputs import json_samples
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 
 def npz_samples(path: Path, inputs: Sequence[Input]) -> list[Sample]:

@@ -10,12 +10,13 @@ import numpy as np
 from mixq_onnx.data.collection import PICTURES
 from mixq_onnx.data.feeds import Feed, Record, Sample, spaced
 from mixq_onnx.data.files import reading
-from mixq_onnx.data.inputs import Input, listed
+from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.files import refuse_lfs_pointer
 from mixq_onnx.support.scratch import Scratch
+from mixq_onnx.support.wording import listed
 
 _CONFIG = "preprocessor_config.json"
 _LONGEST_SOUND_S = 30

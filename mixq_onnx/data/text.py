@@ -10,11 +10,12 @@ import numpy as np
 from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.feeds import Feed, Record, Sample, spaced
 from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, length_axis, with_head_sizes
-from mixq_onnx.data.inputs import Input, listed
+from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.tokens import DEFAULT_MOST_LINES, Encoded, Tokenizer
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 LONGEST_LINE = 256
 """In tokens. Every common model has at least this many positions."""

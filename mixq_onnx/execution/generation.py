@@ -11,12 +11,13 @@ from onnx import ValueInfoProto
 
 from mixq_onnx.data import Feed
 from mixq_onnx.data.filling import FILLERS, Batch, is_branch_switch, is_cross_cache, length_axis, with_head_sizes
-from mixq_onnx.data.inputs import Input, conform, listed
+from mixq_onnx.data.inputs import Input, conform
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.runner import Opener, Runner, on_cpu
 from mixq_onnx.graph.model import Model
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 _HIDDEN, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 _OWN_TOKENS = {Role.DECODER_IDS: Role.IDS, Role.DECODER_MASK: Role.MASK}

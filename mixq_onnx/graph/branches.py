@@ -16,11 +16,20 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.surgery import rewire
 from mixq_onnx.graph.types import rank
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, attributes, is_op, reads, subgraphs
+from mixq_onnx.graph.walk import (
+    RESHAPES,
+    Names,
+    all_graphs,
+    all_nodes,
+    assign,
+    attributes,
+    initializers,
+    is_op,
+    reads,
+    subgraphs,
+)
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.wording import listed
-
-_PASSING_ON = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def copy_for_each_scope(top: GraphProto, owns_its_inputs: Callable[[NodeProto], bool]) -> bool:
@@ -28,7 +37,7 @@ def copy_for_each_scope(top: GraphProto, owns_its_inputs: Callable[[NodeProto], 
 
     TensorRT refuses a quantized weight that two scopes read, but stores equal copies once in the engine.
     """
-    stored = {tensor.name: tensor for graph in all_graphs(top) for tensor in graph.initializer}
+    stored = initializers(top)
     fed, names = {value.name for graph in all_graphs(top) for value in graph.input}, Names.of(top)
     by_scope: dict[str, dict[int, str]] = defaultdict(dict)
     for scope, graph in enumerate(list(all_graphs(top))):
@@ -99,7 +108,7 @@ def _switches(model: Model) -> dict[str, tuple[str, bool]]:
     flow, inputs = Flow(top), {value.name for value in top.input}
     for condition in (node.input[0] for node in all_nodes(top) if is_op(node, "If")):
         name, flips = condition, False
-        while (node := flow.producer.get(name)) and is_op(node, "Not", *_PASSING_ON):
+        while (node := flow.producer.get(name)) and is_op(node, "Not", "Identity", *RESHAPES):
             name, flips = node.input[0], flips != is_op(node, "Not")
         found[condition] = (name, flips) if name in inputs else (condition, False)
     return found

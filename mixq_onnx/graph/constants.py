@@ -1,13 +1,14 @@
 """This module evaluates the values that follow from stored tensors alone, such as a weight behind a Transpose."""
 
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import static_shape
-from mixq_onnx.graph.walk import all_graphs, all_nodes, is_op, opset_of
+from mixq_onnx.graph.walk import all_nodes, attributes, initializers, is_op, opset_of
 from mixq_onnx.support.errors import MixQError
 
 _FOLDABLE = (
@@ -30,6 +31,8 @@ class Constant:
         values = {tensor.name: self.model.weights.array(tensor) for tensor in self.tensors}
         if not self.nodes:
             return values[self.name]
+        if len(self.nodes) == 1 and (tensor := literal(self.nodes[0])):
+            return self.model.weights.array(tensor)
         from onnx.reference import ReferenceEvaluator
 
         inputs = [ValueInfoProto(name=name) for name in values]
@@ -45,7 +48,7 @@ class Constants:
 
     def __init__(self, model: Model, types: dict[str, TypeProto]) -> None:
         self._model, self._types = model, types
-        self._tensors = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
+        self._tensors = initializers(model.proto.graph)
         self._producers: dict[str, tuple[int, NodeProto]] = {}
         for index, node in enumerate(all_nodes(model.proto.graph)):
             if not is_op(node, *_FOLDABLE) or any(attribute.name == "sparse_value" for attribute in node.attribute):
@@ -60,14 +63,8 @@ class Constants:
         return name in self._tensors or name in self._producers
 
     def __getitem__(self, name: str) -> Constant:
-        tensors, nodes, pending = {}, {}, [name]
-        while pending:
-            if (value := pending.pop()) in self._tensors:
-                tensors[value] = self._tensors[value]
-            elif value and (index := self._producers[value][0]) not in nodes:
-                nodes[index] = self._producers[value][1]
-                pending += reversed(nodes[index].input)
-        return Constant(name, tuple(tensors.values()), tuple(nodes[index] for index in sorted(nodes)), self._model)
+        nodes, stored = sources([name], self._tensors, self._producers)
+        return Constant(name, tuple(self._tensors[each] for each in stored), tuple(nodes), self._model)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """Return a constant's shape and type. It is read only where ONNX can't infer them."""
@@ -76,3 +73,24 @@ class Constants:
             return shape, dtype_of(kind.tensor_type.elem_type)
         array = self[name].read()
         return array.shape, array.dtype
+
+
+def literal(node: NodeProto) -> TensorProto | None:
+    """Return the tensor or the integers that a Constant node holds."""
+    given = attributes(node) if is_op(node, "Constant") else {}
+    integers = given.get("value_int", given.get("value_ints"))
+    return given.get("value") if integers is None else numpy_helper.from_array(np.array(integers, np.int64))
+
+
+def sources(
+    names: Iterable[str], stored: Container[str], producers: Mapping[str, tuple[int, NodeProto]]
+) -> tuple[list[NodeProto], list[str]]:
+    """Return the nodes and the initializers behind these constants. `producers` gives each node with its position."""
+    nodes, found, pending = {}, {}, list(names)
+    while pending:
+        if (name := pending.pop()) in stored:
+            found[name] = True
+        elif name in producers and (index := producers[name][0]) not in nodes:
+            nodes[index] = producers[name][1]
+            pending += filter(None, reversed(nodes[index].input))
+    return [nodes[index] for index in sorted(nodes)], list(found)

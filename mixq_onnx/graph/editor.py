@@ -1,6 +1,7 @@
 """This module holds the one editor, through which passes find, build and replace nodes."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
@@ -72,6 +73,11 @@ class Editor:
     def may_be_overridden(self, constant: str) -> bool:
         """Return whether a constant comes from an initializer that is also an input, so that a feed can change it."""
         return not self._inputs.isdisjoint(tensor.name for tensor in self.constants[constant].tensors)
+
+    def fixed_value(self, name: str, most: int) -> np.ndarray | None:
+        """Read a constant that no feed can change, unless it has more than `most` elements."""
+        is_small = name in self.constants and math.prod(self.constants.describe(name)[0]) <= most
+        return self.constants[name].read() if is_small and not self.may_be_overridden(name) else None
 
     def made_by(self, name: str, beside: NodeProto, *op_types: str) -> NodeProto | None:
         """Return a value's producer, if that is one of these standard ops and in the same graph as `beside`."""

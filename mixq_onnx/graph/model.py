@@ -17,6 +17,8 @@ from mixq_onnx.graph.wire import LARGE
 Reader = Callable[[], np.ndarray]
 """Returns a tensor's stored bytes, as uint8."""
 
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+"""The types in which MixQ ops compute."""
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data")
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 

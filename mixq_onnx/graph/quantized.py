@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.graph.model import FLOATS, Model, dtype_of
 from mixq_onnx.graph.prepare import is_mixq
-from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
+from mixq_onnx.graph.walk import all_nodes, attributes, initializers
 from mixq_onnx.ops import DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
@@ -63,7 +63,7 @@ def quantized_nodes(model: Model) -> list[QuantizedNode]:
 
     A node whose tensors don't fit its op is refused, so no kernel or export can be led outside them. No weight is read.
     """
-    stored = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
+    stored = initializers(model.proto.graph)
     nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in ATTENTION]
     return [_checked(node, stored, model) for node in nodes]
 
@@ -91,7 +91,7 @@ def _form_fault(found: QuantizedNode, dtype: object) -> str | None:
     node, op = found.node, found.op
     if (len(node.input), len(node.output)) != (len(op.inputs), len(op.outputs)):
         return f"should have {len(op.inputs)} inputs and {len(op.outputs)} outputs"
-    if dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+    if dtype not in FLOATS:
         return "has a dtype other than fp32, fp16 and bf16"
     if "group_size" in op.options and found.options["group_size"] not in GROUP_SIZES:
         return f"should have groups of one of {GROUP_SIZES} columns, not {found.options['group_size']}"

@@ -9,6 +9,7 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 Body = GraphProto | FunctionProto
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -60,6 +61,11 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
         if attribute.HasField("sparse_tensor"):
             yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
         yield from attribute.tensors
+
+
+def initializers(top: GraphProto) -> dict[str, TensorProto]:
+    """Return the initializers of every scope by name."""
+    return {tensor.name: tensor for graph in all_graphs(top) for tensor in graph.initializer}
 
 
 def stored_names(graph: GraphProto) -> list[str]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
-from mixq_onnx.passes.base import Match
+from mixq_onnx.passes.attention.report import AttentionBlock
+from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer, QuantizedLayer, replace_layers
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
@@ -15,14 +16,14 @@ from mixq_onnx.quantization.rounding.packing import pack_layer
 from mixq_onnx.quantization.rounding.second_pass import pack_compensated
 from mixq_onnx.support.progress import counted
 from mixq_onnx.support.scratch import Scratch
-from mixq_onnx.verification.rewrites import Verified
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A candidate is one finished way to quantize a model. A budget tries several."""
 
-    verified: Verified
+    verified: Outcome[AttentionBlock]
+    probes: int
     layers: tuple[QuantizedLayer, ...]
     recipes: Recipes
     errors: tuple[OutputMetrics, ...]

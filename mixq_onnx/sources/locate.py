@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 
 from onnx import ModelProto
 
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.data.settings import PATTERNS, Settings
 from mixq_onnx.graph.load import ModelSource, load_model, read_graph
 from mixq_onnx.graph.walk import all_tensors
@@ -16,6 +15,7 @@ from mixq_onnx.sources.variants import choose_variant, split_name
 from mixq_onnx.support import hub
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.wording import listed
 
 _DEEPEST = 2  # ONNX Runtime GenAI's repositories have folders such as cuda/cuda-fp16.
 

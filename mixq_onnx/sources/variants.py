@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 DEFAULT = "default"
 

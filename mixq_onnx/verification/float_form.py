@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto
 from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import Model, Weights, is_lazy
+from mixq_onnx.graph.model import FLOATS, Model, Weights, is_lazy
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import attributes, is_op, opset_of, stored_names
 from mixq_onnx.graph.widen import widen
@@ -93,7 +93,7 @@ class FloatForms:
         return self._read[key]
 
     def _float_layer(self, b: Builder, store: _Store, node: NodeProto, layer: Layer) -> None:
-        weight, place = self._weight(layer), int(node.input[1] == layer.weight.name)
+        weight, place = self._weight(layer), 1 if node.input[1] == layer.weight.name else 0
         node.input[1 - place] = b("Gather", layer.input, self._columns(layer.k), axis=-2 if layer.input_perm else -1)
         node.input[place] = store(weight if layer.stored_transposed else weight.T)
         b.nodes.append(node)
@@ -136,6 +136,5 @@ def _float_layers(model: Model) -> list[Layer]:
 
 
 def _is_large_table(tensor: TensorProto) -> bool:
-    is_float = tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
     is_tall = len(tensor.dims) == 2 and tensor.dims[0] > _TABLE_ROWS
-    return is_float and is_tall and is_lazy(tensor) and tensor.dims[0] * tensor.dims[1] > MOST_WEIGHTS
+    return tensor.data_type in FLOATS and is_tall and is_lazy(tensor) and tensor.dims[0] * tensor.dims[1] > MOST_WEIGHTS

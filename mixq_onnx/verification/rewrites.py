@@ -1,7 +1,7 @@
 """This step checks the float rewrites, fusion and attention, against the source, and leaves out any that fails."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.passes.attention.options import AttentionOptions
@@ -15,15 +15,6 @@ from mixq_onnx.verification.verifier import Verdict, Verifier
 _FAILED = "it failed the check against the source"
 
 
-@dataclass(frozen=True)
-class Verified:
-    model: Model
-    blocks: tuple[AttentionBlock, ...]
-    notes: tuple[str, ...]
-    probes: int
-    """The number of probes on which it agreed with the source."""
-
-
 def verify(
     verifier: Verifier,
     replaced: Mapping[str, Layer],
@@ -31,15 +22,15 @@ def verify(
     fused: Outcome[Match],
     final: Outcome[AttentionBlock],
     options: AttentionOptions,
-) -> Verified:
-    """Return `final` if it matches the source, or else `plain` with the rewrites that do. Raise if `plain` doesn't."""
+) -> tuple[Outcome[AttentionBlock], int]:
+    """Return `final`, or else `plain` with the rewrites that pass, and the number of probes. Raise if `plain` fails."""
     if (verdict := verifier.verdict(final.model, replaced, final.matches)).fault:
         final, verdict = _salvaged(verifier, replaced, plain, fused.model, options)
     notes = [*fused.notes, *final.notes]
     if verdict.obstacle:
         notes.append(f"The result was not checked on probes, since the source runs none: {verdict.obstacle}")
     notes += attention_notes(final.matches) if options else ()
-    return Verified(final.model, final.matches, tuple(notes), verdict.probes)
+    return final._replace(notes=tuple(notes)), verdict.probes
 
 
 def _salvaged(

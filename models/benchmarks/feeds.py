@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mixq_onnx.data import Feed
-from mixq_onnx.data.inputs import Input, check_size, is_float, listed
+from mixq_onnx.data.inputs import Input, check_size, is_float
 from mixq_onnx.graph.model import Model
 from mixq_onnx.plugins.tensorrt.profiles import Shape
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 _SHAPE = r"\s*[0-9]+(?:\s*[xX]\s*[0-9]+)*\s*"
 _TOKEN_IDS = 100  # Any vocabulary has this many.

@@ -12,10 +12,11 @@ from mixq_onnx.comparison.tasks import classes, neighbours, ranks
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record, Sample
-from mixq_onnx.data.inputs import is_float, listed
+from mixq_onnx.data.inputs import is_float
 from mixq_onnx.metrics.outputs import SMALLEST_VOCABULARY
 from mixq_onnx.metrics.positions import Tokens
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 
 class _Kind(Enum):

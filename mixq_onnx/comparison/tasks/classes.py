@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mixq_onnx.data.feeds import Record
-from mixq_onnx.data.inputs import listed
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import listed
 
 _MOST_FLIPS = 1000
 

@@ -5,11 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
+from mixq_onnx.graph.constants import literal
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.shapes.sizes import Dim, Sizes
-from mixq_onnx.graph.walk import all_graphs, attributes, is_op
+from mixq_onnx.graph.walk import attributes, initializers, is_op
 
 _LONGEST = 16
 TYPES = (TensorProto.INT64, TensorProto.INT32)
@@ -31,7 +32,7 @@ class Integers:
         self._sizes = sizes
         self._values: dict[str, Elements] = {}
         overridable = {value.name for value in model.proto.graph.input}
-        for tensor in (tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer):
+        for tensor in initializers(model.proto.graph).values():
             if tensor.name not in overridable:
                 self._store(tensor.name, tensor)
 
@@ -53,8 +54,8 @@ class Integers:
 
     def visit(self, node: NodeProto, dims: Sequence[Dim] | None) -> None:
         """`dims` is the shape of the node's first input, if its rank is known."""
-        if is_op(node, "Constant"):
-            self._store(node.output[0], _tensor_of(node))
+        if tensor := literal(node):
+            self._store(node.output[0], tensor)
         elif is_op(node, "Shape") and dims is not None:
             options = attributes(node)
             self._values[node.output[0]] = tuple(dims[options.get("start") : options.get("end")])
@@ -112,13 +113,3 @@ class Integers:
         if negative or op_type in ("Add", "Sub"):
             return None
         return self._sizes.product([left, right]) if op_type == "Mul" else self._sizes.quotient([left], [right])
-
-
-def _tensor_of(constant: NodeProto) -> TensorProto:
-    """Return a Constant's value, which is empty unless the node holds a tensor or integers."""
-    (attribute,) = constant.attribute
-    if attribute.name == "value_int":
-        return helper.make_tensor("", TensorProto.INT64, [], [attribute.i])
-    if attribute.name == "value_ints":
-        return helper.make_tensor("", TensorProto.INT64, [len(attribute.ints)], attribute.ints)
-    return attribute.t

@@ -10,12 +10,11 @@ from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
-from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.ops import OPS
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.indexing import coordinate_axes, counted_axes
-from mixq_onnx.passes.attention.values import RESHAPES
 
 POINTWISE = (
     *(*ELEMENTWISE, "Identity", "Cast", "CastLike", "Dropout", "Clip", "Abs", "Exp", "Log", "Erf", "Tanh", "Sigmoid"),

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.model import FLOATS, Model
 from mixq_onnx.graph.shapes.prover import Namesakes
 from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axes import Place, carried, whole_axis
-from mixq_onnx.passes.attention.values import FLOATS
 
 Root = tuple[str, int]
 """The value and the axis at which an axis first appears: an input, or the output of a node that doesn't carry it."""

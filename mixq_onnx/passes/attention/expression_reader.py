@@ -19,7 +19,7 @@ from mixq_onnx.passes.base import Declined
 _MOST_STEPS = 64  # in one expression; what lies further back is a term
 
 
-class Reader:
+class ExpressionReader:
     def __init__(self, editor: Editor, extent: Extent | None) -> None:
         """Without the `extent` of a block, nothing is taken for a causal triangle."""
         self._editor, self._triangles = editor, Triangles(editor, extent)

@@ -7,7 +7,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, Term, step
 
 
-class Writer:
+class ExpressionWriter:
     """A writer adds each expression once in a scope. New nodes follow the node `beside`."""
 
     def __init__(self, editor: Editor) -> None:

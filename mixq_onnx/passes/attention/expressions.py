@@ -103,4 +103,4 @@ def evaluate(expression: Expression, values: dict[Term, float]) -> np.ndarray:
         if expression.op == "Cast":
             return operands[0].astype(dtype_of(dict(expression.attributes)["to"]))
         result = np.asarray(ELEMENTWISE[expression.op](*operands))
-        return result if result.dtype == bool else result.astype(operands[expression.op == "Where"].dtype)
+        return result if result.dtype == bool else result.astype(operands[1 if expression.op == "Where" else 0].dtype)

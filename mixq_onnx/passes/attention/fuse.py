@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from onnx import NodeProto
 
@@ -17,8 +16,8 @@ from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block, Unproved
 from mixq_onnx.passes.attention.lower import Lowered, Lowering
-from mixq_onnx.passes.attention.match_decomposed import chain_of, spelled_block
-from mixq_onnx.passes.attention.match_onnx_op import standard_block
+from mixq_onnx.passes.attention.match_decomposed import chain_of, decomposed_block
+from mixq_onnx.passes.attention.match_onnx_op import onnx_op_block
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.padding import VARLEN, Padding, is_packed
 from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
@@ -28,18 +27,10 @@ from mixq_onnx.support.errors import MixQError
 _LARGEST_SETTING = 16  # elements of a shape or a list of axes
 
 
-class _Attempt(NamedTuple):
-    """An attempt records what became of the blocks, which are numbered in the order of the graph."""
-
-    blocks: list[AttentionBlock]
-    lowered: dict[int, Lowered]
-    """The blocks that were fused."""
-
-
 def fuse_blocks(editor: Editor, options: AttentionOptions) -> list[AttentionBlock]:
     if options.remove_padding:
         return _without_padding(editor, editor.model, options)
-    return _fused(editor, editor.model, options, ()).blocks
+    return _fused(editor, editor.model, options, ())[0]
 
 
 def laid_open(model: Model) -> Model:
@@ -60,17 +51,19 @@ def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block |
     for node in editor.nodes():
         try:
             if is_op(node, "Attention"):
-                yield node, standard_block(editor, origins, node)
+                yield node, onnx_op_block(editor, origins, node)
             elif is_op(node, "Softmax") and (chain := chain_of(editor, node)):
-                yield node, spelled_block(editor, origins, chain)
+                yield node, decomposed_block(editor, origins, chain)
             elif "Attention" in node.op_type:
                 raise Declined("already fused" if node.op_type in ATTENTION else f"it is an op of {node.domain}")
         except Declined as declined:
             yield node, declined
 
 
-def _fused(editor: Editor, model: Model, options: AttentionOptions, padded: Collection[int]) -> _Attempt:
-    """Fuse every block. Under --remove-padding, only those in `padded` have to be right for padding too."""
+def _fused(
+    editor: Editor, model: Model, options: AttentionOptions, padded: Collection[int]
+) -> tuple[list[AttentionBlock], dict[int, Lowered]]:
+    """Fuse every block, and also return the fused by index. Under --remove-padding only the `padded` keep theirs."""
     origins = analyse(editor, model)
     lowering = Lowering(editor, origins, options)
     blocks, ready, lowered = [], {}, {}
@@ -86,7 +79,7 @@ def _fused(editor: Editor, model: Model, options: AttentionOptions, padded: Coll
     for index, (block, mask) in ready.items():  # only now, since lowering renames values
         lowered[index] = lowering.lower(block, mask)
         blocks[index] = replace(blocks[index], op_type=lowered[index].op_type, padding=mask.padding)
-    return _Attempt(blocks, lowered)
+    return blocks, lowered
 
 
 def _without_padding(editor: Editor, model: Model, options: AttentionOptions) -> list[AttentionBlock]:
@@ -97,16 +90,15 @@ def _without_padding(editor: Editor, model: Model, options: AttentionOptions) ->
     """
     kept: dict[int, Declined] = {}
     while True:
-        attempt = _fused(editor, model, options, kept)
+        blocks, lowered = _fused(editor, model, options, kept)
         origins = analyse(editor, editor.finish())
         padding = Padding(editor, origins, right_padded=options.right_padded)
-        declined = _plan(padding, editor, {i: block for i, block in attempt.lowered.items() if i not in kept})
+        declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept})
         kept |= declined
-        again = (attempt.lowered[index] for index in declined)
+        again = (lowered[index] for index in declined)
         if not any(block.mask.padding and ATTENTION[block.op_type].layout == "packed" for block in again):
             break
-    blocks = list(attempt.blocks)
-    for index in attempt.lowered:
+    for index in lowered:
         change = {"reason": str(kept[index])} if index in kept else {"op_type": VARLEN.name}
         blocks[index] = replace(blocks[index], **change)  # type: ignore[arg-type]
     if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):

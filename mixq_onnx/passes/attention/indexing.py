@@ -1,14 +1,11 @@
 """This module proves that indices only count positions, as in transformers' mask[arange(B)[:, None], arange(S)]."""
 
-import math
-
 import numpy as np
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.shapes.vectors import TYPES
-from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.passes.attention.values import RESHAPES
+from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 
 _DEEPEST = 12
 _LARGEST = 1 << 22  # elements of a constant that is read
@@ -22,7 +19,7 @@ def counted_axes(editor: Editor, name: str, depth: int = _DEEPEST) -> Steps | No
     shapes, node = editor.shapes, editor.flow.producer.get(name)
     if not depth or shapes[name].stem or editor.element_type(name) not in TYPES:
         return None
-    if (array := _small_constant(editor, name)) is not None:
+    if (array := editor.fixed_value(name, _LARGEST)) is not None:
         return _steps_of(array)
     if not node:
         return None
@@ -50,7 +47,7 @@ def coordinate_axes(editor: Editor, name: str) -> list[int | None] | None:
     The whole result is None unless each coordinate is one or the other.
     """
     node, rank = editor.flow.producer.get(name), editor.shapes.rank(name)
-    if (array := _small_constant(editor, name)) is not None:
+    if (array := editor.fixed_value(name, _LARGEST)) is not None:
         coordinates = [_steps_of(array[..., [index]]) for index in range(array.shape[-1])]
     elif node and is_op(node, "Concat") and editor.shapes.is_last_axis(attributes(node)["axis"], name):
         coordinates = [counted_axes(editor, part) if editor.shapes.width(part) == 1 else None for part in node.input]
@@ -60,11 +57,6 @@ def coordinate_axes(editor: Editor, name: str) -> list[int | None] | None:
     if not rank or len(known) < len(coordinates):
         return None
     return [next((rank + axis for axis in steps), None) for steps in known]
-
-
-def _small_constant(editor: Editor, name: str) -> np.ndarray | None:
-    is_small = name in editor.constants and math.prod(editor.constants.describe(name)[0]) <= _LARGEST
-    return editor.constants[name].read() if is_small and not editor.may_be_overridden(name) else None
 
 
 def _steps_of(array: np.ndarray) -> Steps | None:

@@ -86,4 +86,4 @@ def type_of_result(expression: Expression) -> np.dtype:
         return dtype_of(dict(expression.attributes)["to"])
     if expression.op.startswith(("Equal", "Less", "Greater")):
         return BOOL
-    return type_of_result(expression.inputs[expression.op == "Where"])
+    return type_of_result(expression.inputs[1 if expression.op == "Where" else 0])

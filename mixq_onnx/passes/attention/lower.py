@@ -7,7 +7,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Block
-from mixq_onnx.passes.attention.expression_writer import Writer
+from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import step
 from mixq_onnx.passes.attention.layouts import from_tokens
 from mixq_onnx.passes.attention.mask_inputs import MaskInputs
@@ -25,7 +25,7 @@ class Lowered(NamedTuple):
 
 class Lowering:
     def __init__(self, editor: Editor, origins: Origins, options: AttentionOptions) -> None:
-        self._options, self._writer, self._projections = options, Writer(editor), Projections(editor)
+        self._options, self._writer, self._projections = options, ExpressionWriter(editor), Projections(editor)
         self._editor, self._inputs = editor, MaskInputs(editor, origins)
 
     def mask(self, block: Block, *, loses_padding: bool) -> Mask:

@@ -13,7 +13,7 @@ from mixq_onnx.graph.walk import is_op
 from mixq_onnx.passes.attention.axes import COPYING, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins, Root
 from mixq_onnx.passes.attention.block import Unproved
-from mixq_onnx.passes.attention.expression_reader import Reader
+from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import BOOL, ELEMENTWISE, Expression, Number, Step, Term, evaluate, terms
 from mixq_onnx.passes.attention.intervals import HIDDEN, SCORES, Range, bounds, type_of_result
 
@@ -43,7 +43,7 @@ class Flags(NamedTuple):
 
 class MaskInputs:
     def __init__(self, editor: Editor, origins: Origins) -> None:
-        self._editor, self._origins, self._reader = editor, origins, Reader(editor, None)
+        self._editor, self._origins, self._reader = editor, origins, ExpressionReader(editor, None)
         self._inputs = [value.name for value in editor.graph.input]
         self._values: dict[Term, list[Range]] = {}
 
@@ -95,9 +95,9 @@ class MaskInputs:
         if inner := self._inner(term):
             return sorted({bounds(inner, case) for case in self.cases(set(terms(inner)))})
         if isinstance(name, str) and name in editor.constants and not editor.may_be_overridden(name):
-            if 0 < math.prod(editor.constants.describe(name)[0]) <= _LARGEST:
-                array = editor.constants[name].read().astype(np.float64)
-                parts = array[array <= HIDDEN], array[array > HIDDEN]
+            if (array := editor.fixed_value(name, _LARGEST)) is not None:
+                wide = array.astype(np.float64)
+                parts = wide[wide <= HIDDEN], wide[wide > HIDDEN]
                 return [Range.of(part.min(), part.max()) for part in parts if part.size] or [Range.of_type(term.dtype)]
         elif isinstance(name, str) and (node := editor.flow.producer.get(name)) and is_op(node, "MatMul", "Einsum"):
             return [SCORES]

@@ -10,15 +10,15 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.shapes.sizes import Dim
-from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
-from mixq_onnx.passes.attention.expression_reader import Reader
+from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression, Number, Term, folded, substituted
 from mixq_onnx.passes.attention.intervals import HIDDEN, SWALLOWING
 from mixq_onnx.passes.attention.layouts import AXES, split_batch
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
-from mixq_onnx.passes.attention.values import RESHAPES, UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
+from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.passes.base import Declined
 
 _FARTHEST = 16  # nodes from the Softmax to either product
@@ -61,13 +61,13 @@ def _path(
     return None
 
 
-def spelled_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
+def decomposed_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
     softmax, last = chain.weights[0], chain.weights[-1]
     _check_chain(editor, chain)
     dtype = float_type_of(editor, last.output[0])
     arrangement, operands = _operands(editor, chain)
     extent = extent_of(*(operand.dims for operand in operands))
-    reader = Reader(editor, extent)
+    reader = ExpressionReader(editor, extent)
     _check_weights(editor, chain, reader)
     _check_scores(editor, softmax, extent)
     scale, bias, spelling = _scale_and_bias(editor, chain, reader, extent)
@@ -147,7 +147,7 @@ def _check_scores(editor: Editor, softmax: NodeProto, extent: Extent) -> None:
         raise Declined("its mask is larger than its scores")
 
 
-def _check_weights(editor: Editor, chain: Chain, reader: Reader) -> None:
+def _check_weights(editor: Editor, chain: Chain, reader: ExpressionReader) -> None:
     """The ops give zeros to a query that sees no key, as IsNaN and Where do."""
     inner = [*chain.scores, *chain.weights]
     for before, node in zip(chain.weights, chain.weights[1:-1], strict=False):
@@ -161,7 +161,7 @@ def _check_weights(editor: Editor, chain: Chain, reader: Reader) -> None:
         raise Declined("its scores or weights are also used elsewhere")
 
 
-def _passes_on(editor: Editor, reader: Reader, node: NodeProto) -> bool:
+def _passes_on(editor: Editor, reader: ExpressionReader, node: NodeProto) -> bool:
     if is_op(node, "Cast", "CastLike"):
         return type_of(editor, node.output[0]).name in ("float16", "bfloat16", "float32", "float64")
     if is_op(node, "Dropout"):
@@ -170,7 +170,7 @@ def _passes_on(editor: Editor, reader: Reader, node: NodeProto) -> bool:
 
 
 def _scale_and_bias(
-    editor: Editor, chain: Chain, reader: Reader, extent: Extent
+    editor: Editor, chain: Chain, reader: ExpressionReader, extent: Extent
 ) -> tuple[float, Expression, Spelling | None]:
     """The bias is what the nodes make of scores that are zero."""
     scores, scale, is_exact = chain.scores[0].output[0], 1.0, True
@@ -197,7 +197,7 @@ def _scale_and_bias(
                 others[-1] = Number(min(number, swallowing), dtype)
             elif not (op == "Add" or (op == "Sub" and not place) or (op == "Max" and number <= HIDDEN)):
                 raise refusal
-            place *= op == "Where"
+            place = place if op == "Where" else 0
             bias = folded(op, *others[:place], bias, *others[place:])
         else:
             raise refusal

@@ -11,7 +11,7 @@ from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import attributes, opset_of
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Operands
-from mixq_onnx.passes.attention.expression_reader import Reader
+from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import BOOL, Expression, Number, Term, counting, folded, size_of, step
 from mixq_onnx.passes.attention.layouts import AXES, to_heads
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
@@ -22,7 +22,7 @@ _UNSUPPORTED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}  
 _SHORT_MASKS_OPSET = 24
 
 
-def standard_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
+def onnx_op_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
     options = attributes(node)
     mask, past_key, past_value, lengths = [*node.input[3:], *[""] * 4][:4]
     dtype = float_type_of(editor, node.output[0])
@@ -61,7 +61,7 @@ def standard_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
         rows: Expression = step("Unsqueeze", counting(queries), (1,))
         if lengths or past_key:
             rows = step("Add", rows, step("Sub", length, queries) if lengths else size_of(past_key, 2))
-        dims = (*[extent.batch, 1] * bool(lengths), extent.queries, extent.keys)
+        dims = (extent.batch, 1, extent.queries, extent.keys) if lengths else (extent.queries, extent.keys)
         aligned = new.queries == new.keys and not lengths
         seen = Term(step("LessOrEqual", counting(keys), rows), dims, BOOL, (True, False) if aligned else None)
         bias = folded("Where", seen, bias, hidden)
@@ -89,7 +89,7 @@ def _dims_by_head(editor: Editor, name: str, heads: int | None) -> tuple[Dim, ..
 
 def _given_mask(editor: Editor, name: str, extent: Extent, keys: Expression, hidden: Number) -> Expression:
     dims, dtype = dims_of(editor, name), type_of(editor, name)
-    mask = Reader(editor, extent).read(name)
+    mask = ExpressionReader(editor, extent).read(name)
     if opset_of(editor.model.proto) >= _SHORT_MASKS_OPSET and dims[-1] != extent.keys:
         pads = step("Concat", (0,) * (2 * len(dims) - 1), step("Sub", keys, size_of(name, len(dims) - 1)), axis=0)
         padded = step("Pad", name, pads, Number(False, dtype) if dtype == BOOL else replace(hidden, dtype=dtype))

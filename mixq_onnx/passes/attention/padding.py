@@ -12,7 +12,7 @@ from mixq_onnx.graph.walk import all_graphs, is_op
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Unproved
-from mixq_onnx.passes.attention.expression_writer import Writer
+from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, counting, step
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.attention.masks import lengths_of
@@ -29,7 +29,12 @@ _Nodes = list[tuple[NodeProto, list[str]]]
 
 class Padding:
     def __init__(self, editor: Editor, origins: Origins, *, right_padded: bool) -> None:
-        self._editor, self._origins, self._right_padded, self._writer = editor, origins, right_padded, Writer(editor)
+        self._editor, self._origins, self._right_padded, self._writer = (
+            editor,
+            origins,
+            right_padded,
+            ExpressionWriter(editor),
+        )
         self._edits: list[tuple[Expression, RowWise, _Nodes]] = []
 
     def plan(self, blocks: list[str], mask: PaddingMask, real: Expression) -> None:

@@ -12,17 +12,16 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import dtype_of
+from mixq_onnx.graph.model import FLOATS, dtype_of
 from mixq_onnx.graph.walk import attributes, is_op, subgraphs
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axes import COPYING, Place, carried, reduced_axes, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Unproved
-from mixq_onnx.passes.attention.expression_reader import Reader
+from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.intervals import SCORES, ZERO, Range, applied
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
-from mixq_onnx.passes.attention.values import FLOATS
 from mixq_onnx.passes.base import Declined
 
 _Places = tuple[Place | None, Place | None]
@@ -61,7 +60,7 @@ class Leaks:
         self, editor: Editor, origins: Origins, mask: PaddingMask, blocks: list[str], *, right_padded: bool
     ) -> None:
         """`blocks` has the outputs of the attention nodes to be packed, in the order of the graph."""
-        self._editor, self._origins, self._reader = editor, origins, Reader(editor, None)
+        self._editor, self._origins, self._reader = editor, origins, ExpressionReader(editor, None)
         self._blocks, self._right_padded = blocks, right_padded
         rank = len(editor.shapes[mask.name].dims)
         places = whole_axis(editor, mask.name, 0) if rank > 1 else None, whole_axis(editor, mask.name, -1)

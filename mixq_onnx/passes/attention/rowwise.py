@@ -4,10 +4,9 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.walk import assign, attributes, is_op
+from mixq_onnx.graph.walk import RESHAPES, assign, attributes, is_op
 from mixq_onnx.ops import OPS
 from mixq_onnx.passes.attention.axes import POINTWISE
-from mixq_onnx.passes.attention.values import RESHAPES
 
 _DEFAULT_AXES = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
 

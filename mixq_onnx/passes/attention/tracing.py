@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import FLOATS
 from mixq_onnx.graph.shapes.sizes import Dim
-from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Extent, Operands
-from mixq_onnx.passes.attention.expression_reader import Reader
+from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression
 from mixq_onnx.passes.attention.layouts import AXES, Layout
-from mixq_onnx.passes.attention.values import FLOATS, RESHAPES
 from mixq_onnx.passes.base import Declined
 
 _MERGED: tuple[Arrangement, ...] = ("tokens", "rows")
@@ -45,7 +45,7 @@ class _Form:
 class Tracer:
     def __init__(self, editor: Editor, origins: Origins, extent: Extent, element_type: int) -> None:
         self._editor, self._origins, self._extent, self._type = editor, origins, extent, element_type
-        self._reader = Reader(editor, extent)
+        self._reader = ExpressionReader(editor, extent)
 
     def operands(self, operands: Sequence[Operand], scale: float) -> tuple[Operands, Operands | None]:
         """Return Q, K and V by head, from before their scales and repeats, and by token if they can be had so."""
@@ -87,7 +87,7 @@ class Tracer:
         return same_origin and self._editor.shapes.same_rows(one, other)
 
     def _forms(self, operand: Operand) -> Iterator[_Form]:
-        """List an operand's forms that have the block's type, from the operand itself backwards."""
+        """Yield an operand's forms that have the block's type, from the operand itself backwards."""
         editor, name, reader, scale, private = self._editor, operand.name, operand.reader, 1.0, True
         layout: Layout | None = Layout.of(operand.axes, operand.dims)
         while layout and editor.element_type(name) in FLOATS:
@@ -116,7 +116,7 @@ class Tracer:
         if not is_op(node, "Mul", "Div"):
             return None
         shapes = self._editor.shapes
-        for value, other in [node.input, *[node.input[::-1]] * (node.op_type == "Mul")]:
+        for value, other in (node.input, node.input[::-1]) if node.op_type == "Mul" else [node.input]:
             single = shapes[value] == shapes[node.output[0]] and set(shapes[other].dims) <= {1}
             if single and (number := self._reader.number(other)) and number > 0:
                 return value, number if node.op_type == "Mul" else 1 / number

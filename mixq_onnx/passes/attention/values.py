@@ -1,17 +1,14 @@
 """This module answers the matchers' questions about a value, or declines the block."""
 
 import numpy as np
-from onnx import TensorProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import dtype_of
+from mixq_onnx.graph.model import FLOATS, dtype_of
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.ops.attention import LARGEST_HEAD
 from mixq_onnx.passes.attention.block import Extent
 from mixq_onnx.passes.base import Declined
 
-FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 UNKNOWN_HEADS = "the graph doesn't fix the number or the size of its heads"
 
 

@@ -14,7 +14,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, cast, is_lazy
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, is_op, stored_names
+from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, initializers, is_op, stored_names
 from mixq_onnx.passes.fp16.precision import FP16, FP32, Precision, choose_precisions
 
 _FP16 = np.finfo(np.float16)
@@ -62,7 +62,7 @@ class _Conversion:
 
     def _convert_stored(self) -> None:
         kept = self._defaults_to_keep()
-        tensors = [tensor for graph in all_graphs(self._top) for tensor in graph.initializer if tensor.name not in kept]
+        tensors = [tensor for name, tensor in initializers(self._top).items() if name not in kept]
         for tensor in tensors:
             if self._wanted[tensor.name] == {FP16}:
                 self._narrow(tensor)

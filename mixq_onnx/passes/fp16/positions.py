@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, numpy_helper
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model, is_lazy
-from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes, is_op, subgraphs
+from mixq_onnx.graph.walk import all_nodes, attributes, initializers, is_op, subgraphs
 
 
 class _Kind(IntEnum):
@@ -75,7 +75,7 @@ class _Analysis:
             if not self._weights.isdisjoint(node.input):
                 self._weights.update(name for name in node.output if name in constants)  # such as a transposed one
         self._kinds = dict.fromkeys(self._weights, _Kind.ACTIVATION)
-        stored = [tensor.name for graph in all_graphs(top) for tensor in graph.initializer]
+        stored = list(initializers(top))
         stored += [node.output[0] for node in all_nodes(top) if is_op(node, "Constant") and node.output[0] in constants]
         self._kinds |= {n: self._of_constant(n, constants[n].read()) for n in stored if n not in self._weights}
         self._kinds |= {value.name: self._of_input(value.name) for value in model.inputs}

@@ -89,7 +89,7 @@ def _half(terms: Terms, name: str) -> tuple[str, int] | None:
     if node.op_type == "Split":
         return (whole, list(node.output).index(half)) if len(node.output) == 2 else None
     run = shapes.integers.run_of(node)
-    return (whole, int(run[1] != 0)) if run and run[1] in (0, k, -k) else None
+    return (whole, 0 if run[1] == 0 else 1) if run and run[1] in (0, k, -k) else None
 
 
 def _gelu(terms: Terms, name: str) -> tuple[Prologue, str] | None:

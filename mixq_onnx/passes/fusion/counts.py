@@ -21,11 +21,7 @@ class Fusions:
     def of(cls, model: Model) -> "Fusions":
         nodes = quantized_nodes(model)
         fusions = [fusion_of(node.op) for node in nodes]
-        norms = sum("gamma" in fusion.prologue.stored for fusion in fusions)
-        return cls(
-            layers=sum(len(parts_of(node)) for node in nodes),
-            nodes=len(nodes),
-            norms=norms,
-            activations=sum(fusion.prologue != PLAIN for fusion in fusions) - norms,
-            additions=sum(fusion.addend + fusion.residual for fusion in fusions),
-        )
+        prologues = [fusion.prologue for fusion in fusions if fusion.prologue != PLAIN]
+        norms = len([prologue for prologue in prologues if "gamma" in prologue.stored])
+        additions = len([add for fusion in fusions for add in (fusion.addend, fusion.residual) if add])
+        return cls(sum(len(parts_of(node)) for node in nodes), len(nodes), norms, len(prologues) - norms, additions)

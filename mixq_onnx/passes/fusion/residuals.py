@@ -24,5 +24,5 @@ def _fuse_residual(editor: Editor, layer: QuantizedNode) -> bool:
     if not is_residual(editor, add):
         raise Declined("the graph doesn't prove that its operands have one shape")
     check_fusable(layer, fusion := replace(before, residual=True))
-    convert(editor, layer, fusion, {"residual": add.input[add.input[0] == y], "y": add.output[0]})
+    convert(editor, layer, fusion, {"residual": add.input[1 if add.input[0] == y else 0], "y": add.output[0]})
     return True

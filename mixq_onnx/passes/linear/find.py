@@ -11,7 +11,7 @@ from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.types import rank, value_types
-from mixq_onnx.graph.walk import Names, all_nodes, attributes, is_op
+from mixq_onnx.graph.walk import RESHAPES, Names, all_nodes, attributes, is_op
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.linear.head import Heads
@@ -28,10 +28,7 @@ _QUANTIZED_OP = re.compile(
     r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
 )
 _OTHER_PRODUCT = re.compile(r"MatMul|Gemm")
-_KEEPING_ANGLES = (
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-    *("Concat", "Split", "Slice", "Gather", "Add", "Sub", "Mul", "Div"),
-)
+_MOVING = ("Identity", "Cast", *RESHAPES, "Transpose", "Expand", "Tile", "Concat", "Split", "Slice", "Gather")
 
 
 def find_layers(model: Model) -> list[Layer | Skipped]:
@@ -125,7 +122,7 @@ class _Finder:
             for reader in self.flow.readers[value]:
                 if is_op(reader, "Sin", "Cos"):
                     return True
-                if is_op(reader, *_KEEPING_ANGLES):
+                if is_op(reader, *_MOVING, "Add", "Sub", "Mul", "Div"):
                     reached += [output for output in reader.output if output not in reached]
         return False
 
@@ -167,7 +164,7 @@ class _Finder:
             return replace(layer, addend=node.input[2], beta=beta)
         add = self.flow.only_reader(layer.product)
         if add and is_op(add, "Add"):
-            other = add.input[add.input[0] == layer.product]
+            other = add.input[1 if add.input[0] == layer.product else 0]
             if self._is_bias(other, layer, 2 if is_op(node, "Gemm") else rank(self.types.get(layer.input)) or 1):
                 return replace(layer, bias=self.constants[other], output=add.output[0])
         return layer

@@ -7,24 +7,13 @@ from onnx import NodeProto
 
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.walk import is_op
+from mixq_onnx.graph.walk import RESHAPES, is_op
 from mixq_onnx.passes.linear.layer import Layer
 
 _HEAD_NAME = re.compile(r"logit|lm_?head|classifier|(?<![a-z])(head|scores?|probs|probabilities)(?![a-z])", re.I)
 _PRODUCT = re.compile(r"MatMul|Gemm|Attention|Einsum|^Conv|^MixQ")
 _DECISIONS = ("Softmax", "LogSoftmax", "ArgMax", "TopK")
-_REARRANGING = (
-    "Identity",
-    "Cast",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-)
+_REARRANGING = ("Identity", "Cast", *RESHAPES, "Transpose", "Slice", "Split", "Gather")
 _RESCALING = ("Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid")
 
 
@@ -55,7 +44,7 @@ class Heads:
         )
 
     def _after(self, start: str) -> Iterator[NodeProto]:
-        """Return the nodes that depend on a value's contents, nearest first."""
+        """Yield the nodes that depend on a value's contents, nearest first."""
         names, seen = [start], {start}
         for name in names:
             readers = [node for node in self._flow.readers[name] if not is_op(node, "Shape", "Size")]

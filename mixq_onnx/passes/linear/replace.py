@@ -10,7 +10,8 @@ from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, byte_size, dtype_of
-from mixq_onnx.ops import SCHEMES, Linear, Packed
+from mixq_onnx.graph.quantized import SCHEME_OF
+from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE
 from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.passes.linear.layer import Layer
@@ -20,11 +21,9 @@ from mixq_onnx.support.scratch import Scratch
 @dataclass(frozen=True)
 class PackedLayer:
     layer: Layer
-    scheme: str
+    op: Linear
     outliers: int
     packed: Packed
-    op: Linear | None = None
-    """If it isn't the scheme's plain op."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,11 @@ def replace_layers(model: Model, layers: Iterable[PackedLayer], scratch: Scratch
     """Replace layers of a model whose opset is high enough. Each one's tensors go to `scratch` as it arrives."""
     editor, replaced, folded = Editor(model), [], set()
     for item in layers:
-        layer, op, before = item.layer, item.op or SCHEMES[item.scheme], len(editor.graph.initializer)
+        layer, op, before = item.layer, item.op, len(editor.graph.initializer)
         stored = [editor.store_weight(f"{layer.key}.{role}", x, scratch) for role, x in item.packed.tensors().items()]
         added = editor.graph.initializer[before:]
         size, shared = sum(map(byte_size, added)), all(tensor.name != stored[0] for tensor in added)
-        replaced.append(QuantizedLayer(layer.key, item.scheme, layer.n, layer.k, item.outliers, size, shared))
+        replaced.append(QuantizedLayer(layer.key, SCHEME_OF[op.name], layer.n, layer.k, item.outliers, size, shared))
         _replace_layer(editor, layer, op.name, stored, op.attributes(item.packed.options, item.packed.dtype))
         folded |= {tensor.name for constant in (layer.weight, layer.bias) if constant for tensor in constant.tensors}
     editor.remove_inputs(folded)  # A feed that overrode them would no longer reach the layer.

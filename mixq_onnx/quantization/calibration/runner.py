@@ -27,6 +27,7 @@ from mixq_onnx.graph.walk import all_graphs
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
+from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
 from mixq_onnx.quantization.calibration.transposes import fold_transposes
 from mixq_onnx.support.progress import Progress, silent
@@ -69,7 +70,7 @@ class StagedRun:
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}
         self._stages_done = 0
         total = count_stages(self._cutter.steps) * len(feeds)
-        title += " on the GPU" * (best_provider() == CUDA)
+        title = f"{title} on the GPU" if best_provider() == CUDA else title
         self._report = lambda sample: progress(title, self._stages_done * len(feeds) + sample, total)
 
     def collect(self, collector: Callable[[int], C]) -> Iterator[tuple[list[Layer], C]]:
@@ -82,9 +83,8 @@ class StagedRun:
         self._report(0)
 
     def run(self) -> "StagedRun":
-        """Run for the outputs alone."""
-        for _ in self.collect(lambda k: _Ignore()):
-            pass
+        """Run a model with no layers to watch, for its outputs alone."""
+        list(self.collect(ColumnCollector))
         return self
 
     def outputs(self, sample: int) -> dict[str, Any]:
@@ -185,11 +185,6 @@ class StagedRun:
             else self._values[sample][name]()
             for name in names
         }
-
-
-class _Ignore:
-    def add(self, rows: np.ndarray) -> None:
-        pass
 
 
 def _park(value: Any, scratch: Scratch) -> Callable[[], Any] | None:

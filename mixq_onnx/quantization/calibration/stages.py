@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TypeProto
 
+from mixq_onnx.graph.constants import sources
 from mixq_onnx.graph.model import Model, byte_size, dtype_of, is_lazy
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes, is_op, reads, stored_names, subgraphs
@@ -71,19 +72,6 @@ class Cutter:
     def _is_constant(self, name: str) -> bool:
         return name in self._stored or name in self._constant
 
-    def _closure(self, names: Iterable[str]) -> tuple[list[NodeProto], list[str]]:
-        """Return the constant nodes and the initializers behind these values."""
-        nodes: dict[int, NodeProto] = {}
-        stored: dict[str, None] = {}
-        pending = list(names)
-        while pending:
-            if (name := pending.pop()) in self._stored:
-                stored[name] = None
-            elif name in self._constant and (index := self._constant[name][0]) not in nodes:
-                nodes[index] = self._constant[name][1]
-                pending += reads(nodes[index])
-        return [nodes[index] for index in sorted(nodes)], list(stored)
-
     def _bytes(self, stored: Iterable[str]) -> int:
         return sum(self._sizes.get(name, 0) for name in stored)
 
@@ -115,7 +103,7 @@ class Cutter:
         held: set[str] = set()
         uncut_until = -1
         for index, node in enumerate(nodes):
-            weights = {name for name in self._closure(reads(node))[1] if name in self._sizes}
+            weights = {name for name in sources(reads(node), self._stored, self._constant)[1] if name in self._sizes}
             can_cut = uncut_until < index
             branches = can_cut and self._can_branch(node) and self._bytes(weights) > self._limit
             if (
@@ -139,7 +127,7 @@ class Cutter:
     def _stage(self, nodes: list[NodeProto], fixed: list[str], live: frozenset[str]) -> Stage:
         made = dict.fromkeys([*(name for node in nodes for name in node.output if name), *fixed])
         read = dict.fromkeys(name for node in nodes for name in reads(node))
-        constants, stored = self._closure([*read, *fixed])
+        constants, stored = sources([*read, *fixed], self._stored, self._constant)
         return Stage(
             nodes=(*constants, *nodes),
             stored=tuple(stored),

@@ -33,7 +33,7 @@ def pack_layer(layer: Layer, recipe: Recipe, rounder: Rounder | None = None) -> 
     packed = Packed({**part.arrays, **arrays}, part.options)
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
-    return PackedLayer(layer, choice.scheme, len(columns), packed, op)
+    return PackedLayer(layer, op, len(columns), packed)
 
 
 def _to_nearest(
