@@ -10,6 +10,7 @@ _STEP, _MOST = 16, 128  # what the kernels' tiles take best
 # Wide layers make up the large models, whose size matters most: there a bit spent on columns has to halve the noise.
 _WIDE = 1024
 _WIDE_MAX_EXTRA_BITS = 0.5
+_POOLED_EXTRA_BITS = 0.5
 _WIDE_GAIN_PER_BIT, _NARROW_GAIN_PER_BIT = 2.0, 1.05
 
 
@@ -51,6 +52,13 @@ def most_bits(group: Group, choice: Choice) -> float:
         indices = 32 * _MOST * len(group)
         most = min(most, group_bits(group, choice, 0) + _WIDE_MAX_EXTRA_BITS * weights + indices)
     return max(most, group_bits(group, choice, 0))
+
+
+def pooled_bits(group: Group, choice: Choice) -> float:
+    """Return what the group brings to high effort's pool. A rotated one needs fewer columns, and so brings less."""
+    usual = (choice.traits.usual_bits_rotated + _POOLED_EXTRA_BITS) * sum(layer.n * layer.k for layer in group)
+    most = most_bits(group, choice)
+    return min(most, max(usual, group_bits(group, choice, 0))) if choice.rotate else most
 
 
 def group_bits(group: Group, choice: Choice, outliers: int) -> int:

@@ -15,7 +15,7 @@ from mixq_onnx.quantization.planning.choice import Choice, Columns
 from mixq_onnx.quantization.planning.columns import (
     count_that_pays,
     first_columns,
-    most_bits,
+    pooled_bits,
     possible_counts,
     rank_by_input,
     rank_by_weight,
@@ -90,12 +90,13 @@ def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: S
 
 def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, Choice]:
     """Pool the bits that `auto` allows each part, and spend them where they cut the most error."""
-    pooled = [(part, part.stats) for part in parts if part.stats and part.choice.outliers == "auto"]
+    body = [part for part in parts if not part.layers[0].is_head]  # A head's many spare bits would swell the pool.
+    pooled = [(part, part.stats) for part in body if part.stats and part.choice.outliers == "auto"]
     menus = [
         Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
         for part, stats in counted(pooled, "Sharing out the outliers", len(pooled), progress)
     ]
-    allowed, shared = sum(most_bits(part.layers, part.choice) for part, _ in pooled), {}
+    allowed, shared = sum(pooled_bits(part.layers, part.choice) for part, _ in pooled), {}
     for options in upgrades(menus):
         if sum(option.cost for option in options) <= allowed:
             shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
