@@ -50,17 +50,16 @@ _log = logging.getLogger("mixq_onnx")
 def session(
     model: ModelSource, options: ort.SessionOptions | None = None, provider_options: Mapping[str, Any] | None = None
 ) -> ort.InferenceSession:
-    """Open a quantized model, or a folder from `mixq build`, on the GPU.
+    """Open a quantized model, or a folder from `mixq quantize` or `mixq build`, on the GPU.
 
     `provider_options` are those of the CUDA provider, such as `device_id` and `enable_cuda_graph`. The op library is
     added to `options`, so give each session options of its own.
     """
     gpu = usable_gpu(int((provider_options or {}).get("device_id", 0)))
-    if folder := _built_folder(model):
-        return open_on_gpu(
-            load_model(folder / MODEL_NAME), options, provider_options, loadable_copy(folder / FILE_NAME)
-        )
-    ready, nodes = for_kernels(load_model(model))
+    loaded, library = _load(model)
+    if library:
+        return open_on_gpu(loaded, options, provider_options, loadable_copy(library))
+    ready, nodes = for_kernels(loaded)
     return open_on_gpu(ready, options, provider_options, _library_for(nodes, gpu))
 
 
@@ -84,8 +83,7 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
     if not models:
         raise MixQError("session_options needs the quantized model that the session will open")
     for source in models:
-        folder = _built_folder(source)
-        loaded = load_model(folder / MODEL_NAME if folder else source)
+        loaded, _ = _load(source)
         stored = [node for _, node in checked_nodes(prepare(loaded))]
         if len(for_kernels(loaded)[1]) > len(stored):
             _log.warning("%s would be faster with its attention fused: quantize it with --fuse-attention", loaded.name)
@@ -151,11 +149,13 @@ def open_on_gpu(
     return opened
 
 
-def _built_folder(model: ModelSource) -> Path | None:
-    folder = Path(model) if isinstance(model, str | os.PathLike) and Path(model).is_dir() else None
-    if folder and not (folder / FILE_NAME).is_file():
-        raise MixQError(f"{folder} has no {FILE_NAME}: name a quantized model, or a folder from `mixq build`")
-    return folder
+def _load(model: ModelSource) -> tuple[Model, Path | None]:
+    """Return the model, and its op library if it is a folder from `mixq build`."""
+    if not (isinstance(model, str | os.PathLike) and Path(model).is_dir()):
+        return load_model(model), None
+    if not (file := Path(model, MODEL_NAME)).is_file():
+        raise MixQError(f"{model} has no {MODEL_NAME}: name one quantized graph, or a folder from `mixq build`")
+    return load_model(file), library if (library := Path(model, FILE_NAME)).is_file() else None
 
 
 def _library_for(nodes: Iterable[Node], gpu: Gpu) -> Path:

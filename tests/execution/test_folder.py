@@ -155,3 +155,11 @@ def test_every_graph_of_a_folder_is_built_beside_one_library(tmp_path, capsys):
     files = mixq_onnx.quantize(source, tmp_path / "in", scheme="w8a16", quantize_head=True).files
     assert build(capsys, tmp_path / "in", tmp_path / "out").code == 0
     assert {file.name for file in (tmp_path / "out").iterdir()} == {"libmixq_ops.so", *(file.name for file in files)}
+
+
+def test_a_session_takes_a_folder_from_quantize(tmp_path):
+    with pytest.raises(mixq_onnx.MixQError, match=r"has no model\.onnx"):
+        cuda._load(tmp_path)
+    (file,) = mixq_onnx.quantize(chain(), tmp_path / "model.onnx", scheme="w8a16").files
+    model, library = cuda._load(tmp_path)
+    assert (model.files, library) == ((file,), None)
