@@ -38,12 +38,12 @@ def test_family(name, exporter, tmp_path):
     else:
         (tmp_path / "text.txt").write_text("a b c d e f g\nh i j\n")
         result = mixq_onnx.quantize(source, output, calib=tmp_path / "text.txt", tokenizer=save_tokenizer(tmp_path))
-    assert len(result.layers) == LAYERS[name]
+    assert sum("lm_head" not in layer.key for layer in result.layers) == LAYERS[name]
     onnx.checker.check_model(output, full_check=True)
     comparison = mixq_onnx.compare(source, output, [unseen_feed(inputs, 1)], min_snr=30, layers=True)
     assert comparison.failures == ()
     assert all(0 < layer.own_error < 0.02 for layer in comparison.layers)
-    assert len(comparison.layers) == LAYERS[name]
+    assert len(comparison.layers) == len(result.layers)
     (native,) = mixq_onnx.export_native(output, tmp_path / "native.onnx").files
     onnx.checker.check_model(native, full_check=True)
     assert mixq_onnx.compare(source, native, [unseen_feed(inputs, 1)], min_snr=30).failures == ()

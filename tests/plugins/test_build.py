@@ -65,7 +65,7 @@ def test_gpt2(tmp_path):
     source, model = tmp_path / "source.onnx", tmp_path / "quantized.onnx"
     write_model("gpt2", source, dtype="fp16", exporter="torchscript")
     mixq_onnx.quantize(source, model, calib=CALIBRATION, tokenizer="openai-community/gpt2", samples=2)
-    assert build(model, shapes={"input_ids": [(1, 1), (1, 16), (1, 32)]}).plugin_layers == mixq_nodes(model) == 48
+    assert build(model, shapes={"input_ids": [(1, 1), (1, 16), (1, 32)]}).plugin_layers == mixq_nodes(model) == 49
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
+from mixq_onnx.quantization.calibration.taps import out_of_reach
 from mixq_onnx.support.errors import MixQError
 
 Patterns = str | Iterable[str] | None
@@ -34,6 +35,8 @@ def select(
     included = _matching(include, "--include", layers, model.name)
     excluded = _matching(exclude, "--exclude", layers, model.name)
 
+    enclosing, least_bytes = out_of_reach(model.proto.graph), LARGE_SHARE * model.size
+
     def reason(layer: Layer) -> str | None:
         if layer.key in excluded:
             return "matches --exclude"
@@ -43,8 +46,10 @@ def select(
             return _ANGLES
         if not layer.is_head or quantize_head:
             return None
-        if float_embeddings or layer.n * layer.k * layer.dtype.itemsize < LARGE_SHARE * model.size:
+        if float_embeddings or layer.n * layer.k * layer.dtype.itemsize < least_bytes:
             return HEAD
+        if op_type := enclosing.get(layer.product):
+            return f"the output head, whose outlier columns calibration can't see inside {op_type}"
         return None if has_data else _HEAD_WITHOUT_DATA
 
     return [
