@@ -17,11 +17,10 @@ from mixq_onnx.graph.walk import attributes, is_op, opset_of
 from mixq_onnx.ops.rotation import BLOCK, HADAMARD
 from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
-from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
+from mixq_onnx.passes.linear.find import FLOATS, PART_OF_A_LAYER
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.support.scratch import Scratch
 
-_FLOATS = ("float32", "float16", "bfloat16")
 _NARROWEST = 16  # columns. A narrower row saves little beside its scale.
 _ROWS_AT_ONCE = 1024
 _EVEN_COLUMNS = 3.0  # If no column is this much larger than the usual one, the columns get no scales of their own.
@@ -37,7 +36,7 @@ def quantize_tables(
         lookups[node.input[0]].append(node)
     for name, nodes in lookups.items():
         shape, dtype = editor.constants.describe(name)
-        if len(shape) != 2 or dtype.name not in _FLOATS or shape[0] * shape[1] * dtype.itemsize < least_bytes:
+        if len(shape) != 2 or dtype.name not in FLOATS or shape[0] * shape[1] * dtype.itemsize < least_bytes:
             continue
         try:
             _rewrite(editor, name, nodes, replaced, scratch)

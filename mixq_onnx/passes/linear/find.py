@@ -23,7 +23,7 @@ PART_OF_A_LAYER = "a float part of a quantized layer"
 FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
-_FLOATS = ("float32", "float16", "bfloat16")
+FLOATS = ("float32", "float16", "bfloat16")
 _QUANTIZED_OP = re.compile(
     r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
 )
@@ -128,7 +128,7 @@ class _Finder:
 
     def _matrix(self, weight: str, x: str) -> tuple[tuple[int, ...], np.dtype]:
         shape, dtype = self.constants.describe(weight)
-        if dtype.name not in _FLOATS:
+        if dtype.name not in FLOATS:
             raise Declined(f"its weight is {dtype.name}")
         if len(shape) < 2 or math.prod(shape[:-2]) != 1:
             raise Declined("its weight is not one matrix")
