@@ -83,7 +83,7 @@ def bench(
     if not data and (tokenizer or text_column or samples or window):
         raise MixQError("--text-column, --tokenizer, --samples and --window go with --data")
     from mixq_onnx.data.dataset import Columns
-    from mixq_onnx.data.load import data_files, load_feeds
+    from mixq_onnx.data.load import data_files
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.sources.locate import locate
     from mixq_onnx.sources.samples import Samples
@@ -96,12 +96,9 @@ def bench(
     if quantized:
         from mixq_onnx.models.benchmarks.feeds import feed_for
 
-        inputs, count = models[0].inputs, samples or _DEFAULT_SAMPLES
-        given: Any = data or [feed_for(models[0], shape or ())]
+        count, given = samples or _DEFAULT_SAMPLES, data or [feed_for(models[0], shape or ())]
         found = Samples(sources[0], given, Columns.of(text_column or ()), tokenizer, count, window, silent)
-        given, reading = found.arguments(next(iter(sources[0].graphs)))
-        reading["samples"] = count
-        feeds = load_feeds(given, inputs, defaults=models[0].defaults, **reading)
+        feeds = found.feeds(next(iter(sources[0].graphs)), models[0], silent).spaced(count)
         report = _time_whole(models, feeds, profile)
     else:
         report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())

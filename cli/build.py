@@ -62,18 +62,8 @@ def build(
     from mixq_onnx.support.files import write_json
 
     with display.progress_bars() as progress:
-        built = build_for(
-            runtime,
-            model,
-            output,
-            shape or (),
-            _branches(branch or []),
-            arch or (),
-            tune,
-            tensorrt_include,
-            progress,
-            [json_path],
-        )
+        settings = shape or (), _branches(branch or []), arch or (), tune, tensorrt_include
+        built = build_for(runtime, model, output, *settings, progress, [json_path])
     targets = ", ".join(f"sm_{architecture}" for architecture in built.architectures)
     if isinstance(built, Engine):
         _show_engine(built, targets)

@@ -9,6 +9,7 @@ from mixq_onnx.cli.metrics import show_comparison, show_layers
 
 
 def compare(
+    flags: typer.Context,
     source: Annotated[str, typer.Argument(metavar="MODEL", help=f"The unmodified model. {options.MODEL_HELP}")],
     quantized: Annotated[str, typer.Argument(metavar="OUT", help="The quantized model.")],
     data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
@@ -75,34 +76,10 @@ def compare(
         original, changed = locate(source, variant, progress), locate(quantized, None, progress)
         if json_path is not None or html_path is not None:
             check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
-        comparison = api.compare(
-            original,
-            changed,
-            data,
-            backend=backend,
-            tokenizer=tokenizer,
-            text_column=text_column or (),
-            label_column=label_column,
-            group_column=group_column,
-            samples=samples,
-            window=window,
-            op_library=op_library or (),
-            logits=logits or (),
-            layers=layers or bool(html_path),
-            continuations=continuations,
-            min_cosine=min_cosine,
-            min_snr=min_snr,
-            max_error=max_error,
-            max_kl=max_kl,
-            min_top1=min_top1,
-            min_exact=min_exact,
-            max_accuracy_drop=max_accuracy_drop,
-            min_rank_agreement=min_rank_agreement,
-            min_same_order=min_same_order,
-            min_neighbour_overlap=min_neighbour_overlap,
-            min_same_tokens=min_same_tokens,
-            progress=progress,
-        )
+        # Each other flag is the keyword of the same name.
+        keywords = {name: value for name, value in flags.params.items() if not name.endswith("_path")}
+        keywords |= {"source": original, "quantized": changed, "layers": layers or bool(html_path)}
+        comparison = api.compare(**keywords, progress=progress)
     if layers:
         show_layers(comparison.layers)
     show_comparison(comparison)

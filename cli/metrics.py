@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
+from mixq_onnx.support.wording import counted, flag
 
 if TYPE_CHECKING:
     from mixq_onnx.comparison.result import Comparison, LayerError
@@ -82,8 +83,7 @@ def show_comparison(comparison: "Comparison") -> None:
     display.say("")
     for failure in comparison.failures:
         display.say(failure, "red")
-    if limits := [f"--{name.replace('_', '-')} {limit:g}" for name, limit in comparison.thresholds.items()]:
+    if limits := [f"{flag(name)} {limit:g}" for name, limit in comparison.thresholds.items()]:
         display.say(f"Thresholds: {' '.join(limits)}", "dim")
     verdict, style = ("PASSED", "bold green") if comparison.passed else ("FAILED", "bold red")
-    samples = f"{comparison.samples} sample{'s' * (comparison.samples != 1)}"
-    display.say(f"{verdict} on {samples}, backend {comparison.backend}", style)
+    display.say(f"{verdict} on {counted(comparison.samples, 'sample')}, backend {comparison.backend}", style)

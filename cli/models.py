@@ -39,7 +39,7 @@ def export(
 @app.command()
 def samples(
     name: Literal["vit", "whisper"],
-    files: Annotated[list[Path], typer.Argument(help="Images, or 16 kHz mono WAV files of English speech.")],
+    files: Annotated[list[Path], typer.Argument(help="Images, or WAV files of English speech.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER")],
 ) -> None:
     """Turn images or speech into a folder of .npz feeds. Needs the `export` extra."""
@@ -83,8 +83,9 @@ def llama_shaped(
     samples: Annotated[int, typer.Option(min=1, help="Samples of 256 tokens in each folder.")] = 8,
 ) -> None:
     """Write an fp16 model of Llama-2-7B's shape with random weights, for measuring time and memory."""
-    from mixq_onnx.models.llama_shaped import Shape, generate
+    from mixq_onnx.models.llama import Llama
+    from mixq_onnx.models.llama_shaped import generate
 
     with display.progress_bars() as progress:
-        path = generate(folder, Shape(blocks=blocks), samples, progress=progress)
+        path = generate(folder, Llama(layers=blocks), samples, progress=progress)
     display.say(f"Wrote {path}")

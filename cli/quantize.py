@@ -1,9 +1,7 @@
 """`mixq quantize`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +24,7 @@ FloatEmbeddings = Annotated[
 
 
 def quantize(
+    flags: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{options.MODEL_HELP} It is only read.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="OUT", help="The .onnx file, or the folder, to write.")
@@ -100,53 +99,14 @@ def quantize(
     """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
     from mixq_onnx import folders
 
-    count: Any = int(outliers) if outliers.isdecimal() else outliers
-    with _exit_if_over_budget(), display.progress_bars() as progress:
-        result = folders.quantize(
-            model,
-            output,
-            variant=variant,
-            calib=calib,
-            tokenizer=tokenizer,
-            text_column=text_column or (),
-            samples=samples,
-            window=window,
-            op_library=op_library or (),
-            scheme=scheme and scheme.lower(),
-            outliers=count,
-            group_size=group_size,
-            dynamic_outliers=dynamic_outliers,
-            rotate=rotate,
-            effort=effort,
-            max_kl=max_kl,
-            min_cosine=min_cosine,
-            plan=plan,
-            save_plan=save_plan,
-            dtype=dtype,
-            include=include,
-            exclude=exclude,
-            quantize_head=quantize_head,
-            float_embeddings=float_embeddings,
-            max_memory=max_memory,
-            fuse=fuse,
-            fuse_attention=fuse_attention,
-            attention=attention,
-            remove_padding=remove_padding,
-            right_padded=right_padded,
-            stats=stats,
-            save_stats=save_stats,
-            progress=progress,
-        )
+    keywords = dict(flags.params)  # Each flag is the keyword of the same name.
+    keywords |= {"scheme": scheme and scheme.lower(), "outliers": int(outliers) if outliers.isdecimal() else outliers}
+    try:
+        with display.progress_bars() as progress:
+            result = folders.quantize(**keywords, progress=progress)
+    except BudgetError as error:  # That is a failed check and no bad input.
+        display.fail(error)
+        raise typer.Exit(1) from error
     show_summary(result)
     if max_kl is not None or min_cosine is not None:
         display.say("The budget is met.", "bold green")
-
-
-@contextmanager
-def _exit_if_over_budget() -> Iterator[None]:
-    """That is a failed check and no bad input."""
-    try:
-        yield
-    except BudgetError as error:
-        display.fail(error)
-        raise typer.Exit(1) from error

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from mixq_onnx.data.load import data_files
 from mixq_onnx.data.settings import GENAI_CONFIG
 from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.load import ModelSource, load_model
-from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.inspection import inspect_model
+from mixq_onnx.ops.builder import is_mixq
+from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
 from mixq_onnx.sources.locate import Source, locate
@@ -24,7 +26,7 @@ from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, output_file, resolved, whole_folder
 from mixq_onnx.support.progress import Progress, silent, titled
-from mixq_onnx.support.wording import listed
+from mixq_onnx.support.wording import flag, listed
 
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
 
@@ -59,14 +61,14 @@ def quantize(
     source = locate(model, variant, progress)
     data = None if calib is None else Samples(source, calib, columns, tokenizer, samples, window, progress)
     if len(source.graphs) > 1 and (given := [name for name in _OF_ONE_GRAPH if options.get(name) is not None]):
-        source.only_graph("--" + given[0].replace("_", "-"))
+        source.only_graph(flag(given[0]))
 
     @using_op_libraries(op_library)
     def run(graph: str, path: StrPath | None) -> Quantization:
-        feeds, reading = data.arguments(graph) if data else (None, {})
         staged = titled(progress, graph) if len(source.graphs) > 1 else progress
-        keywords = {**reading, **options, **filters_for(source, graph, include, exclude)}
-        return pipeline.quantize(source.graphs[graph], path, calib=feeds, progress=staged, **keywords)
+        feeds = partial(data.feeds, graph) if data else None
+        checked = Options(calib=feeds, **options | filters_for(source, graph, include, exclude))
+        return pipeline.quantize(source.graphs[graph], path, checked, data_files(calib, tokenizer), staged)
 
     if output is None:
         return _combined({graph: run(graph, None) for graph in source.graphs}, source)
@@ -99,7 +101,7 @@ def _output_names(source: Source) -> dict[str, str]:
     return names
 
 
-def filters_for(source: Source, graph: str, include: Patterns, exclude: Patterns) -> dict[str, Patterns]:
+def filters_for(source: Source, graph: str, include: Patterns, exclude: Patterns) -> dict[str, Any]:
     """Return the patterns without those that match only in other graphs. One that matches in none stays an error."""
     if len(source.graphs) == 1:
         return {"include": include, "exclude": exclude}

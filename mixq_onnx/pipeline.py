@@ -1,8 +1,9 @@
 """This module lists the steps of quantizing one graph, in order."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+from mixq_onnx.data.feeds import Feeds
 from mixq_onnx.graph.annotations import mended
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.load import ModelSource, load_model
@@ -11,7 +12,7 @@ from mixq_onnx.graph.save import save_model
 from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.order import fuse, fuse_attention, normalized, quantize_embeddings
-from mixq_onnx.quantization.calibrated_model import calibrate, read_samples
+from mixq_onnx.quantization.calibrated_model import calibrate
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.destinations import checked_destinations
 from mixq_onnx.quantization.options import Options
@@ -24,19 +25,19 @@ from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.result import Quantization, summarize
 from mixq_onnx.support.files import StrPath
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress
 from mixq_onnx.verification.rewrites import verify
 from mixq_onnx.verification.verifier import Verifier
 
 
 def quantize(
-    model: ModelSource, output: StrPath | None = None, *, progress: Progress = silent, **keywords: Any
+    model: ModelSource, output: StrPath | None, options: Options, inputs: Sequence[Path], progress: Progress
 ) -> Quantization:
-    """Quantize one graph. The keywords are the fields of `Options`. With attention alone, no layer is planned."""
-    options, loaded = Options(**keywords), load_model(model)
-    destinations = checked_destinations(loaded, output, options)
+    """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned."""
+    loaded = load_model(model)
+    destinations = checked_destinations(loaded, output, options, inputs)
     source = mended(normalized(prepare(loaded)))
-    feeds = read_samples(source, options, progress)
+    feeds = options.calib(source, progress) if options.calib else Feeds((), ())
     source = requiring(source, feeds.names)
     planned = plan_layers(source, options)
     converted = ConvertedSource(source, planned.layers, options.dtype)

@@ -7,7 +7,7 @@ import re
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from polygraphy import config
 from polygraphy.logger import G_LOGGER
@@ -16,6 +16,9 @@ from polygraphy.tools.args.base import BaseArgs
 from polygraphy.tools.script import safe
 
 from mixq_onnx.support.errors import MixQError
+
+if TYPE_CHECKING:
+    from mixq_onnx.graph.model import Model
 
 _LOAD_PLUGINS = "import mixq_onnx\nmixq_onnx.load_plugins()"
 
@@ -50,8 +53,7 @@ class MixQArgs(BaseArgs):
 
     def parse_impl(self, args: argparse.Namespace) -> None:
         model = self.arg_groups[tool_args.ModelArgs]
-        op_types = set() if args.mixq is False else _mixq_ops(model.path, str(model.model_type))
-        if not (op_types or args.mixq):
+        if args.mixq is False or not ((op_types := _mixq_ops(model.path, str(model.model_type))) or args.mixq):
             return
         self._fit_tolerances(args, op_types)
         if "trt" in (args.runners or ()):
@@ -59,16 +61,20 @@ class MixQArgs(BaseArgs):
             self.arg_groups[tool_args.TrtLoadNetworkArgs].strongly_typed = True
             self._register_plugins()
             if model.model_type == "onnx":
-                self._fit_profile(model.path)
-                _warn_of_bodies(model.path)
-                model.path = _readable_by_tensorrt(model.path, lasting=bool(getattr(args, "gen_script", None)))
+                from mixq_onnx.graph.load import load_model
+                from mixq_onnx.graph.prepare import prepare
+
+                with suppress(MixQError):  # Polygraphy reports a broken model itself.
+                    self._fit_profile(prepared := prepare(load_model(model.path)))
+                    _warn_of_bodies(prepared)
+                    model.path = _readable_copy(prepared, bool(getattr(args, "gen_script", None))) or model.path
 
     def _fit_tolerances(self, args: argparse.Namespace, op_types: set[str]) -> None:
         """The default, 1e-5 for every element, fails any quantized model. A choice of the user's own stands."""
         chose_function = args.compare is not self.group.get_default("compare") or args.compare_func_script
         if chose_function or any((args.rtol, args.atol, args.check_error_stat, args.error_quantile)):
             return
-        from mixq_onnx.comparison.defaults import default_thresholds
+        from mixq_onnx.quantization.planning.schemes import default_thresholds
 
         limits = default_thresholds(op_types).limits()
         cosine = self.arg_groups[tool_args.CompareFuncCosineSimilarityArgs]
@@ -78,20 +84,17 @@ class MixQArgs(BaseArgs):
         self.arg_groups[tool_args.ComparatorCompareArgs].compare_funcs = ["cosine_similarity", "snr"]
         G_LOGGER.info("MixQ model: comparing by cosine_similarity and snr instead of simple. Their options apply.")
 
-    def _fit_profile(self, path: str) -> None:
+    def _fit_profile(self, model: "Model") -> None:
         """Told no shapes, Polygraphy sets every dynamic dimension to 1, and the engine refuses the saved inputs."""
         builder = self.arg_groups[tool_args.TrtConfigArgs]
         saved = self.arg_groups[tool_args.DataLoaderArgs].load_inputs_paths
         if builder.profile_dicts or not saved:
             return
         from mixq_onnx.data import load_feeds
-        from mixq_onnx.graph.load import load_model
-        from mixq_onnx.graph.prepare import prepare
         from mixq_onnx.plugins.tensorrt.builder import shape_tensors
         from mixq_onnx.plugins.tensorrt.profiles import covering
 
         try:
-            model = prepare(load_model(path))
             feeds = (feed for file in saved for feed in load_feeds(file, model.inputs, defaults=model.defaults))
             # TensorRT takes an input with a default for a constant.
             taken = ({value.name: feed[value.name] for value in model.inputs} for feed in feeds)
@@ -117,34 +120,29 @@ class MixQArgs(BaseArgs):
         runner.add_to_script = add_with_plugins
 
 
-def _readable_by_tensorrt(path: str, *, lasting: bool) -> str:
+def _readable_copy(model: "Model", for_a_script: bool) -> str | None:
     """Return the path of a copy whose INT8 tables TensorRT can read, if the model has any. It is gone at exit."""
-    from mixq_onnx.graph.load import load_model
-    from mixq_onnx.graph.prepare import prepare
     from mixq_onnx.graph.temporary import as_file
     from mixq_onnx.passes.normalize.expand import with_dequantized_tables
 
-    with suppress(MixQError):  # Polygraphy reports a broken model itself.
-        model = prepare(load_model(path))
-        if (changed := with_dequantized_tables(model)) is not model and lasting:
-            G_LOGGER.warning("MixQ model: TensorRT can't read its INT8 tables. Give a script `mixq build`'s engine.")
-        elif changed is not model:
-            atexit.register((files := ExitStack()).close)
-            return str(files.enter_context(as_file(changed)))
-    return path
+    if (changed := with_dequantized_tables(model)) is model:
+        return None
+    if for_a_script:
+        G_LOGGER.warning("MixQ model: TensorRT can't read its INT8 tables. Give a script `mixq build`'s engine.")
+        return None
+    atexit.register((files := ExitStack()).close)
+    return str(files.enter_context(as_file(changed)))
 
 
-def _warn_of_bodies(path: str) -> None:
+def _warn_of_bodies(model: "Model") -> None:
     """Polygraphy gives TensorRT the file as it is, and only `mixq build` adapts the layers inside an If or a loop."""
     from mixq_onnx.graph.branches import holds_mixq
-    from mixq_onnx.graph.load import read_graph
 
-    with suppress(MixQError):  # Polygraphy reports a broken model itself.
-        if holder := next(filter(holds_mixq, read_graph(Path(path))[0].graph.node), None):
-            G_LOGGER.warning(
-                f"MixQ model: TensorRT may refuse its layers inside {holder.op_type}. "
-                "If so, make the engine with `mixq build`, and give that to `polygraphy run --trt`."
-            )
+    if holder := next(filter(holds_mixq, model.proto.graph.node), None):
+        G_LOGGER.warning(
+            f"MixQ model: TensorRT may refuse its layers inside {holder.op_type}. "
+            "If so, make the engine with `mixq build`, and give that to `polygraphy run --trt`."
+        )
 
 
 def _mixq_ops(path: str | None, kind: str) -> set[str]:

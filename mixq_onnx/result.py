@@ -14,9 +14,10 @@ from mixq_onnx.passes.linear.layer import Skipped
 from mixq_onnx.passes.linear.replace import QuantizedLayer
 from mixq_onnx.quantization import leftovers
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
-from mixq_onnx.quantization.notes import conversion, notes, warnings
+from mixq_onnx.quantization.notes import conversion, notes
 from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning import slow_layers
+from mixq_onnx.quantization.planning.schemes import default_thresholds
 from mixq_onnx.quantization.quantizer import Candidate
 
 
@@ -84,6 +85,7 @@ def summarize(
     model, blocks, baseline = best.verified.model, best.verified.matches, calibrated.baseline
     told = notes(calibrated.source, planned.layers, calibrated.statistics, best.recipes)
     kept = [f"The table '{table.key}' stays float, since {table.reason}." for table in best.tables if table.reason]
+    limits = default_thresholds({recipe.choice.op.name for recipe in best.recipes.values()})
     return Quantization(
         files=files,
         plan=plan_file,
@@ -99,6 +101,6 @@ def summarize(
         held_out=bool(baseline) and planned.plan.hold_out,
         outputs={metrics.name: metrics for metrics in best.errors},
         notes=(*told, *conversion(loaded, model), *kept, *best.verified.notes),
-        warnings=warnings(best.errors, best.recipes) if baseline and not planned.budget else (),
+        warnings=limits.failures(best.errors) if baseline and not planned.budget else (),
         _model=model,
     )

@@ -20,7 +20,7 @@ from mixq_onnx.metrics.outputs import SMALLEST_VOCABULARY
 from mixq_onnx.models import peers
 from mixq_onnx.models.catalog import REPOSITORIES, write_model
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 
 MODELS = ("gpt2", "smollm2", "minilm")
 WINDOW = 256
@@ -69,8 +69,7 @@ def measure(
     layers = peers.body_layers(source)
     keys, weights = {layer.key for layer in layers}, sum(layer.n * layer.k for layer in layers)
     other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
-    for done, trial in enumerate(trials):
-        progress(f"Measuring {name}", done, len(trials))
+    for trial in tracked(trials, f"Measuring {name}", len(trials), progress):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             output = Path(scratch, "quantized.onnx")
             with _hushed():

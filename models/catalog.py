@@ -7,7 +7,7 @@ from mixq_onnx.models.families import FAMILIES
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.files import atomic_write, check_writable, replacing
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 REPOSITORIES = {"minilm": MINILM} | {name: family.repository for name, family in FAMILIES.items()}
@@ -38,12 +38,11 @@ def write_samples(name: str, files: Sequence[Path], folder: Path, progress: Prog
     if folder.is_dir() and any(folder.iterdir()):
         raise MixQError(f"{folder}: the folder is not empty, so old samples would mix with the new")
     with needing_extra("export"):
-        from mixq_onnx.models.samples import READERS
+        from mixq_onnx.models.samples import example_feeds
 
-        for done, feed in enumerate(READERS[name](files), 1):
+        for done, feed in enumerate(tracked(example_feeds(name, files), "Making samples", len(files), progress), 1):
             with atomic_write(folder / f"{done:05}.npz") as file:
                 np.savez(file, allow_pickle=False, **feed)
-            progress("Making samples", done, len(files))
 
 
 def _fetch_minilm(path: Path, dtype: str) -> None:

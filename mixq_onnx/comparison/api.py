@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mixq_onnx.comparison.defaults import default_thresholds
 from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.result import Comparison, LayerError
 from mixq_onnx.comparison.running import BACKENDS, session_opener
@@ -22,12 +21,13 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.metrics.thresholds import Thresholds
+from mixq_onnx.quantization.planning.schemes import default_thresholds
 from mixq_onnx.sources.locate import Source, locate
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
-from mixq_onnx.support.progress import Progress, silent, titled
+from mixq_onnx.support.progress import Progress, silent, titled, tracked
 from mixq_onnx.support.wording import listed
 
 _CONTINUATIONS = 3
@@ -142,23 +142,21 @@ def _measure(
 ) -> _Measured:
     progress = titled(given.progress, graph) if len(given.models) > 1 else given.progress
     reference, candidate = prepare(given.models[graph]), prepare(quantized)
-    data, reading = given.arguments(graph)
-    feeds = load_feeds(data, reference.inputs, defaults=reference.defaults, progress=progress, **reading)
+    feeds = given.feeds(graph, reference, progress)
     # Every feed has these inputs, so no backend needs their defaults. TensorRT would take them for constants.
     reference, candidate = (replace(requiring(model, feeds.names), withheld=()) for model in (reference, candidate))
     by_layer = LayerComparison(reference, candidate) if layers else None
     if candidate.inputs != reference.inputs:
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
 
-    progress("Comparing", 0, len(feeds))
     declared = reference.proto.graph.output
     accumulator = Accumulator(declared, logits=logits)
     own_logits = [name for name in logits if any(value.name == name for value in declared)]
     answers = Answers(declared, own_logits, feeds, given.columns, given.source.settings.class_names())
-    for index, (feed, (expected, actual)) in enumerate(BACKENDS[backend](reference, candidate, feeds)):
+    results = tracked(BACKENDS[backend](reference, candidate, feeds), "Comparing", len(feeds), progress)
+    for index, (feed, (expected, actual)) in enumerate(results):
         accumulator.add(feed, expected, actual)
         answers.add(index, feed, expected, actual)
-        progress("Comparing", index + 1, len(feeds))
     findings = answers.result()
     outputs = [
         replace(output, **findings.metrics) if output.name == answers.output and not output.problem else output  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.order import normalized
 from mixq_onnx.quantization.calibration.taps import out_of_reach
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress
+from mixq_onnx.support.progress import Progress, tracked
 
 
 @dataclass
@@ -85,19 +85,17 @@ class LayerComparison:
         return tuple(map(self._result, pairs))
 
     def _run(self, pairs: list[_Pair], feeds: Feeds, progress: Progress) -> None:
-        progress("Comparing layers", 0, len(feeds))
         outputs = [output_of(pair.node, pair.layer) for pair in pairs]
         separate, inputs = apart(self._quantized, [pair.node for pair in pairs])
         source = Rows(self._source, [pair.layer for pair in pairs])
         whole, isolated = Rows(self._quantized, outputs), Rows(separate, outputs)
-        for index, feed in enumerate(feeds):
+        for index, feed in enumerate(tracked(feeds, "Comparing layers", len(feeds), progress)):
             with runtime_errors(f"{feeds.origin(index)}: the layers can't run this sample"), np.errstate(all="ignore"):
                 xs, in_model = source.run(feed), whole.run(feed)
                 alone = isolated.run({inputs[key]: x for key, x in xs.items()})
                 for pair in pairs:
                     key = pair.layer.key
                     pair.add(feed, xs[key], alone[key], in_model[key])
-            progress("Comparing layers", index + 1, len(feeds))
 
     def _result(self, pair: _Pair) -> LayerError:
         layer, tensors = pair.layer, pair.node.tensors

@@ -60,6 +60,9 @@ class Feeds(Sequence[Feed]):
         """The inputs that every feed has."""
         return [spec.name for spec in self.inputs]
 
+    def spaced(self, count: int) -> "Feeds":
+        return Feeds(spaced(self.samples, count), self.inputs)
+
     def origin(self, index: int) -> str:
         """Where a sample came from, for a message about it."""
         return self.samples[index].origin

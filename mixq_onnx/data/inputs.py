@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from mixq_onnx.graph.model import dtype_of
+from mixq_onnx.graph.types import declared_dims
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.wording import listed
 
@@ -29,13 +31,8 @@ class Input:
         tensor = info.type.tensor_type
         if not tensor.elem_type:
             raise MixQError(f"the model's input '{info.name}' is not a tensor, so no data can be read for it")
-        # Some exporters write a dynamic dimension as -1.
-        shape = tuple(
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
-            for dim in tensor.shape.dim
-        )
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-        return cls(info.name, dtype, shape if tensor.HasField("shape") else None)
+        shape = tuple("?" if dim == "" else dim for dim in declared_dims(info.type))
+        return cls(info.name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
     def fixed(self, axis: int) -> int | None:
         """The size of an axis, if the model fixes it."""

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from mixq_onnx.data.collection import KINDS, PICTURES, SOUNDS, TEXTS, collected_files, collection
-from mixq_onnx.data.dataset import Columns, Dataset
+from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.documents import read_documents, read_records
 from mixq_onnx.data.feeds import Feeds, Record, Sample, spaced
 from mixq_onnx.data.inputs import Input
@@ -22,7 +22,7 @@ from mixq_onnx.data.polygraphy_inputs import json_samples, script_samples
 from mixq_onnx.data.streams import spooled_samples
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, refuse_lfs_pointer
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -61,20 +61,9 @@ def load_feeds(
     feeds = Feeds(found, specs)
     if not feeds:
         raise MixQError(f"{origin}: no samples")
-    given: set[str] = set()
-    for done, feed in enumerate(feeds, 1):
-        given.update(feed)
-        progress("Checking data", done, len(feeds))
+    given = {name for feed in tracked(feeds, "Checking data", len(feeds), progress) for name in feed}
     filled = [replace(spec, default=read) for spec, read in readers.items() if spec.name in given]
     return Feeds(feeds.samples, [*required, *filled])
-
-
-def as_dataset(source: DataSource, columns: Columns) -> DataSource:
-    """Attach the columns to a path. Feeds have none."""
-    if isinstance(source, str | os.PathLike):
-        return Dataset(os.fspath(source), columns)
-    columns.refuse("the feeds")
-    return source
 
 
 def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | None = None) -> list[Path]:

@@ -18,7 +18,7 @@ from mixq_onnx.support.files import refuse_lfs_pointer
 from mixq_onnx.support.scratch import Scratch
 from mixq_onnx.support.wording import listed
 
-_CONFIG = "preprocessor_config.json"
+CONFIG = "preprocessor_config.json"
 _LONGEST_SOUND_S = 30
 
 
@@ -26,14 +26,14 @@ def media_samples(
     kind: str, records: Sequence[Record], inputs: Sequence[Input], settings: Settings, count: int | None
 ) -> list[Sample]:
     """Preprocess the files once, and park the results on disk."""
-    if _CONFIG not in settings.files:
+    if CONFIG not in settings.files:
         raise MixQError(
-            f"{records[0].origin}: {kind} need the model's {_CONFIG}. Name the model's folder, or put that file "
+            f"{records[0].origin}: {kind} need the model's {CONFIG}. Name the model's folder, or put that file "
             "beside the model."
         )
     batch, scratch = inputs[0].fixed(0) or 1, Scratch()
     with needing_extra("data", f"reading {kind}"):
-        read = partial(_picture if kind == PICTURES else _sound, _preprocessor(kind, settings.files[_CONFIG]))
+        read = media_reader(kind, settings.files[CONFIG])
         rows = [
             (record, {name: scratch.keep(array) for name, array in _named(arrays, inputs, record).items()})
             for record in spaced(records, count and count * batch)
@@ -49,6 +49,11 @@ def media_samples(
         Sample(rows[first][0].origin, partial(feed, first), tuple(record for record, _ in rows[first : first + batch]))
         for first in range(0, len(rows), batch)
     ]
+
+
+def media_reader(kind: str, config: Path) -> Callable[[Path], Iterator[Mapping[str, Any]]]:
+    """Return a function that yields what the preprocessor makes of a file."""
+    return partial(_picture if kind == PICTURES else _sound, _preprocessor(kind, config))
 
 
 def _preprocessor(kind: str, config: Path) -> Any:

@@ -21,10 +21,11 @@ from mixq_onnx.execution.cpu import (
 )
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.prepare import is_mixq, prepare
+from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.order import fuse_attention
 from mixq_onnx.plugins.launch.checks import checked_nodes

@@ -1,13 +1,15 @@
-"""This module evaluates the values that follow from stored tensors alone, such as a weight behind a Transpose."""
+"""This module is the one evaluator of what follows from stored tensors alone, such as a weight behind a Transpose."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from mixq_onnx.graph.model import Model, dtype_of
-from mixq_onnx.graph.types import static_shape
+from mixq_onnx.graph.types import static_shape, value_types
 from mixq_onnx.graph.walk import all_nodes, attributes, initializers, is_op, opset_of
 from mixq_onnx.support.errors import MixQError
 
@@ -15,6 +17,9 @@ _FOLDABLE = (
     *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Squeeze"),
     *("Unsqueeze", "Expand", "Concat", "Split", "Slice", "Gather", "Shape", "Add", "Sub", "Mul", "Div", "Neg", "Sqrt"),
 )
+_OPSET = 18
+
+_Evaluator = Callable[[Mapping[str, np.ndarray]], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +38,8 @@ class Constant:
             return values[self.name]
         if len(self.nodes) == 1 and (tensor := literal(self.nodes[0])):
             return self.model.weights.array(tensor)
-        from onnx.reference import ReferenceEvaluator
-
-        inputs = [ValueInfoProto(name=name) for name in values]
-        graph = helper.make_graph(self.nodes, "constant", inputs, [ValueInfoProto(name=self.name)])
         try:
-            return np.asarray(ReferenceEvaluator(graph, {"": opset_of(self.model.proto)}).run(None, values)[0])  # type: ignore[index]
+            return _evaluator(self.nodes, values, self.name, opset_of(self.model.proto))(values)
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             raise MixQError(f"{self.model.name}: the constant {self.name!r} can't be computed: {error}") from error
 
@@ -46,18 +47,21 @@ class Constant:
 class Constants:
     """This maps the name of each constant of a prepared model, at any depth, to its `Constant`."""
 
-    def __init__(self, model: Model, types: dict[str, TypeProto]) -> None:
-        self._model, self._types = model, types
-        self._tensors = initializers(model.proto.graph)
+    def __init__(self, model: Model) -> None:
+        self._model, self._tensors = model, initializers(model.proto.graph)
         self._producers: dict[str, tuple[int, NodeProto]] = {}
         for index, node in enumerate(all_nodes(model.proto.graph)):
             if not is_op(node, *_FOLDABLE) or any(attribute.name == "sparse_value" for attribute in node.attribute):
                 continue
-            if is_op(node, "CastLike") and (like := types.get(node.input[1])) and like.tensor_type.elem_type:
+            if is_op(node, "CastLike") and (like := self.types.get(node.input[1])) and like.tensor_type.elem_type:
                 # Its second input is often an activation, but only lends its type.
                 node = helper.make_node("Cast", node.input[:1], node.output, to=like.tensor_type.elem_type)
             if all(name in self for name in node.input if name):
                 self._producers |= dict.fromkeys(node.output, (index, node))
+
+    @cached_property
+    def types(self) -> dict[str, TypeProto]:
+        return value_types(self._model)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name in self._producers
@@ -68,11 +72,34 @@ class Constants:
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """Return a constant's shape and type. It is read only where ONNX can't infer them."""
-        kind = self._types.get(name)
+        kind = self.types.get(name)
         if kind and kind.tensor_type.elem_type and (shape := static_shape(kind)) is not None:
             return shape, dtype_of(kind.tensor_type.elem_type)
         array = self[name].read()
         return array.shape, array.dtype
+
+
+def evaluate_op(op_type: str, operands: Sequence[np.ndarray], **options: int) -> np.ndarray:
+    """Return what one standard op gives for these constants, rounded as a graph would round it."""
+    with np.errstate(all="ignore"):
+        return _op_evaluator(op_type, len(operands), **options)(dict(zip("abc", operands, strict=False)))
+
+
+@cache
+def _op_evaluator(op_type: str, count: int, **options: Any) -> _Evaluator:
+    inputs = list("abc"[:count])
+    return _evaluator([helper.make_node(op_type, inputs, ["y"], **options)], inputs, "y", _OPSET)
+
+
+def _evaluator(nodes: Sequence[NodeProto], inputs: Iterable[str], output: str, opset: int) -> _Evaluator:
+    """Return a function that runs these nodes in ONNX's reference implementation."""
+    from onnx.reference import ReferenceEvaluator
+
+    graph = helper.make_graph(
+        nodes, "constant", [ValueInfoProto(name=x) for x in inputs], [ValueInfoProto(name=output)]
+    )
+    reference: Any = ReferenceEvaluator(graph, {"": opset})
+    return lambda values: np.asarray(reference.run(None, values)[0])
 
 
 def literal(node: NodeProto) -> TensorProto | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.walk import assign
+from mixq_onnx.graph.walk import drop
 from mixq_onnx.support.errors import MixQError
 
 
@@ -23,5 +23,5 @@ def requiring(model: Model, names: Collection[str]) -> Model:
         return model
     model = replace(model.copy(), withheld=model.withheld + withheld)
     graph = model.proto.graph
-    assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in names])
+    drop(graph.initializer, names)
     return model

@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
-from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.functions import define_ops
@@ -16,8 +15,8 @@ from mixq_onnx.graph.model import Model, as_bytes
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.shapes.prover import Namesakes, Shapes
 from mixq_onnx.graph.surgery import rewire
-from mixq_onnx.graph.types import value_types
-from mixq_onnx.graph.walk import Names, all_nodes, assign, is_op
+from mixq_onnx.graph.walk import all_nodes, drop, is_op, names_in, opset_of
+from mixq_onnx.ops.builder import Builder, Names
 from mixq_onnx.support.scratch import Scratch
 
 
@@ -44,13 +43,13 @@ class Editor:
 
     # Finding
 
-    @cached_property
+    @property
     def types(self) -> dict[str, TypeProto]:
-        return value_types(self._opened)
+        return self.constants.types
 
     @cached_property
     def constants(self) -> Constants:
-        return Constants(self._opened, self.types)
+        return Constants(self._opened)
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -96,11 +95,11 @@ class Editor:
 
     @cached_property
     def names(self) -> Names:
-        return Names.of(self._opened.proto.graph)
+        return names_in(self._opened.proto.graph)
 
     def builder(self, stem: str) -> Builder:
         """Return a builder, whose nodes enter the graph through `replace` or `insert`."""
-        return Builder(self.names, stem)
+        return Builder(opset_of(self.model.proto), self.names, stem)
 
     def add_tensor(self, tensor: TensorProto) -> str:
         self.graph.initializer.append(tensor)
@@ -126,7 +125,7 @@ class Editor:
         self._place(node)[:] = new
 
     def insert(self, after: NodeProto | GraphProto, new: Iterable[NodeProto]) -> None:
-        """Add nodes after a node, or after a graph's inputs."""
+        """Add nodes after a node, or to a graph at the first place where their inputs are ready."""
         self._place(after).extend(new)
 
     def _place(self, where: NodeProto | GraphProto) -> list[NodeProto]:
@@ -173,7 +172,7 @@ class Editor:
     def remove_inputs(self, names: set[str]) -> None:
         """Take initializers off the list of inputs."""
         self._inputs -= names
-        assign(self.graph.input, [value for value in self.graph.input if value.name not in names])
+        drop(self.graph.input, names)
 
     def settle(self) -> Model:
         """Apply the edits so far and return the model. Any node that the caller holds is then stale."""

@@ -1,8 +1,8 @@
 """This module gives a model the ONNX function behind each of its MixQ ops, so that any runtime can run it."""
 
-from onnx import ModelProto, helper
+from onnx import ModelProto
 
-from mixq_onnx.graph.walk import assign, model_nodes, opset_of
+from mixq_onnx.graph.walk import assign, import_domain, model_nodes, opset_of
 from mixq_onnx.ops import DOMAIN, OPS
 from mixq_onnx.ops.attention import ATTENTION
 
@@ -18,7 +18,6 @@ def define_ops(proto: ModelProto) -> None:
     assign(proto.functions, [*others, *ours.values()])
     if not ours:
         return
-    if all(entry.domain != DOMAIN for entry in proto.opset_import):
-        proto.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+    import_domain(proto, DOMAIN)
     defaults = any(function.attribute_proto for function in ours.values())
     proto.ir_version = max(proto.ir_version, _DEFAULT_ATTRIBUTES_IR_VERSION if defaults else _FUNCTIONS_IR_VERSION)

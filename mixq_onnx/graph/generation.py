@@ -2,7 +2,8 @@
 
 from onnx import GraphProto, NodeProto, helper
 
-from mixq_onnx.graph.walk import Names, all_nodes, assign, defined, is_op, outer_reads, reads, subgraphs
+from mixq_onnx.graph.walk import all_nodes, defined, drop, is_op, names_in, outer_reads, reads, subgraphs
+from mixq_onnx.ops.builder import Names
 
 
 def fixed_names(node: NodeProto, body: GraphProto) -> list[str]:
@@ -41,7 +42,7 @@ def return_weights(top: GraphProto) -> None:
     searches = [node for node in all_nodes(top) if not is_op(node, node.op_type) and len(list(subgraphs(node))) > 1]
     if not searches:
         return
-    stored, names, moved = {tensor.name: tensor for tensor in top.initializer}, Names.of(top), set()
+    stored, names, moved = {tensor.name: tensor for tensor in top.initializer}, names_in(top), set()
     for node in searches:
         read = [outer_reads(body) for body in subgraphs(node)]
         common = set(read[0]).intersection(*read)
@@ -53,4 +54,4 @@ def return_weights(top: GraphProto) -> None:
                 _rename(body, name, copy.name)
                 moved.add(name)
     moved -= {*(name for node in top.node for name in reads(node)), *(v.name for v in (*top.input, *top.output))}
-    assign(top.initializer, [tensor for tensor in top.initializer if tensor.name not in moved])
+    drop(top.initializer, moved)

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from mixq_onnx.graph.generation import return_weights
-from mixq_onnx.graph.walk import all_tensors, assign, stored_names
+from mixq_onnx.graph.walk import all_tensors, assign, drop, stored_names
 from mixq_onnx.graph.wire import LARGE
 
 Reader = Callable[[], np.ndarray]
@@ -183,6 +183,6 @@ def hollow(proto: ModelProto) -> ModelProto:
     graph = proto.graph
     lazy = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer if is_lazy(t)}
     assign(graph.input, [*(value for value in graph.input if value.name not in lazy), *lazy.values()])
-    assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in lazy])
-    assign(graph.value_info, [value for value in graph.value_info if value.name not in lazy])
+    drop(graph.initializer, lazy)
+    drop(graph.value_info, lazy)
     return proto

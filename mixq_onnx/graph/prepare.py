@@ -19,17 +19,19 @@ from mixq_onnx.graph.model import Model, byte_size, is_lazy
 from mixq_onnx.graph.save import ONE_FILE_LIMIT
 from mixq_onnx.graph.sparse import densify
 from mixq_onnx.graph.walk import (
-    Names,
     all_graphs,
     all_nodes,
     assign,
     defined,
+    drop,
     is_op,
+    names_in,
     reads,
     sort_nodes,
     stored_names,
     subgraphs,
 )
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.support.errors import MixQError
 
 
@@ -52,7 +54,7 @@ def prepare(model: Model) -> Model:
         # Such a version had to list every initializer as an input. From 4 on, that would make them overridable.
         proto.ir_version = 4
         stored = set(stored_names(proto.graph))
-        assign(proto.graph.input, [value for value in proto.graph.input if value.name not in stored])
+        drop(proto.graph.input, stored)
     return replace(model, proto=proto)
 
 
@@ -66,10 +68,6 @@ def fill_bodies(model: Model) -> None:
             "It can be quantized with --scheme w8a16 and no --calib."
         )
     model.weights.embed_nested(model.proto)
-
-
-def is_mixq(op_type: str) -> bool:
-    return op_type.startswith("MixQ")
 
 
 def inline_all(model: Model, *, ours_too: bool = False) -> Model:
@@ -123,7 +121,7 @@ def _functions_with_layers(proto: ModelProto) -> set[FunctionId]:
 
 def make_unique(top: GraphProto) -> None:
     """Rename what repeats a name. The top graph's values keep theirs, as does what a runtime looks up by name."""
-    names = Names.of(top)
+    names = names_in(top)
     counts = Counter(name for graph in all_graphs(top) for name in defined(graph))
     for node in reversed(list(all_nodes(top))):  # inner graphs first, as replacing a graph's nodes copies them
         for body in subgraphs(node):
@@ -154,15 +152,15 @@ def make_unique(top: GraphProto) -> None:
 
 
 def _hoist(top: GraphProto) -> None:
-    names = Names.of(top)
+    names = names_in(top)
     hoisted: list[TensorProto] = []
     for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing a graph's nodes copies them
         tensors = []
         if graph is not top:
             tensors = [tensor for tensor in graph.initializer if is_lazy(tensor)]
             moved = {tensor.name for tensor in tensors}
-            assign(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in moved])
-            assign(graph.input, [value for value in graph.input if value.name not in moved])
+            drop(graph.initializer, moved)
+            drop(graph.input, moved)
         nodes = []
         for node in graph.node:
             if is_op(node, "Constant") and node.attribute and is_lazy(node.attribute[0].t):
@@ -177,7 +175,7 @@ def _hoist(top: GraphProto) -> None:
                 nodes.insert(0, helper.make_node("Identity", [tensor.name], [output]))
         if tensors:
             moved = {tensor.name for tensor in tensors}
-            assign(graph.value_info, [value for value in graph.value_info if value.name not in moved])
+            drop(graph.value_info, moved)
             assign(graph.node, nodes)
         hoisted += tensors
     top.initializer.extend(hoisted)

@@ -6,10 +6,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.model import FLOATS, Model, dtype_of
-from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_nodes, attributes, initializers
 from mixq_onnx.ops import DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.ops.linear import layer_sizes

@@ -19,7 +19,7 @@ from mixq_onnx.graph.walk import all_tensors, assign
 from mixq_onnx.graph.wire import field_header
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write, draft, durable, naming, only_writer, resolved
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 
 ONE_FILE_LIMIT = 2_000_000_000
 """Protobuf ends at 2 GiB."""
@@ -42,9 +42,7 @@ def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[P
 
 def _contents(model: Model, progress: Progress) -> Iterator[memoryview]:
     lazy = list(filter(is_lazy, all_tensors(model.proto)))
-    for done, tensor in enumerate(lazy, 1):
-        yield model.weights.raw(tensor).data
-        progress("Writing", done, len(lazy))
+    return (model.weights.raw(tensor).data for tensor in tracked(lazy, "Writing", len(lazy), progress))
 
 
 def _save_whole(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:

@@ -1,16 +1,15 @@
 """This module knows the types that each operator takes and gives, for ONNX's operators and for ONNX Runtime's own."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto
 
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
 
 _ELEMENT_TYPES = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
@@ -55,12 +54,12 @@ def signature(node: NodeProto, model: ModelProto) -> Signature | None:
     return Signature(spread(formal.inputs, len(node.input)), spread(formal.outputs, len(node.output)))
 
 
-def element_types(model: Model) -> dict[str, int]:
+def element_types(model: Model, inferred: Mapping[str, TypeProto]) -> dict[str, int]:
     """Return the element type of each tensor whose type can be known.
 
     ONNX's inference stops at an operator of ONNX Runtime's. From there, types follow from the operators' signatures.
     """
-    known = {name: kind.tensor_type.elem_type for name, kind in value_types(model).items()}
+    known = {name: kind.tensor_type.elem_type for name, kind in inferred.items()}
     known = {name: element_type for name, element_type in known.items() if element_type}
     same: dict[str, list[str]] = defaultdict(list)
     for node in all_nodes(model.proto.graph):

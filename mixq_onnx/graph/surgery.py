@@ -4,7 +4,7 @@ Graphsurgeon's import and export of a whole model lose metadata, overloads and s
 subgraphs. So it is given each scope's wiring alone, and every node that stays is written back as it was read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 import onnx_graphsurgeon as gs
@@ -27,13 +27,10 @@ def rewire(graph: GraphProto, places: Mapping[int, Sequence[NodeProto]]) -> None
     `places` maps a node's id to the nodes that take its place, and a graph's id to those that go first in it. Where two
     nodes make one value, the first takes it over and the second is dropped.
     """
-    protos = list(places.get(id(graph), ()))
-    for old in graph.node:
-        for inner in subgraphs(old):
-            rewire(inner, places)
-        protos += places.get(id(old), [old])
     tensor, nodes, in_order = cache(gs.Variable), [], True
-    for proto in protos:
+    for proto in _placed([*places.get(id(graph), ()), *graph.node], places):
+        for inner in subgraphs(proto):
+            rewire(inner, places)
         outputs = [tensor(name) for name in proto.output if name]
         if not any(output.inputs for output in outputs):
             in_order &= not any(output.outputs for output in outputs)
@@ -47,3 +44,10 @@ def rewire(graph: GraphProto, places: Mapping[int, Sequence[NodeProto]]) -> None
     assign(graph.initializer, [stored for stored in graph.initializer if stored.name in used])
     present = set(defined(graph))
     assign(graph.value_info, [value for value in graph.value_info if value.name in present])
+
+
+def _placed(nodes: Sequence[NodeProto], places: Mapping[int, Sequence[NodeProto]]) -> Iterator[NodeProto]:
+    """Yield what takes the place of each node, which may have been replaced in its turn."""
+    for node in nodes:
+        for new in places.get(id(node), [node]):
+            yield from [new] if new is node else _placed([new], places)

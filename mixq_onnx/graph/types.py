@@ -28,8 +28,12 @@ def rank(kind: TypeProto | None) -> int | None:
     return len(kind.tensor_type.shape.dim) if kind and kind.tensor_type.HasField("shape") else None
 
 
-def static_shape(kind: TypeProto | None) -> tuple[int, ...] | None:
-    if kind is None or rank(kind) is None:
-        return None
+def declared_dims(kind: TypeProto) -> tuple[int | str, ...]:
+    """Return the size of each axis, or the name of a dynamic one, which may be empty. Some exporters write -1."""
     dims = kind.tensor_type.shape.dim
-    return tuple(d.dim_value for d in dims) if all(d.HasField("dim_value") and d.dim_value >= 0 for d in dims) else None
+    return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in dims)
+
+
+def static_shape(kind: TypeProto | None) -> tuple[int, ...] | None:
+    sizes = tuple(dim for dim in declared_dims(kind) if isinstance(dim, int)) if kind else ()
+    return sizes if len(sizes) == rank(kind) else None

@@ -2,11 +2,13 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from mixq_onnx.ops.builder import Names
 
 Body = GraphProto | FunctionProto
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -112,6 +114,11 @@ def assign(field: Any, messages: Iterable[Any]) -> None:
     field.extend(messages)
 
 
+def drop(field: Any, names: Container[str]) -> None:
+    """Take the messages with these names out of a repeated field."""
+    assign(field, [message for message in field if message.name not in names])
+
+
 def sort_nodes(graph: GraphProto) -> None:
     """Put producers before consumers at every depth, otherwise keeping the order. Raises ValueError on a cycle."""
     for node in graph.node:
@@ -137,23 +144,12 @@ def sort_nodes(graph: GraphProto) -> None:
         assign(graph.node, [graph.node[index] for index in order])
 
 
-class Names:
-    """This hands out names that nothing else has."""
+def names_in(graph: GraphProto) -> Names:
+    """Return names that avoid that of every value and node, at any depth."""
+    values = [name for scope in all_graphs(graph) for name in defined(scope)]
+    return Names([*values, *(node.name for node in all_nodes(graph))])
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._count: dict[str, int] = {}
 
-    @classmethod
-    def of(cls, graph: GraphProto) -> "Names":
-        """Return names that avoid that of every value and node, at any depth."""
-        values = [name for scope in all_graphs(graph) for name in defined(scope)]
-        return cls([*values, *(node.name for node in all_nodes(graph))])
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._count[stem] = self._count.get(stem, 1) + 1
-            name = f"{stem}_{self._count[stem]}"
-        self._taken.add(name)
-        return name
+def import_domain(model: ModelProto, domain: str) -> None:
+    if all(entry.domain != domain for entry in model.opset_import):
+        model.opset_import.append(onnx.helper.make_opsetid(domain, 1))

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, TypeProto, numpy_helper
 
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, is_lazy
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, all_tensors, model_graphs, model_nodes
+from mixq_onnx.graph.walk import all_tensors, drop, initializers, model_graphs, model_nodes
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -34,24 +35,27 @@ def widen(model: Model, narrow: Collection[int]) -> Model:
 
 def widen_interface(model: Model) -> Model:
     """Return a model that takes and gives fp32 where it had bf16, and still computes in bf16."""
-    model = model.copy()
-    graph, names = model.proto.graph, Names.of(model.proto.graph)
+    editor = Editor(model)
+    b, graph = editor.builder("interface"), editor.graph
     inputs, outputs = (
         [value for value in values if value.type.tensor_type.elem_type == TensorProto.BFLOAT16]
-        for values in (model.inputs, graph.output)
+        for values in (editor.model.inputs, graph.output)
     )
-    inner = {value.name: names.fresh(value.name) for value in (*inputs, *outputs)}
-    for node in all_nodes(graph):
-        node.input[:], node.output[:] = ([inner.get(name, name) for name in side] for side in (node.input, node.output))
-    for value in (value for scope in all_graphs(graph) for value in (*scope.value_info, *scope.initializer)):
-        value.name = inner.get(value.name, value.name)
-    for value in inputs:
-        graph.node.insert(0, helper.make_node("Cast", [value.name], [inner[value.name]], to=TensorProto.BFLOAT16))
-    for name in {value.name for value in outputs} - {value.name for value in inputs}:
-        graph.node.append(helper.make_node("Cast", [inner[name]], [name], to=TensorProto.FLOAT))
+    for name in (value.name for value in inputs):
+        editor.reroute(name, b("Cast", name, to=TensorProto.BFLOAT16))
+    stored = initializers(graph)
+    for name in sorted({value.name for value in outputs} - {value.name for value in inputs}):
+        if name in stored:
+            inner = stored[name].name = editor.names.fresh(name)
+        else:
+            inner = editor.release(name)
+        editor.reroute(name, inner)
+        b("Cast", inner, outputs=[name], to=TensorProto.FLOAT)
+    drop(graph.value_info, {value.name for value in (*inputs, *outputs)})
     for value in (*inputs, *outputs):
         value.type.tensor_type.elem_type = TensorProto.FLOAT
-    return model
+    editor.insert(graph, b.nodes)
+    return editor.settle() if b.nodes else model
 
 
 def widened(feed: Mapping[str, Any]) -> dict[str, Any]:

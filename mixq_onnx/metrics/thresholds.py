@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import flag
 
 # Each threshold: its default, the range that makes sense, and the metrics that it bounds.
 _RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
@@ -50,7 +51,7 @@ class Thresholds:
         for name, value in self._given().items():
             low, high = _RULES[name][1]
             if not (math.isfinite(value) and low <= value <= high):
-                raise MixQError(f"{_flag(name)} must be a finite number from {low} to {high}, not {value}")
+                raise MixQError(f"{flag(name)} must be a finite number from {low} to {high}, not {value}")
 
     def over(self, defaults: "Thresholds") -> "Thresholds":
         return replace(defaults, **self._given())
@@ -80,7 +81,7 @@ class Thresholds:
             return
         for name in self._given():
             if name not in self.applied(outputs):
-                raise MixQError(f"{_flag(name)} applies to none of the model's outputs.{_hint(name, outputs)}")
+                raise MixQError(f"{flag(name)} applies to none of the model's outputs.{_hint(name, outputs)}")
 
     def _given(self) -> dict[str, float]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -93,7 +94,7 @@ class Thresholds:
             for metric in _RULES[name][2]:
                 value = getattr(output, metric)
                 if value is not None and not (value >= limit if is_floor else value <= limit):
-                    yield f"{metric} {value:.8g} is {'below' if is_floor else 'above'} {limit:.8g} ({_flag(name)})"
+                    yield f"{metric} {value:.8g} is {'below' if is_floor else 'above'} {limit:.8g} ({flag(name)})"
 
 
 def _hint(name: str, outputs: Sequence[OutputMetrics]) -> str:
@@ -104,7 +105,3 @@ def _hint(name: str, outputs: Sequence[OutputMetrics]) -> str:
     if any(output.rank_agreement is not None for output in outputs):
         return " The model gives one score for each sample, so use --min-rank-agreement."
     return " It needs logits of two or more classes, which --logits NAME can name."
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from mixq_onnx.ops.activations import E4M3_ROWS, INT8_ROWS
-from mixq_onnx.ops.body import DOMAIN, FORMAT_VERSION, NAMESPACE
+from mixq_onnx.ops.builder import DOMAIN
 from mixq_onnx.ops.dynamic import DynamicLinear
 from mixq_onnx.ops.fused import FUSIONS, FusedLinear, Fusion
 from mixq_onnx.ops.int4 import Int4Grid
 from mixq_onnx.ops.linear import Linear, Packed
+from mixq_onnx.ops.schema import FORMAT_VERSION, NAMESPACE
 from mixq_onnx.ops.weights import Fp8Grid, Int8Grid
 
 SCHEMES: dict[str, Linear] = {

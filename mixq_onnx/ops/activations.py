@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 
 SMALLEST_PEAK = 1e-30  # keeps 448 / peak finite in fp32
 
@@ -22,7 +22,7 @@ class Rows(ABC):
         peak = np.maximum(np.abs(z).max(-1, keepdims=True), np.float32(SMALLEST_PEAK))
         return self.round(z * (np.float32(self.limit) / peak)), peak / np.float32(self.limit)
 
-    def product(self, b: Body, z: str, weight: str) -> str:
+    def product(self, b: Builder, z: str, weight: str) -> str:
         """The nodes for z @ weight, where `weight` is [K,N] on its grid."""
         peak = b("Max", b.reduce("ReduceMax", b("Abs", z), -1), SMALLEST_PEAK)
         scaled = b("Mul", z, b("Div", self.limit, peak))
@@ -32,7 +32,7 @@ class Rows(ABC):
     def round(self, values: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def _product(self, b: Body, scaled: str, weight: str) -> str: ...
+    def _product(self, b: Builder, scaled: str, weight: str) -> str: ...
 
 
 class _Int8Rows(Rows):
@@ -41,7 +41,7 @@ class _Int8Rows(Rows):
     def round(self, values: np.ndarray) -> np.ndarray:
         return np.rint(values)
 
-    def _product(self, b: Body, scaled: str, weight: str) -> str:
+    def _product(self, b: Builder, scaled: str, weight: str) -> str:
         # Both unsigned: unsigned by signed saturates on CPUs without VNNI, and signed by signed is 5 times slower.
         codes, levels = (
             b("Cast", b("Add", values, 128.0), to=TensorProto.UINT8) for values in (b("Round", scaled), b.fp32(weight))
@@ -56,7 +56,7 @@ class _E4m3Rows(Rows):
         # ml_dtypes gives NaN where ONNX's Cast saturates.
         return np.clip(values, -self.limit, self.limit).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
-    def _product(self, b: Body, scaled: str, weight: str) -> str:
+    def _product(self, b: Builder, scaled: str, weight: str) -> str:
         return b("MatMul", b.fp32(b("Cast", scaled, to=TensorProto.FLOAT8E4M3FN)), b.fp32(weight))
 
 

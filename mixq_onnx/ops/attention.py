@@ -21,8 +21,7 @@ from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS
 from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
-from mixq_onnx.ops.body import FORMAT_VERSION
-from mixq_onnx.ops.schema import Op, Schema, Tensor
+from mixq_onnx.ops.schema import FORMAT_VERSION, Op, Schema, Tensor
 
 LARGEST_HEAD = 256
 
@@ -75,8 +74,7 @@ class Attention(Op):
     def function(self, opset: int) -> FunctionProto:
         b = AttentionBody(opset, self.mask, self.int8)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
-        y = b("Concat", b.narrow(y), axis=0)  # as in the linear ops, a Cast must not come last
-        return b.function(self.name, self.inputs, [y], ["dtype", *self.options])
+        return self._function_of(b, [b.narrow(y)])
 
     def _attend(
         self, q: np.ndarray, k: np.ndarray, v: np.ndarray, masks: dict[str, np.ndarray], options: Mapping[str, float]

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, TensorProto
+from onnx import TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
-from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.builder import Builder, Ref
 
 KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
 
@@ -14,7 +14,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-class AttentionBody(Body):
+class AttentionBody(Builder):
     """Each public method adds the nodes of one layout and gives y. A size is a tensor of shape [1].
 
     Any size may be 0. So no Reshape has a -1 beside such a size, and each keeps that size on the same axis, because
@@ -58,7 +58,7 @@ class AttentionBody(Body):
         q = self("Reshape", q, self._shape([0], self._kv_heads, rows, self._head_size))
         product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
         scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
-        scores = self("Mul", scores, self("Constant", value_float=Ref("scale", AttributeProto.FLOAT)))
+        scores = self("Mul", scores, self("Constant", value_float=Ref("scale", float)))
         if self._mask == "bias":
             scores = self("Add", scores, self.fp32("bias"))
         scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
@@ -99,7 +99,7 @@ class AttentionBody(Body):
         return codes, self("Div", peak, INT8_ROWS.limit)
 
     def _option(self, name: str) -> str:
-        return self("Unsqueeze", self("Constant", value_int=Ref(name)), [0])
+        return self("Unsqueeze", self("Constant", value_int=Ref(name, int)), [0])
 
     def _size(self, x: str, axis: int) -> str:
         return self("Gather", self("Shape", x), [axis])

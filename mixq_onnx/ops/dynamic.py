@@ -7,9 +7,8 @@ multiply the stored levels, since no float copy of their weights exists.
 from dataclasses import replace
 
 import numpy as np
-from onnx import AttributeProto
 
-from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.linear import Linear, Packed
 from mixq_onnx.ops.schema import Schema
 
@@ -39,11 +38,13 @@ class DynamicLinear(Linear):
         rest[..., found] = 0
         return super()._product(rest, levels, packed) + z[..., found] @ levels[:, found].T
 
-    def _product_body(self, b: Body, z: str, levels: str) -> str:
+    def _product_body(self, b: Builder, z: str, levels: str) -> str:
         rows = b("Pad", b("Abs", b("Flatten", z, axis=-1)), [1, 0, 0, 0])  # a row of zeros, in case there is no other
         peaks = b.reduce("ReduceMax", rows, 0, keepdims=False)
-        largest, found = b.several(2, "TopK", peaks, b("Unsqueeze", b("Constant", value_int=Ref("spare_slots")), [0]))
-        taken = b.fp32(b("Greater", largest, b("Constant", value_float=Ref("threshold", AttributeProto.FLOAT))))
+        largest, found = b.several(
+            2, "TopK", peaks, b("Unsqueeze", b("Constant", value_int=Ref("spare_slots", int)), [0])
+        )
+        taken = b.fp32(b("Greater", largest, b("Constant", value_float=Ref("threshold", float))))
         ones = b("Expand", 1.0, b("Shape", "column_gain"))
         rest = b("Mul", z, b("ScatterElements", ones, found, b("Sub", 1.0, taken)))
         spared = b("MatMul", b("Mul", b("Gather", z, found, axis=-1), taken), b.fp32(b("Gather", levels, found)))

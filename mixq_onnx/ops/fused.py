@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.linear import Linear, Packed
 from mixq_onnx.ops.prologues import GELU, GELU_TANH, LAYER_NORM, PLAIN, RMS_NORM, SWIGLU, Prologue
 from mixq_onnx.ops.schema import TOKENS, Schema, Tensor
@@ -73,7 +73,7 @@ class FusedLinear(Linear):
         values = {"y": y, "sum": total.astype(np.float64), "transformed": transformed.astype(np.float64)}
         return {name: values[name] for name in self.outputs}
 
-    def _body(self, b: Body) -> list[str]:
+    def _body(self, b: Builder) -> list[str]:
         fusion, x = self.fusion, b.fp32("x")
         values = {"sum": b.narrow(b("Add", x, b.fp32("addend")) if fusion.addend else x)}
         values["transformed"] = b.narrow(fusion.prologue.body(b, b.fp32(values["sum"])))

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from onnx import TensorProto
 
-from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.schema import Schema, Tensor
 from mixq_onnx.ops.weights import EVERY, Columns, Grid
 
@@ -67,12 +67,12 @@ class Int4Grid(Grid):
         return codes * groups[..., 0].astype(np.float32) + groups[..., 1]
 
     @classmethod
-    def levels_body(cls, b: Body) -> str:
+    def levels_body(cls, b: Builder) -> str:
         pairs = b("Mod", b("Cast", b("Transpose", "weight", perm=[1, 0]), to=TensorProto.INT32), np.int32(256))
         nibbles = b("Concat", b("Mod", pairs, np.int32(16)), b("Div", pairs, np.int32(16)), axis=1)  # [K/2,2N]
         k = b("Shape", "column_gain")
         codes = b("Slice", b("Reshape", nibbles, b("Concat", [-1], b("Shape", "scale"), axis=0)), [0], k)
-        group = b("Div", b("Range", 0, b("Squeeze", k), 1), b("Constant", value_int=Ref("group_size")))
+        group = b("Div", b("Range", 0, b("Squeeze", k), 1), b("Constant", value_int=Ref("group_size", int)))
         groups = b("Cast", b("Transpose", "groups", perm=[2, 1, 0]), to=TensorProto.INT32)  # [2,G,N]
         step, base = (b("Gather", b("Gather", groups, part), group) for part in (0, 1))
         return b("Cast", b("Add", b("Mul", codes, step), base), to=TensorProto.INT8)

@@ -13,9 +13,9 @@ import numpy as np
 from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import Rows
-from mixq_onnx.ops.body import FORMAT_VERSION, Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.rotation import rotate, rotation_body, signs
-from mixq_onnx.ops.schema import SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
+from mixq_onnx.ops.schema import FORMAT_VERSION, SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
@@ -46,9 +46,6 @@ class Packed:
     def dtype(self) -> np.dtype:
         """Of the node's input and output."""
         return self.arrays["column_gain"].dtype
-
-    def tensors(self) -> dict[str, np.ndarray]:
-        return dict(self.arrays)
 
 
 Rounder = Callable[[np.ndarray, np.ndarray], tuple[Grid, np.ndarray, np.ndarray]]
@@ -138,15 +135,13 @@ class Linear(Op):
         return {"y": self.reference(inputs["x"], packed, weight_only=weight_only)}
 
     def function(self, opset: int) -> FunctionProto:
-        b = Body(opset)
-        # Concat only copies. ONNX Runtime would merge a final Cast into a spelled-out LayerNorm, and then fail to load.
-        outputs = [b("Concat", value, axis=0) for value in self._body(b)]
-        return b.function(self.name, self.inputs, outputs, ["dtype", *self.options])
+        b = Builder(opset)
+        return self._function_of(b, self._body(b))
 
-    def _body(self, b: Body) -> list[str]:
+    def _body(self, b: Builder) -> list[str]:
         return [b.narrow(self._layer_body(b, b.fp32("x")))]
 
-    def _layer_body(self, b: Body, x: str) -> str:
+    def _layer_body(self, b: Builder, x: str) -> str:
         z = b("Mul", x, b.fp32("column_gain"))
         product = self._product_body(b, rotation_body(b, z) if self.rotated else z, self.grid.levels_body(b))
         kept = b("Transpose", b.fp32("outlier_weight"), perm=[1, 0])
@@ -161,7 +156,7 @@ class Linear(Op):
         codes, scale = self.rows.quantize(z) if self.rows else (z, 1.0)
         return codes @ levels.T * scale
 
-    def _product_body(self, b: Body, z: str, levels: str) -> str:
+    def _product_body(self, b: Builder, z: str, levels: str) -> str:
         return self.rows.product(b, z, levels) if self.rows else b("MatMul", z, b.fp32(levels))
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import AttributeProto
 
-from mixq_onnx.ops.body import Body, Ref
+from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.linear import Packed
 
 
@@ -16,7 +15,7 @@ class Prologue:
     name: str
     reference: Callable[[np.ndarray, Packed], np.ndarray]
     """In float64."""
-    body: Callable[[Body, str], str]
+    body: Callable[[Builder, str], str]
     """In fp32."""
     stored: tuple[str, ...] = ()
     """[K] in the layer's float type."""
@@ -30,8 +29,8 @@ def _rms_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
     return x / deviation * packed.arrays["gamma"].astype(np.float64)
 
 
-def _rms_norm_body(b: Body, x: str) -> str:
-    epsilon = b("Constant", value_float=Ref("epsilon", AttributeProto.FLOAT))
+def _rms_norm_body(b: Builder, x: str) -> str:
+    epsilon = b("Constant", value_float=Ref("epsilon", float))
     deviation = b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", x, x), -1), epsilon))
     return b("Mul", b("Div", x, deviation), b.fp32("gamma"))
 
@@ -40,7 +39,7 @@ def _layer_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
     return _rms_norm(x - x.mean(-1, keepdims=True), packed) + packed.arrays["beta"].astype(np.float64)
 
 
-def _layer_norm_body(b: Body, x: str) -> str:
+def _layer_norm_body(b: Builder, x: str) -> str:
     return b("Add", _rms_norm_body(b, b("Sub", x, b.reduce("ReduceMean", x, -1))), b.fp32("beta"))
 
 
@@ -48,7 +47,7 @@ def _gelu(x: np.ndarray, packed: Packed) -> np.ndarray:
     return x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
 
 
-def _gelu_body(b: Body, x: str) -> str:
+def _gelu_body(b: Builder, x: str) -> str:
     return b("Mul", b("Mul", x, 0.5), b("Add", b("Erf", b("Div", x, math.sqrt(2))), 1.0))
 
 
@@ -56,7 +55,7 @@ def _gelu_tanh(x: np.ndarray, packed: Packed) -> np.ndarray:
     return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _gelu_tanh_body(b: Body, x: str) -> str:
+def _gelu_tanh_body(b: Builder, x: str) -> str:
     inner = b("Mul", b("Add", x, b("Mul", b("Mul", b("Mul", x, x), x), 0.044715)), math.sqrt(2 / math.pi))
     return b("Mul", b("Mul", x, 0.5), b("Add", b("Tanh", inner), 1.0))
 
@@ -66,7 +65,7 @@ def _swiglu(x: np.ndarray, packed: Packed) -> np.ndarray:
     return gate * (1 + np.tanh(gate / 2)) / 2 * up
 
 
-def _swiglu_body(b: Body, x: str) -> str:
+def _swiglu_body(b: Builder, x: str) -> str:
     k = b("Shape", "column_gain")
     gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
     return b("Mul", b("Mul", gate, b("Sigmoid", gate)), up)

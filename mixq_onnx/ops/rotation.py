@@ -6,7 +6,7 @@ unchanged where both of its operands are turned. The last K % 64 columns stay as
 
 import numpy as np
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 
 BLOCK = 64
 HADAMARD = (1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2.0)).astype(np.float32) / 8
@@ -37,8 +37,17 @@ def block_means(energy: np.ndarray) -> np.ndarray:
     return np.concatenate([energy[:whole].reshape(-1, BLOCK).mean(1).repeat(BLOCK), energy[whole:]])
 
 
-def rotation_body(b: Body, z: str) -> str:
-    """Add the nodes for `rotate`."""
+def rotation_nodes(b: Builder, z: str, k: int, leading: str, matrix: str) -> str:
+    """Add the nodes for `rotate`, for `k` columns. `leading` holds the other dimensions, and `matrix` is HADAMARD."""
+    whole = k // BLOCK * BLOCK
+    head = b("Slice", z, [0], [whole], [-1]) if whole < k else z
+    in_blocks = b("Reshape", head, b("Concat", leading, [whole // BLOCK, BLOCK], axis=0))
+    turned = b("Reshape", b("MatMul", in_blocks, matrix), b("Concat", leading, [whole], axis=0))
+    return b("Concat", turned, b("Slice", z, [whole], [k], [-1]), axis=-1) if whole < k else turned
+
+
+def rotation_body(b: Builder, z: str) -> str:
+    """Add the nodes for `rotate` to an op's function, which serves layers of every width."""
     k = b("Shape", "column_gain")
     blocks = b("Div", k, BLOCK)
     whole = b("Mul", blocks, BLOCK)

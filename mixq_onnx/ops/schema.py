@@ -1,7 +1,7 @@
 """The one description of a MixQ op's inputs, outputs and attributes, which everything else reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import FunctionProto, TensorProto, helper
 
-from mixq_onnx.ops.body import NAMESPACE
+from mixq_onnx.ops.builder import DOMAIN, Builder
 
+NAMESPACE = ""
+FORMAT_VERSION = "1"
+"""Each op keeps the version of the format that it came with. This is the first."""
 FLOAT_TYPE = 0
 """It stands for the node's own float type, which its attribute `dtype` names."""
 SHORT_FLOAT_TYPE = -1
@@ -68,6 +71,13 @@ class Op(ABC):
 
     @abstractmethod
     def function(self, opset: int) -> FunctionProto: ...
+
+    def _function_of(self, b: Builder, results: Iterable[str]) -> FunctionProto:
+        """Return the function whose nodes are the builder's."""
+        # Concat only copies. ONNX Runtime would merge a final Cast into a spelled-out LayerNorm, and then fail to load.
+        outputs, opsets = [b("Concat", value, axis=0) for value in results], [helper.make_opsetid("", b.opset)]
+        attributes = ["plugin_namespace", "plugin_version", "dtype", *self.options]
+        return helper.make_function(DOMAIN, self.name, self.inputs, outputs, b.nodes, opsets, attributes)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

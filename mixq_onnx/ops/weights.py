@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.activations import E4M3_ROWS
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.schema import Schema, Tensor
 
 Columns = slice | np.ndarray
@@ -47,7 +47,7 @@ class Grid(ABC):
         return tensors["weight"].astype(np.float32)
 
     @classmethod
-    def levels_body(cls, b: Body) -> str:
+    def levels_body(cls, b: Builder) -> str:
         """The nodes for `levels`, transposed to [K,N]."""
         return b("Transpose", "weight", perm=[1, 0])
 
@@ -74,5 +74,5 @@ class Fp8Grid(Grid):
         return {"weight": levels.astype(ml_dtypes.float8_e4m3fn, order="C")}, {}
 
     @classmethod
-    def levels_body(cls, b: Body) -> str:
+    def levels_body(cls, b: Builder) -> str:
         return b("Transpose", b.fp32("weight"), perm=[1, 0])  # Transpose takes FP8 only from opset 21

@@ -8,16 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
-from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import FLOATS
 from mixq_onnx.graph.quantized import QuantizedNode
-from mixq_onnx.graph.walk import attributes, is_op, opset_of
-from mixq_onnx.ops.rotation import BLOCK, HADAMARD
+from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.rotation import HADAMARD, rotation_nodes
 from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
-from mixq_onnx.passes.linear.find import FLOATS, PART_OF_A_LAYER
+from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.support.scratch import Scratch
 
@@ -36,7 +37,8 @@ def quantize_tables(
         lookups[node.input[0]].append(node)
     for name, nodes in lookups.items():
         shape, dtype = editor.constants.describe(name)
-        if len(shape) != 2 or dtype.name not in FLOATS or shape[0] * shape[1] * dtype.itemsize < least_bytes:
+        is_float = helper.np_dtype_to_tensor_dtype(dtype) in FLOATS
+        if len(shape) != 2 or not is_float or shape[0] * shape[1] * dtype.itemsize < least_bytes:
             continue
         try:
             _rewrite(editor, name, nodes, replaced, scratch)
@@ -70,7 +72,8 @@ def _rewrite(
     editor.freeze([name])
     for node in lookups:
         b, ids = editor.builder(node.name or name), node.input[1]
-        rows = b("Mul", dequantize(b, ids), _last_axis_added(editor, b, b("Gather", scale, ids)))
+        rows, scales = dequantize(b, ids), b("Gather", scale, ids)
+        rows = b("Mul", rows, b("Unsqueeze", scales, axes=[-1]) if b.opset < 13 else b("Unsqueeze", scales, [-1]))
         if table.dtype != np.float32:
             b("Cast", rows, to=editor.element_type(name))
         b.nodes[-1].output[0] = node.output[0]
@@ -131,7 +134,8 @@ def _rows_of_head(editor: Editor, head: QuantizedNode, b: Builder, ids: str) -> 
     read, k = editor.model.weights.array, head.k
     rows = _fp32_rows(b, head.tensors["weight"].name, ids)
     if head.op.rotated:
-        rows = _turned(b, rows, ids, k)
+        rows = rotation_nodes(b, rows, k, b("Shape", ids), b.constant(HADAMARD))
+        next(node for node in b.nodes if is_op(node, "MatMul")).doc_string = PART_OF_A_LAYER
     rows = b("Mul", rows, read(head.tensors["column_gain"]).astype(np.float32))
     if not head.outliers:
         return rows
@@ -142,26 +146,7 @@ def _rows_of_head(editor: Editor, head: QuantizedNode, b: Builder, ids: str) -> 
 
 
 def _fp32_rows(b: Builder, stored: str, ids: str) -> str:
-    return b("Cast", b("Gather", stored, ids), to=TensorProto.FLOAT)
-
-
-def _turned(b: Builder, rows: str, ids: str, k: int) -> str:
-    def columns(start: int, end: int) -> str:
-        return b("Slice", rows, np.array([start]), np.array([end]), np.array([-1]))
-
-    whole = k // BLOCK * BLOCK
-    blocks = rows if whole == k else columns(0, whole)
-    in_blocks = b("Concat", b("Shape", ids), np.array([whole // BLOCK, BLOCK]), axis=0)
-    product = b.node("MatMul", b("Reshape", blocks, in_blocks), HADAMARD)
-    product.doc_string = PART_OF_A_LAYER
-    turned = b("Reshape", product.output[0], b("Shape", blocks))
-    return turned if whole == k else b("Concat", turned, columns(whole, k), axis=-1)
-
-
-def _last_axis_added(editor: Editor, b: Builder, value: str) -> str:
-    if opset_of(editor.model.proto) < 13:
-        return b("Unsqueeze", value, axes=[-1])
-    return b("Unsqueeze", value, np.array([-1]))
+    return b.fp32(b("Gather", stored, ids))
 
 
 def dequantize_before_lookups(editor: Editor) -> Iterator[Match]:
@@ -174,6 +159,6 @@ def dequantize_before_lookups(editor: Editor) -> Iterator[Match]:
         reader = editor.flow.only_reader(node.output[0])
         if node.input[0] in tables and reader and is_op(reader, "Cast"):
             b = editor.builder(node.name or node.output[0])
-            node.input[0] = b("DequantizeLinear", node.input[0], np.array(1, np.float32), np.array(0, np.int8))
+            node.input[0] = b("DequantizeLinear", node.input[0], 1.0, np.int8(0))
             editor.replace(node, [*b.nodes, node])
             yield Match(node.name, "DequantizeLinear", kind="table")

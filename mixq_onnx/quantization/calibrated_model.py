@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from mixq_onnx.data import Feeds, load_feeds
+from mixq_onnx.data import Feeds
 from mixq_onnx.graph.model import Model
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.budget import hold_out
@@ -40,13 +39,6 @@ class CalibratedModel:
     folder: Path | None
     progress: Progress
     workers: Workers
-
-
-def read_samples(source: Model, options: Options, progress: Progress) -> Feeds:
-    if options.calib is None:
-        return Feeds((), ())
-    read = partial(load_feeds, tokenizer=options.tokenizer, samples=options.samples, window=options.window)
-    return read(options.calib, source.inputs, defaults=source.defaults, progress=progress)
 
 
 def calibrate(

@@ -7,8 +7,8 @@ from onnx import NodeProto
 
 from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.model import Model, byte_size, dtype_of
-from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.walk import all_nodes
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.linear.layer import Skipped
 
 _KINDS = {
@@ -22,7 +22,7 @@ _KINDS = {
 
 def float_bytes(model: Model, skipped: Sequence[Skipped]) -> dict[str, int]:
     """Return the bytes of float tensors outside the MixQ nodes by their cause, the largest first."""
-    reasons, constants = {entry.key: entry.reason for entry in skipped}, Constants(model, {})
+    reasons, constants = {entry.key: entry.reason for entry in skipped}, Constants(model)
     nodes = [node for node in all_nodes(model.proto.graph) if node.output and node.output[0] not in constants]
     seen, causes = {name for node in nodes if is_mixq(node.op_type) for name in node.input}, Counter[str]()
     # A weight that several nodes read counts for the one whose reason is known.

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import opset_of
-from mixq_onnx.metrics.outputs import OutputMetrics
-from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.calibration.taps import out_of_reach
@@ -45,12 +43,6 @@ def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
             yield f"Calibration can't look inside {op_type}, so {some} got weight-only quantization."
         else:
             yield f"Calibration never reached {some}, which got weight-only quantization."
-
-
-def warnings(errors: Sequence[OutputMetrics], recipes: Recipes) -> tuple[str, ...]:
-    """Judge the errors by what can be expected of the coarsest scheme in use."""
-    coarsest = min((recipe.choice.traits for recipe in recipes.values()), key=lambda traits: traits.bits, default=None)
-    return (coarsest.poor if coarsest else Thresholds()).failures(errors)
 
 
 def _some(keys: Sequence[str]) -> str:

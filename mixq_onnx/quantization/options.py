@@ -1,9 +1,11 @@
 """This module holds the options of `quantize` as one object, which is checked when it is made."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mixq_onnx.data import DataSource
+from mixq_onnx.data.feeds import Feeds
+from mixq_onnx.graph.model import Model
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.quantization.budget import Budget
@@ -13,6 +15,8 @@ from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEME
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.progress import Progress
+from mixq_onnx.support.wording import flag
 
 _NO_SCHEME = "none"
 _CHOOSING = ("outliers", "group_size", "dynamic_outliers", "effort", "max_kl", "min_cosine", "rotate")
@@ -24,10 +28,8 @@ _FILES = ("plan", "save_plan", "stats", "save_stats")
 class Options:
     """Each field is a keyword of `quantize` and a flag of `mixq quantize`. docs/quantize.md describes them."""
 
-    calib: DataSource | None = None
-    tokenizer: StrPath | None = None
-    samples: int | None = None
-    window: int | None = None
+    calib: Callable[[Model, Progress], Feeds] | None = None
+    """It reads the user's data as samples for the graph."""
     scheme: str | None = None
     outliers: Outliers = "auto"
     group_size: int | None = None
@@ -57,19 +59,17 @@ class Options:
         if not self.for_attention and self.scheme == _NO_SCHEME:
             raise MixQError("--scheme none quantizes no layer, so there is nothing to do without --fuse-attention")
         if self.scheme == _NO_SCHEME and (given := self._for_layers):
-            raise MixQError(f"--scheme none quantizes no layer, so {_flag(given[0])} can't go with it")
+            raise MixQError(f"--scheme none quantizes no layer, so {flag(given[0])} can't go with it")
         self._check_choice()
         changed = [name for name in ("scheme", *_CHOOSING) if getattr(self, name) != getattr(Options, name)]
         if self.plan is not None and (given := changed + [name for name in _FILTERS if getattr(self, name)]):
-            raise MixQError(f"--plan decides every layer, so {_flag(given[0])} can't go with it; edit the plan instead")
+            raise MixQError(f"--plan decides every layer, so {flag(given[0])} can't go with it; edit the plan instead")
         if self.dtype not in (None, "fp16"):
             raise MixQError(f"--dtype can only be fp16, not {self.dtype!r}; without it the model keeps its own type")
         if self.max_memory is not None and not (is_count(self.max_memory) and self.max_memory):
             raise MixQError(f"--max-memory is a number of MiB from 1 up, not {self.max_memory!r}")
         if self.save_stats is not None and self.calib is self.stats is None:
             raise MixQError("--save-stats needs samples of real input: pass --calib DATA")
-        if self.calib is None and any(option is not None for option in (self.tokenizer, self.samples, self.window)):
-            raise MixQError("--tokenizer, --samples and --window say how to read the samples: pass --calib DATA too")
 
     @property
     def for_attention(self) -> AttentionOptions:
@@ -114,7 +114,7 @@ class Options:
 
     def _check_choice(self) -> None:
         choice = self._choice
-        choice.check_values(_flag)
+        choice.check_values(flag)
         if self.effort not in (None, *EFFORTS):
             raise MixQError(f"--effort is {' or '.join(EFFORTS)}, not {self.effort!r}")
         if not any(allowed.grouped for allowed in self.allowed) and self.group_size:  # `allowed` checks the budget.
@@ -123,7 +123,3 @@ class Options:
             raise MixQError(
                 f"--dynamic-outliers applies only to {', '.join(DYNAMIC)}: {choice.scheme} keeps activations in float"
             )
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

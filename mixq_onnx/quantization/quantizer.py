@@ -14,7 +14,7 @@ from mixq_onnx.quantization.planning.groups import working_bytes
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.quantization.rounding.packing import pack_layer
 from mixq_onnx.quantization.rounding.second_pass import pack_compensated
-from mixq_onnx.support.progress import counted
+from mixq_onnx.support.progress import tracked
 from mixq_onnx.support.scratch import Scratch
 
 
@@ -50,7 +50,7 @@ def quantize_layers(
     if calibrated.high_effort and (statistics := calibrated.statistics):
         packed = pack_compensated(source, calibrated.feeds, calibrated.groups, statistics, recipes, layers, folder)
     model, stored = replace_layers(
-        model, counted(packed, "Quantizing", len(keys), calibrated.progress), Scratch(folder)
+        model, tracked(packed, "Quantizing", len(keys), calibrated.progress), Scratch(folder)
     )
     by_key = {layer.key: layer for layer in stored}
     return replace(model, name=f"the quantized form of {source.name}"), tuple(by_key[key] for key in keys)

@@ -16,7 +16,7 @@ from mixq_onnx.quantization.planning.groups import Group, group_stats
 from mixq_onnx.quantization.quantizer import Candidate
 from mixq_onnx.quantization.sensitivity import sensitivities
 from mixq_onnx.support.errors import BudgetError
-from mixq_onnx.support.progress import counted
+from mixq_onnx.support.progress import tracked
 
 _COUNTS = (0, 16, 32, 64, 128)
 _FLOAT_PRODUCT_BITS = 2  # A weight-only scheme costs this much more, since at prefill it has about half the speed.
@@ -38,7 +38,7 @@ def meet_budget(
     worth = sensitivities(calibrated, seen, budget.spent)
     menus = [
         _menu(calibrated, group, stats, own.get(group[0].key, allowed), worth[group])
-        for group, stats in counted(seen.items(), "Estimating each scheme's error", len(seen), calibrated.progress)
+        for group, stats in tracked(seen.items(), "Estimating each scheme's error", len(seen), calibrated.progress)
     ]
     ladder = list(upgrades(menus))
     predicted = [sum(option.error for option in rung) for rung in ladder]

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, TensorProto, helper
 
 from mixq_onnx.data import Feed, Feeds
-from mixq_onnx.data.feeds import Sample, spaced
+from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
@@ -23,7 +23,7 @@ from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.columns import rank_by_input
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
-from mixq_onnx.support.progress import counted
+from mixq_onnx.support.progress import tracked
 
 _NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
 _QUIET_COLUMNS = 16  # the largest, which nearly every choice keeps in float
@@ -46,8 +46,8 @@ def sensitivities(
     probes = {group: _Probe(number, _noisy(stats)) for number, (group, stats) in enumerate(seen.items())}
     rows = np.median([stats.rows for stats in seen.values()] or [1])
     count = min(math.ceil(_TOKENS * len(calibrated.feeds) / max(rows, 1)), _MOST_SAMPLES)
-    feeds = Feeds(spaced(calibrated.feeds.samples, count), calibrated.feeds.inputs)
-    errors = counted(_errors(calibrated, probes, feeds), "Measuring sensitivity", len(probes), calibrated.progress)
+    feeds = calibrated.feeds.spaced(count)
+    errors = tracked(_errors(calibrated, probes, feeds), "Measuring sensitivity", len(probes), calibrated.progress)
     found = {}
     for (group, stats), metrics in zip(seen.items(), errors, strict=True):
         added = _NOISE**2 * float(stats.share @ probes[group].noisy) / max(stats.rows, 1)

@@ -1,5 +1,6 @@
 """The samples for each graph of a model. Those of a decoder's steps come from running the model as it is used."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from mixq_onnx.data.dataset import Columns, Dataset
 from mixq_onnx.data.feeds import Sample, spaced
 from mixq_onnx.data.filling import is_cross_cache
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.data.load import as_dataset, is_raw
+from mixq_onnx.data.load import is_raw
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.text import LONGEST_LINE
 from mixq_onnx.execution.generation import Decoder, Generator, Step
@@ -23,7 +24,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.sources.caches import head_sizes
 from mixq_onnx.sources.locate import Source
 from mixq_onnx.support.files import StrPath
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 from mixq_onnx.support.scratch import Scratch
 
 _GENERATED_TOKENS, _FEWEST_STEPS, _MOST_STEPS = 1024, 4, 64  # in all, and for one sample
@@ -47,12 +48,13 @@ class Samples:
     def models(self) -> dict[str, Model]:
         return {name: load_model(graph) for name, graph in self.source.graphs.items()}
 
-    def arguments(self, graph: str) -> tuple[DataSource, dict[str, Any]]:
-        """Return the data for one graph, and the keywords of `load_feeds` that go with it."""
+    def feeds(self, graph: str, model: Model, progress: Progress) -> Feeds:
+        """Return the checked samples for one graph, of which `model` is any form."""
+        read = partial(load_feeds, inputs=model.inputs, defaults=model.defaults, progress=progress)
         if self.is_generated:
-            return self._recorded[graph], {}
+            return read(self._recorded[graph])
         sizes = head_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
-        return self._dataset(sizes), self._options
+        return read(self._dataset(sizes), **self._options)
 
     def generator(self, replacing: Mapping[str, Model] | None = None, open_model: Opener = on_cpu) -> Generator:
         """Return a generator of the model, or of one with these graphs in the place of its own."""
@@ -73,8 +75,10 @@ class Samples:
         return {"tokenizer": self.tokenizer, "samples": self.count, "window": self.window}
 
     def _dataset(self, sizes: Mapping[str, int]) -> DataSource:
-        data = as_dataset(self.data, self.columns)
-        return replace(data, settings=self.source.settings, head_sizes=sizes) if isinstance(data, Dataset) else data
+        if isinstance(self.data, str | os.PathLike):
+            return Dataset(os.fspath(self.data), self.columns, self.source.settings, sizes)
+        self.columns.refuse("the feeds")
+        return self.data
 
     @cached_property
     def _own_decoder(self) -> Decoder:
@@ -109,7 +113,7 @@ class Samples:
         generator, prompts, scratch = self.generator(), self.prompts, Scratch()
         count = int(np.clip(_GENERATED_TOKENS // len(prompts), _FEWEST_STEPS, _MOST_STEPS))
         with_cache, runs = set(spaced(range(len(prompts)), _CACHED_SAMPLES)), []
-        for index, prompt in enumerate(counted(prompts, "Generating", len(prompts), self.progress)):
+        for index, prompt in enumerate(tracked(prompts, "Generating", len(prompts), self.progress)):
             for start in generator.starts(prompt):
                 if not generator.has_encoder:  # The new tokens need positions too.
                     room = max(self.source.settings.most_tokens() or LONGEST_LINE, len(start.tokens)) - count

@@ -18,7 +18,7 @@ def titled(progress: Progress, title: str) -> Progress:
     return lambda stage, done, total: progress(f"{title}: {stage}", done, total)
 
 
-def counted(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
+def tracked(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
     """Yield the items, with a step reported as each is done with."""
     if total:
         progress(stage, 0, total)

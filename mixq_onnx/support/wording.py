@@ -15,3 +15,8 @@ def first_of(names: Sequence[str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def flag(keyword: str) -> str:
+    """Return the flag of the command line that stands for a keyword."""
+    return "--" + keyword.replace("_", "-")

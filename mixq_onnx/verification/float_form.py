@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from mixq_onnx.graph.builder import Builder
 from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS, Model, Weights, is_lazy
@@ -20,6 +19,7 @@ from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import attributes, is_op, opset_of, stored_names
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer

@@ -14,7 +14,7 @@ from mixq_onnx.ops.attention import Attention
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.node import Tactic
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 _ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
 _LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)
@@ -94,7 +94,7 @@ def _timed(run: Callable[[], object]) -> float:
 
 
 def rows(progress: Progress) -> Iterator[Row]:
-    for shape in counted(SHAPES, "Timing", len(SHAPES), progress):
+    for shape in tracked(SHAPES, "Timing", len(SHAPES), progress):
         contest = Contest(shape)
         times = contest.mixq_microseconds(), _timed(contest.cudnn), {"flash2": _timed(contest.flash)}
         details = {"batch": shape.batch, "heads": shape.heads, "causal": int(shape.causal)}

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from onnx import ModelProto, numpy_helper
 
+from mixq_onnx.folders import quantize
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.models.benchmarks.report import TOKENS, Row, band_of
 from mixq_onnx.models.benchmarks.tensors import Launcher, Tensors, check, compile_ahead, on_gpu
 from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
-from mixq_onnx.models.block import llama_block
-from mixq_onnx.pipeline import quantize
+from mixq_onnx.models.llama import llama_block
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 _HIDDEN, _INTERMEDIATE, _OUTLIERS = 4096, 11008, 128
 _INPUTS = "x", "context"
@@ -89,4 +89,4 @@ def rows(progress: Progress) -> Iterator[Row]:
         peer_us = microseconds(lambda copy: peer(**inputs, w=weights[copy]), _COPIES)
         return Row(band_of("w8a8", m), m, _INTERMEDIATE, _HIDDEN, us, peer_us)
 
-    return map(row, counted(TOKENS, "Timing", len(TOKENS), progress))
+    return map(row, tracked(TOKENS, "Timing", len(TOKENS), progress))

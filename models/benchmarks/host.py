@@ -30,7 +30,7 @@ from mixq_onnx.plugins.launch.resident import Placed, Resident
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 _WIDTH, _HEADS, _TOKENS = 1024, 16, (1, 256)
 _CALLS, _ROUNDS = 100, 15  # few enough for the driver's queue, so that no call waits for the GPU
@@ -100,7 +100,7 @@ def rows(progress: Progress) -> Iterator[Row]:
     except MixQError as error:
         logging.getLogger("mixq_onnx").warning("The TensorRT plugin is not timed: %s", error)
     stream, weight = Stream(), torch.ones(_WIDTH, _WIDTH, device="cuda", dtype=torch.half)
-    for m in counted(_TOKENS, "Timing", len(_TOKENS), progress):
+    for m in tracked(_TOKENS, "Timing", len(_TOKENS), progress):
         peer_us = _repeated(partial(torch.mm, weight[:m], weight))
         for name, node, inputs in _cases(m):
             placed = Resident(node, {}).place(inputs)

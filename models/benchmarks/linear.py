@@ -23,7 +23,7 @@ from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.quantization.planning.schemes import TRAITS
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 _LARGE = (4096, 4096), (12288, 4096), (4096, 11008), (28672, 8192)
 _SMALL = (384, 384), (1536, 384), (384, 1536), (2304, 768), (768, 768), (1536, 1536)
@@ -71,7 +71,7 @@ def _by_shape(named: Sequence[tuple[str, LayerSpec]]) -> Layers:
 def rows(layers: Layers, progress: Progress) -> Iterator[Row]:
     specs = [spec for named in layers.values() for _, spec in named]
     compile_ahead((LinearNode(spec), m) for spec in {*specs, *map(_not_rotated, specs)} for m in TOKENS)
-    for (n, k), named in counted(layers.items(), "Timing", len(layers), progress):
+    for (n, k), named in tracked(layers.items(), "Timing", len(layers), progress):
         peers, ours = _Peers(n, k), {spec: LayerCopies(spec) for _, s in named for spec in (s, _not_rotated(s))}
         humming = {name: HummingPeer(name, n, k) for name, _ in named if HummingPeer.serves(name)}
         for m in TOKENS:

@@ -19,7 +19,7 @@ from mixq_onnx.models.benchmarks.sessions import TimedModel, Timing
 from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 
 class Case(NamedTuple):
@@ -30,7 +30,7 @@ class Case(NamedTuple):
 
 
 MODELS: dict[str, Decoder | Encoder] = {
-    "decoder": Decoder(),
+    "decoder": Decoder(layers=8, vocabulary=8000),  # a quarter of Llama-2-7B
     "base": Encoder(layers=12, width=768, heads=12),
     "large": Encoder(layers=24, width=1024, heads=16),
 }
@@ -66,7 +66,7 @@ def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
                 feeds = [model.feed(case.batch, case.tokens) for case in cases]
             timings = {
                 contender: _timings(files[contender], feeds, in_place)
-                for contender in counted(files, f"Timing {name}", len(files), progress)
+                for contender in tracked(files, f"Timing {name}", len(files), progress)
             }
         for number, case in enumerate(cases):
             yield from _rows(name, case, {contender: each[number] for contender, each in timings.items()})

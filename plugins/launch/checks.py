@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.quantized import quantized_nodes
-from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
+from mixq_onnx.graph.walk import all_nodes, attributes, initializers
 from mixq_onnx.ops import NAMESPACE
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.plugins.launch.node import Node
+from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 from mixq_onnx.support.errors import MixQError
 
 
 def checked_nodes(model: Model) -> list[tuple[NodeProto, Node]]:
     """Return each MixQ node of a prepared model, with what launches its kernels."""
     quantized_nodes(model)  # it refuses stored tensors that don't fit their op
-    stored = {tensor.name: tensor for graph in all_graphs(model.proto.graph) for tensor in graph.initializer}
+    stored = initializers(model.proto.graph)
     found = [(node, _checked(node, stored, model)) for node in all_nodes(model.proto.graph) if is_mixq(node.op_type)]
     if not found:
         raise MixQError(f"{model.name} has no MixQ nodes; name the output of `mixq quantize`")
@@ -24,8 +25,6 @@ def checked_nodes(model: Model) -> list[tuple[NodeProto, Node]]:
 
 
 def _checked(proto: NodeProto, stored: Mapping[str, TensorProto], model: Model) -> Node:
-    from mixq_onnx.plugins.launch.nodes import NODE_TYPES
-
     given, kind = attributes(proto), NODE_TYPES.get(proto.op_type)
     if kind is None or given.get("plugin_version") != kind.ops[proto.op_type].version.encode():
         raise MixQError(f"{model.name}: '{proto.name}' is a {proto.op_type} of an unknown format; upgrade mixq-onnx")

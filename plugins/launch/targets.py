@@ -17,7 +17,7 @@ from mixq_onnx.plugins.launch.node import Node, Tactics
 from mixq_onnx.plugins.launch.table import Choices
 from mixq_onnx.plugins.launch.tuning import tuned_tactics
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.progress import Progress, counted, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 
 _TYPICAL_MULTIPROCESSORS, _HOPPER_MULTIPROCESSORS = 128, 132
 
@@ -57,7 +57,7 @@ class Targets:
         """
         choices: dict[Node, dict[int, Tactics]] = {node: {} for node in nodes}
         architectures = [*self.architectures(any(node.needs_fp8 for node in nodes)), LATER_GPUS]
-        for architecture in counted(architectures, "Compiling", len(architectures), progress):
+        for architecture in tracked(architectures, "Compiling", len(architectures), progress):
             sources = []
             for node, tactics in choices.items():
                 tactics[architecture] = self.tactics(node, architecture, node.row_bounds[-1])

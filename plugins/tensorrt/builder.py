@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, holds_mixq, switches, take_branches
 from mixq_onnx.graph.defaults import requiring
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, dtype_of
-from mixq_onnx.graph.prepare import is_mixq, prepare
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.types import static_shape
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, is_op, subgraphs
+from mixq_onnx.graph.walk import all_nodes, initializers, is_op
 from mixq_onnx.ops import NAMESPACE
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.tensorrt import library
@@ -67,12 +68,12 @@ def build_engine(
     other_outputs: Sequence[StrPath | None] = (),
     branches: Mapping[str, bool] | None = None,
 ) -> Engine:
-    """Build with the C++ plugin if TensorRT's headers are at hand, and otherwise with the Python plugin."""
+    """Build a prepared model: with the C++ plugin if TensorRT's headers are at hand, or else with the Python one."""
     headers = find_headers(tensorrt_include)
     file = None if output is None else output_file(output, model.files, ".engine")
     plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
     check_outputs([file, plugin_file, *other_outputs], model.files)
-    given, model = ranges_by_name(shapes), prepare(model)
+    given = ranges_by_name(shapes)
     model = replace(requiring(model, [value.name for value, _ in model.defaults if value.name in given]), withheld=())
     prepared = take_branches(model, {**constant_switches(model), **(branches or {})})
     nodes = {proto.name or proto.output[0]: node for proto, node in checked_nodes(prepared)}
@@ -179,24 +180,20 @@ def _for_parser(prepared: Model, namespace: str) -> Model:
     TensorRT would fill an empty one by a kernel with a grid of 0, which is no valid launch. Branches share no weight,
     a node inside an If or a loop gets a scratch output, and such an If gives vectors.
     """
-    model = prepared.copy()
-    flatten_if_outputs(model)
-    graph, names = model.proto.graph, Names.of(model.proto.graph)
-    empty = {t.name: t for inner in all_graphs(graph) for t in inner.initializer if math.prod(t.dims) == 0}
-    for node in (node for node in all_nodes(graph) if is_mixq(node.op_type)):
-        node.name = node.name or node.output[0]
-        next(a for a in node.attribute if a.name == "plugin_namespace").s = namespace.encode()
+    editor = Editor(prepared)
+    flatten_if_outputs(editor)
+    empty = {name: tensor for name, tensor in initializers(editor.graph).items() if math.prod(tensor.dims) == 0}
+    for node in (node for node in editor.nodes() if is_mixq(node.op_type)):
+        node.name, given = node.name or node.output[0], {attribute.name: attribute for attribute in node.attribute}
+        given["plugin_namespace"].s = namespace.encode()
         for position, name in enumerate(node.input):
             if name in empty:
-                node.input[position] = names.fresh(name)
-                scalar = np.zeros((), dtype_of(empty[name].data_type))
-                graph.initializer.append(numpy_helper.from_array(scalar, node.input[position]))
-    for body in (body for holder in graph.node for body in subgraphs(holder)):
-        for node in (node for node in all_nodes(body) if is_mixq(node.op_type)):
-            next(a for a in node.attribute if a.name == "plugin_version").s = SCRATCH_VERSION.encode()
-            node.output.append(names.fresh(f"{node.name}/scratch"))
-    copy_for_each_scope(graph, lambda node: is_mixq(node.op_type))
-    return model
+                node.input[position] = editor.store(name, np.zeros((), dtype_of(empty[name].data_type)))
+        if editor.flow.scope[node.output[0]]:
+            given["plugin_version"].s = SCRATCH_VERSION.encode()
+            node.output.append(editor.names.fresh(f"{node.name}/scratch"))
+    copy_for_each_scope(editor.settle().proto.graph, lambda node: is_mixq(node.op_type))
+    return editor.model
 
 
 def _embeds(engine: memoryview, native: Path) -> bool:

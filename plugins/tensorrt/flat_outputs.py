@@ -5,56 +5,41 @@ depends on the branch, as a merged decoder's cache does. So each branch flattens
 after the If. A shape can't leave an If as values, so each dimension leaves as the length of another vector.
 """
 
-import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from mixq_onnx.graph.branches import holds_mixq
-from mixq_onnx.graph.builder import Builder
-from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.types import rank, static_shape, value_types
-from mixq_onnx.graph.walk import Names, all_graphs, all_nodes, assign, is_op, subgraphs
-
-_ONE = np.array([1], np.int64)
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.types import rank, static_shape
+from mixq_onnx.graph.walk import subgraphs
 
 
-def flatten_if_outputs(prepared: Model) -> None:
-    """Rewrite, in place, each If that holds MixQ nodes."""
-    top = prepared.proto.graph
-    if not any(map(_is_concerned, all_nodes(top))):
-        return
-    types, names = value_types(prepared), Names.of(top)
-    ranks = {name: rank(kind) or 0 for name, kind in types.items() if static_shape(kind) is None}
-    for graph in reversed(list(all_graphs(top))):  # inner graphs first, as replacing a graph's nodes copies them
-        nodes = []
-        for node in graph.node:
-            nodes.append(node)
-            for position, name in enumerate(list(node.output) if _is_concerned(node) else ()):
-                if ranks.get(name, 0) > 1:
-                    for branch in subgraphs(node):
-                        _flatten(branch, position, ranks[name], Builder(names, "flat", branch.node))
-                    _restore(node, position, ranks[name], names, Builder(names, "flat", nodes))
-        assign(graph.node, nodes)
+def flatten_if_outputs(editor: Editor) -> None:
+    """Rewrite each If that holds MixQ nodes."""
+    for node in filter(holds_mixq, editor.nodes("If")):
+        for position, name in enumerate(list(node.output)):
+            if (axes := rank(kind := editor.types.get(name)) or 0) > 1 and static_shape(kind) is None:
+                for branch in subgraphs(node):
+                    _flatten(editor, branch, position, axes)
+                _restore(editor, node, position, axes)
 
 
-def _is_concerned(node: NodeProto) -> bool:
-    return is_op(node, "If") and holds_mixq(node)
-
-
-def _flatten(branch: GraphProto, position: int, axes: int, add: Builder) -> None:
+def _flatten(editor: Editor, branch: GraphProto, position: int, axes: int) -> None:
     """Make one output a vector, and append a vector for each of its dimensions, one longer so that none is empty."""
-    output = branch.output[position]
-    lengths = add("Add", add("Shape", output.name), _ONE)
+    output, b = branch.output[position], editor.builder("flat")
+    lengths = b("Add", b("Shape", output.name), [1])
     for axis in range(axes):
-        vector = add("ConstantOfShape", add("Gather", lengths, np.array([axis], np.int64)))
+        vector = b("ConstantOfShape", b("Gather", lengths, [axis]))
         branch.output.append(helper.make_tensor_value_info(vector, TensorProto.FLOAT, [None]))
-    output.name = add("Reshape", output.name, -_ONE)
+    output.name = b("Reshape", output.name, [-1])
     output.type.tensor_type.ClearField("shape")
+    editor.insert(branch, b.nodes)
 
 
-def _restore(node: NodeProto, position: int, axes: int, names: Names, add: Builder) -> None:
+def _restore(editor: Editor, node: NodeProto, position: int, axes: int) -> None:
     """Give one output of the If its shape again, under the name that it had."""
-    name = node.output[position]
-    node.output[position] = names.fresh(f"{name}/flat")
-    node.output.extend(names.fresh(f"{name}/axis") for _ in range(axes))
-    lengths = add("Concat", *(add("Shape", vector) for vector in node.output[-axes:]), axis=0)
-    add("Reshape", node.output[position], add("Sub", lengths, _ONE), outputs=[name], allowzero=1)
+    name, b = node.output[position], editor.builder("flat")
+    node.output[position] = editor.names.fresh(f"{name}/flat")
+    node.output.extend(editor.names.fresh(f"{name}/axis") for _ in range(axes))
+    lengths = b("Concat", *(b("Shape", vector) for vector in node.output[-axes:]), axis=0)
+    b("Reshape", node.output[position], b("Sub", lengths, [1]), outputs=[name], allowzero=1)
+    editor.insert(node, b.nodes)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from onnx import ValueInfoProto
 
+from mixq_onnx.graph.types import declared_dims, rank
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.wording import listed
 
@@ -99,10 +100,9 @@ def _parsed(flag: str) -> tuple[str, list[list[str]]]:
 
 
 def _dims(value: ValueInfoProto, model: str) -> Dims:
-    tensor = value.type.tensor_type
-    if not tensor.HasField("shape"):
+    if rank(value.type) is None:
         raise MixQError(f"{model}: input '{value.name}' has no stated rank, which TensorRT needs")
-    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim]
+    return declared_dims(value.type)
 
 
 def _dynamic(dims: Dims) -> set[str]:

@@ -13,7 +13,7 @@ from support.feeds import declared
 from support.graphs import BF16, Builder, K, info, samples
 
 import mixq_onnx
-from mixq_onnx.models.block import llama_block
+from mixq_onnx.models.llama import llama_block
 
 WIDTH, LOUD = 64, 5
 HARD = "[/x]<script>alert(1)</script>\"'&"

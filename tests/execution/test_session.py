@@ -16,7 +16,8 @@ from support.graphs import Builder, chain, info, samples, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
-from mixq_onnx.execution.cuda import CUDA, measured_session
+from mixq_onnx.execution.cpu import CUDA
+from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.widen import widened
 from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, SCHEMES

@@ -17,6 +17,7 @@ import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.execution import engine_runner
 from mixq_onnx.graph.branches import switches, take_branches
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.ops import FUSED, NAMESPACE, SCHEMES
@@ -127,7 +128,8 @@ def test_an_output_whose_shape_depends_on_the_branch_builds(plugin):
 
 def test_passing_outputs_through_the_if_as_vectors_changes_no_answer():
     source = with_a_cache()
-    flatten_if_outputs(flat := prepare(load_model(source)))
+    flatten_if_outputs(editor := Editor(prepare(load_model(source))))
+    flat = editor.settle()
     assert [len(node.output) for node in flat.proto.graph.node if node.op_type == "If"] == [5]
     past = np.ones((3, 2, 4, 32), np.float32)
     feeds = [samples(3, 5, 64, past=past, cached=[cached])[0] for cached in (True, False)]

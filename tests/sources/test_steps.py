@@ -22,7 +22,8 @@ def text(tmp_path):
 
 
 def feeds_for(model, graph, text):
-    return Samples(locate(model), text, Columns(), None, 1, None, silent).arguments(graph)[0]
+    samples = Samples(locate(model), text, Columns(), None, 1, None, silent)
+    return samples.feeds(graph, samples.models[graph], silent)
 
 
 def test_each_cached_step_gets_what_the_step_before_it_gave(tmp_path, text):
@@ -60,7 +61,8 @@ def test_a_decoder_is_never_calibrated_on_an_empty_encoder_cache(removed, cause,
 def test_the_head_size_comes_from_the_graph_where_no_configuration_tells_it(tmp_path, text):
     source = genai_decoder(tmp_path / "genai")
     (source / "genai_config.json").unlink()
-    assert set(feeds_for(source, "model.onnx", text).head_sizes.values()) == {WIDTH // HEADS}
+    (feed,) = feeds_for(source, "model.onnx", text)
+    assert {cache.shape[-1] for name, cache in feed.items() if name.startswith("past")} == {WIDTH // HEADS}
     result = mixq_onnx.quantize(source, tmp_path / "out", calib=text)
     assert (len(result.layers), result.warnings) == (2, ())
     assert len(mixq_onnx.compare(source, tmp_path / "out", text).continuations) == 3

@@ -13,7 +13,8 @@ from onnx import TensorProto, helper, numpy_helper
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.walk import all_nodes
-from mixq_onnx.models.llama_shaped import Shape, generate
+from mixq_onnx.models.llama import Llama
+from mixq_onnx.models.llama_shaped import generate
 
 K, N = 48, 40
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -124,7 +125,7 @@ def first_rows():
 
 def small_decoder(folder):
     """The path of a model of two Llama blocks, with samples in calib/ and eval/ beside it."""
-    return generate(folder, Shape(blocks=2, width=64, hidden=96, heads=2, vocabulary=100), samples=3, tokens=7)
+    return generate(folder, Llama(layers=2, width=64, intermediate=96, heads=2, vocabulary=100), samples=3, tokens=7)
 
 
 def samples(*shape, count=3, dtype=np.float32, seed=1, **others):

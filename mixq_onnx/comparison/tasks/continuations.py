@@ -8,7 +8,7 @@ import numpy as np
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.data.feeds import Record, spaced
 from mixq_onnx.execution.generation import Generator, Step
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 _NEW_TOKENS, _LONGEST_PROMPT = 24, 32
 
@@ -41,7 +41,7 @@ def continuations(
         return ()
 
     def written(generator: Generator, title: str) -> list[tuple[list[int], list[int]]]:
-        indices = counted(chosen, f"Generating with the {title} model", len(chosen), progress)
+        indices = tracked(chosen, f"Generating with the {title} model", len(chosen), progress)
         starts = (_start(generator, prompts[index]) for index in indices)
         return [(start.tokens, generator.generate(start, _NEW_TOKENS).tokens) for start in starts]
 

@@ -14,10 +14,11 @@ from onnx import NodeProto, TypeProto, helper, shape_inference
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.shapes.sizes import Dim, Sizes
 from mixq_onnx.graph.shapes.vectors import TYPES, Integers
-from mixq_onnx.graph.types import rank
+from mixq_onnx.graph.types import declared_dims, rank
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
 from mixq_onnx.ops import OPS
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import MICROSOFT
 
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Min", "Max", "Where", "And", "Or", "Xor"),
@@ -86,17 +87,13 @@ class Shapes:
     def _declared(self, name: str) -> Shape:
         if rank(self._types.get(name)) is None:
             return Shape((self.sizes.symbol((name, -1)),), name)
-        dims = enumerate(self._types[name].tensor_type.shape.dim)
-        return Shape(tuple(self._declared_dim(dim, (name, axis)) for axis, dim in dims))
+        dims = enumerate(declared_dims(self._types[name]))
+        return Shape(tuple(dim if isinstance(dim, int) else self._symbol(dim, (name, axis)) for axis, dim in dims))
 
-    def _declared_dim(self, dim: onnx.TensorShapeProto.Dimension, place: tuple[str, int]) -> Dim:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return dim.dim_value
-        if dim.dim_param in _ANONYMOUS:
+    def _symbol(self, name: str, place: tuple[str, int]) -> Dim:
+        if name in _ANONYMOUS:
             return self.sizes.symbol(place)
-        if dim.dim_param in self._namesakes:
-            return self.sizes.symbol((dim.dim_param, self._namesakes[dim.dim_param].get(place, place)))
-        return self.sizes.symbol(dim.dim_param)
+        return self.sizes.symbol((name, self._namesakes[name].get(place, place)) if name in self._namesakes else name)
 
     def _visit(self, node: NodeProto) -> None:
         if is_op(node, "Constant"):
@@ -130,9 +127,9 @@ class Shapes:
             if op.layout == "separate":  # [batch, heads, queries, head size]
                 q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
             return q.with_width(options["heads"] * options["head_size"])
-        if (node.domain, node.op_type) == ("com.microsoft", "RotaryEmbedding"):
+        if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
-        if (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention"):
+        if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):
             packed = not node.input[1]
             return inputs[0].with_width(self._declared(node.output[0]).dims[-1]) if packed else inputs[0]
         if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
@@ -223,8 +220,5 @@ class Shapes:
             )
         except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
             return {}  # as for ONNX Runtime's own ops in the standard domain
-        shapes = {name: kind.tensor_type.shape.dim for name, kind in found.items() if rank(kind) is not None}
-        return {
-            name: [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
-            for name, dims in shapes.items()
-        }
+        shapes = {name: declared_dims(kind) for name, kind in found.items() if rank(kind) is not None}
+        return {name: [None if dim == "" else dim for dim in dims] for name, dims in shapes.items()}

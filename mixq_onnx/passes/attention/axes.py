@@ -13,6 +13,7 @@ from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.ops import OPS
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import MICROSOFT
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.indexing import coordinate_axes, counted_axes
 
@@ -113,7 +114,7 @@ def _axis_map(editor: Editor, node: NodeProto, index: int, rank: int, new_rank: 
         return {} if index else all_but()
     if is_op(node, *POINTWISE):
         return all_but()
-    if node.op_type in OPS or (node.domain == "com.microsoft" and node.op_type in _ROW_OPS_OF_ONNX_RUNTIME):
+    if node.op_type in OPS or (node.domain == MICROSOFT and node.op_type in _ROW_OPS_OF_ONNX_RUNTIME):
         return all_but(-1)
     if node.op_type in ATTENTION or is_op(node, "Attention"):
         return _through_attention(node, index, rank, new_rank)

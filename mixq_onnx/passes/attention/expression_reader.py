@@ -6,6 +6,7 @@ from itertools import dropwhile
 import numpy as np
 from onnx import NodeProto, numpy_helper
 
+from mixq_onnx.graph.constants import evaluate_op
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.axes import COPYING
@@ -77,7 +78,7 @@ class ExpressionReader:
     def _elementwise(self, node: NodeProto) -> Expression:
         if is_op(node, "Equal", *COMPARISONS) and all(map(self._is_fixed, node.input)):
             arrays = [self._editor.constants[name].read() for name in node.input]
-            return self._constant(node.output[0], np.asarray(ELEMENTWISE[node.op_type](*arrays)))
+            return self._constant(node.output[0], evaluate_op(node.op_type, arrays))
         operands = list(map(self._read, node.input))
         from_zero = node.op_type == "GreaterOrEqual" and self._triangles.counts_from_zero(node.input[0])
         if from_zero and isinstance(operands[1], Number) and operands[1].value <= 0:

@@ -39,6 +39,6 @@ class ExpressionWriter:
     def _node(self, value: Step, beside: NodeProto, output: str | None = None) -> str:
         inputs = [self.write(operand, beside) for operand in value.inputs]
         b = self._editor.builder(beside.name or beside.op_type)
-        name = b(value.op, *inputs, outputs=[output] if output else None, **dict(value.attributes))
+        name = b(value.op, *inputs, outputs=[output] if output else (), **dict(value.attributes))
         self._editor.insert(beside, b.nodes)
         return name

@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.graph.model import dtype_of
+from mixq_onnx.graph.constants import evaluate_op
 from mixq_onnx.graph.shapes.sizes import Dim
 
 BOOL = np.dtype(bool)
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
-    **{"Sqrt": np.sqrt, "Reciprocal": np.reciprocal, "Min": np.minimum, "Max": np.maximum, "Where": np.where},
-    **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Equal": np.equal, "Less": np.less},
-    **{"Greater": np.greater, "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal},
-}
-"""The ops that `evaluate` knows, beside Cast."""
+ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Min", "Max", "Where", "Not", "And", "Or"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+)
+"""The ops of which, beside Cast, a mask's expression is made."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +97,4 @@ def evaluate(expression: Expression, values: dict[Term, float]) -> np.ndarray:
         return np.array(values[expression], expression.dtype)
     assert isinstance(expression, Step)
     operands = [evaluate(operand, values) for operand in expression.inputs]
-    with np.errstate(all="ignore"):
-        if expression.op == "Cast":
-            return operands[0].astype(dtype_of(dict(expression.attributes)["to"]))
-        result = np.asarray(ELEMENTWISE[expression.op](*operands))
-        return result if result.dtype == bool else result.astype(operands[1 if expression.op == "Where" else 0].dtype)
+    return evaluate_op(expression.op, operands, **dict(expression.attributes))

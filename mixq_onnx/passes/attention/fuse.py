@@ -11,7 +11,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.shapes.vectors import TYPES
-from mixq_onnx.graph.walk import all_nodes, assign, is_op
+from mixq_onnx.graph.walk import all_nodes, drop, is_op
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block, Unproved
@@ -43,7 +43,7 @@ def laid_open(model: Model) -> Model:
     graph = model.proto.graph
     vectors = (tensor for tensor in graph.initializer if tensor.data_type in TYPES and len(tensor.dims) < 2)
     settings = {tensor.name for tensor in vectors if math.prod(tensor.dims) <= _LARGEST_SETTING}
-    assign(graph.input, [value for value in graph.input if value.name not in settings])
+    drop(graph.input, settings)
     return model
 
 

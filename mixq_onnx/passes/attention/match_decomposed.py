@@ -8,9 +8,9 @@ import ml_dtypes
 from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.prepare import is_mixq
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader

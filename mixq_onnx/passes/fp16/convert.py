@@ -9,12 +9,11 @@ from collections import defaultdict
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from mixq_onnx.graph.constants import Constants
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, cast, is_lazy
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.walk import all_graphs, all_nodes, assign, initializers, is_op, stored_names
+from mixq_onnx.graph.walk import all_graphs, assign, initializers, is_op, stored_names
 from mixq_onnx.passes.fp16.precision import FP16, FP32, Precision, choose_precisions
 
 _FP16 = np.finfo(np.float16)
@@ -23,15 +22,15 @@ _FP16 = np.finfo(np.float16)
 def to_fp16(model: Model) -> Model:
     """Return a prepared model in fp16. Every graph's inputs and outputs keep their types, so the same feeds work."""
     editor = Editor(inline_all(model))  # Each call of a function may need other types.
-    types = element_types(editor.model)
-    _Conversion(editor, list(choose_precisions(editor.model, types)), {n for n in types if types[n] == FP32}).apply()
+    types = element_types(editor.model, editor.types)
+    _Conversion(editor, list(choose_precisions(editor, types)), {n for n in types if types[n] == FP32}).apply()
     return editor.settle()
 
 
 class _Conversion:
     def __init__(self, editor: Editor, precisions: list[Precision], floats: set[str]) -> None:
         self._editor, self._precisions, self._top = editor, precisions, editor.graph
-        self._names, self._constants = editor.names, Constants(editor.model, {})
+        self._names, self._constants = editor.names, editor.constants
         self._results = {value.name for graph in all_graphs(self._top) for value in graph.output} & floats
         self._wanted: dict[str, set[int]] = defaultdict(set, {name: {FP32} for name in self._results})
         for precision in precisions:
@@ -68,8 +67,8 @@ class _Conversion:
                 self._narrow(tensor)
             elif FP16 in self._wanted[tensor.name]:
                 self._add_copy(tensor.name)
-        for node in all_nodes(self._top):
-            if is_op(node, "Constant") and (name := node.output[0]) in self._constants:
+        for node in self._editor.nodes("Constant"):
+            if (name := node.output[0]) in self._constants:
                 if self._wanted[name] == {FP16}:
                     assign(node.attribute, [helper.make_attribute("value", _rounded(self._constants[name].read()))])
                     self._forms[name, FP16] = name
@@ -102,8 +101,7 @@ class _Conversion:
         """Store an fp16 copy of a constant that is also read in fp32. A weight is left to a Cast, to be stored once."""
         array = self._constants[name].read()
         if array.ndim < 2 or not _fits(array):
-            self._forms[name, FP16] = self._names.fresh(f"{name}_fp16")
-            self._top.initializer.append(_rounded(array, self._forms[name, FP16]))
+            self._forms[name, FP16] = self._editor.add_tensor(_rounded(array, self._names.fresh(f"{name}_fp16")))
 
     def _convert_outputs(self, precision: Precision) -> None:
         node = precision.node

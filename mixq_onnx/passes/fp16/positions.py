@@ -7,10 +7,9 @@ from enum import IntEnum
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
-from mixq_onnx.graph.constants import Constants
-from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.model import Model, is_lazy
-from mixq_onnx.graph.walk import all_nodes, attributes, initializers, is_op, subgraphs
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import is_lazy
+from mixq_onnx.graph.walk import attributes, initializers, is_op, subgraphs
 
 
 class _Kind(IntEnum):
@@ -48,15 +47,15 @@ _MIXING = (
 )
 
 
-def position_nodes(model: Model, types: Mapping[str, int], constants: Constants, flow: Flow) -> set[str]:
+def position_nodes(editor: Editor, types: Mapping[str, int]) -> set[str]:
     """Return the outputs of the nodes that compute on lengths or positions, and of those that feed them constants.
 
     `types` has each value's element type. A position is followed forward from the integer that it is made of until
     it meets an activation, and backward from where it is needed exactly.
     """
-    analysis = _Analysis(model, types, constants, flow)
+    analysis = _Analysis(editor, types)
     found: set[str] = set()
-    for node in all_nodes(model.proto.graph):
+    for node in editor.nodes():
         if analysis.computes_on_positions(node):
             found |= {*node.output, *analysis.neutral_sources(node)}
         if analysis.needs_exact_input(node):
@@ -65,21 +64,21 @@ def position_nodes(model: Model, types: Mapping[str, int], constants: Constants,
 
 
 class _Analysis:
-    def __init__(self, model: Model, types: Mapping[str, int], constants: Constants, flow: Flow) -> None:
-        top = model.proto.graph
-        self._types, self._flow = types, flow
+    def __init__(self, editor: Editor, types: Mapping[str, int]) -> None:
+        top, constants = editor.graph, editor.constants
+        self._types, self._flow = types, editor.flow
         self._fills: set[str] = set()
         """Constants below fp16's range. They have to become its lowest value, and a Cast would make them infinite."""
         self._weights = {tensor.name for tensor in top.initializer if is_lazy(tensor) and _is_matrix(tensor.dims)}
-        for node in all_nodes(top):
+        for node in editor.nodes():
             if not self._weights.isdisjoint(node.input):
                 self._weights.update(name for name in node.output if name in constants)  # such as a transposed one
         self._kinds = dict.fromkeys(self._weights, _Kind.ACTIVATION)
         stored = list(initializers(top))
-        stored += [node.output[0] for node in all_nodes(top) if is_op(node, "Constant") and node.output[0] in constants]
+        stored += [node.output[0] for node in editor.nodes("Constant") if node.output[0] in constants]
         self._kinds |= {n: self._of_constant(n, constants[n].read()) for n in stored if n not in self._weights}
-        self._kinds |= {value.name: self._of_input(value.name) for value in model.inputs}
-        while self._follow(list(all_nodes(top))):
+        self._kinds |= {value.name: self._of_input(value.name) for value in editor.model.inputs}
+        while self._follow(list(editor.nodes())):
             pass
 
     def computes_on_positions(self, node: NodeProto) -> bool:

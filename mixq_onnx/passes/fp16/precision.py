@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from mixq_onnx.graph.constants import Constants
-from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.schemas import signature
 from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
 from mixq_onnx.passes.fp16.positions import position_nodes
@@ -30,19 +28,17 @@ class Precision:
     outputs: Mapping[int, int]
 
 
-def choose_precisions(model: Model, types: Mapping[str, int]) -> Iterator[Precision]:
+def choose_precisions(editor: Editor, types: Mapping[str, int]) -> Iterator[Precision]:
     """Yield the precision of every node of a prepared model, whose values have these element types."""
-    top = model.proto.graph
-    flow, constants = Flow(top), Constants(model, {})
-    precise = position_nodes(model, types, constants, flow)
-    for node in all_nodes(top):
+    precise, flow = position_nodes(editor, types), editor.flow
+    for node in editor.nodes():
         squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
         if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
-            precise |= _norm(node, flow, constants)
+            precise |= _norm(editor, node)
         elif not is_op(node, "If", "Loop", "Scan"):  # BeamSearch and its kin have no fp16 kernel on the CPU
             precise.update(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.output)
     precise.discard("")
-    for node in all_nodes(top):
+    for node in editor.nodes():
         inputs, outputs = (
             {index: FP32 for index, name in enumerate(side) if types.get(name) == FP32}
             for side in (node.input, node.output)
@@ -53,7 +49,7 @@ def choose_precisions(model: Model, types: Mapping[str, int]) -> Iterator[Precis
         elif node.op_type in _ALWAYS_FP32 or node.domain == "ai.onnx.ml" or not precise.isdisjoint(node.output):
             yield unchanged
         else:
-            yield _narrowed(unchanged, model.proto, types) or unchanged
+            yield _narrowed(unchanged, editor.model.proto, types) or unchanged
 
 
 def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int]) -> Precision | None:
@@ -74,13 +70,13 @@ def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int]) -> Pr
     return Precision(node, inputs, outputs)
 
 
-def _norm(square: NodeProto, flow: Flow, constants: Constants) -> set[str]:
+def _norm(editor: Editor, square: NodeProto) -> set[str]:
     """Return the values of a spelled-out norm, from the square, which overflows at 256, to the division by its root."""
     found, pending = {square.output[0]}, [square.output[0]]
     for name in pending:
-        for node in flow.readers[name]:
+        for node in editor.flow.readers[name]:
             if is_op(node, *_NORM_TAIL) and node.output[0] not in found:
                 found.add(node.output[0])
-                if all(other in found or other in constants for other in node.input if other):
+                if all(other in found or other in editor.constants for other in node.input if other):
                     pending.append(node.output[0])
     return found

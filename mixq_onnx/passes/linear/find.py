@@ -5,14 +5,14 @@ import re
 from dataclasses import replace
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
-from mixq_onnx.graph.constants import Constants
-from mixq_onnx.graph.flow import Flow
-from mixq_onnx.graph.model import Model, dtype_of
-from mixq_onnx.graph.types import rank, value_types
-from mixq_onnx.graph.walk import RESHAPES, Names, all_nodes, attributes, is_op
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import FLOATS, Model, dtype_of
+from mixq_onnx.graph.types import rank
+from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import MICROSOFT, Names
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.linear.head import Heads
 from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped
@@ -23,7 +23,6 @@ PART_OF_A_LAYER = "a float part of a quantized layer"
 FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
-FLOATS = ("float32", "float16", "bfloat16")
 _QUANTIZED_OP = re.compile(
     r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
 )
@@ -33,8 +32,8 @@ _MOVING = ("Identity", "Cast", *RESHAPES, "Transpose", "Expand", "Tile", "Concat
 
 def find_layers(model: Model) -> list[Layer | Skipped]:
     """List the layers and the skipped products in the order of the graph."""
-    finder = _Finder(model)
-    nodes = list(all_nodes(model.proto.graph))
+    editor = Editor(model)
+    finder, nodes = _Finder(editor), list(editor.nodes())
     names = Names(node.name for node in nodes)
 
     def key(node: NodeProto) -> str:
@@ -58,15 +57,12 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
 
 
 class _Finder:
-    def __init__(self, model: Model) -> None:
-        self.types = value_types(model)
-        self.constants = Constants(model, self.types)
-        self.flow = Flow(model.proto.graph)
-        self.heads = Heads(self.flow, self.constants)
+    def __init__(self, editor: Editor) -> None:
+        self.types, self.constants, self.flow, self.heads = editor.types, editor.constants, editor.flow, Heads(editor)
 
     def hides_a_layer(self, node: NodeProto) -> bool:
         """Return whether a node is an Einsum with a weight, or ONNX Runtime's attention with its projections."""
-        candidate = is_op(node, "Einsum") or (node.domain, node.op_type) == ("com.microsoft", "Attention")
+        candidate = is_op(node, "Einsum") or (node.domain, node.op_type) == (MICROSOFT, "Attention")
         return candidate and any(name in self.constants for name in node.input[:2])
 
     def weight_name(self, node: NodeProto) -> str | None:
@@ -128,7 +124,7 @@ class _Finder:
 
     def _matrix(self, weight: str, x: str) -> tuple[tuple[int, ...], np.dtype]:
         shape, dtype = self.constants.describe(weight)
-        if dtype.name not in FLOATS:
+        if helper.np_dtype_to_tensor_dtype(dtype) not in FLOATS:
             raise Declined(f"its weight is {dtype.name}")
         if len(shape) < 2 or math.prod(shape[:-2]) != 1:
             raise Declined("its weight is not one matrix")

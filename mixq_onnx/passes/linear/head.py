@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
-from mixq_onnx.graph.constants import Constants
-from mixq_onnx.graph.flow import Flow
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import RESHAPES, is_op
 from mixq_onnx.passes.linear.layer import Layer
 
@@ -21,12 +20,9 @@ class Heads:
     """A head has no other product after it, and scores something: it is tied to an embedding, is as wide as the
     vocabulary, ends in a Softmax or the like, or is named as one."""
 
-    def __init__(self, flow: Flow, constants: Constants) -> None:
-        self._flow, self._constants = flow, constants
-        nodes = flow.producer.values()
-        tables = {
-            n.input[0] for n in nodes if is_op(n, "Gather") and n.input[0] in constants and n.input[1] not in constants
-        }
+    def __init__(self, editor: Editor) -> None:
+        self._flow, self._constants, constants = editor.flow, editor.constants, editor.constants
+        tables = {n.input[0] for n in editor.nodes("Gather") if n.input[0] in constants and n.input[1] not in constants}
         shapes = {name: shape for name in tables if len(shape := constants.describe(name)[0]) == 2}
         self._embeddings = {tensor.name for name in shapes for tensor in constants[name].tensors[:1]}
         self._vocabulary = max((shape[0] for shape in shapes.values()), default=0)

@@ -46,7 +46,7 @@ def replace_layers(model: Model, layers: Iterable[PackedLayer], scratch: Scratch
     editor, replaced, folded = Editor(model), [], set()
     for item in layers:
         layer, op, before = item.layer, item.op, len(editor.graph.initializer)
-        stored = [editor.store_weight(f"{layer.key}.{role}", x, scratch) for role, x in item.packed.tensors().items()]
+        stored = [editor.store_weight(f"{layer.key}.{role}", x, scratch) for role, x in item.packed.arrays.items()]
         added = editor.graph.initializer[before:]
         size, shared = sum(map(byte_size, added)), all(tensor.name != stored[0] for tensor in added)
         replaced.append(QuantizedLayer(layer.key, SCHEME_OF[op.name], layer.n, layer.k, item.outliers, size, shared))
@@ -79,8 +79,7 @@ def _replace_layer(
     """Put a MixQ node with these initializers and attributes in the place of one layer and its bias."""
     b = editor.builder(layer.key)
     x = b("Transpose", layer.input, perm=layer.input_perm) if layer.input_perm else layer.input
-    y = b(op_type, x, *stored, **options)
-    b.nodes[-1].name = layer.key
+    y = b(op_type, x, *stored, name=layer.key, **options)
     if layer.output_perm:
         y = b("Transpose", y, perm=layer.output_perm)
     if layer.addend:

@@ -3,14 +3,14 @@
 import numpy as np
 from onnx import TensorProto
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call, size_of, with_bias
 
 _MASKED = -10000.0  # the default of mask_filter_value
 
 
-def attention(b: Body, call: Call) -> list[str]:
+def attention(b: Builder, call: Call) -> list[str]:
     """Its weight becomes one layer for Q, K and V."""
     x, weight, bias, mask, past, scores_bias = call.inputs(6)
     heads, causal, scale, masked, widths = call.options(
@@ -26,7 +26,7 @@ def attention(b: Body, call: Call) -> list[str]:
     return [merged(b, y, widths[2]), b("Concat", b("Unsqueeze", k, [0]), b("Unsqueeze", v, [0]), axis=0)]
 
 
-def multi_head_attention(b: Body, call: Call) -> list[str]:
+def multi_head_attention(b: Builder, call: Call) -> list[str]:
     query, key, value, bias, mask, scores_bias, past_key, past_value = call.inputs(8)
     heads, causal, scale, masked = call.options(num_heads=0, unidirectional=0, scale=0.0, mask_filter_value=_MASKED)
     if not value:
@@ -46,15 +46,15 @@ def multi_head_attention(b: Body, call: Call) -> list[str]:
     return [merged(b, attend(b, call, q, k, v, scale or (width // heads) ** -0.5, biases), value_width), k, v]
 
 
-def by_head(b: Body, tokens: str, heads: int, width: int) -> str:
+def by_head(b: Builder, tokens: str, heads: int, width: int) -> str:
     return b("Transpose", b("Reshape", tokens, [0, 0, heads, width // heads]), perm=[0, 2, 1, 3])
 
 
-def merged(b: Body, heads: str, width: int) -> str:
+def merged(b: Builder, heads: str, width: int) -> str:
     return b("Reshape", b("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, width])
 
 
-def attend(b: Body, call: Call, q: str, k: str, v: str, scale: float, biases: list[str], cap: float = 0) -> str:
+def attend(b: Builder, call: Call, q: str, k: str, v: str, scale: float, biases: list[str], cap: float = 0) -> str:
     """Q is scaled before the product, which might otherwise leave fp16's range."""
     like = call.node.input[0]
     scores = b("MatMul", b("Mul", q, call.number(scale, like)), b("Transpose", k, perm=[0, 1, 3, 2]))
@@ -65,12 +65,12 @@ def attend(b: Body, call: Call, q: str, k: str, v: str, scale: float, biases: li
     return b("MatMul", b("Softmax", scores, axis=-1), v)
 
 
-def hiding(b: Body, call: Call, visible: str, masked: float = -np.inf) -> str:
+def hiding(b: Builder, call: Call, visible: str, masked: float = -np.inf) -> str:
     """Add the bias that is 0 where a key is visible."""
     return b("Where", visible, *(call.number(value, call.node.input[0]) for value in (0, masked)))
 
 
-def _mask_biases(b: Body, call: Call, mask: str, masked: float, causal: int, q: str, k: str) -> list[str]:
+def _mask_biases(b: Builder, call: Call, mask: str, masked: float, causal: int, q: str, k: str) -> list[str]:
     keys, biases = b("Range", 0, size_of(b, k, 2), 1), []
     if mask and (axes := call.rank(mask)) not in (1, 2, 3):
         raise Declined(f"its mask has {axes} axes")
@@ -83,7 +83,7 @@ def _mask_biases(b: Body, call: Call, mask: str, masked: float, causal: int, q: 
     return biases
 
 
-def _within_lengths(b: Body, mask: str, keys: str, q: str) -> str:
+def _within_lengths(b: Builder, mask: str, keys: str, q: str) -> str:
     """The mask has each sequence's end. If it is twice as long as the batch, their starts follow."""
     mask, batch = b("Cast", mask, to=TensorProto.INT64), size_of(b, q, 0)
     has_starts = b("Cast", b("Equal", size_of(b, mask, 0), b("Mul", batch, 2)), to=TensorProto.INT64)

@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 from mixq_onnx.graph.model import cast, dtype_of
 from mixq_onnx.graph.shapes.prover import Shapes
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 
 
@@ -42,7 +42,7 @@ class Call:
         """Return a constant in the float type of a value. One that is too large for that type stays finite."""
         return cast(np.array(value, np.float64), self.dtype(like))
 
-    def cast_like(self, b: Body, value: str, like: str) -> str:
+    def cast_like(self, b: Builder, value: str, like: str) -> str:
         return b("Cast", value, to=helper.np_dtype_to_tensor_dtype(self.dtype(like)))
 
     def rank(self, name: str) -> int:
@@ -60,14 +60,14 @@ class Call:
         return list(self.node.input).index(name)
 
 
-Rule = Callable[[Body, Call], Sequence[str]]
+Rule = Callable[[Builder, Call], Sequence[str]]
 """It adds the standard nodes, and returns the node's outputs in order, with "" for any that it can't give."""
 
 
-def size_of(b: Body, value: str, axis: int) -> str:
+def size_of(b: Builder, value: str, axis: int) -> str:
     """Add the nodes for the size of one axis, as a scalar."""
     return b("Gather", b("Shape", value), axis)
 
 
-def with_bias(b: Body, value: str, bias: str) -> str:
+def with_bias(b: Builder, value: str, bias: str) -> str:
     return b("Add", value, bias) if bias else value

@@ -2,13 +2,13 @@
 
 from onnx import TensorProto
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
 from mixq_onnx.passes.normalize.call import Call, size_of
 
 
-def rotary_embedding(b: Body, call: Call) -> list[str]:
+def rotary_embedding(b: Builder, call: Call) -> list[str]:
     x, position_ids, cos, sin = call.inputs(4)
     interleaved, heads, turned, scale = call.options(interleaved=0, num_heads=0, rotary_embedding_dim=0, scale=1.0)
     if scale != 1:
@@ -24,7 +24,7 @@ def rotary_embedding(b: Body, call: Call) -> list[str]:
     return [merged(b, y, width) if flat else y]
 
 
-def group_query_attention(b: Body, call: Call) -> list[str]:
+def group_query_attention(b: Builder, call: Call) -> list[str]:
     """The new keys go after each sequence's old ones, into a cache that grows unless it has room for them."""
     query, key, value, past_key, past_value, last, total, cos, sin = call.inputs(9)
     heads, kv_heads, scale, window, rotary, interleaved, cap, smooth = call.options(
@@ -56,7 +56,7 @@ def group_query_attention(b: Body, call: Call) -> list[str]:
     return [merged(b, y, widths[0]), *present]
 
 
-def _appended(b: Body, past: str, new: str, positions: str, total: str, head_size: int) -> str:
+def _appended(b: Builder, past: str, new: str, positions: str, total: str, head_size: int) -> str:
     past = b("Reshape", past, [0, 0, 0, head_size])
     missing = b("Max", b("Sub", total, size_of(b, past, 2)), 0)
     room = b("Pad", past, b("Concat", [0] * 6, missing, [0], axis=0))
@@ -64,7 +64,9 @@ def _appended(b: Body, past: str, new: str, positions: str, total: str, head_siz
     return b("ScatterElements", room, places, new, axis=2)
 
 
-def _turned(b: Body, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: int) -> str:
+def _turned(
+    b: Builder, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: int
+) -> str:
     """Turn pairs of values in the heads `x` by their tokens' angles. The tables may cover only a head's start."""
     half = call.width(tables[0])
     cos, sin = (b("Unsqueeze", b("Gather", table, positions), [1]) for table in tables)

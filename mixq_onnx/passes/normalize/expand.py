@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 from onnx import NodeProto
 
@@ -12,15 +13,14 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
-from mixq_onnx.graph.walk import all_nodes, assign, is_op, opset_of
-from mixq_onnx.ops.body import Body
+from mixq_onnx.graph.walk import all_nodes, assign, is_op
+from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.normalize import attention, decoding, simple
 from mixq_onnx.passes.normalize.call import Call, Rule
 from mixq_onnx.support.errors import MixQError
 
-MICROSOFT = "com.microsoft"
 EXPANDED = "/expanded"
 """It ends the name of a layer that was inside such an op. Plans and statistics of version 1 know no such layer."""
 _OPSET = 17  # for LayerNormalization
@@ -94,31 +94,26 @@ def with_dequantized_tables(model: Model) -> Model:
 def _expand_once(editor: Editor, rules: Rules) -> Iterator[Match]:
     if not (found := [node for node in editor.nodes() if (node.domain, node.op_type) in rules]):
         return
-    call = Call(found[0], editor.shapes, element_types(editor.model))
+    call = Call(found[0], editor.shapes, element_types(editor.model, editor.types))
     needed = {*editor.flow.readers, *editor.flow.graph_outputs} - {""}
     for node in found:
-        key, b = node.name or node.output[0], Body(opset_of(editor.model.proto))
+        key = node.name or node.output[0]
         try:
-            outputs = dict(
-                zip(node.output, rules[node.domain, node.op_type](b, replace(call, node=node)), strict=False)
-            )
-            if missing := [name for name in node.output if name in needed and not outputs.get(name)]:
+            results = rules[node.domain, node.op_type](b := editor.builder(key), replace(call, node=node))
+            outputs = {outer: inner for outer, inner in zip_longest(node.output, results) if outer in needed}
+            if missing := [name for name, inner in outputs.items() if not inner]:
                 raise Declined(f"its output '{missing[0]}' is used")
         except Declined as reason:
             yield Match(key, None, str(reason), kind=node.op_type)
         else:
-            wanted = {outer: inner for outer, inner in outputs.items() if outer in needed}
-            _place(editor, node, b, wanted)
+            editor.replace(node, _fitted(b, node, key, outputs))
             yield Match(key, "standard ops", kind=node.op_type)
 
 
-def _place(editor: Editor, old: NodeProto, body: Body, outputs: Mapping[str, str]) -> None:
-    """Put a rule's nodes in a node's place. The first product, which may be a layer, is named after that node."""
-    b = editor.builder(key := old.name or old.output[0])
-    made = {name for node in body.nodes for name in node.output}
-    b.inline(body.nodes, {inner: outer for outer, inner in outputs.items() if inner in made}, old)
-    for outer in (outer for outer, inner in outputs.items() if inner not in made):
-        b("Identity", outputs[outer], outputs=[outer])
+def _fitted(b: Builder, old: NodeProto, key: str, outputs: Mapping[str, str]) -> list[NodeProto]:
+    """Return a rule's nodes with the old node's outputs. The first product, which may be a layer, gets its name."""
+    made = {name for node in b.nodes for name in node.output}
+    b.bind({inner if inner in made else b("Identity", inner): outer for outer, inner in outputs.items()}, old)
     if product := next((node for node in b.nodes if node.op_type == "MatMul"), None):
         product.name = key + EXPANDED
-    editor.replace(old, b.nodes)
+    return b.nodes

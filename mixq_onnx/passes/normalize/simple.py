@@ -5,27 +5,27 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from mixq_onnx.ops.body import Body
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call, size_of, with_bias
 
 _SKIP_EPSILON, _EPSILON = 1e-12, 1e-5  # ONNX Runtime's defaults, for its own domain and for ONNX's
 
 
-def skip_layer_norm(b: Body, call: Call) -> list[str]:
+def skip_layer_norm(b: Builder, call: Call) -> list[str]:
     x, skip, gamma, beta, bias = call.inputs(5)
     (epsilon,), total = call.options(epsilon=_SKIP_EPSILON), b("Add", with_bias(b, x, bias), skip)
     return [b("LayerNormalization", total, gamma, *filter(None, [beta]), epsilon=epsilon), "", "", total]
 
 
-def skip_rms_norm(b: Body, call: Call) -> list[str]:
+def skip_rms_norm(b: Builder, call: Call) -> list[str]:
     """The norm stays one op, since ONNX Runtime has a fast kernel for it wherever no layer takes it in."""
     x, skip, gamma, bias = call.inputs(4)
     (epsilon,), total = call.options(epsilon=_SKIP_EPSILON), b("Add", with_bias(b, x, bias), skip)
     return [b("SimplifiedLayerNormalization", total, gamma, epsilon=epsilon, axis=-1, stash_type=1), "", "", total]
 
 
-def rms_norm(b: Body, call: Call) -> list[str]:
+def rms_norm(b: Builder, call: Call) -> list[str]:
     x, gamma = call.inputs(2)
     epsilon, axis, _ = call.options(epsilon=_EPSILON, axis=-1, stash_type=1)
     if axis != -1 and axis != call.rank(x) - 1:
@@ -35,7 +35,7 @@ def rms_norm(b: Body, call: Call) -> list[str]:
     return [b("Mul", call.cast_like(b, b("Div", wide, root), gamma), gamma)]
 
 
-def embed_layer_norm(b: Body, call: Call) -> list[str]:
+def embed_layer_norm(b: Builder, call: Call) -> list[str]:
     ids, segment_ids, words, places, segments, gamma, beta, mask, position_ids = call.inputs(9)
     epsilon, _ = call.options(epsilon=_SKIP_EPSILON, mask_index_type=1)
     positions = position_ids or b("Range", 0, size_of(b, ids, 1), 1)
@@ -46,7 +46,7 @@ def embed_layer_norm(b: Body, call: Call) -> list[str]:
     return [b("LayerNormalization", total, gamma, beta, epsilon=epsilon), lengths, total]
 
 
-def gelu(b: Body, call: Call) -> list[str]:
+def gelu(b: Builder, call: Call) -> list[str]:
     """This serves Gelu, BiasGelu, and FastGelu, which is the form with tanh."""
     given, bias = call.inputs(2)
     x = with_bias(b, given, bias)
@@ -62,12 +62,12 @@ def gelu(b: Body, call: Call) -> list[str]:
     return [b("Mul", times(x, 0.5), b("Add", curve, call.number(1, given)))]
 
 
-def quick_gelu(b: Body, call: Call) -> list[str]:
+def quick_gelu(b: Builder, call: Call) -> list[str]:
     (x,), (alpha,) = call.inputs(1), call.options(alpha=1.702)
     return [b("Mul", x, b("Sigmoid", x if alpha == 1 else b("Mul", x, call.number(alpha, x))))]
 
 
-def fused_matmul(b: Body, call: Call) -> list[str]:
+def fused_matmul(b: Builder, call: Call) -> list[str]:
     first, second = call.inputs(2)
     alpha, *transposes = call.options(alpha=1.0, transA=0, transBatchA=0, transB=0, transBatchB=0)
 

@@ -18,14 +18,13 @@ from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import all_nodes, assign, defined, is_op, opset_of
 from mixq_onnx.ops.attention import ATTENTION, Attention
-from mixq_onnx.ops.body import Body
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
 from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, expand, with_dequantized_tables
 from mixq_onnx.passes.qdq.forms import FORMS
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
-from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.progress import Progress, silent, tracked
 from mixq_onnx.support.scratch import Scratch
 
 _COPIES = "Branches that share a weight each get a copy, as TensorRT demands. The engine stores the weight once."
@@ -72,9 +71,8 @@ def _lowered(model: Model, scratch: Scratch, progress: Progress) -> Model:
     """Return the model with standard ops for its layers. One layer's weights are in memory at a time."""
     editor = Editor(model)
     layers, top = editor.layers(), set(defined(editor.graph))
-    for done, layer in enumerate(layers, 1):
+    for layer in tracked(layers, "Converting", len(layers), progress):
         editor.replace(layer.node, _nodes(editor, layer, layer.node.output[0] not in top, scratch))
-        progress("Converting", done, len(layers))
     return editor.finish()
 
 
@@ -92,15 +90,13 @@ def _attention(model: Model) -> list[Attention]:
 
 
 def _nodes(editor: Editor, layer: QuantizedNode, nested: bool, scratch: Scratch) -> list[NodeProto]:
-    form, packed, body = FORMS[layer.op.name], layer.read(), Body(opset_of(editor.model.proto))
-    y = form.nodes(body, packed, nested=nested)
-    read = {name for node in body.nodes for name in node.input}
-    values = {"x": layer.node.input[0], y: layer.node.output[0]}
+    form, packed, b = FORMS[layer.op.name], layer.read(), editor.builder(layer.key)
+    values = {"x": layer.node.input[0], form.nodes(b, packed, nested=nested): layer.node.output[0]}
+    read = {name for node in b.nodes for name in node.input}
     for role, array in form.arrays(packed).items():
         if role in read:
             values[role] = editor.store_weight(f"{layer.key}.native.{role}", array, scratch)
-    b = editor.builder(layer.key)
-    b.inline(body.nodes, values, layer.node)
+    b.bind(values, layer.node)
     product, *others = (node for node in b.nodes if is_op(node, "MatMul"))
     product.name = layer.node.name
     for node in others:

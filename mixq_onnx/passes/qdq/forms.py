@@ -13,8 +13,8 @@ from onnx import TensorProto, helper
 
 from mixq_onnx.ops import ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.activations import SMALLEST_PEAK
-from mixq_onnx.ops.body import Body
-from mixq_onnx.ops.rotation import BLOCK, HADAMARD
+from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.rotation import BLOCK, HADAMARD, rotation_nodes
 
 Arrays = dict[str, np.ndarray]
 
@@ -40,7 +40,7 @@ class Form(ABC):
         shared["hadamard"] = HADAMARD.astype(packed.dtype)
         return shared | {"outlier_weight": kept.T.astype(packed.dtype)} | self._weights(packed)
 
-    def nodes(self, b: Body, packed: Packed, *, nested: bool) -> str:
+    def nodes(self, b: Builder, packed: Packed, *, nested: bool) -> str:
         """Add the nodes that read "x", and return their output. `nested` says that they go into an If, Loop or Scan."""
         y = b("Add", self._product(b, packed, nested), "bias")
         y = b("Cast", y, to=helper.np_dtype_to_tensor_dtype(packed.dtype))
@@ -48,22 +48,19 @@ class Form(ABC):
             return b("Concat", y, axis=0)  # as in the op's function, a Cast must not come last
         return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
 
-    def _rotated(self, b: Body, z: str, packed: Packed, dtype: np.dtype) -> str:
+    def _rotated(self, b: Builder, z: str, packed: Packed, dtype: np.dtype) -> str:
         """Add the op's rotation, if it has one. Unlike the op's function, this states every size that it can."""
         k = len(packed.arrays["column_gain"])
-        if not self.op.rotated or not (whole := k // BLOCK * BLOCK):
+        if not self.op.rotated or k < BLOCK:
             return z
-        head, leading = b("Slice", z, [0], [whole], [-1]) if whole < k else z, b("Shape", z, end=-1)
-        in_blocks = b("Reshape", head, b("Concat", leading, [whole // BLOCK, BLOCK], axis=0))
-        turned = b("MatMul", in_blocks, "hadamard" if dtype == packed.dtype else b.fp32("hadamard"))
-        turned = b("Reshape", turned, b("Concat", leading, [whole], axis=0))
-        return b("Concat", turned, b("Slice", z, [whole], [k], [-1]), axis=-1) if whole < k else turned
+        matrix = "hadamard" if dtype == packed.dtype else b.fp32("hadamard")
+        return rotation_nodes(b, z, k, b("Shape", z, end=-1), matrix)
 
     @abstractmethod
     def _weights(self, packed: Packed) -> Arrays: ...
 
     @abstractmethod
-    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
+    def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         """Add the nodes of the product, and return its name. It is fp32."""
 
 
@@ -77,7 +74,7 @@ class _PerToken(Form):
         levels = self.op.grid.levels(packed.arrays, packed.options)
         return {"weight": levels.astype(self.codes).T, "scale": packed.arrays["scale"]}
 
-    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
+    def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         assert self.op.rows
         limit = self.op.rows.limit
         z = self._rotated(b, b("Mul", b.fp32("x"), b.fp32("column_gain")), packed, np.dtype(np.float32))
@@ -86,7 +83,7 @@ class _PerToken(Form):
         product = b("MatMul", rounded, b("DequantizeLinear", "weight", "scale", axis=1))
         return b("Mul", product, b("Div", peak, limit))
 
-    def _rounded(self, b: Body, scaled: str) -> str:
+    def _rounded(self, b: Builder, scaled: str) -> str:
         # Given a zero point, ONNX Runtime makes the codes unsigned, and its product saturates on CPUs without VNNI.
         return b("DequantizeLinear", b("QuantizeLinear", scaled, 1.0, output_dtype=TensorProto.INT8), 1.0)
 
@@ -94,7 +91,7 @@ class _PerToken(Form):
 class _PerTokenFp8(_PerToken):
     codes = ml_dtypes.float8_e4m3fn
 
-    def _rounded(self, b: Body, scaled: str) -> str:
+    def _rounded(self, b: Builder, scaled: str) -> str:
         zero: np.ndarray = np.zeros((), self.codes)
         return b("DequantizeLinear", b("QuantizeLinear", scaled, 1.0, zero), 1.0, zero)
 
@@ -106,7 +103,7 @@ class _Int8Weights(Form):
         power, rest = _split(packed.arrays["scale"])
         return {"weight": packed.arrays["weight"].T, "power": power.astype(packed.dtype), "scale": rest}
 
-    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
+    def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         product = b(
             "MatMul",
             self._rotated(b, b("Mul", "x", "column_gain"), packed, packed.dtype),
@@ -134,7 +131,7 @@ class _Int4Weights(Form):
             "scale": rest,
         }
 
-    def _product(self, b: Body, packed: Packed, nested: bool) -> str:
+    def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         size, groups = int(packed.options["group_size"]), packed.arrays["groups"].shape[1]
         z = self._rotated(b, b("Mul", "x", "column_gain"), packed, packed.dtype)
         if padding := _padding(packed):
@@ -145,7 +142,7 @@ class _Int4Weights(Form):
         return b("Mul", b("Add", b.fp32(product), offsets), "scale")
 
 
-def _float_weight(b: Body, scale: str, nested: bool, **options: int) -> str:
+def _float_weight(b: Builder, scale: str, nested: bool, **options: int) -> str:
     weight = b("DequantizeLinear", "weight", scale, **options)
     # Flatten does nothing to a matrix. It hides the pattern from ONNX Runtime's MatMulNBits fusion, which fails to
     # load a model whose weight is in an outer scope.

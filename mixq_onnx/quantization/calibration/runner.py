@@ -21,6 +21,7 @@ from mixq_onnx.execution.cpu import (
     session_options,
 )
 from mixq_onnx.execution.runner import Runner, SessionRunner
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.prepare import fill_bodies
 from mixq_onnx.graph.walk import all_graphs
@@ -122,17 +123,14 @@ class StagedRun:
     def _run_stage(
         self, stage: Stage, samples: Sequence[int], collector: Callable[[int], C]
     ) -> list[tuple[list[Layer], C]]:
-        fetched = list(dict.fromkeys([*stage.outputs, *stage.results]))
-        graph = GraphProto(name="stage", node=stage.nodes, output=[ValueInfoProto(name=name) for name in fetched])
-        for name, array in self._read(samples[0], stage.inputs).items():
-            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
-        self._add_stored(graph, stage)
-        taps = add_taps(graph, self._layers)
+        editor = Editor(self._part(stage, samples[0]))
+        taps = add_taps(editor, self._layers)
         if not taps and not stage.outputs:  # such as the output head
             samples = [sample for sample in samples if sample < self._keep and stage.results]
         if not samples:
             return []
-        runner, weights = self._open(graph)
+        fold_transposes(editor)
+        runner, weights = self._open(editor.settle())
         collectors = {name: collector(group[0].k) for name, group in taps.items()}
         scratch = Scratch(self._folder)
         for sample in samples:
@@ -149,21 +147,22 @@ class StagedRun:
             self._report(sample + 1)
         return [(taps[name], found) for name, found in collectors.items()]
 
-    def _add_stored(self, graph: GraphProto, stage: Stage) -> None:
-        wanted = set(stage.stored)
-        for scope in all_graphs(self._model.proto.graph):
+    def _part(self, stage: Stage, sample: int) -> Model:
+        """Return a stage as a model. One sample shows the types of its inputs."""
+        fetched, wanted, source = dict.fromkeys([*stage.outputs, *stage.results]), set(stage.stored), self._model.proto
+        graph = GraphProto(name="stage", node=stage.nodes, output=[ValueInfoProto(name=name) for name in fetched])
+        for name, array in self._read(sample, stage.inputs).items():
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
+        for scope in all_graphs(source.graph):
             graph.initializer.extend(tensor for tensor in scope.initializer if tensor.name in wanted)
             graph.sparse_initializer.extend(t for t in scope.sparse_initializer if t.values.name in wanted)
+        versions = {"ir_version": source.ir_version, "opset_import": source.opset_import}
+        return replace(self._model, proto=ModelProto(graph=graph, functions=source.functions, **versions))
 
-    def _open(self, graph: GraphProto) -> tuple[Runner, dict[str, ort.OrtValue]]:
+    def _open(self, part: Model) -> tuple[Runner, dict[str, ort.OrtValue]]:
         """Weights are fed like inputs. As initializers, the runtime would hold up to three copies of them."""
-        source, provider = self._model.proto, best_provider()
-        proto = ModelProto(
-            ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions, graph=graph
-        )
-        fold_transposes(proto)
-        fill_bodies(replace(self._model, proto=proto))
-        graph, weights = proto.graph, {}
+        fill_bodies(part)
+        graph, weights, provider = part.proto.graph, {}, best_provider()
         for index, tensor in reversed(list(enumerate(graph.initializer))):
             if is_lazy(tensor) and can_feed(tensor):
                 array = self._model.weights.array(tensor)
@@ -175,7 +174,7 @@ class StagedRun:
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):
-            return SessionRunner(create_session(proto.SerializeToString(), options, provider)), weights
+            return SessionRunner(create_session(part.proto.SerializeToString(), options, provider)), weights
 
     def _read(self, sample: int, names: Sequence[str]) -> dict[str, Any]:
         feed = self._feeds[sample] if any(name in self._input_types for name in names) else {}

@@ -5,12 +5,14 @@ A layer that a sample doesn't reach gives no rows, and one in a loop gives the r
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from mixq_onnx.graph.builder import Builder
-from mixq_onnx.graph.walk import Names, all_nodes, assign, attributes, is_op, subgraphs
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.walk import all_nodes, assign, attributes, is_op, subgraphs
+from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.linear.layer import Layer, Permutation
 
 
@@ -27,10 +29,10 @@ class Tap:
         return cls(layer.input, layer.input_perm, layer.k)
 
 
-def add_taps(graph: GraphProto, layers: Mapping[str, Layer]) -> dict[str, list[Layer]]:
-    """Add outputs to an fp32 graph for the `layers`, keyed by product, that are in it. Returns each one's layers."""
-    rows = _Tapper(layers, Names.of(graph)).tap(graph)
-    graph.output.extend(_rows_type(name, group) for name, group in rows.items())
+def add_taps(editor: Editor, layers: Mapping[str, Layer]) -> dict[str, list[Layer]]:
+    """Add an fp32 output for the `layers`, keyed by product, that are in the model. Return each output's layers."""
+    rows = _Tapper(editor, layers).tap(editor.graph)
+    editor.graph.output.extend(_rows_type(name, group) for name, group in rows.items())
     return rows
 
 
@@ -51,12 +53,12 @@ def _rows_type(name: str, group: Sequence[Layer]) -> ValueInfoProto:
 
 
 class _Tapper:
-    def __init__(self, layers: Mapping[str, Layer], names: Names) -> None:
-        self._layers, self._names = layers, names
+    def __init__(self, editor: Editor, layers: Mapping[str, Layer]) -> None:
+        self._editor, self._layers, self._names = editor, layers, editor.names
 
     def tap(self, graph: GraphProto) -> dict[str, list[Layer]]:
         """Add nodes that make rows within this scope."""
-        b = self._builder()
+        b = self._editor.builder("tap")
         rows: dict[str, list[Layer]] = {}
         direct: dict[Tap, list[Layer]] = {}
         for node in graph.node:
@@ -65,21 +67,13 @@ class _Tapper:
                 direct.setdefault(Tap.of(layer), []).append(layer)
             elif holds_layers and is_op(node, "If"):
                 rows |= self._through_if(node)
-            elif holds_layers and is_op(node, "Loop"):
-                rows |= self._through_loop(node, b)
-            elif holds_layers and is_op(node, "Scan"):
-                loop = self._as_loop(node, b)
-                rows |= self._through_loop(loop, b)
-                b.nodes.append(loop)
-            b.nodes.append(node)
+            elif holds_layers and is_op(node, "Loop", "Scan"):
+                rows |= self._through_loop(self._as_loop(node, b) if is_op(node, "Scan") else node, b)
         for tap, group in direct.items():
             value = b("Transpose", tap.input, perm=tap.perm) if tap.perm else tap.input
-            rows[b("Reshape", value, np.array([-1, tap.k], np.int64))] = group
-        assign(graph.node, b.nodes)
+            rows[b("Reshape", b.fp32(value), [-1, tap.k])] = group
+        self._editor.insert(graph, b.nodes)
         return rows
-
-    def _builder(self, graph: GraphProto | None = None) -> Builder:
-        return Builder(self._names, "tap", graph and graph.node)
 
     def _layer(self, node: NodeProto) -> Layer | None:
         return self._layers.get(node.output[0]) if node.output else None
@@ -88,56 +82,54 @@ class _Tapper:
         rows = {}
         branches = list(subgraphs(node))
         for branch, other in (branches, branches[::-1]):
+            b = self._editor.builder("tap")
             for name, group in self.tap(branch).items():
                 branch.output.append(_rows_type(name, group))
-                other.output.append(_rows_type(_no_rows(self._builder(other), node.input[0], group[0].k), group))
+                other.output.append(_rows_type(_no_rows(b, node.input[0], group[0].k), group))
                 node.output.append(self._names.fresh("rows"))
                 rows[node.output[-1]] = group
+            self._editor.insert(other, b.nodes)
         return rows
 
     def _through_loop(self, node: NodeProto, before: Builder) -> dict[str, list[Layer]]:
         """Rows pile up in one more carried value, since their number may differ between iterations."""
-        rows = {}
-        (body,) = subgraphs(node)
+        rows, inside, (body,) = {}, self._editor.builder("tap"), subgraphs(node)
         node.input.extend([""] * (len(body.input) - len(node.input)))
         for name, group in self.tap(body).items():
             carried = len(body.input) - 2
             so_far, final = self._names.fresh("rows"), self._names.fresh("rows")
-            node.input.append(before("Constant", value=numpy_helper.from_array(np.empty((0, group[0].k), np.float32))))
+            node.input.append(before.constant(np.empty((0, group[0].k), np.float32)))
             body.input.append(_rows_type(so_far, group))
-            body.output.insert(1 + carried, _rows_type(self._builder(body)("Concat", so_far, name, axis=0), group))
+            body.output.insert(1 + carried, _rows_type(inside("Concat", so_far, name, axis=0), group))
             node.output.insert(carried, final)
             rows[final] = group
+        self._editor.insert(body, inside.nodes)
         return rows
 
     def _as_loop(self, scan: NodeProto, before: Builder) -> NodeProto:
-        """Return a Loop that takes the same steps. A Scan's own outputs must keep one shape, which rows needn't."""
+        """Add a Loop that takes the same steps. A Scan's own outputs must keep one shape, which rows needn't."""
         options = attributes(scan)
         count = options["num_scan_inputs"]
         states = len(scan.input) - count
         axes = options.get("scan_input_axes", [0] * count)
         backwards = options.get("scan_input_directions", [0] * count)
-        steps = before("Gather", before("Shape", scan.input[states]), np.array(axes[0], np.int64))
-        last = before("Sub", steps, np.array(1, np.int64))
+        steps = before("Gather", before("Shape", scan.input[states]), axes[0])
+        last, outputs = before("Sub", steps, 1), [self._names.fresh("state") for _ in range(states)]
+        loop = before.node("Loop", steps, "", *scan.input[:states], body=options["body"])
+        loop.output[:] = outputs
 
-        body = GraphProto()
-        body.CopyFrom(options["body"])
+        (body,), inside = subgraphs(loop), self._editor.builder("tap")
         step, go = self._names.fresh("step"), self._names.fresh("go")
-        slicing = self._builder()
         for whole, part, axis, backward in zip(scan.input[states:], body.input[states:], axes, backwards, strict=True):
-            slicing("Gather", whole, slicing("Sub", last, step) if backward else step, outputs=[part.name], axis=axis)
-        go_on = slicing("Identity", go)
-        scalar = helper.make_tensor_value_info
-        assign(body.node, [*slicing.nodes, *body.node])
-        assign(
-            body.input, [scalar(step, TensorProto.INT64, []), scalar(go, TensorProto.BOOL, []), *body.input[:states]]
-        )
-        assign(body.output, [scalar(go_on, TensorProto.BOOL, []), *body.output[:states]])
-        outputs = [self._names.fresh("state") for _ in range(states)]
-        return self._builder().node("Loop", steps, "", *scan.input[:states], outputs=outputs, body=body)
+            inside("Gather", whole, inside("Sub", last, step) if backward else step, outputs=[part.name], axis=axis)
+        scalar = partial(helper.make_tensor_value_info, shape=[])
+        assign(body.input, [scalar(step, TensorProto.INT64), scalar(go, TensorProto.BOOL), *body.input[:states]])
+        assign(body.output, [scalar(inside("Identity", go), TensorProto.BOOL), *body.output[:states]])
+        self._editor.insert(body, inside.nodes)
+        return loop
 
 
 def _no_rows(b: Builder, condition: str, k: int) -> str:
     """Build zero rows whose number only shows at run time. Before opset 11, an If takes one branch's 0 for both."""
-    never = b("Reshape", b("Xor", condition, condition), np.array([1], np.int64))
+    never = b("Reshape", b("Xor", condition, condition), [1])
     return b("Compress", np.zeros((1, k), np.float32), never, axis=0)

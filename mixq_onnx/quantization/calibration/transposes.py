@@ -1,30 +1,22 @@
 """This module multiplies by a transposed weight without copying it, since a tied head can take gigabytes."""
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import TensorProto
 
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import is_lazy
-from mixq_onnx.graph.surgery import rewire
-from mixq_onnx.graph.walk import attributes, is_op
+from mixq_onnx.graph.walk import attributes, import_domain, is_op
+from mixq_onnx.ops.builder import MICROSOFT
 
-_RUNTIME_DOMAIN = "com.microsoft"
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
-def fold_transposes(stage: ModelProto) -> None:
+def fold_transposes(editor: Editor) -> None:
     """Turn MatMul(x, Transpose(weight)) into ONNX Runtime's own op, which reads the weight as it is stored."""
-    graph = stage.graph
-    matrices = {t.name for t in graph.initializer if is_lazy(t) and len(t.dims) == 2 and t.data_type in _FLOATS}
-    transposed = {
-        node.output[0]: node.input[0]
-        for node in graph.node
-        if is_op(node, "Transpose") and node.input[0] in matrices and attributes(node).get("perm", [1, 0]) == [1, 0]
-    }
-    products = [node for node in graph.node if is_op(node, "MatMul") and node.input[1] in transposed]
-    if not products:
-        return
-    for node in products:
-        node.domain, node.op_type, node.input[1] = _RUNTIME_DOMAIN, "FusedMatMul", transposed[node.input[1]]
-        node.attribute.append(helper.make_attribute("transB", 1))
-    if all(entry.domain != _RUNTIME_DOMAIN for entry in stage.opset_import):
-        stage.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
-    rewire(graph, {})
+    matrices = {t.name for t in editor.graph.initializer if is_lazy(t) and len(t.dims) == 2 and t.data_type in _FLOATS}
+    for node in editor.graph.node:
+        swap = editor.made_by(node.input[1], node, "Transpose") if is_op(node, "MatMul") else None
+        if swap and swap.input[0] in matrices and attributes(swap).get("perm", [1, 0]) == [1, 0]:
+            b = editor.builder(node.name)
+            b("FusedMatMul", node.input[0], swap.input[0], outputs=node.output, domain=MICROSOFT, transB=1)
+            editor.replace(node, b.nodes)
+            import_domain(editor.model.proto, MICROSOFT)

@@ -24,7 +24,7 @@ from mixq_onnx.quantization.planning.estimate import Estimator
 from mixq_onnx.quantization.planning.groups import Group, group_stats, working_bytes
 from mixq_onnx.quantization.planning.rotated_columns import Balance
 from mixq_onnx.support.parallel import Workers
-from mixq_onnx.support.progress import Progress, counted
+from mixq_onnx.support.progress import Progress, tracked
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def make_recipes(
     recipes = {}
     parts = [replace(part, choice=shared.get(part, part.choice)) for part in parts]
     made = workers.map(partial(_recipe, high_effort=high_effort), parts, partial(_bytes, high_effort=high_effort))
-    for part, recipe in zip(parts, counted(made, "Choosing columns", len(parts), progress), strict=True):
+    for part, recipe in zip(parts, tracked(made, "Choosing columns", len(parts), progress), strict=True):
         for layer in part.layers:
             choice, unreached = choices[layer.key], statistics is not None and layer.key not in statistics
             recipes[layer.key] = replace(recipe, choice=choice.weight_only() if unreached else choice)
@@ -94,7 +94,7 @@ def _share_outliers(parts: Sequence[_Part], progress: Progress) -> dict[_Part, C
     pooled = [(part, part.stats) for part in body if part.stats and part.choice.outliers == "auto"]
     menus = [
         Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
-        for part, stats in counted(pooled, "Sharing out the outliers", len(pooled), progress)
+        for part, stats in tracked(pooled, "Sharing out the outliers", len(pooled), progress)
     ]
     allowed, shared = sum(pooled_bits(part.layers, part.choice) for part, _ in pooled), {}
     for options in upgrades(menus):

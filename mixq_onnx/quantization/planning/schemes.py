@@ -1,7 +1,9 @@
 """This module holds what planning knows about each scheme, beyond its op."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
+from mixq_onnx.graph.quantized import SCHEME_OF
 from mixq_onnx.metrics.thresholds import Thresholds
 
 DEFAULT_SCHEME = "w8a8"
@@ -21,21 +23,24 @@ class Traits:
     """Stands in where nothing is known of a layer's input."""
     peak_bound: bool
     """Whether the error follows a token's largest value, and not its energy."""
-    poor: Thresholds
-    """The summary warns beyond these."""
     gains_by_rotation: bool
     slow: str | None = None
     """When fp16 is faster, as the end of "the weights are ..."."""
 
 
-_FINE = Thresholds()
 _COARSE = Thresholds(min_cosine=0.95, min_snr=10, max_kl=0.25, min_exact=0.7)
 _FLOAT_PRODUCT = "in a weight-only scheme, which is a little slower than fp16 beyond about 256 tokens a call"
 
 TRAITS = {
-    "w8a8": Traits(8, 10.0, 9.0, "w8a16", True, _FINE, True),
-    "w8a16": Traits(8, 10.0, 9.0, "w8a16", False, _FINE, True, _FLOAT_PRODUCT),
-    "fp8": Traits(8, 10.0, 9.0, "w8a16", False, _FINE, False),
-    "w4a16": Traits(4, 5.5, 5.4, "w4a16", False, _COARSE, False, _FLOAT_PRODUCT),
-    "w4a8": Traits(4, 5.5, 5.4, "w4a16", False, _COARSE, False),
+    "w8a8": Traits(8, 10.0, 9.0, "w8a16", True, True),
+    "w8a16": Traits(8, 10.0, 9.0, "w8a16", False, True, _FLOAT_PRODUCT),
+    "fp8": Traits(8, 10.0, 9.0, "w8a16", False, False),
+    "w4a16": Traits(4, 5.5, 5.4, "w4a16", False, False, _FLOAT_PRODUCT),
+    "w4a8": Traits(4, 5.5, 5.4, "w4a16", False, False),
 }
+
+
+def default_thresholds(op_types: Container[str]) -> Thresholds:
+    """Return what a model is held to where the user sets nothing, which follows from the coarsest of its ops."""
+    used = (TRAITS[scheme] for op_type, scheme in SCHEME_OF.items() if op_type in op_types)
+    return _COARSE if any(traits.bits < 8 for traits in used) else Thresholds()

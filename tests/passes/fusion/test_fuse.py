@@ -15,7 +15,7 @@ from support.graphs import Builder, error, op_types, run, save_samples
 import mixq_onnx
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.inspection import inspect_model
-from mixq_onnx.models.block import llama_block
+from mixq_onnx.models.llama import llama_block
 from mixq_onnx.passes.linear.merged_layers import RECORD
 from mixq_onnx.passes.qdq.export import export_native
 from mixq_onnx.support.errors import MixQError
