@@ -43,9 +43,12 @@ class Encoder:
         return spellings[0].proto(), spellings[1].proto()
 
     @staticmethod
-    def feed(batch: int, length: int, seed: int = 0) -> Feed:
-        ids = np.random.default_rng(seed).integers(_VOCABULARY, size=(batch, length))
-        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    def feed(batch: int, length: int, seed: int = 0, *, padded: bool = False) -> Feed:
+        """Return random tokens. If they are `padded`, the sequences' lengths are evenly spread from 1 up."""
+        random = np.random.default_rng(seed)
+        ids = random.integers(_VOCABULARY, size=(batch, length))
+        lengths = random.permutation(np.linspace(1 if padded else length, length, batch).round())
+        return {"input_ids": ids, "attention_mask": (np.arange(length) < lengths[:, None]).astype(ids.dtype)}
 
 
 class _Spelling(RandomModel):

@@ -27,7 +27,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.order import fuse_attention
+from mixq_onnx.passes.order import fuse_attention, keep_count_on_gpu
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
 from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
@@ -99,7 +99,12 @@ def for_kernels(quantized: Model) -> tuple[Model, list[Node]]:
     prepared = prepare(quantized)
     if any(node.spec.dtype == TensorProto.FLOAT for _, node in checked_nodes(prepared)):
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
-    ready = runnable(fuse_attention(prepared, AttentionOptions(fuse=True))[0])
+    counted = keep_count_on_gpu(fuse_attention(prepared, AttentionOptions(fuse=True)).model)
+    for reason in {match.reason for match in counted.matches if match.reason}:
+        _log.warning(
+            "%s can't replay as a CUDA graph: its tokens are counted on the CPU, as %s", quantized.name, reason
+        )
+    ready = runnable(counted.model)
     nodes = checked_nodes(ready)
     if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
         _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})

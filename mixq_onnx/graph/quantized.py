@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.model import FLOATS, Model, dtype_of
 from mixq_onnx.graph.walk import all_nodes, attributes, initializers
-from mixq_onnx.ops import DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
+from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
@@ -18,6 +18,7 @@ from mixq_onnx.support.errors import MixQError
 SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
 SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
 SCHEME_OF |= {rotated.name: SCHEME_OF[op.name] for op, rotated in ROTATED.items()}
+SCHEME_OF |= {counted.name: SCHEME_OF[op.name] for op, counted in COUNTED.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +40,8 @@ class QuantizedNode:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has taken in no norm, activation or Add."""
-        return fusion_of(self.op) == UNFUSED
+        """Whether it has taken in no norm, activation, Add or count of tokens."""
+        return fusion_of(self.op) == UNFUSED and not self.op.counted
 
     @property
     def n(self) -> int:
@@ -56,6 +57,12 @@ class QuantizedNode:
 
     def read(self) -> Packed:
         return Packed({role: self.model.weights.array(tensor) for role, tensor in self.tensors.items()}, self.options)
+
+
+def change_op(node: NodeProto, op: Linear) -> None:
+    """Give a MixQ node another op's type and version."""
+    node.op_type = op.name
+    next(attribute for attribute in node.attribute if attribute.name == "plugin_version").s = op.version.encode()
 
 
 def quantized_nodes(model: Model) -> list[QuantizedNode]:

@@ -42,7 +42,12 @@ def rotated_if(rotated: bool, op: Linear) -> Linear:
     return ROTATED[op] if rotated else op
 
 
-OPS: dict[str, Linear] = {op.name: op for ops in (SCHEMES, DYNAMIC, FUSED, ROTATED) for op in ops.values()}
+COUNTED: dict[Linear, Linear] = {
+    op: replace(op, name=f"{op.name}Counted", counted=True) for ops in (SCHEMES, FUSED, ROTATED) for op in ops.values()
+}
+"""The counted form of each op but the dynamic ones, which look at all rows together."""
+
+OPS: dict[str, Linear] = {op.name: op for ops in (SCHEMES, DYNAMIC, FUSED, ROTATED, COUNTED) for op in ops.values()}
 """By op type."""
 
 __all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "ROTATED", "SCHEMES", "Linear", "Packed"]

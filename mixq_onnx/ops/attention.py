@@ -4,10 +4,11 @@ y = softmax(scale * q.k + bias, over the visible keys) @ v        zeros where no
 
 separate   q [B,H,Sq,D], k and v [B,Hkv,Sk,D]                     y [B,Sq,H*D]
 packed     qkv [B,S,(H+2*Hkv)*D]: all Q heads, then K, then V     y [B,S,H*D]
-varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to T         y [T,H*D]
+varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to at most T y [T,H*D]
 
 bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or past a sequence's length are hidden,
-and so, where `causal` is set, are the keys after i + Sk - Sq from query i.
+and so, where `causal` is set, are the keys after i + Sk - Sq from query i. Rows past the last offset may hold
+anything, in qkv and in y.
 """
 
 from collections.abc import Mapping

@@ -43,7 +43,9 @@ class AttentionBody(Builder):
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
         qkv = self("Pad", self.fp32("qkv"), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
         y = self._attend(*self._split(self("Gather", qkv, rows)), lengths)
-        return self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
+        y = self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
+        spare_rows = self("Sub", self._size("qkv", 0), self._size(y, 0))
+        return self("Pad", y, self._shape([0, 0], spare_rows, [0]))
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
         counts = self._shape(self._heads, self._kv_heads, self._kv_heads)

@@ -22,9 +22,8 @@ def with_spare_slots(packed: Packed, threshold: float, slots: int = SPARE_SLOTS)
 
 
 class DynamicLinear(Linear):
-    @property
-    def schema(self) -> Schema:
-        return super().schema + Schema(attributes=(("spare_slots", int), ("threshold", float)))
+    def _uncounted_schema(self) -> Schema:
+        return super()._uncounted_schema() + Schema(attributes=(("spare_slots", int), ("threshold", float)))
 
     @property
     def min_opset(self) -> int:

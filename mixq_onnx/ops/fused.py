@@ -14,7 +14,7 @@ import numpy as np
 
 from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.linear import Linear, Packed
-from mixq_onnx.ops.prologues import GELU, GELU_TANH, LAYER_NORM, PLAIN, RMS_NORM, SWIGLU, Prologue
+from mixq_onnx.ops.prologues import ACTIVATIONS, LAYER_NORM, PLAIN, RMS_NORM, Prologue
 from mixq_onnx.ops.schema import TOKENS, Schema, Tensor
 
 
@@ -37,7 +37,7 @@ FUSIONS: tuple[Fusion, ...] = (
     *(Fusion(norm, addend) for norm in (RMS_NORM, LAYER_NORM) for addend in (False, True)),
     *(Fusion(norm, addend, "transformed") for norm in (RMS_NORM, LAYER_NORM) for addend in (False, True)),
     *(Fusion(norm, True, "sum") for norm in (RMS_NORM, LAYER_NORM)),
-    *(Fusion(activation, residual=residual) for activation in (GELU, GELU_TANH, SWIGLU) for residual in (False, True)),
+    *(Fusion(activation, residual=residual) for activation in ACTIVATIONS for residual in (False, True)),
     Fusion(residual=True),
 )
 
@@ -53,8 +53,11 @@ class FusedLinear(Linear):
         return max(super().min_opset, 13)
 
     @property
-    def schema(self) -> Schema:
-        plain, fusion = super().schema, self.fusion
+    def version(self) -> str:
+        return max(super().version, self.fusion.prologue.version)
+
+    def _uncounted_schema(self) -> Schema:
+        plain, fusion = super()._uncounted_schema(), self.fusion
         x = Tensor("x", (TOKENS, "2K" if fusion.prologue.width == 2 else "K"))
         inputs = [x, *plain.inputs[1:], *(Tensor(name, ("K",), stored=True) for name in fusion.prologue.stored)]
         inputs += [Tensor("addend", (TOKENS, "K"))] if fusion.addend else []

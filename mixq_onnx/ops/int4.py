@@ -16,7 +16,16 @@ from mixq_onnx.ops.weights import EVERY, Columns, Grid
 
 GROUP_SIZES = (32, 64, 128)
 DEFAULT_GROUP_SIZE = 128
-_TOP = 15  # the largest code
+TOP = 15  # the largest code
+
+
+def valid_step(wanted: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(wanted), 1, 255 // TOP)
+
+
+def valid_base(wanted: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Return the nearest base with which every level fits INT8."""
+    return np.clip(np.rint(wanted), -128, 127 - TOP * step)
 
 
 @dataclass(frozen=True)
@@ -43,13 +52,12 @@ class Int4Grid(Grid):
         """The valid grid that comes closest to running from `low` to `high` in each group."""
         if group_size not in GROUP_SIZES:
             raise ValueError(f"a group has one of {GROUP_SIZES} columns, not {group_size}")
-        step = np.clip(np.rint((high - low) / _TOP), 1, 255 // _TOP)
-        base = np.clip(np.rint((high + low - _TOP * step) / 2), -128, 127 - _TOP * step)
-        return cls(step, base, group_size, k)
+        step = valid_step((high - low) / TOP)
+        return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, k)
 
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         step, base = self._by_column(columns)
-        return np.clip(np.rint((units - base) / step), 0, _TOP) * step + base
+        return np.clip(np.rint((units - base) / step), 0, TOP) * step + base
 
     def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         step, base = self._by_column(EVERY)
@@ -62,7 +70,7 @@ class Int4Grid(Grid):
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
         k, pairs = len(tensors["column_gain"]), tensors["weight"].view(np.uint8)
-        codes = np.stack([pairs & _TOP, pairs >> 4], -1).reshape(len(pairs), -1)[:, :k]
+        codes = np.stack([pairs & TOP, pairs >> 4], -1).reshape(len(pairs), -1)[:, :k]
         groups = tensors["groups"][:, np.arange(k) // int(options["group_size"])]
         return codes * groups[..., 0].astype(np.float32) + groups[..., 1]
 

@@ -15,7 +15,7 @@ from onnx import FunctionProto, TensorProto
 from mixq_onnx.ops.activations import Rows
 from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.rotation import rotate, rotation_body, signs
-from mixq_onnx.ops.schema import FORMAT_VERSION, SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
+from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
@@ -59,6 +59,8 @@ class Linear(Op):
     rows: Rows | None
     """None where activations stay float."""
     rotated: bool = field(default=False, kw_only=True)
+    counted: bool = field(default=False, kw_only=True)
+    """Whether a last input says how many of the rows are tokens. The results for the others may be anything."""
 
     @property
     def min_opset(self) -> int:
@@ -66,10 +68,13 @@ class Linear(Op):
 
     @property
     def version(self) -> str:
-        return "2" if self.rotated else FORMAT_VERSION
+        return SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION
 
     @property
     def schema(self) -> Schema:
+        return self._uncounted_schema() + Schema((Tensor("count", (1,), TensorProto.INT32),) if self.counted else ())
+
+    def _uncounted_schema(self) -> Schema:
         inputs = Tensor("x", (TOKENS, "K")), self.grid.weight, *_BESIDE_THE_WEIGHT
         return Schema(inputs, (Tensor("y", (TOKENS, "N")),)) + self.grid.extras
 
@@ -117,6 +122,16 @@ class Linear(Op):
             "bias": bias,
         }
         return Packed({name: arrays[name] for name in self.stored}, options)
+
+    def float_weight(self, packed: Packed) -> np.ndarray:
+        """Return the weight [N,K] in fp32 that the stored tensors stand for."""
+        stored = packed.arrays
+        weight = self.grid.levels(stored, packed.options)
+        weight = rotate(weight) if self.rotated else weight
+        weight *= stored["column_gain"].astype(np.float32)
+        weight[:, stored["outlier_index"]] = stored["outlier_weight"].astype(np.float32)
+        weight *= stored["scale"][:, None]
+        return weight
 
     def reference(self, x: np.ndarray, packed: Packed, *, weight_only: bool = False) -> np.ndarray:
         """In float64, but for the rounding of activations. `weight_only` is how the GPU computes a few rows."""

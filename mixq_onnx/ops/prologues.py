@@ -8,6 +8,7 @@ import numpy as np
 
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.linear import Packed
+from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Prologue:
     options: tuple[str, ...] = ()
     width: int = 1
     """Columns of x for each column of the layer."""
+    version: str = FORMAT_VERSION
+    """That of the format with which it came."""
 
 
 def _rms_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
@@ -60,15 +63,23 @@ def _gelu_tanh_body(b: Builder, x: str) -> str:
     return b("Mul", b("Mul", x, 0.5), b("Add", b("Tanh", inner), 1.0))
 
 
-def _swiglu(x: np.ndarray, packed: Packed) -> np.ndarray:
-    gate, up = np.split(x, 2, axis=-1)
-    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+def _silu(x: np.ndarray, packed: Packed) -> np.ndarray:
+    return x * (1 + np.tanh(x / 2)) / 2
 
 
-def _swiglu_body(b: Builder, x: str) -> str:
-    k = b("Shape", "column_gain")
-    gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
-    return b("Mul", b("Mul", gate, b("Sigmoid", gate)), up)
+def _gated(name: str, activation: Prologue, version: str) -> Prologue:
+    """Return the prologue whose x holds a gate, and then what the gate's activation multiplies."""
+
+    def reference(x: np.ndarray, packed: Packed) -> np.ndarray:
+        gate, up = np.split(x, 2, axis=-1)
+        return activation.reference(gate, packed) * up
+
+    def body(b: Builder, x: str) -> str:
+        k = b("Shape", "column_gain")
+        gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
+        return b("Mul", activation.body(b, gate), up)
+
+    return Prologue(name, reference, body, width=2, version=version)
 
 
 PLAIN = Prologue("", lambda x, packed: x, lambda b, x: x)
@@ -76,5 +87,13 @@ RMS_NORM = Prologue("RmsNorm", _rms_norm, _rms_norm_body, ("gamma",), ("epsilon"
 LAYER_NORM = Prologue("LayerNorm", _layer_norm, _layer_norm_body, ("gamma", "beta"), ("epsilon",))
 GELU = Prologue("Gelu", _gelu, _gelu_body)
 GELU_TANH = Prologue("GeluTanh", _gelu_tanh, _gelu_tanh_body)
-SWIGLU = Prologue("SwiGlu", _swiglu, _swiglu_body, width=2)
-"""x holds the gate, then what it multiplies."""
+RELU = Prologue("Relu", lambda x, packed: np.maximum(x, 0), lambda b, x: b("Relu", x), version=SECOND_VERSION)
+SILU = Prologue("Silu", _silu, lambda b, x: b("Mul", x, b("Sigmoid", x)))
+"""No op has it without a gate."""
+GATED = {
+    SILU: _gated("SwiGlu", SILU, FORMAT_VERSION),
+    GELU: _gated("GeGlu", GELU, SECOND_VERSION),
+    GELU_TANH: _gated("GeGluTanh", GELU_TANH, SECOND_VERSION),
+}
+"""The gated form of each activation that has one."""
+ACTIVATIONS = (GELU, GELU_TANH, RELU, *GATED.values())

@@ -14,6 +14,7 @@ from mixq_onnx.ops.builder import DOMAIN, Builder
 NAMESPACE = ""
 FORMAT_VERSION = "1"
 """Each op keeps the version of the format that it came with. This is the first."""
+SECOND_VERSION = "2"
 FLOAT_TYPE = 0
 """It stands for the node's own float type, which its attribute `dtype` names."""
 SHORT_FLOAT_TYPE = -1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -42,6 +43,7 @@ _ENCODER_CASES = (
     *(Case("few", 1, 128), Case("few", 8, 128)),
     *(Case("many", 32, 128), Case("many", 128, 128), Case("many", 32, 384)),
 )
+_PADDED_MODEL, _PADDED = "base", Case("padded", 32, 128)
 _PEER, _SCHEMES = "fp16", ("w8a8", "w4a16", "w4a8")
 _NBITS = {"nbits8": 8, "nbits4": 4}
 _NBITS_GROUP = 128
@@ -68,8 +70,25 @@ def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
                 contender: _timings(files[contender], feeds, in_place)
                 for contender in tracked(files, f"Timing {name}", len(files), progress)
             }
-        for number, case in enumerate(cases):
-            yield from _rows(name, case, {contender: each[number] for contender, each in timings.items()})
+            for number, case in enumerate(cases):
+                yield from _rows(name, case, {contender: each[number] for contender, each in timings.items()})
+            if isinstance(model, Encoder) and name == _PADDED_MODEL:
+                yield from _rows(name, _PADDED, _padded_timings(model, files))
+
+
+def without_padding(model: Encoder, path: Path) -> Path:
+    """Write the model as `--remove-padding` quantizes it."""
+    mixq_onnx.quantize(model.models()[0], path, calib=[model.feed(1, 128, seed=1)], remove_padding=True)
+    return path
+
+
+def _padded_timings(model: Encoder, files: Mapping[str, Path]) -> dict[str, Timing]:
+    """Time a batch of uneven lengths, and keep only the real tokens' answers."""
+    feed, scheme = model.feed(_PADDED.batch, _PADDED.tokens, padded=True), _SCHEMES[0]
+    files = {**files, scheme: without_padding(model, files[scheme].with_name("unpadded.onnx"))}
+    timings = {contender: _timings(path, [feed], {})[0] for contender, path in files.items()}
+    real = feed["attention_mask"] == 1
+    return {contender: replace(each, first_output=each.first_output[real]) for contender, each in timings.items()}
 
 
 def contenders(model: Decoder | Encoder, folder: Path) -> dict[str, Path]:

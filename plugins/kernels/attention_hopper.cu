@@ -135,6 +135,17 @@ struct Consumer {
     __syncwarp();
   }
 
+  // Rows past the last sequence may hold NaN, which even a weight of 0 would pass on. So their values are cleared.
+  DEVICE void clear_spare_values(const Tile& tile, int first_key) const {
+    const int real = p.sizes[p.batch] - tile.first_token - first_key;
+    if (real >= BN) return;
+    rings.v.wait_until_full();
+    for (int i = threadIdx.x; i < BN * ROW_BYTES / 16; i += CONSUMERS)
+      if (i / 8 % BN >= real) unit_at(rings.v.data() + 16 * i) = {};
+    publish_stores();
+    meet(1 + WARPGROUPS, CONSUMERS);
+  }
+
   DEVICE void attend(const Tile& tile, int blocks) {
     Softmax softmax(p, tile, warp);
     QueryCodes codes;
@@ -146,6 +157,7 @@ struct Consumer {
       pin(weights), pin(outputs);
     };
     int key = (blocks - 1) * BN;
+    if (VARLEN) clear_spare_values(tile, key);
     softmax.expect(key);
     rings.q.wait_until_full();
     if (ROWS == INT8) {

@@ -1,5 +1,6 @@
-// Attention for sm_80 and later, with mma.sync. Four warps take a tile, in which the heads that share keys take turns.
-// Values arrive while the scores are computed, and the next keys while the values are summed.
+// Attention for sm_80 and later, with mma.sync. The heads that share keys take turns in a tile of BM rows, and a warp
+// has 16 of them. Blocks of keys and of values pass through a ring of BUFFERS, so that the others load while one is
+// read.
 //
 // A few queries over many keys would leave most SMs idle. So blockIdx.y splits the keys, and `combine` joins the parts.
 #include "attention.cuh"
@@ -24,8 +25,9 @@ DEVICE void copy_rows(u8* to, const void* any, int size, Row row) {
   }
 }
 
+// Waits for the oldest of the ring's copies.
 DEVICE void copies_arrive() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(BUFFERS - 2) : "memory");
   __syncthreads();
 }
 
@@ -108,70 +110,88 @@ DEVICE void store(const Problem& p, const Tile& tile, const SoftmaxOf<true>& sof
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Problem p) {
-  extern __shared__ __align__(16) u8 memory[];  // [BM] queries, [BN] keys, [BN] values
+  extern __shared__ __align__(16) u8 memory[];  // [BM] queries, then [BUFFERS][BN] keys or values
   const int warp = threadIdx.x / 32;
-  u8 *q = memory + 16 * warp * PITCH, *k = memory + BM * PITCH, *v = k + BN * PITCH;
+  const u8* q = memory + 16 * warp * PITCH;
   wait_for_inputs();
   let_next_launch_start();
   const Tile tile(p, blockIdx.x);
   if (!tile.has(0)) return;
   const int each = ceil_div(tile.blocks(), p.splits), first = blockIdx.y * each, end = min(first + each, tile.blocks());
   const i64 kv_start = tile.batch * p.kv_batch + tile.kv_head() * p.kv_head + (i64)tile.first_token * p.pitch;
-  auto request = [&](u8* to, const T* from, int block) {
-    copy_rows<BN, ROW_BYTES, ALIGNED>(to, p.q, HEAD * sizeof(T), [&](int r) {
-      return block * BN + r < tile.keys ? from + kv_start + (i64)(block * BN + r) * p.pitch : nullptr;
-    });
-  };
-  auto request_keys = [&](int block) {
-    if (block >= end) return;
-    if (ROWS != INT8) return request(k, p.k, block);
-    const u8* codes = p.codes + (((i64)tile.batch * KV_HEADS + tile.kv_head()) * p.keys + block * BN) * CODE_PITCH;
-    copy_rows<BN, WIDTH, true>(k, p.q, WIDTH, [&](int r) {
-      return block * BN + r < tile.keys ? codes + r * CODE_PITCH : nullptr;
-    });
+  // Each block takes two turns: first its keys, then its values.
+  auto buffer = [&](int turn) { return memory + (BM + turn % BUFFERS * BN) * PITCH; };
+  auto request = [&](int turn, bool values) {
+    const int first_key = (first + turn / 2) * BN;
+    const u8* codes = p.codes + (((i64)tile.batch * KV_HEADS + tile.kv_head()) * p.keys + first_key) * CODE_PITCH;
+    const T* rows = (values ? p.v : p.k) + kv_start + (i64)first_key * p.pitch;
+    if (first + turn / 2 < end && ROWS == INT8 && !values)
+      copy_rows<BN, WIDTH, true>(buffer(turn), p.q, WIDTH, [&](int r) {
+        return first_key + r < tile.keys ? codes + r * CODE_PITCH : nullptr;
+      });
+    else if (first + turn / 2 < end)
+      copy_rows<BN, ROW_BYTES, ALIGNED>(buffer(turn), p.q, HEAD * sizeof(T), [&](int r) {
+        return first_key + r < tile.keys ? rows + (i64)r * p.pitch : nullptr;
+      });
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (AHEAD && threadIdx.x == THREADS - 1 && p.pitch == HEAD && first + turn / 2 + AHEAD < end)
+      prefetch(rows + AHEAD * BN * HEAD, min(BN, tile.keys - first_key - AHEAD * BN) * HEAD * sizeof(T));
   };
   copy_rows<BM, ROW_BYTES, ALIGNED>(memory, p.q, HEAD * sizeof(T), [&](int r) {
     const i64 at = tile.batch * p.q_batch + tile.head(r) * p.q_head + (i64)(tile.first_token + tile.query(r)) * p.pitch;
     return tile.has(r) ? p.q + at : nullptr;
   });
-  request_keys(first);
-  copies_arrive();
+  UNROLL for (int turn = 0; turn < BUFFERS - 1; turn++) request(turn, turn % 2);
+  if (ROWS == INT8) copies_arrive();
 
   SoftmaxOf<true> softmax(p, tile, warp);
   QueryCodes codes;
   if (ROWS == INT8) softmax.quantize(codes, [&](int r, int column) { return *(Pair*)((T*)(q + r * PITCH) + column); });
   Outputs outputs = {};
   const bool working = tile.has(16 * warp);
-  // With a few queries the time goes into reading the cache, so one thread asks L2 for what comes next.
-  const bool streams = threadIdx.x == THREADS - 1 && p.pitch == HEAD && p.splits == 1 && p.queries * GROUP <= BM;
-  _Pragma("unroll 1") for (int block = first; block < end; block++) {
+  _Pragma("unroll 1") for (int block = first, turn = 0; block < end; block++, turn += 2) {
     Scores scores = {};
-    request(v, p.v, block);
-    const int next = (block + 1) * BN;
-    if (streams && block + 1 < end) {
-      const int bytes = min(BN, tile.keys - next) * HEAD * sizeof(T);
-      if (ROWS != INT8) prefetch(p.k + kv_start + (i64)next * HEAD, bytes);
-      prefetch(p.v + kv_start + (i64)next * HEAD, bytes);
-    }
-    if (working) softmax.expect(block * BN), score(scores, codes, q, k);
     copies_arrive();
-    request_keys(block + 1);
-    if (working) softmax.weigh(scores, block * BN), softmax.rescale(outputs), sum_values(outputs, scores, v);
+    request(turn + BUFFERS - 1, BUFFERS % 2 == 0);
+    if (working) softmax.expect(block * BN), score(scores, codes, q, buffer(turn));
     copies_arrive();
+    request(turn + BUFFERS, BUFFERS % 2);
+    if (working) softmax.weigh(scores, block * BN), softmax.rescale(outputs), sum_values(outputs, scores, buffer(turn + 1));
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");
   store(p, tile, softmax, outputs);
 }
 
-// A block for each row, and a thread for each column.
-extern "C" __global__ void combine(const __grid_constant__ Problem p) {
+// Some of a row's parts, joined.
+struct Joined {
+  float peak = -3.4028235e38f, total = 0, sum = 0;
+
+  DEVICE void add(float their_peak, float their_total, float their_sum) {
+    const float top = fmaxf(peak, their_peak);
+    const float own = two_to((peak - top) * LOG2_E), theirs = two_to((their_peak - top) * LOG2_E);
+    peak = top, total = own * total + theirs * their_total, sum = own * sum + theirs * their_sum;
+  }
+};
+
+// A block for each row. It has TEAMS threads for each column, which share out the parts.
+extern "C" __global__ void __launch_bounds__(HEAD* TEAMS) combine(const __grid_constant__ Problem p) {
+  __shared__ float3 by_team[TEAMS][HEAD];
+  const int team = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
   wait_for_inputs();
   let_next_launch_start();
   const float* parts = p.partial + (i64)blockIdx.x * p.splits * PART;
-  float peak = minus_infinity(), total = 0, sum = 0;
-  _Pragma("unroll 24") for (int s = 0; s < p.splits; s++) peak = fmaxf(peak, parts[s * PART + WIDTH]);
-  _Pragma("unroll 24") for (int s = 0; s < p.splits; s++) {
-    const float weight = two_to((parts[s * PART + WIDTH] - peak) * LOG2_E);
-    total += weight * parts[s * PART + WIDTH + 1], sum += weight * parts[s * PART + threadIdx.x];
+  Joined row;
+  for (int first = team; first < p.splits; first += 8 * TEAMS) {
+    float3 loaded[8];
+    UNROLL for (int i = 0; i < 8; i++) {
+      const float* part = parts + min(first + i * TEAMS, p.splits - 1) * PART;
+      loaded[i] = {part[WIDTH], part[WIDTH + 1], part[column]};
+    }
+    UNROLL for (int i = 0; i < 8; i++) if (first + i * TEAMS < p.splits) row.add(loaded[i].x, loaded[i].y, loaded[i].z);
   }
-  p.y[(i64)blockIdx.x * HEAD + threadIdx.x] = narrow(sum * inverse_or_zero(total));
+  by_team[team][column] = {row.peak, row.total, row.sum};
+  __syncthreads();
+  if (team) return;
+  UNROLL for (int t = 1; t < TEAMS; t++) row.add(by_team[t][column].x, by_team[t][column].y, by_team[t][column].z);
+  p.y[(i64)blockIdx.x * HEAD + column] = narrow(row.sum * inverse_or_zero(row.total));
 }

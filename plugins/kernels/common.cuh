@@ -58,6 +58,9 @@ DEVICE int safe_column(int column, int columns) {
   return min((u32)column, (u32)columns - 1);
 }
 
+// How many of a layer's rows are tokens. A COUNTED layer reads that from a tensor, which may hold anything too.
+#define TOKEN_COUNT(p) (COUNTED ? (int)min((u32) * (p).count, (u32)(p).m) : (p).m)
+
 // T is one value of the layer's type, and Pair two neighbours.
 #if DTYPE == FLOAT32
 typedef float T;

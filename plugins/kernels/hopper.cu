@@ -29,7 +29,8 @@ typedef RingOf<STAGES, STAGE_BYTES> Ring;
 struct Tiles {
   int down, across, band, at = blockIdx.x / CLUSTER;
 
-  DEVICE Tiles(const Product& p) : down(ceil_div(p.m, BM * CLUSTER)), across(ceil_div(p.n, BN)), band(p.band) {}
+  DEVICE Tiles(const Product& p)
+      : down(ceil_div(TOKEN_COUNT(p), BM * CLUSTER)), across(ceil_div(p.n, BN)), band(p.band) {}
   DEVICE bool remain() const { return at < down * across; }
   DEVICE void advance() { at += gridDim.x / CLUSTER; }
   DEVICE int2 corner() const {
@@ -38,10 +39,10 @@ struct Tiles {
   }
 };
 
-DEVICE void produce(const Params& params, Ring ring) {
+DEVICE void produce(const Params& params, Ring ring, Tiles tiles) {
   const Product& p = params.product;
   const int slice = blockIdx.x % CLUSTER * (BN / CLUSTER);
-  for (Tiles tiles(p); tiles.remain(); tiles.advance()) {
+  for (; tiles.remain(); tiles.advance()) {
     const int2 corner = tiles.corner();
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
@@ -135,13 +136,13 @@ DEVICE void request_channels(const Product& p, u32 to, int left) {
   }
 }
 
-DEVICE void consume(const Params& params, Ring ring) {
+DEVICE void consume(const Params& params, Ring ring, Tiles tiles) {
   const Product& p = params.product;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
   Outbox outbox;
   outbox.memory = ring.buffers + BOXES_AT + warp * BUFFERS * BOX_BYTES;
   u32 sums[BN / 2], turn = 0;
-  for (Tiles tiles(p); tiles.remain(); tiles.advance(), turn ^= 1) {
+  for (; tiles.remain(); tiles.advance(), turn ^= 1) {
     const int2 corner = tiles.corner();
     [[maybe_unused]] const int row = corner.x + 16 * warp + lane / 4, column = corner.y + lane % 4 * 2;
     const u32 channels = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
@@ -181,9 +182,8 @@ DEVICE void consume(const Params& params, Ring ring) {
 }
 
 // The first tile's weights can be on their way while the tokens are still being quantized.
-DEVICE void prefetch_weights(const Params& params) {
+DEVICE void prefetch_weights(const Params& params, int2 corner) {
   const Product& p = params.product;
-  const int2 corner = Tiles(p).corner();
   const int channels = min(BN, p.n - corner.y);
   if (corner.x || channels <= 0) return;
   if (threadIdx.x == 32) prefetch(p.scale + corner.y, 4 * channels), prefetch(p.bias + corner.y, 4 * channels);
@@ -200,8 +200,10 @@ hopper(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
   const u32 start = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {start, start + BARRIERS_AT};
+  const Tiles tiles(params.product);
+  if (COUNTED && !tiles.remain()) return wait_for_inputs();
   if (threadIdx.x < CONSUMERS) {
-    prefetch_weights(params);
+    prefetch_weights(params, tiles.corner());
   } else if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
@@ -215,11 +217,11 @@ hopper(const __grid_constant__ Params params) {
   let_next_launch_start();
   if (threadIdx.x >= CONSUMERS) {
     if (WIDE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == CONSUMERS) produce(params, ring);
+    if (threadIdx.x == CONSUMERS) produce(params, ring, tiles);
     __syncwarp();
   } else {
     if (WIDE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume(params, ring);
+    consume(params, ring, tiles);
   }
   if (CLUSTER > 1) cluster_meet();  // the others still signal this block's barriers
 }

@@ -34,7 +34,7 @@ struct Work {
   int down, across, band, first_span, spans, at = blockIdx.x / CLUSTER, part = blockIdx.x % SPLIT;
 
   DEVICE Work(const Params& params)
-      : down(ceil_div(params.product.m, BM)),
+      : down(ceil_div(TOKEN_COUNT(params.product), BM)),
         across(ceil_div(params.product.n, BN * SHARERS)),
         band(params.product.band) {
     const int all = ceil_div(params.k, SPAN);
@@ -267,6 +267,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32),
   extern __shared__ u8 memory[];
   const u32 start = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {start, start + BARRIERS_AT};
+  if (COUNTED && !Work(params).remains()) return wait_for_inputs();
   if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);

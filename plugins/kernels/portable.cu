@@ -84,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
 
   wait_for_inputs();
   let_next_launch_start();
+  if (COUNTED && top >= TOKEN_COUNT(p)) return;
   for (int block = 0; block < STAGES - 1; block++) request(block);
   u32 sums[DOWN][ACROSS][4] = {};
   auto in_place = [&](u32 stage) {

@@ -10,7 +10,7 @@
 struct Params {
   Tokens tokens;
   const T* stored_gain;
-  const int* found;  // the spare slots' columns, or -1
+  const int *count, *found;  // `found` has the spare slots' columns, or -1
   u8* codes;
   float* row_scale;
   T* kept;
@@ -143,7 +143,8 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
   if (team >= p.teams) return;
   // The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
-  if (team < p.m) return prepare_token(p, p.m - 1 - team);
+  if (const int tokens = TOKEN_COUNT(p); team < tokens) return prepare_token(p, tokens - 1 - team);
+  if (team < p.m) return;
   if (COPY_WEIGHTS) copy_channel(p, team - p.m);
   if (COPY_OUTLIERS) copy_outliers(p, team - p.m);
 }

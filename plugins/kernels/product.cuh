@@ -10,6 +10,7 @@ struct Product {
   const float *row_scale, *scale, *bias;
   const T* residual;
   T* y;
+  const int* count;  // The launch before this one has waited for it, so it can be read at once.
   int m, n, k_bytes, kept_bytes, band;
 };
 

@@ -8,13 +8,15 @@
 #define LAYER_NORM 2
 #define GELU 3
 #define GELU_TANH 4
-#define SWIGLU 5
+#define RELU 5
+#define SILU 6
 
 constexpr bool NORM = PROLOGUE == RMS_NORM || PROLOGUE == LAYER_NORM;
-constexpr bool TWO_INPUTS = ADD || PROLOGUE == SWIGLU;  // x and the addend, or the gate and what it multiplies
+constexpr bool TWO_INPUTS = ADD || GATED;  // x and the addend, or the gate and what it multiplies
 
-// Each activation is x * (1 + tanh(u)) / 2 for some u. For GELU, u is a fit that keeps within 3e-5 of it.
+// Each smooth activation is x * (1 + tanh(u)) / 2 for some u. For GELU, u is a fit that keeps within 3e-5 of it.
 DEVICE float activation(float x) {
+  if (PROLOGUE == RELU) return x < 0 ? 0 : x;  // NaN stays NaN
   const float half = 0.5f * x, square = fminf(x * x, 49);
   float u = half;
   if (PROLOGUE == GELU) u = x * fmaf(fmaf(square, -3.63443444e-4f, 3.70713070e-2f), square, 0.797442723f);
@@ -26,7 +28,7 @@ DEVICE float activation(float x) {
 // The layer's input, or with a norm that norm's input.
 DEVICE Pair combine(Pair first, Pair second) {
   if (NORM || PROLOGUE == PLAIN) return ADD ? plus(first, second) : first;
-  const float2 x = unpack(first), factor = PROLOGUE == SWIGLU ? unpack(second) : float2{1, 1};
+  const float2 x = unpack(first), factor = GATED ? unpack(second) : float2{1, 1};
   return pack(activation(x.x) * factor.x, activation(x.y) * factor.y);
 }
 

@@ -48,7 +48,7 @@ template <bool GAINS>
 struct Token {
   // A short row loads everything at once, since its time is that of its loads in turn. A long one saves the registers.
   static constexpr bool AT_ONCE = CHUNKS <= 2;
-  static constexpr int PITCH = PROLOGUE == SWIGLU ? 2 * WIDTH : WIDTH;
+  static constexpr int PITCH = GATED ? 2 * WIDTH : WIDTH;
   struct Column {
     T x, second, gamma, beta;
   };

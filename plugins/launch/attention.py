@@ -28,23 +28,40 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
 
 @dataclass(frozen=True)
 class PortableAttention:
+    streams: bool = False
+    """Whether a few queries read a long cache, so that more and smaller blocks of it should be on their way."""
+
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         width = _narrow_head(spec)
         row_bytes = width * spec.item_bytes
         bn = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16  # to stay within 99 KiB of shared memory
+        buffers = 2
+        blocks: Value = _SPLIT_BLOCKS
+        if self.streams and bn == 64:
+            bn, buffers, blocks = 32, 4, minimum(2 * multiprocessors, _SPLIT_BLOCKS)
         tiles = _tiles(spec, size, _PORTABLE_ROWS, spec.group)
-        most_splits = maximum(minimum(_SPLIT_BLOCKS // tiles, size.keys // _LEAST_SPLIT_KEYS), 1)
+        most_splits = maximum(minimum(blocks // tiles, size.keys // _LEAST_SPLIT_KEYS), 1)
         splits = where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, most_splits), 1)
+        teams = min(1024 // spec.head_size, 8)
         attend = Launch(
-            kernel=Source.of("attention_portable.cu", _defines(spec), BM=_PORTABLE_ROWS, BN=bn, WIDTH=width),
+            kernel=Source.of(
+                "attention_portable.cu",
+                _defines(spec),
+                BM=_PORTABLE_ROWS,
+                TEAMS=teams,
+                BN=bn,
+                WIDTH=width,
+                BUFFERS=buffers,
+                AHEAD=self.streams,
+            ),
             entry="attend",
             grid=(tiles, splits),
             threads=2 * _PORTABLE_ROWS,
             argument=Argument("Problem", _problem(spec, size, at, splits)),
-            shared_bytes=(_PORTABLE_ROWS + 2 * bn) * (row_bytes + 16),
+            shared_bytes=(_PORTABLE_ROWS + buffers * bn) * (row_bytes + 16),
         )
         rows = where(splits > 1, size.batch * size.queries * spec.heads)
-        combine = replace(attend, entry="combine", grid=(rows, 1), threads=spec.head_size, shared_bytes=0)
+        combine = replace(attend, entry="combine", grid=(rows, 1), threads=teams * spec.head_size, shared_bytes=0)
         return [*_quantize_keys(spec, size, at), attend, combine]
 
 

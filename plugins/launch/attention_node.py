@@ -62,7 +62,7 @@ class AttentionNode(Node):
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         spec = self.spec
         if architecture != HOPPER or spec.item_bytes == 4 or not spec.aligned or rows <= 16:
-            return [PortableAttention()]
+            return [PortableAttention(streams=rows <= 16 and spec.op.layout == "separate" and not spec.op.int8)]
         key_bias = spec.op.mask == "bias" and not spec.op.int8 and spec.scale > 0
         if spec.wide_head == 256:
             return [HopperAttention(128, 64, query_stages=1, key_bias=key_bias)]

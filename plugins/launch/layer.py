@@ -12,6 +12,7 @@ from mixq_onnx.ops.fused import Fusion, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
@@ -104,9 +105,8 @@ class LayerSpec(Spec):
 
     def widths(self) -> dict[str, int]:
         """The last dimension of each input and output that has a row for every token."""
-        return {
-            name: self.sizes[str(tensor.shape[-1])] for name, tensor in self.op.tensors.items() if not tensor.stored
-        }
+        tensors = (tensor for tensor in self.op.tensors.values() if tensor.shape[0] == TOKENS)
+        return {tensor.name: self.sizes[str(tensor.shape[-1])] for tensor in tensors}
 
     @cached_property
     def defines(self) -> dict[str, str]:

@@ -74,7 +74,8 @@ class LinearNode(Node):
             name: np.resize(array, (spec.n, *array.shape[1:])) if name in spec.op.per_channel else array
             for name, array in case.packed.arrays.items()
         }
-        return stored, {name: np.resize(x, (rows, spec.widths()[name])) for name, x in case.feed(_EXAMPLE_ROWS).items()}
+        feed = {name: np.resize(x, (rows, spec.widths()[name])) for name, x in case.feed(_EXAMPLE_ROWS).items()}
+        return stored, feed | ({"count": np.array([rows * 5 // 8], np.int32)} if spec.op.counted else {})
 
     @property
     def needs_fp8(self) -> bool:

@@ -61,6 +61,7 @@ class Mixed:
             REGISTERS=registers,
             GROUP_SHIFT=spec.group_shift,
             RESIDUAL=spec.fusion.residual,
+            COUNTED=spec.op.counted,
             WHOLE_RUNS=spec.n % (4 * self.tiles) == 0,
         )
         maps = fields(

@@ -9,8 +9,9 @@ from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.workspace import kept_pitch
 
 _PROLOGUES = {
-    getattr(prologues, name): name for name in ("PLAIN", "RMS_NORM", "LAYER_NORM", "GELU", "GELU_TANH", "SWIGLU")
+    getattr(prologues, name): name for name in ("PLAIN", "RMS_NORM", "LAYER_NORM", "GELU", "GELU_TANH", "RELU", "SILU")
 }
+_PROLOGUES |= {gated: _PROLOGUES[activation] for activation, gated in prologues.GATED.items()}
 _SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
 
 
@@ -19,6 +20,7 @@ def token_defines(spec: LayerSpec, threads: int) -> dict[str, object]:
     shape = {"WIDTH": spec.k, "ALIGNED": spec.aligned, "THREADS": threads, "CHUNKS": ceil_div(spec.k, 8 * threads)}
     return {
         "PROLOGUE": _PROLOGUES[spec.fusion.prologue],
+        "GATED": spec.fusion.prologue.width == 2,
         "ADD": spec.fusion.addend,
         "ROTATED": spec.op.rotated,
         **shape,
@@ -62,8 +64,9 @@ def prepare(
         COPY_OUTLIERS=outliers,
         SPARE=spec.spare_slots,
         TEAMS=per_block,
+        COUNTED=spec.op.counted and operands,
     )
-    names = "found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
+    names = "count found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
     teams = m + (spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0)
     argument = Argument(
         "Params",

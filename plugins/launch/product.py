@@ -20,14 +20,15 @@ _BAND = 16  # tile rows that are finished together
 
 def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int) -> list[Field]:
     """Return the member `product` of every product kernel's argument."""
-    addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y")}
+    addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y", "count")}
     sizes = fields(Kind.INT, m=operands.codes.rows, n=spec.n, k_bytes=operands.codes.row_bytes)
     sizes += fields(Kind.INT, kept_bytes=operands.kept.row_bytes, band=band)
     return nested("product", fields(Kind.POINTER, **addresses) + sizes)
 
 
 def _defines(spec: LayerSpec) -> dict[str, object]:
-    return {"DTYPE": spec.defines["DTYPE"], "ROWS": spec.defines["ROWS"], "RESIDUAL": spec.fusion.residual}
+    types = {"DTYPE": spec.defines["DTYPE"], "ROWS": spec.defines["ROWS"]}
+    return {**types, "RESIDUAL": spec.fusion.residual, "COUNTED": spec.op.counted}
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,10 @@ class Hopper:
         return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
-        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)
+        return min(
+            (_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(),
+            _MOST_STAGES,
+        )
 
     def _stage_bytes(self) -> int:
         return (self.bm + self.bn) * _BLOCK_BYTES + 16  # with its two barriers

@@ -3,7 +3,7 @@
 The constants were fitted to timings on an H100.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, product
 
@@ -18,18 +18,20 @@ from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
-_TILES = (64, 32), (64, 64), (64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (128, 224), (128, 256)
+_TILES = (
+    *((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96)),
+    *((128, 128), (128, 192), (128, 224), (128, 256), (192, 128)),
+)
 
 
 def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> list[Tactic]:
     if m <= spec.weight_only_rows:
         fitting = (tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
-    chunks = 4 if m >= 1024 else 2
-    prefetch = 4 if m <= 64 else 0 if m <= 512 else 8  # It competes with the loads of the tokens.
+    chunks = _chunks(spec, m)
+    prefetch = 4 if m <= 64 else 0  # It competes with the loads of the tokens.
     if architecture == HOPPER and spec.converts_in_registers:
-        mixed = sorted(_mixed(spec, m, chunks), key=lambda tactic: _mixed_cycles(tactic, spec, m, multiprocessors))
-        return [*mixed[:_CANDIDATES]]
+        return _quickest(_mixed(spec, m, chunks), _mixed_cycles, spec, m, multiprocessors)
     if architecture == HOPPER:
         tiles = [
             Hopper(bm, bn, cluster, chunks, prefetch)
@@ -37,9 +39,30 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
             for cluster in (1, 2)
             if bm * cluster <= max(m, 64)
         ]
-        return [*sorted(tiles, key=lambda tile: _cycles(tile, spec, m, multiprocessors))[:_CANDIDATES]]
+        return _quickest(tiles, _cycles, spec, m, multiprocessors)
     fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
     return [Portable(size, size, chunks) for size in ((128, 64) if fills else (64, 128))]
+
+
+def _chunks(spec: LayerSpec, m: int) -> int:
+    """Few tokens are soonest done by many threads each. For many, a thread should take more and meet others less."""
+    has_norm = "gamma" in spec.fusion.prologue.stored
+    if m <= (2048 if has_norm else 1024):
+        return 1 if 512 < spec.k <= (4096 if m <= 512 else 2048) else 2
+    if has_norm and m > 4096 and 512 < spec.k <= 2048 and not spec.op.counted:
+        return 2 if spec.k % 512 == 0 else 1
+    if 1024 < spec.k <= 2048 and not spec.op.counted:
+        return 1
+    return 2 if m <= 2048 and spec.k >= 4096 else 3 if has_norm else 4
+
+
+def _quickest(
+    tactics: Iterable[Tactic], cycles: Callable[..., float], spec: LayerSpec, m: int, multiprocessors: int
+) -> list[Tactic]:
+    """A counted layer's rows are partly padding, so its tactic should suit a range of counts."""
+    counts = [ceil_div(m * sixteenths, 16) for sixteenths in range(5, 14)] if spec.op.counted else [m]
+    by_time = sorted(tactics, key=lambda tactic: sum(cycles(tactic, spec, count, multiprocessors) for count in counts))
+    return by_time[:_CANDIDATES]
 
 
 def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> Iterator[Decode]:
@@ -53,18 +76,21 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
         pays = spec.fusion.prologue is not PLAIN or (spec.op.rotated and spec.packs_nibbles)
-        if tokens <= 2 and pays and (holding := replace(tactic, holds_tokens=True)).can_hold(spec):
-            tactic = holding
+        largest = replace(tactic, holds_tokens=True, kibibytes=227 if architecture == HOPPER else tactic.kibibytes)
+        holds = tokens <= 2 and pays and largest.can_hold(spec)
+        tactic = replace(tactic, holds_tokens=holds)
         if architecture != HOPPER:
             yield tactic
             continue
         prefetch = 0 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
         alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
-        if tactic.holds_tokens and not spec.packs_nibbles:  # More buffers keep memory busy during the prologue.
-            alone = replace(alone, most_stages=12, lead=3)
-        # Half an SM lets the next launch start early. That pays where a launch is short.
-        halved = replace(alone, kibibytes=113, most_stages=8, prefetch=8, lead=6)
-        short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20
+        if tokens <= 2:
+            alone = replace(alone, prefetch=4, lead=6)
+        if holds and not spec.packs_nibbles:  # More buffers keep memory busy during the prologue.
+            alone = replace(alone, most_stages=12, prefetch=6)
+        # Half an SM lets the next launch start early. That pays where a launch is short and needs few registers.
+        halved = replace(alone, kibibytes=113, most_stages=8, prefetch=4 if tokens <= 2 else 8, lead=6)
+        short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 and not holds else 4) * (1 + spec.packs_nibbles) << 20
         yield from (
             (alone,) if (tactic.tiles > 2 and m <= 16) or tokens > 16 else (halved, alone) if short else (alone, halved)
         )
@@ -95,7 +121,9 @@ def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> floa
     """A block of K takes as long as its product or its load, and loads slow down as more SMs are at work."""
     count = ceil_div(m, tile.bm * tile.cluster) * tile.cluster * ceil_div(spec.n, tile.bn)
     multiplying = tile.bm * tile.bn / 64
-    loading = 1.75 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
-    storing = (8 if tile.bn % 64 == 0 else 9) * multiplying  # other tiles leave in narrower boxes
-    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + 80, loading) + storing
-    return ceil_div(count, multiprocessors) * each + 500 * (tile.cluster - 1)
+    loading = 1.72 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
+    storing = (11 if tile.bn % 64 == 0 else 12) * multiplying + 3200  # other tiles leave in narrower boxes
+    waiting = 150 if tile.bm == 64 else 100  # One warpgroup alone leaves the tensor cores idle for longer.
+    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + waiting, loading) + storing
+    last_store = 11 * multiplying
+    return ceil_div(count, multiprocessors) * each + last_store + 1100 * (tile.cluster - 1)

@@ -16,10 +16,12 @@ from support.graphs import Builder, chain, info, samples, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
-from mixq_onnx.execution.cpu import CUDA
+from mixq_onnx.execution.cpu import CUDA, open_session
 from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.widen import widened
+from mixq_onnx.models.benchmarks.model import without_padding
+from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.cases import random_case
@@ -85,6 +87,23 @@ def test_a_cuda_graph_reads_the_bound_input_again(rows):
         binding.synchronize_inputs()
         session.run_with_iobinding(binding)
         assert_matches(SQUARE, {"x": feed}, {"y": binding.copy_outputs_to_cpu()[0]}, weight_only=rows == 2)
+
+
+def test_a_model_without_padding_replays_as_a_cuda_graph_whatever_the_mask(tmp_path):
+    encoder = Encoder(2, 128, 2)
+    path = without_padding(encoder, tmp_path / "model.onnx")
+    session, on_cpu = mixq_onnx.session(path, provider_options={"enable_cuda_graph": 1}), open_session(path)
+    feed, binding = encoder.feed(8, 70), session.io_binding()
+    held = {name: ort.OrtValue.ortvalue_from_numpy(array, "cuda") for name, array in feed.items()}
+    for name, value in held.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("last_hidden_state", "cuda")
+    for seed, share in enumerate([0.5, 0.5, 0.5, 0.5, 1, 0.05, 0, 0.9]):
+        feed["attention_mask"] = (np.random.default_rng(seed).random((8, 70)) < share).astype(np.int64)
+        held["attention_mask"].update_inplace(feed["attention_mask"])
+        binding.synchronize_inputs()
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], on_cpu.run(None, feed)[0], atol=0.06)
 
 
 def test_threads_share_sessions_of_different_models():

@@ -27,6 +27,7 @@ def check(node, feed):
         for architecture in (80, gpu.capability)
     }:
         actual = Resident(node, {}).run(feed, tactic)["y"].astype(np.float64)
+        actual = actual[: feed["offsets"][-1]] if "offsets" in feed else actual
         assert actual.shape == expected.shape
         excess = np.abs(actual - expected) - tolerance * np.abs(expected).max(-1, keepdims=True)
         assert excess.max(initial=0) <= 0, f"{tactic} at {np.unravel_index(excess.argmax(), excess.shape)}"
@@ -77,6 +78,12 @@ def test_a_bias_of_one_row_for_each_sequence(length, head_size, causal):
         bias = feed["bias"][:, :1, :1].copy()
         bias[0, ..., length // 3 :] = bias[1, ..., : length // 2] = bias[2] = hidden
         check(node, feed | {"bias": bias})
+
+
+@pytest.mark.parametrize(("length", "head_size"), [(5, 64), (150, 64), (200, 128), (70, 256)])
+def test_rows_past_the_last_sequence_may_hold_anything(length, head_size):
+    node, feed = attention_case(Attention("varlen"), 5, length, length, head_size=head_size)
+    check(node, feed | {"qkv": np.pad(feed["qkv"], ((0, 300), (0, 0)), constant_values=np.nan)})
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
-from mixq_onnx.ops import DYNAMIC, FUSED, ROTATED, SCHEMES
+from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, ROTATED, SCHEMES
 from mixq_onnx.ops.fused import FUSIONS
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
@@ -60,7 +60,7 @@ def test_every_candidate_tactic(scheme, m, n, k):
 
 @pytest.mark.parametrize("k", [16, 128, 640, 2048])
 @pytest.mark.parametrize(
-    "tactic", [Hopper(128, 256, 2), Hopper(128, 224, 2), Hopper(64, 32), Hopper(128, 128)], ids=str
+    "tactic", [Hopper(128, 256, 2), Hopper(128, 224, 2), Hopper(64, 32), Hopper(192, 128)], ids=str
 )
 def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, k):
     skip_unless(90, exactly=True)
@@ -82,6 +82,33 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
 def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
     skip_unless(90, exactly=True)
     check(random_case(SCHEMES[scheme], 4102 if k == 384 else 4104, k, 24, group_size=32), (1300,), tactic)
+
+
+@pytest.mark.parametrize("count", [0, 1, 300, 700, -1, 2**30])
+@pytest.mark.parametrize(
+    ("scheme", "tactic"),
+    [
+        ("w8a8", Portable(64, 64)),
+        ("w8a8", Hopper(128, 128, 2)),
+        ("w4a16", Mixed(128, 2, 2, sharers=2)),
+        ("w4a8", Mixed(64, 1, 1, split=2)),
+    ],
+    ids=str,
+)
+def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(scheme, tactic, count):
+    skip_unless(*((80,) if isinstance(tactic, Portable) else (90, True)))
+    case, tokens = random_case(COUNTED[SCHEMES[scheme]], 520, 384, 16), count if 0 <= count <= 700 else 700
+    x = case.inputs(700)
+    x[tokens:] = np.nan
+    layer, stream = resident(case), Stream()
+    placed = layer.place({"x": x, "count": np.array([count], np.int32)})
+    program = Program.for_rows(layer.node, 700, tactic)
+    placed.buffers["y"].fill(0)
+    placed.launch(program, stream)
+    stream.synchronize()
+    y = placed.outputs()["y"]
+    assert_matches(case, {"x": x[:tokens]}, {"y": y[:tokens]}, weight_only=False)
+    assert not y[-(-tokens // 256) * 256 :].any()
 
 
 def test_groups_and_outliers_too_many_for_shared_memory():

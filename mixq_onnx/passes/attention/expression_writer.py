@@ -13,6 +13,11 @@ class ExpressionWriter:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._written: dict[tuple[int, Expression], str] = {}
+        self._descriptions: dict[Step, str] = {}
+
+    def describe(self, value: Step, description: str) -> None:
+        """Give a doc string to the node that this expression will become."""
+        self._descriptions[value] = description
 
     def define(self, name: str, value: Step, beside: NodeProto) -> None:
         """Write an expression under a name that the editor has released."""
@@ -40,5 +45,7 @@ class ExpressionWriter:
         inputs = [self.write(operand, beside) for operand in value.inputs]
         b = self._editor.builder(beside.name or beside.op_type)
         name = b(value.op, *inputs, outputs=[output] if output else (), **dict(value.attributes))
+        if value in self._descriptions:
+            b.nodes[-1].doc_string = self._descriptions[value]
         self._editor.insert(beside, b.nodes)
         return name

@@ -21,6 +21,8 @@ from mixq_onnx.passes.attention.rowwise import RowWise
 from mixq_onnx.passes.base import Declined
 
 VARLEN = Attention("varlen")
+CUT_TO_REAL_TOKENS = "This cuts the list of rows down to the real tokens."
+"""The doc string by which a later pass finds that Slice."""
 _FIRST_AXIS, _SECOND_AXIS = (Number(axis, np.dtype(np.int64)) for axis in (0, 1))
 
 _Nodes = list[tuple[NodeProto, list[str]]]
@@ -73,6 +75,7 @@ class Padding:
     def _pack(self, real: Expression, rows: RowWise, region: _Nodes) -> None:
         writer, (kept, places, offsets) = self._writer, _indices(real)
         packed: dict[str, Expression] = {}
+        writer.describe(kept, CUT_TO_REAL_TOKENS)
         for node, inputs in region:
             outputs = {name: self._editor.release(name) for name in node.output if name}
             for name in inputs:
@@ -103,18 +106,19 @@ def _following(nodes: _Nodes, blocks: list[str], leaks: Leaks) -> set[str]:
 def _indices(real: Expression) -> tuple[Step, Step, Step]:
     """Return the rows to keep [T], each position's packed row counted from 1 or else 0 [B,S], and the offsets [B+1].
 
-    TensorRT-RTX has neither NonZero nor Compress, so the real rows are moved to the front and cut off there.
+    TensorRT-RTX has neither NonZero nor Compress, so the real rows are moved to the front and cut off there. Every
+    other op here runs on the GPU in ONNX Runtime, as a CUDA graph needs.
     """
-    flat = step("Reshape", real, (-1,))
-    count, so_far = step("ReduceSum", flat), step("CumSum", flat, _FIRST_AXIS)
+    lengths = lengths_of(real)
+    count, starts = step("ReduceSum", lengths), step("CumSum", lengths, _FIRST_AXIS, exclusive=1)
+    so_far = step("Add", step("CumSum", real, _SECOND_AXIS), step("Unsqueeze", starts, (1,)))
+    flat, flat_so_far = step("Reshape", real, (-1,)), step("Reshape", so_far, (-1,))
     rows = step("Cast", counting(step("Shape", flat)), to=TensorProto.INT32)
-    if_real = step("Sub", so_far, Number(1, np.dtype(np.int32)))
-    if_padding = step("Sub", step("Add", count, rows), so_far)
+    if_real = step("Sub", flat_so_far, Number(1, np.dtype(np.int32)))
+    if_padding = step("Sub", step("Add", count, rows), flat_so_far)
     targets = step("Where", step("Cast", flat, to=TensorProto.BOOL), if_real, if_padding)
     kept = step("Slice", step("ScatterElements", rows, targets, rows), (0,), step("Cast", count, to=TensorProto.INT64))
-    offsets = step("Pad", step("CumSum", lengths_of(real), _FIRST_AXIS), (1, 0))
-    starts = step("Unsqueeze", step("Slice", offsets, (0,), (-1,)), (1,))
-    return kept, step("Mul", step("Add", step("CumSum", real, _SECOND_AXIS), starts), real), offsets
+    return kept, step("Mul", so_far, real), step("Concat", starts, count, axis=0)
 
 
 def is_packed(node: NodeProto) -> bool:

@@ -6,9 +6,11 @@ from onnx import NodeProto, helper
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import RESHAPES, assign, attributes, is_op
 from mixq_onnx.ops import OPS
+from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.passes.attention.axes import POINTWISE
 
-_DEFAULT_AXES = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
+ALONG_A_ROW = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
+"""The ops that treat each row alone if their axis is the last, each with its default axis."""
 
 
 class RowWise:
@@ -29,7 +31,9 @@ class RowWise:
             return []
         if node.op_type in OPS:
             op = OPS[node.op_type]
-            tokens = [name for role, name in zip(op.inputs, node.input, strict=True) if role not in op.stored]
+            tokens = [
+                name for role, name in zip(op.inputs, node.input, strict=True) if op.tensors[role].shape[0] == TOKENS
+            ]
         elif is_op(node, "MatMul", "Gemm"):
             fits = shapes.rank(inputs[1]) == 2 and all(map(self._is_shared, inputs[2:]))
             tokens = inputs[:1] if fits and not attributes(node).get("transA") and inputs[0] not in inputs[1:] else []
@@ -48,7 +52,7 @@ class RowWise:
             del node.input[1:], node.attribute[:]
         elif is_op(node, "ReduceMean") and len(node.input) > 1:
             node.input[1] = self._editor.store("last_axis", np.array([-1], np.int64))
-        elif is_op(node, "ReduceMean", *_DEFAULT_AXES):
+        elif is_op(node, "ReduceMean", *ALONG_A_ROW):
             last = helper.make_attribute(*(("axes", [-1]) if node.op_type == "ReduceMean" else ("axis", -1)))
             assign(node.attribute, [*(attribute for attribute in node.attribute if attribute.name != last.name), last])
 
@@ -62,8 +66,6 @@ class RowWise:
         return not shape.stem and shape.dims[:-1] in ((), (1,))
 
     def _works_on_last_axis(self, node: NodeProto) -> bool:
-        if not is_op(node, *_DEFAULT_AXES):
+        if not is_op(node, *ALONG_A_ROW):
             return False
-        return self._editor.shapes.is_last_axis(
-            attributes(node).get("axis", _DEFAULT_AXES[node.op_type]), node.input[0]
-        )
+        return self._editor.shapes.is_last_axis(attributes(node).get("axis", ALONG_A_ROW[node.op_type]), node.input[0])

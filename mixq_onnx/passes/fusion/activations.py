@@ -1,4 +1,4 @@
-"""This pass moves GELU and SwiGLU into the quantizing pass of the layer after them."""
+"""This pass moves an activation function into the quantizing pass of the layer after them."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.fused import Fusion, fusion_of
-from mixq_onnx.ops.prologues import GELU, GELU_TANH, PLAIN, SWIGLU, Prologue
+from mixq_onnx.ops.prologues import GATED, GELU, GELU_TANH, PLAIN, RELU, SILU, Prologue
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer
 from mixq_onnx.passes.fusion.terms import Terms
@@ -31,20 +31,22 @@ def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
     terms, result = Terms(editor, layer), layer.node.input[0]
     if fusion_of(layer.op).prologue != PLAIN:
         return False
-    if gelu := _gelu(terms, result):
-        prologue, region = gelu[0], terms.region(gelu[1])
+    alone = _activation(terms, *terms.factors(result))
+    if alone and alone[0] != SILU:
+        prologue, region = alone[0], terms.region(alone[1])
         x = region.x
-    elif operands := gated_operands(terms):
-        check_fusable(layer, Fusion(SWIGLU))  # If this fails, gate and up were not merged for the layer.
-        prologue, region, x = SWIGLU, terms.region(*operands), _joined(terms, operands)
+    elif gated := gated_activation(terms):
+        prologue, operands = gated
+        check_fusable(layer, Fusion(prologue))  # If this fails, gate and up were not merged for the layer.
+        region, x = terms.region(*operands), _joined(terms, operands)
     elif any(_is_curve(terms, factor) for factor in terms.factors(result)[1]):
-        raise Declined("it is neither GELU nor SwiGLU, the only ones that a fused op has")
+        raise Declined("a fused op has only ReLU, GELU, gated GELU and SwiGLU")
     else:
         return False
     if editor.is_needed(result, [layer.node]):
         raise Declined("other nodes need its result too")
     check_fusable(layer, Fusion(prologue))
-    if gelu:
+    if prologue.width == 1:
         editor.stand_in(result, x)
     editor.freeze(region.inputs)
     convert(editor, layer, Fusion(prologue), {"x": x})
@@ -56,17 +58,12 @@ def _is_curve(terms: Terms, name: str) -> bool:
     return bool(terms.node((terms.with_constant(name, "Add") or [name])[0], *_CURVES))
 
 
-def gated_operands(terms: Terms) -> tuple[str, str] | None:
-    """Return gate and up, if the layer's input is silu(gate) * up."""
+def gated_activation(terms: Terms) -> tuple[Prologue, tuple[str, str]] | None:
+    """Return the prologue, with gate and up, if the layer's input is activation(gate) * up."""
     number, factors = terms.factors(terms.layer.node.input[0])
-    if number != 1 or len(factors) > 3:
-        return None
-    for first, *rest in permutations(factors) if factors else ():
-        swish, sigmoid = terms.node(first, "Swish"), terms.node(first, "Sigmoid")
-        if swish and len(rest) == 1 and attributes(swish).get("alpha", 1) == 1:
-            return swish.input[0], rest[0]
-        if sigmoid and len(rest) == 2 and terms.origin(sigmoid.input[0]) == terms.origin(rest[0]):
-            return rest[0], rest[1]
+    for index, up in enumerate(factors):
+        if (found := _activation(terms, number, factors[:index] + factors[index + 1 :])) and found[0] in GATED:
+            return GATED[found[0]], (found[1], up)
     return None
 
 
@@ -92,14 +89,19 @@ def _half(terms: Terms, name: str) -> tuple[str, int] | None:
     return (whole, 0 if run[1] == 0 else 1) if run and run[1] in (0, k, -k) else None
 
 
-def _gelu(terms: Terms, name: str) -> tuple[Prologue, str] | None:
-    if node := terms.node(name, "Gelu"):
-        return GELU_TANH if attributes(node).get("approximate") == b"tanh" else GELU, node.input[0]
-    number, factors = terms.factors(name)
-    if number != 0.5 or len(factors) != 2:
-        return None
-    for x, gate in permutations(factors):
-        if (found := terms.with_constant(gate, "Add")) and found[1] == 1 and (curve := terms.node(found[0], *_GELUS)):
+def _activation(terms: Terms, number: float, factors: list[str]) -> tuple[Prologue, str] | None:
+    """Return the activation function that this product spells, and its input."""
+    if (number, len(factors)) == (1, 1) and (node := terms.node(factors[0], "Gelu", "Relu", "Swish")):
+        options = attributes(node)
+        if options.get("alpha", 1) != 1:
+            return None
+        gelu = GELU_TANH if options.get("approximate") == b"tanh" else GELU
+        return {"Gelu": gelu, "Relu": RELU, "Swish": SILU}[node.op_type], node.input[0]
+    for x, gate in permutations(factors) if len(factors) == 2 else ():
+        sigmoid, plus_one = terms.node(gate, "Sigmoid"), terms.with_constant(gate, "Add")
+        if number == 1 and sigmoid and terms.origin(sigmoid.input[0]) == terms.origin(x):
+            return SILU, x
+        if number == 0.5 and plus_one and plus_one[1] == 1 and (curve := terms.node(plus_one[0], *_GELUS)):
             prologue, wanted = _GELUS[curve.op_type]
             coefficients = _polynomial(terms, curve.input[0], terms.origin(x))
             if coefficients is not None and terms.close(coefficients, wanted):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnx import NodeProto, helper
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.quantized import QuantizedNode, change_op
 from mixq_onnx.graph.walk import is_op
 from mixq_onnx.ops import DYNAMIC, FUSED, rotated_if
 from mixq_onnx.ops.fused import FUSIONS, UNFUSED, Fusion, fusion_of
@@ -40,6 +40,6 @@ def convert(editor: Editor, layer: QuantizedNode, fusion: Fusion, values: Mappin
     """Make the layer the fused op. `values` names its new or changed inputs and outputs."""
     node, op = layer.node, rotated_if(layer.op.rotated, FUSED[layer.scheme, fusion])
     names = {**dict(zip(layer.op.inputs, node.input, strict=True)), "y": node.output[0], **values}
-    node.op_type = op.name
+    change_op(node, op)
     node.attribute.extend(helper.make_attribute(name, value) for name, value in options.items())
     editor.connect(node, [names[role] for role in op.inputs], [names[role] for role in op.outputs])

@@ -10,7 +10,7 @@ from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.passes.base import Match
-from mixq_onnx.passes.fusion.activations import gated_operands
+from mixq_onnx.passes.fusion.activations import gated_activation
 from mixq_onnx.passes.fusion.terms import Terms
 from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
 
@@ -40,13 +40,13 @@ def merge_layers(editor: Editor) -> Iterator[Match]:
 
 
 def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
-    """A gate and its up projection come alone and in that order, so that SwiGLU can take their output whole."""
+    """A gate and its up projection come alone and in that order, so that the next layer takes their output whole."""
     layers = {layer.node.output[0]: layer for layer in every if layer.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
     for down in (layer for layer in every if layer.op not in DYNAMIC.values()):
         terms = Terms(editor, down)
-        if operands := gated_operands(terms):
-            gate, up = map(terms.origin, operands)
+        if gated := gated_activation(terms):
+            gate, up = map(terms.origin, gated[1])
             if gate != up and gate in kinds and kinds[gate] == kinds.get(up):
                 yield [layers[gate], layers[up]]
                 del kinds[gate], kinds[up]

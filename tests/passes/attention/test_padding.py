@@ -8,6 +8,9 @@ from support.attending import MASK, TOKENS, WIDTH, Net, attention_nodes, feed, f
 from support.graphs import info, op_types, run
 
 import mixq_onnx
+from mixq_onnx.execution.cuda import for_kernels
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.passes.fusion.unfuse import unfuse
 
 REAL = MASK != 0
 
@@ -42,6 +45,27 @@ def test_layers_see_only_the_real_tokens_wherever_those_are(options, causal):
     assert (result.model.graph.input, result.model.graph.output) == (source.graph.input, source.graph.output)
     assert not any(y[~REAL].any() for y in run(result.model, [feed()])[0])
     assert "padded positions" in result.notes[-1]
+
+
+@pytest.mark.parametrize("mask", [MASK, np.zeros_like(MASK)])
+def test_for_the_gpu_layers_get_the_count_and_no_shape_depends_on_the_mask(mask):
+    stored = unpadded(encoder(), calib=[feed(seed=2)], tolerance=0.03, quantize_head=True).model
+    ready, nodes = for_kernels(load_model(stored))
+    counted = ready.to_proto()
+    assert {node.op.counted for node in nodes if node.op.name.startswith("MixQLinear")} == {True}
+    assert rows_into_layers(counted) == {(MASK.size,)}
+    for form, tolerance in ((counted, 1e-5), (unfuse(ready).to_proto(), 0.05)):
+        np.testing.assert_allclose(run(form, [feed(mask)])[0], run(stored, [feed(mask)])[0], atol=tolerance)
+    assert op_types(for_kernels(load_model(counted))[0].proto) == op_types(counted)
+
+
+@pytest.mark.parametrize(
+    ("options", "op_type"), [({}, "MatMul"), ({"calib": [feed()], "dynamic_outliers": True}, "MixQLinearW8A8Dynamic")]
+)
+def test_the_cut_stays_for_layers_that_take_no_count(options, op_type, caplog):
+    ready, _ = for_kernels(load_model(unpadded(encoder(), tolerance=0.03, **options).model))
+    assert rows_into_layers(ready.to_proto()) == {(REAL.sum(),)}
+    assert f"counted on the CPU, as a {op_type} would" in caplog.text
 
 
 def test_tokens_are_packed_once_and_unpacked_for_each_output():

@@ -25,6 +25,7 @@ SPELLINGS = {
     "tanh op": ("GeluTanh", lambda b, x: b.op("Gelu", x, approximate="tanh")),
     "tanh": ("GeluTanh", tanh_gelu),
     "factored": ("GeluTanh", factored_gelu),
+    "ReLU": ("Relu", lambda b, x: b.op("Relu", x)),
 }
 NEAR_MISSES = {
     "slope": lambda b, x: gelu(b, x, root=1.4),
@@ -32,13 +33,14 @@ NEAR_MISSES = {
     "factor for each column": lambda b, x: gelu(b, x, half=np.linspace(0.5, 1, K)),
     "cubic term": lambda b, x: tanh_gelu(b, x, cubic=0.045),
     "SiLU alone": silu,
-    "gated GELU": lambda b, x: b.op("Mul", gelu(b, x), b.op("Tanh", x)),
+    "twice ReLU": lambda b, x: b.op("Mul", b.op("Relu", x), number(b, 2)),
+    "GELU gated by another value": lambda b, x: b.op("Mul", gelu(b, x), b.op("Tanh", x)),
 }
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_every_spelling_of_gelu_fuses(name, dtype):
+def test_every_spelling_fuses(name, dtype):
     b, (kind, activation) = Builder(dtype), SPELLINGS[name]
     b.linear(activation(b, "x"), out="y")
     assert fused_ops(b.model({"x": X}, {"y": Y}, opset=20, ir_version=9)) == [f"Q_{kind}"]
@@ -66,6 +68,14 @@ def test_swiglu_takes_gate_and_up_from_one_node(up_first):
     gate, up = [b.linear("x"), b.linear("x")][:: -1 if up_first else 1]
     b.op("Add", "x", b.linear(b.op("Mul", up, silu(b, gate)), N, K), out="y")
     assert fused_ops(b.model({"x": X}, {"y": X})) == ["Q", "Q_SwiGluResidual"]
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_gelu_fuses_with_a_gate_and_relu_does_not(name):
+    b, (kind, activation) = Builder(), SPELLINGS[name]
+    b.linear(b.op("Mul", activation(b, b.linear("x")), b.linear("x")), N, K, out="y")
+    expected = {"Gelu": "Q_GeGlu", "GeluTanh": "Q_GeGluTanh", "Relu": "Q"}[kind]
+    assert fused_ops(b.model({"x": X}, {"y": X}, opset=20, ir_version=9))[-1] == expected
 
 
 def test_swiglu_leaves_the_gate_for_another_reader():

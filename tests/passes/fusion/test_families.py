@@ -11,7 +11,7 @@ EXPECTED = {
     "bert": Fusions(layers=12, nodes=8, norms=4, activations=2, additions=4),
     "gpt2": Fusions(layers=8, nodes=8, norms=4, activations=2, additions=4),
     "smollm2-cache": Fusions(layers=14, nodes=8, norms=4, activations=2, additions=4),
-    "t5": Fusions(layers=32, nodes=21, norms=11, activations=0, additions=10),
+    "t5": Fusions(layers=32, nodes=21, norms=11, activations=4, additions=10),
     "vit": Fusions(layers=12, nodes=8, norms=4, activations=2, additions=4),
     "whisper": Fusions(layers=16, nodes=11, norms=6, activations=2, additions=6),
 }

@@ -120,7 +120,7 @@ def test_a_damaged_fused_node_is_refused(block, tmp_path, damage):
         export_native(model, tmp_path / "out.onnx")
 
 
-@pytest.mark.parametrize(("activation", "opset"), [(gelu, 13), (lambda b, x: b.op("Relu", x), 11)])
+@pytest.mark.parametrize(("activation", "opset"), [(gelu, 13), (lambda b, x: b.op("Tanh", x), 11)])
 def test_the_opset_rises_only_if_something_fuses(activation, opset):
     b = Builder()
     b.linear(activation(b, b.op("Softmax", "x", axis=2)), out="y")

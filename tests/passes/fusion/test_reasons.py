@@ -32,8 +32,8 @@ def reasons(model, **options):
         (lambda b: rms_norm(b, 1), "norm", "last axis alone"),
         (lambda b: b.op("LayerNormalization", "x", "z"), "norm", "not a constant"),
         (lambda b: b.op("Add", rms_norm(b, -1), b.weight(K)), "norm", "RMSNorm with a bias"),
-        (lambda b: b.op("Relu", "x"), "activation", "neither GELU nor SwiGLU"),
-        (lambda b: gelu(b, "x", root=2), "activation", "neither GELU nor SwiGLU"),
+        (lambda b: b.op("Elu", "x"), "activation", "only ReLU, GELU"),
+        (lambda b: gelu(b, "x", root=2), "activation", "only ReLU, GELU"),
         (lambda b: b.op("Mul", silu(b, "x"), b.op("Neg", "x")), "activation", "half of one value"),
     ],
 )

@@ -13,7 +13,7 @@ import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph import save
-from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES
+from mixq_onnx.ops import COUNTED, DOMAIN, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.passes.qdq.forms import FORMS
 from mixq_onnx.plugins.launch.cases import random_case
@@ -70,7 +70,7 @@ def test_values_at_the_edges_of_a_type(out, scheme, dtype, gain, weight_gain):
 
 def test_every_op_has_a_form_or_is_refused(out):
     assert OPS.keys() - FORMS.keys() == {
-        op.name for op in (*DYNAMIC.values(), *FUSED.values(), *map(ROTATED.get, FUSED.values()))
+        op.name for op in (*DYNAMIC.values(), *FUSED.values(), *map(ROTATED.get, FUSED.values()), *COUNTED.values())
     }
     for op in DYNAMIC.values():
         with pytest.raises(MixQError, match=r"layer 'fc' finds outliers at run time.*without --dynamic-outliers"):

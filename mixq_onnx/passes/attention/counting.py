@@ -1,0 +1,50 @@
+"""This pass keeps the number of real tokens on the GPU, so that a model without padding can replay as a CUDA graph.
+
+`--remove-padding` moves the real tokens to the front and cuts off the rest, which makes shapes depend on the mask's
+contents. Here the cut goes, and each layer is told the count instead. The rows past it then hold anything. No result
+reads them, since every node between the packing and the unpacking treats each token, or each sequence, alone.
+"""
+
+from collections.abc import Iterator
+
+from onnx import NodeProto
+
+from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.quantized import change_op
+from mixq_onnx.graph.walk import is_op
+from mixq_onnx.ops import COUNTED, OPS
+from mixq_onnx.passes.attention.axes import POINTWISE
+from mixq_onnx.passes.attention.padding import CUT_TO_REAL_TOKENS, VARLEN
+from mixq_onnx.passes.attention.rowwise import ALONG_A_ROW
+from mixq_onnx.passes.base import Declined, Match
+
+
+def count_on_gpu(editor: Editor) -> Iterator[Match]:
+    for cut in editor.nodes("Slice"):
+        if cut.doc_string == CUT_TO_REAL_TOKENS and (end := editor.made_by(cut.input[2], cut, "Cast")):
+            try:
+                for layer in _layers_after(editor, cut):
+                    change_op(layer, COUNTED[OPS[layer.op_type]])
+                    layer.input.append(end.input[0])
+                editor.reroute(cut.output[0], cut.input[0])
+                yield Match(cut.name, "Identity", kind="padding")
+            except Declined as reason:
+                yield Match(cut.name, None, str(reason), kind="padding")
+
+
+def _layers_after(editor: Editor, cut: NodeProto) -> list[NodeProto]:
+    """Return the layers that read packed tokens, or decline if any other costly node does."""
+    nodes = {node.output[0]: node for node in editor.flow.readers[cut.output[0]]}
+    values = list(nodes)
+    for value in values:
+        if value in editor.flow.graph_outputs:
+            raise Declined("packed tokens are an output")
+        for node in editor.flow.readers[value]:
+            if is_op(node, "Pad") or node.output[0] in nodes:  # Unpacking starts with a Pad.
+                continue
+            skips_rows = OPS.get(node.op_type) in COUNTED or node.op_type == VARLEN.name
+            if not (skips_rows or is_op(node, "ReduceMean", *POINTWISE, *ALONG_A_ROW)):
+                raise Declined(f"a {node.op_type} would otherwise work on the padding too")
+            nodes[node.output[0]] = node
+            values += filter(None, node.output)
+    return [node for node in nodes.values() if node.op_type in OPS]
