@@ -23,13 +23,16 @@ from mixq_onnx.quantization.planning.recipes import make_recipes
 from mixq_onnx.quantization.planning.selection import LARGE_SHARE
 from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
+from mixq_onnx.quantization.sensitivity import high_effort
 from mixq_onnx.result import Quantization, summarize
 from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.parallel import one_blas_thread
 from mixq_onnx.support.progress import Progress
 from mixq_onnx.verification.rewrites import verify
 from mixq_onnx.verification.verifier import Verifier
 
 
+@one_blas_thread()
 def quantize(
     model: ModelSource, output: StrPath | None, options: Options, inputs: Sequence[Path], progress: Progress
 ) -> Quantization:
@@ -45,12 +48,11 @@ def quantize(
     if planned.layers and options.remove_padding:
         fuse_attention(source, options.for_attention)
     calibrated = calibrate(source, planned, feeds, options, destinations.scratch, progress)
+    effort = high_effort(calibrated, planned.plan, options)
     verifier = Verifier(loaded, source, feeds, right_padded=options.right_padded)
 
     def build(choices: Mapping[str, Choice]) -> Candidate:
-        recipes = make_recipes(
-            calibrated.groups, choices, calibrated.statistics, calibrated.high_effort, progress, calibrated.workers
-        )
+        recipes = make_recipes(calibrated.groups, choices, calibrated.statistics, effort, progress, calibrated.workers)
         unquantized, layers = converted.holding(recipe.choice for recipe in recipes.values())
         plain, stored = quantize_layers(calibrated, unquantized, layers, list(choices), recipes, verifier.watched)
         progress("Checking the result", 0, 1)

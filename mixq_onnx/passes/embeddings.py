@@ -25,6 +25,7 @@ from mixq_onnx.support.scratch import Scratch
 _NARROWEST = 16  # columns. A narrower row saves little beside its scale.
 _ROWS_AT_ONCE = 1024
 _EVEN_COLUMNS = 3.0  # If no column is this much larger than the usual one, the columns get no scales of their own.
+_MOST_PEAK_GAIN = 4.0  # so that one freak value doesn't coarsen its column in every row
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -60,13 +61,15 @@ def _rewrite(
     table = editor.constants[name].read()
     if table.shape[1] < _NARROWEST:
         raise Declined(f"its rows have fewer than {_NARROWEST} columns")
-    gain = _column_gain(table)
-    heads = (node for node in editor.layers() if node.op.rotated or gain is None)  # The others have no such gain.
+    sizes = _column_sizes(table)
+    # A head that isn't rotated has no gains to even the columns out.
+    heads = (node for node in editor.layers() if node.op.rotated or sizes.max() <= _EVEN_COLUMNS)
     head = next((node for node in heads if _is_tied(node, replaced.get(node.key), table)), None)
     if head:
         dequantize = partial(_rows_of_head, editor, head)
     else:
-        own = {role: editor.store_weight(f"{name}.{role}", x, scratch) for role, x in _rounded(table, gain).items()}
+        rounded = _rounded(table, _column_gain(table, sizes))
+        own = {role: editor.store_weight(f"{name}.{role}", x, scratch) for role, x in rounded.items()}
         dequantize = partial(_own_rows, own)
     scale = head.tensors["scale"].name if head else own["scale"]
     editor.freeze([name])
@@ -105,12 +108,22 @@ def _parts(table: np.ndarray) -> Iterator[np.ndarray]:
     return (table[start : start + _ROWS_AT_ONCE].astype(np.float32) for start in range(0, len(table), _ROWS_AT_ONCE))
 
 
-def _column_gain(table: np.ndarray) -> np.ndarray | None:
-    """Return a scale for each column if some are far larger than the rest."""
+def _column_sizes(table: np.ndarray) -> np.ndarray:
+    """Return how many times larger each column is than the usual one, and at least 1."""
     sizes = np.sum([np.abs(part).sum(0, np.float64) for part in _parts(table)], 0)
     if not np.isfinite(sizes).all():
         raise Declined("it holds NaN or infinity")
-    gain = np.maximum(sizes / max(np.median(sizes), sizes.mean() / 100, _TINY), 1).astype(np.float32)
+    return np.maximum(sizes / max(np.median(sizes), sizes.mean() / 100, _TINY), 1).astype(np.float32)
+
+
+def _column_gain(table: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """Return a scale for each column if some are far larger than the rest.
+
+    Their peaks count too, since the few rows that have spikes tend to be those of the commonest tokens.
+    """
+    peaks = np.max([np.abs(part).max(0) for part in _parts(table)], 0)
+    usual = max(np.median(peaks), peaks.max() / 100, _TINY)
+    gain = np.maximum(sizes, np.minimum(peaks / usual, _MOST_PEAK_GAIN))
     return gain if gain.max() > _EVEN_COLUMNS else None
 
 

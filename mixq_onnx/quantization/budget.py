@@ -66,6 +66,14 @@ def hold_out(feeds: Feeds) -> tuple[Feeds, Feeds]:
     return Feeds(rest, feeds.inputs), Feeds([feeds.samples[index] for index in out], feeds.inputs)
 
 
+def output_error(outputs: Sequence[OutputMetrics]) -> float:
+    """Return the KL of a model that has logits, and for any other how far its cosine is from 1."""
+    if any(output.problem for output in outputs):
+        return math.inf
+    kl, cosine = _worst(outputs)
+    return kl if kl is not None else 1 - cosine if cosine is not None else 0.0
+
+
 def _worst(outputs: Sequence[OutputMetrics]) -> tuple[float | None, float | None]:
     """Return the largest KL and the smallest cosine, of those that `mixq compare` bounds by the same flags."""
     cosines = [value for output in outputs for value in (output.cosine, output.pooled_cosine) if value is not None]

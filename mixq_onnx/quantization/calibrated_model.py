@@ -45,6 +45,7 @@ def calibrate(
     source: Model, planned: PlannedLayers, feeds: Feeds, options: Options, folder: Path | None, progress: Progress
 ) -> CalibratedModel:
     layers, plan, statistics, baseline = planned.layers, planned.plan, None, None
+    workers = Workers(options.max_memory)
     if layers and options.stats is not None:
         statistics = load_statistics(Path(options.stats), planned.candidates, source.name)
     if options.calib is not None:
@@ -56,14 +57,16 @@ def calibrate(
         if layers and statistics is None:
             # Saved statistics cover every layer, so that they serve any filter later.
             watched, rows = planned.candidates if options.save_stats else layers, planned.budget or plan.high_effort
-            statistics, seen = collect_statistics(source, watched, feeds, folder, progress, sample_rows=bool(rows))
+            statistics, seen = collect_statistics(
+                source, watched, feeds, folder, progress, sample_rows=bool(rows), workers=workers
+            )
             baseline = baseline or seen
         baseline = baseline or Baseline.of(source, feeds[:CHECKED_SAMPLES], folder, progress)
     if layers and options.save_stats is not None:
         save_statistics(Path(options.save_stats), statistics or {}, planned.candidates)
     if options.dtype and statistics:
         _check_fp16_range(source, layers, statistics)
-    groups, workers = find_groups(layers), Workers(options.max_memory)
+    groups = find_groups(layers)
     return CalibratedModel(source, groups, statistics, feeds, baseline, plan.high_effort, folder, progress, workers)
 
 

@@ -48,7 +48,7 @@ def plan_layers(source: Model, options: Options) -> PlannedLayers:
         heads = {layer.key: options.for_head for layer in chosen if layer.is_head and not options.quantize_head}
         choices = {layer.key: heads.get(layer.key, options.allowed[0]) for layer in chosen}
         int8_embeddings = not (options.float_embeddings or options.include)
-        plan = Plan(choices, options.effort or EFFORTS[0], bool(options.budget), int8_embeddings)
+        plan = Plan(choices, options.effort or EFFORTS[0], bool(options.budget), int8_embeddings, refined_rounding=True)
     else:
         plan, heads = load_plan(Path(options.plan), candidates, source.name), {}
         found = plan.select(found)

@@ -48,7 +48,7 @@ def quantize_layers(
 
     packed = calibrated.workers.map(pack, (layers[key] for key in keys), lambda layer: working_bytes([layer]))
     if calibrated.high_effort and (statistics := calibrated.statistics):
-        packed = pack_compensated(source, calibrated.feeds, calibrated.groups, statistics, recipes, layers, folder)
+        packed = pack_compensated(calibrated, statistics, recipes, layers)
     model, stored = replace_layers(
         model, tracked(packed, "Quantizing", len(keys), calibrated.progress), Scratch(folder)
     )

@@ -19,7 +19,9 @@ from mixq_onnx.support.errors import BudgetError
 from mixq_onnx.support.progress import tracked
 
 _COUNTS = (0, 16, 32, 64, 128)
-_FLOAT_PRODUCT_BITS = 2  # A weight-only scheme costs this much more, since at prefill it has about half the speed.
+# Over decode, batch and prefill, a weight-only layer takes about 3/16 of fp16's time more than one with INT8 tokens
+# (docs/performance.md). That counts like so many more bits.
+_FLOAT_PRODUCT_BITS = 3
 _AIM, _CLOSE_ENOUGH = 0.9, 0.8  # shares of the budget. The rest is a margin for other data.
 _TRIES = 4
 

@@ -1,4 +1,4 @@
-"""This module measures how much of the budget an error in each group costs, by adding noise to one at a time."""
+"""This module measures what an error in each group costs at the model's output, by adding noise to one at a time."""
 
 import math
 import zlib
@@ -17,12 +17,17 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.budget import output_error
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.calibrate import Baseline
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
+from mixq_onnx.quantization.calibration.taps import product_of
+from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.columns import rank_by_input
-from mixq_onnx.quantization.planning.groups import Group, finite_weight
+from mixq_onnx.quantization.planning.groups import Group, finite_weight, group_stats
+from mixq_onnx.quantization.planning.plan import Plan
+from mixq_onnx.quantization.planning.recipes import HighEffort
 from mixq_onnx.support.progress import tracked
 
 _NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
@@ -37,6 +42,18 @@ _NONE = -1
 class _Probe:
     number: int
     noisy: np.ndarray  # [K], 0 or 1
+
+
+def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> HighEffort | None:
+    """Return what high effort adds to planning, if the plan asks for it. A plan from a file is taken as it is."""
+
+    def by_layer() -> dict[str, float]:
+        statistics, body = calibrated.statistics or {}, (group for group in calibrated.groups if not group[0].is_head)
+        seen = {group: stats for group in body if (stats := group_stats(group, statistics))}
+        found = sensitivities(calibrated, seen, output_error)
+        return {layer.key: value for group, value in found.items() for layer in group}
+
+    return HighEffort(plan.refined_rounding, dict if options.plan else by_layer) if plan.high_effort else None
 
 
 def sensitivities(
@@ -111,11 +128,9 @@ def _add_noise(editor: Editor, layer: Layer, probe: _Probe, switch: str) -> None
 
     weight = finite_weight(layer)
     sizes = _NOISE * np.sqrt(np.einsum("nk,nk->n", weight, weight, dtype=np.float64) / layer.k)
-    rows = add("Transpose", layer.input, perm=layer.input_perm) if layer.input_perm else layer.input
     seed = float(zlib.crc32(layer.key.encode()) % (1 << 24))  # a float attribute holds no more
     random = add("RandomUniform", shape=[layer.k, layer.n], low=-(3**0.5), high=3**0.5, seed=seed)
-    noise = add("Mul", add("MatMul", add("Mul", rows, probe.noisy), random), sizes.astype(np.float32))
-    noise = add("Transpose", noise, perm=layer.output_perm) if layer.output_perm else noise
+    noise = product_of(add, layer, add("Mul", random, probe.noisy[:, None]), after=("Mul", sizes))
     on, off = branch(add("Add", exact, noise)), branch(add("Identity", exact))
     is_on = add("Equal", switch, np.array([probe.number], np.int64))
     add("If", is_on, outputs=[layer.product], then_branch=on, else_branch=off)

@@ -1,9 +1,10 @@
-"""Working on several layers at once, within a limit on memory."""
+"""This module works on several things at once, within a limit on memory."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,6 +14,23 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MIB_PER_CORE = 256
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Within this block a sum is added up in the same order on any number of cores, which our own threads share out."""
+    with threadpool_limits(1, "blas"):
+        yield
+
+
+def in_blocks(work: Callable[[slice], object], start: int, stop: int, size: int) -> None:
+    """Do some work in place on each block of a range, on all cores."""
+    with ThreadPoolExecutor(_cores()) as pool:
+        list(pool.map(work, (slice(first, min(first + size, stop)) for first in range(start, stop, size))))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -26,11 +44,10 @@ class Workers:
         self, work: Callable[[Item], Result], items: Iterable[Item], bytes_of: Callable[[Item], int]
     ) -> Iterator[Result]:
         """Yield the results in the order of the items."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = _cores()
         limit = (self.memory_mib or cores * _MIB_PER_CORE) << 20
         started: deque[tuple[Future[Result], int]] = deque()
-        # With one thread for each product, a sum is added up in the same order on any number of cores.
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(cores) as pool:
+        with ThreadPoolExecutor(cores) as pool:
             for item in items:
                 size = bytes_of(item)
                 while started and (len(started) > cores or size + sum(taken for _, taken in started) > limit):
@@ -38,3 +55,6 @@ class Workers:
                 started.append((pool.submit(work, item), size))
             while started:
                 yield started.popleft()[0].result()
+
+
+ONE_AT_A_TIME = Workers(memory_mib=1)

@@ -57,6 +57,7 @@ def check_rows(source, result):
         ({"outlier": 1}, {"rotate": False}),
         ({}, {"scheme": "w4a16"}),
         ({}, {"effort": "high"}),
+        ({}, {"scheme": "w4a16", "effort": "high"}),
         ({}, {"min_cosine": 0.99}),
         ({}, {"quantize_head": True, "outliers": 3}),
     ],
@@ -147,3 +148,14 @@ def test_a_large_vocabulary_runs_on_the_kernels(words, scheme):
     for shape in [(1, 1), (2, 9), (3, 100)]:
         feed = {"ids": np.random.default_rng(0).integers(0, words, shape)}
         assert error([open_session(model).run(None, feed)], [session.run(None, feed)]) < 0.05
+
+
+def test_a_column_that_spikes_in_a_few_rows_does_not_coarsen_the_rest_of_them():
+    b = Builder()
+    values = b.values(WORDS, 128)
+    values[:9, 5] = 4 * np.abs(values).max()
+    b.linear(b.op("Gather", b.constant(values, "table"), "ids", out="rows"), 128, 128, out="y")
+    source = b.model({"ids": info("ids", ["length"], np.int64)}, dict.fromkeys(("rows", "y"), ("length", 128)))
+    rows, _ = open_session(mixq_onnx.quantize(source, scheme="w8a16").model).run(None, {"ids": np.arange(9)})
+    step_by_the_spike = values[0, 5] / 127
+    assert np.delete(np.abs(rows - values[:9]), 5, axis=1).max() < step_by_the_spike / 4

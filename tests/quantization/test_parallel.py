@@ -6,6 +6,7 @@ import time
 
 import pytest
 from support.graphs import chain, samples
+from threadpoolctl import threadpool_limits
 
 import mixq_onnx
 from mixq_onnx.support.parallel import Workers
@@ -15,12 +16,14 @@ def with_cores(monkeypatch, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count), raising=False)
 
 
+@pytest.mark.parametrize("effort", ["normal", "high"])
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-def test_the_bytes_do_not_depend_on_the_threads(monkeypatch, scheme):
-    source, results = chain(layers=3, width=1088), []
+def test_the_bytes_do_not_depend_on_the_threads(monkeypatch, scheme, effort):
+    source, results = chain(layers=2, width=1088), []
     for cores in (1, 8):
         with_cores(monkeypatch, cores)
-        results.append(mixq_onnx.quantize(source, calib=samples(9, 1088), scheme=scheme))
+        with threadpool_limits(cores):
+            results.append(mixq_onnx.quantize(source, calib=samples(9, 1088), scheme=scheme, effort=effort))
     assert results[0].model == results[1].model
     assert not results[0].warnings
 

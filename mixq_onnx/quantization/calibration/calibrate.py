@@ -11,6 +11,8 @@ from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector, SamplingCollector, Statistics
+from mixq_onnx.quantization.calibration.wide_layers import in_pieces
+from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress
 from mixq_onnx.support.scratch import Scratch
 
@@ -34,7 +36,9 @@ class Baseline:
         return cls(_outputs(source, feeds, folder, progress, "Running the source"), feeds, folder, progress)
 
     def measure(self, model: Model) -> tuple[OutputMetrics, ...]:
-        return self.errors(model, _outputs(model, self.feeds, self.folder, self.progress, "Measuring the error"))
+        return self.errors(
+            model, _outputs(in_pieces(model), self.feeds, self.folder, self.progress, "Measuring the error")
+        )
 
     def itself(self, source: Model) -> tuple[OutputMetrics, ...]:
         """Measure the source against itself, which gives no error but shows which metrics apply."""
@@ -56,9 +60,10 @@ def collect_statistics(
     progress: Progress,
     *,
     sample_rows: bool = False,
+    workers: Workers = ONE_AT_A_TIME,
 ) -> tuple[Statistics, Baseline]:
     """Return the layers' statistics, and a baseline of the first samples."""
-    run = StagedRun(model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress)
+    run = StagedRun(model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress, workers=workers)
     scratch = Scratch(folder)
     found: Statistics = {}
     for group, seen in run.collect(SamplingCollector if sample_rows else ColumnCollector):

@@ -22,15 +22,16 @@ from mixq_onnx.execution.cpu import (
 )
 from mixq_onnx.execution.runner import Runner, SessionRunner
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.model import Model, byte_size, dtype_of, is_lazy
 from mixq_onnx.graph.prepare import fill_bodies
-from mixq_onnx.graph.walk import all_graphs
+from mixq_onnx.graph.walk import all_graphs, drop
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
 from mixq_onnx.quantization.calibration.transposes import fold_transposes
+from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
@@ -57,6 +58,8 @@ class StagedRun:
         progress: Progress = silent,
         title: str = "Calibrating",
         stage_bytes: int | None = None,
+        cut_at_layers: bool = False,
+        workers: Workers = ONE_AT_A_TIME,
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
 
@@ -64,8 +67,8 @@ class StagedRun:
         """
         self._model = widen(runnable(model), [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
         self._layers = {layer.product: layer for layer in layers}
-        self._feeds, self._keep, self._folder = feeds, keep, folder
-        self._cutter = Cutter(self._model, self._layers, stage_bytes)
+        self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
+        self._cutter = Cutter(self._model, self._layers, stage_bytes, self._layers if cut_at_layers else ())
         self._results = Scratch(folder)
         self._values: list[dict[str, Callable[[], Any]]] = [{} for _ in range(len(feeds))]
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}
@@ -100,10 +103,8 @@ class StagedRun:
             if isinstance(step, Branch):
                 yield from self._run_branch(step, samples, collector)
             else:
-                collected = self._run_stage(step, samples, collector) if samples else []
+                yield from self._run_stage(step, samples, collector) if samples else ()
                 self._stages_done += 1
-                while collected:
-                    yield collected.pop(0)
             for sample in samples:
                 wanted = step.live | self._cutter.results if sample < self._keep else step.live
                 self._values[sample] = {name: read for name, read in self._values[sample].items() if name in wanted}
@@ -122,24 +123,31 @@ class StagedRun:
 
     def _run_stage(
         self, stage: Stage, samples: Sequence[int], collector: Callable[[int], C]
-    ) -> list[tuple[list[Layer], C]]:
+    ) -> Iterator[tuple[list[Layer], C]]:
         editor = Editor(self._part(stage, samples[0]))
-        taps = add_taps(editor, self._layers)
+        collected = self._run_part(editor, stage, samples, add_taps(editor, self._layers), collector)
+        while collected:
+            yield collected.pop(0)
+
+    def _run_part(
+        self,
+        editor: Editor,
+        stage: Stage,
+        samples: Sequence[int],
+        taps: dict[str, list[Layer]],
+        collector: Callable[[int], C],
+    ) -> list[tuple[list[Layer], C]]:
+        """Run the samples through a stage, which the editor holds."""
         if not taps and not stage.outputs:  # such as the output head
             samples = [sample for sample in samples if sample < self._keep and stage.results]
         if not samples:
             return []
-        fold_transposes(editor)
-        runner, weights = self._open(editor.settle())
+        run = self._opened(editor, stage)
         collectors = {name: collector(group[0].k) for name, group in taps.items()}
         scratch = Scratch(self._folder)
         for sample in samples:
             kept = stage.results if sample < self._keep else ()
-            names = list(dict.fromkeys([*stage.outputs, *kept, *taps]))
-            feed = self._read(sample, stage.inputs)
-            with runtime_errors(f"{self._model.name} fails on {self._feeds.origin(sample)}"):
-                values = runner.run(feed | weights, names)
-            for name, value in values.items():
+            for name, value in run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps]))).items():
                 if name in collectors:
                     collectors[name].add(value)
                 elif read := _park(value, self._results if name in kept else scratch):
@@ -159,18 +167,30 @@ class StagedRun:
         versions = {"ir_version": source.ir_version, "opset_import": source.opset_import}
         return replace(self._model, proto=ModelProto(graph=graph, functions=source.functions, **versions))
 
+    def _opened(self, editor: Editor, stage: Stage) -> Callable[[int, list[str]], dict[str, Any]]:
+        """Return the function that gives some values of a stage for one sample."""
+        fold_transposes(editor)
+        runner, weights = self._open(editor.settle())
+
+        def run(sample: int, names: list[str]) -> dict[str, Any]:
+            feed = self._read(sample, stage.inputs)
+            with runtime_errors(f"{self._model.name} fails on {self._feeds.origin(sample)}"):
+                return runner.run(feed | weights, names)
+
+        return run
+
     def _open(self, part: Model) -> tuple[Runner, dict[str, ort.OrtValue]]:
         """Weights are fed like inputs. As initializers, the runtime would hold up to three copies of them."""
         fill_bodies(part)
         graph, weights, provider = part.proto.graph, {}, best_provider()
-        for index, tensor in reversed(list(enumerate(graph.initializer))):
-            if is_lazy(tensor) and can_feed(tensor):
-                array = self._model.weights.array(tensor)
-                weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(array, "cuda" if provider == CUDA else "cpu")
-                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-                del graph.initializer[index]
-            elif is_lazy(tensor):
-                self._model.weights.embed(tensor)
+        fed = [tensor for tensor in graph.initializer if is_lazy(tensor) and can_feed(tensor)]
+        arrays = self._workers.map(self._model.weights.array, fed, lambda tensor: 3 * byte_size(tensor))
+        for tensor, array in zip(fed, arrays, strict=True):
+            weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(array, "cuda" if provider == CUDA else "cpu")
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        drop(graph.initializer, weights)
+        for tensor in filter(is_lazy, graph.initializer):
+            self._model.weights.embed(tensor)
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):

@@ -51,10 +51,15 @@ def count_stages(steps: Iterable[Step]) -> int:
 
 
 class Cutter:
-    def __init__(self, model: Model, watched: Collection[str], stage_bytes: int | None = None) -> None:
-        """`watched` names the outputs of the nodes that must be run even if their inputs are constant."""
+    def __init__(
+        self, model: Model, watched: Collection[str], stage_bytes: int | None = None, starts: Collection[str] = ()
+    ) -> None:
+        """`watched` names the outputs of the nodes that must be run even if their inputs are constant.
+
+        `starts` names the outputs of nodes that should each begin a stage.
+        """
         top = model.proto.graph
-        self._limit = stage_bytes or STAGE_BYTES
+        self._limit, self._starts = stage_bytes or STAGE_BYTES, starts
         self._sizes = {tensor.name: byte_size(tensor) for tensor in top.initializer if is_lazy(tensor)}
         self._stored = {name for graph in all_graphs(top) for name in stored_names(graph)}
         self._uncuttable = {name for name, kind in value_types(model).items() if not _can_spill(kind)}
@@ -106,11 +111,8 @@ class Cutter:
             weights = {name for name in sources(reads(node), self._stored, self._constant)[1] if name in self._sizes}
             can_cut = uncut_until < index
             branches = can_cut and self._can_branch(node) and self._bytes(weights) > self._limit
-            if (
-                current
-                and can_cut
-                and (branches or (held and weights - held and self._bytes(held | weights) > self._limit))
-            ):
+            is_full = held and weights - held and self._bytes(held | weights) > self._limit
+            if current and can_cut and (branches or is_full or any(name in self._starts for name in node.output)):
                 groups.append(current)
                 current, held = [], set()
             if branches:

@@ -36,6 +36,13 @@ def add_taps(editor: Editor, layers: Mapping[str, Layer]) -> dict[str, list[Laye
     return rows
 
 
+def product_of(b: Builder, layer: Layer, weight: str, after: tuple[str, np.ndarray]) -> str:
+    """Add a product of the layer's input with another weight [K,N], and `after` it one op with a value by channel."""
+    rows = b("Transpose", layer.input, perm=layer.input_perm) if layer.input_perm else layer.input
+    product = b(after[0], b("MatMul", rows, weight), after[1].astype(np.float32))
+    return b("Transpose", product, perm=layer.output_perm) if layer.output_perm else product
+
+
 def out_of_reach(graph: GraphProto) -> dict[str, str]:
     """Map each value that no tap can bring out to the op whose body makes it, such as BeamSearch."""
     closed = [node for node in all_nodes(graph) if not is_op(node, "If", "Loop", "Scan")]

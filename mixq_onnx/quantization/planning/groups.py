@@ -39,9 +39,12 @@ def find_groups(layers: Sequence[Layer]) -> list[Group]:
 
 
 def readers(group: Group, statistics: Statistics) -> list[Layer]:
-    """Return one layer for each stream of rows that reaches the group, as two branches get different rows."""
+    """Return the first layer for each stream of rows that reaches the group, as two branches get different rows."""
     reached = [layer for layer in group if layer.key in statistics]
-    return list({(Tap.of(layer), statistics[layer.key].share.tobytes()): layer for layer in reached}.values())
+    first: dict[Hashable, Layer] = {}
+    for layer in reached:
+        first.setdefault((Tap.of(layer), statistics[layer.key].share.tobytes()), layer)
+    return list(first.values())
 
 
 def group_stats(group: Group, statistics: Statistics) -> ColumnStats | None:

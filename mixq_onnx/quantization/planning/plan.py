@@ -15,11 +15,11 @@ from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write
 
-VERSION = 2  # Version 1 has neither "rotate" nor "int8_embeddings", and reads as if they were false.
+VERSION = 2  # Version 1 has no "rotate", "int8_embeddings" or "refined_rounding", and reads as if they were false.
 EFFORTS = ("normal", "high")
 _FORMAT = "mixq-plan"
 _FLOAT = "float"
-_SWITCHES = ("hold_out", "int8_embeddings")
+_SWITCHES = ("hold_out", "int8_embeddings", "refined_rounding")
 _MOST_BYTES = 64 << 20
 
 
@@ -31,6 +31,7 @@ class Plan:
     hold_out: bool
     """Whether some samples are kept out of calibration, as they are under a budget."""
     int8_embeddings: bool = False
+    refined_rounding: bool = False
 
     @property
     def high_effort(self) -> bool:
@@ -57,8 +58,8 @@ def write_plan(path: Path, plan: Plan, recipes: Recipes, layers: Sequence[Layer]
             entry = {"scheme": choice.scheme, **choice.grid_options(layer.k), **switches, "outliers": recipe.columns}
         return f"    {json.dumps(layer.key)}: {json.dumps(entry)}"
 
-    head = {"format": _FORMAT, "version": VERSION, "effort": plan.effort, "hold_out": plan.hold_out}
-    head["int8_embeddings"] = plan.int8_embeddings
+    head = {"format": _FORMAT, "version": VERSION, "effort": plan.effort}
+    head |= {name: getattr(plan, name) for name in _SWITCHES}
     lines = ["{", *(f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items())]
     lines += ['  "layers": {', ",\n".join(map(line, layers)), "  }", "}\n"]
     with atomic_write(path) as file:

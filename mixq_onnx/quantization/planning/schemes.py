@@ -19,6 +19,8 @@ class Traits:
     """What `--outliers auto` may store per weight."""
     usual_bits_rotated: float
     """What it usually stays within for a rotated layer."""
+    pooled_bits: float
+    """What high effort may store per weight, over all layers."""
     weight_only: str
     """Stands in where nothing is known of a layer's input."""
     peak_bound: bool
@@ -32,11 +34,11 @@ _COARSE = Thresholds(min_cosine=0.95, min_snr=10, max_kl=0.25, min_exact=0.7)
 _FLOAT_PRODUCT = "in a weight-only scheme, which is a little slower than fp16 beyond about 256 tokens a call"
 
 TRAITS = {
-    "w8a8": Traits(8, 10.0, 9.0, "w8a16", True, True),
-    "w8a16": Traits(8, 10.0, 9.0, "w8a16", False, True, _FLOAT_PRODUCT),
-    "fp8": Traits(8, 10.0, 9.0, "w8a16", False, False),
-    "w4a16": Traits(4, 5.5, 5.4, "w4a16", False, False, _FLOAT_PRODUCT),
-    "w4a8": Traits(4, 5.5, 5.4, "w4a16", False, False),
+    "w8a8": Traits(8, 10.0, 9.0, 10.0, "w8a16", True, True),
+    "w8a16": Traits(8, 10.0, 9.0, 10.0, "w8a16", False, True, _FLOAT_PRODUCT),
+    "fp8": Traits(8, 10.0, 9.0, 10.0, "w8a16", False, False),
+    "w4a16": Traits(4, 5.5, 5.4, 5.3, "w4a16", False, False, _FLOAT_PRODUCT),
+    "w4a8": Traits(4, 5.5, 5.4, 5.3, "w4a16", False, False),
 }
 
 

@@ -1,4 +1,7 @@
-"""This module searches for 4-bit grids that give up a group's extremes for finer steps."""
+"""This module searches for 4-bit grids that give up a group's extremes for finer steps.
+
+A plan without "refined_rounding" gets its grids this way, before any rounding.
+"""
 
 import numpy as np
 

@@ -14,7 +14,9 @@ import numpy as np
 from mixq_onnx.ops.rotation import rotate, signs
 from mixq_onnx.ops.weights import Grid
 from mixq_onnx.quantization.planning.recipes import Recipe
+from mixq_onnx.quantization.rounding.cholesky import cholesky_in_place
 from mixq_onnx.quantization.rounding.clipping import clipped_grid
+from mixq_onnx.quantization.rounding.group_search import GroupSearch
 
 _BLOCK = 64
 _FACTOR_BLOCK = 256
@@ -37,8 +39,12 @@ class Compensation:
         gain = np.broadcast_to(recipe.gain, k).astype(np.float32)
         gain[self._outliers] = 1
         energy = moments.diagonal()
-        size = np.sqrt(energy + _energy_floor(energy, tokens)).astype(np.float32)
+        size = np.sqrt(energy + energy_floor(energy, tokens)).astype(np.float32)
         rest = np.setdiff1d(np.argsort(size * gain, kind="stable"), self._outliers, assume_unique=True)
+        group_size = recipe.choice.grid_options(k).get("group_size", 0) if recipe.refined_rounding else 0
+        if group_size:  # A group's columns then have to follow each other.
+            groups = rest // group_size
+            rest = rest[np.lexsort((groups, np.bincount(groups, np.square(size * gain)[rest])[groups]))]
         self._order = order = np.concatenate([self._outliers, rest])
         size, gain = size[order], gain[order]
 
@@ -49,33 +55,46 @@ class Compensation:
         factor /= size
         factor /= size[:, None]
         np.fill_diagonal(factor, 1 + _DAMPING + (0 if damped else _DAMPING_PER_WIDTH * k / max(tokens, 1)))
-        _cholesky_in_place(factor)
+        cholesky_in_place(factor)
         factor *= (size * gain)[:, None]
         pivots = factor.diagonal().copy()
         factor /= pivots
         self._factor = factor
         self._importance = np.zeros(k, np.float32)
         self._importance[rest] = pivots[len(self._outliers) :] ** 2
+        of_rest = factor[len(self._outliers) :, len(self._outliers) :]
+        self._search = GroupSearch(of_rest, self._importance[rest], rest, group_size) if group_size else None
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
-        grid, count = self._grid(units), len(self._outliers)
         errors = units.T[self._order]  # [K,N]. A column's weights turn into its errors once it is rounded.
-        errors[:count] = kept.T
+        errors[: len(self._outliers)] = kept.T
         levels, kept = np.zeros(errors.shape, np.float32), np.empty_like(kept)
-        for end in range(len(errors), 0, -_BLOCK):
+        grid: Grid
+        if self._search:
+            first = len(self._outliers)
+            grid, levels[self._order[first:]] = self._search(errors[first:], len(errors))
+            self._round_by_column(errors, first, grid, levels, kept)
+        else:
+            self._round_by_column(errors, len(errors), grid := self._grid(units), levels, kept)
+        levels[self._outliers] = grid.nearest(units[:, self._outliers], self._outliers).T  # any valid level will do
+        return grid, levels.T, kept
+
+    def _round_by_column(
+        self, errors: np.ndarray, count: int, grid: Grid, levels: np.ndarray, kept: np.ndarray
+    ) -> None:
+        """Round the first `count` columns of the order, into `levels` and `kept`."""
+        for end in range(count, 0, -_BLOCK):
             start = max(0, end - _BLOCK)
             aims = errors[start:end] + self._factor[end:, start:end].T @ errors[end:]
             within = self._factor[start:end, start:end].T.copy()
             for row in reversed(range(start, end)):
                 aim = aims[row - start] + within[row - start, row + 1 - start :] @ errors[row + 1 : end]
-                if row < count:
+                if row < len(self._outliers):
                     value = kept[:, row] = aim.clip(-_LARGEST_KEPT, _LARGEST_KEPT)
                 else:
                     column = self._order[row]
                     value = levels[column] = grid.nearest(aim[:, None], slice(column, column + 1))[:, 0]
                 errors[row] -= value
-        levels[self._outliers] = grid.nearest(units[:, self._outliers], self._outliers).T  # any valid level will do
-        return grid, levels.T, kept
 
     def _grid(self, units: np.ndarray) -> Grid:
         if options := self._choice.grid_options(units.shape[1]):
@@ -95,9 +114,10 @@ class RotatedCompensation:
         gain[outliers] = 0
         energy = moments.diagonal()
         damping = 1 + _DAMPING + _DAMPING_PER_WIDTH * k / max(tokens, 1)
-        np.fill_diagonal(moments, damping * (energy + _energy_floor(energy, tokens)))
+        np.fill_diagonal(moments, damping * (energy + energy_floor(energy, tokens)))
         crossed = rotate(moments[outliers] * gain)  # [O,K]
-        self._taken_up = np.linalg.solve(moments[np.ix_(outliers, outliers)].astype(np.float64), crossed).astype("f")
+        among_outliers = moments[np.ix_(outliers, outliers)].astype(np.float64)
+        self._taken_up = np.linalg.solve(among_outliers, crossed).astype(np.float32)
         blocks = [slice(start, start + _FACTOR_BLOCK) for start in range(0, k, _FACTOR_BLOCK)]
         for matrix, rows in product((moments, moments.T), blocks):
             matrix[rows] = rotate(matrix[rows] * gain)
@@ -110,14 +130,5 @@ class RotatedCompensation:
         return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-_LARGEST_KEPT, _LARGEST_KEPT)
 
 
-def _energy_floor(energy: np.ndarray, tokens: int) -> float:
+def energy_floor(energy: np.ndarray, tokens: int) -> float:
     return max(_ENERGY_FLOOR * np.median(energy), 1e-12 * tokens, 1e-12)
-
-
-def _cholesky_in_place(matrix: np.ndarray) -> None:
-    """Leave the factor in the lower triangle. NumPy's routine would hold the whole matrix three times, in float64."""
-    for start in range(0, len(matrix), _FACTOR_BLOCK):
-        end = start + _FACTOR_BLOCK
-        matrix[start:, start:end] -= matrix[start:, :start] @ matrix[start:end, :start].T
-        corner = matrix[start:end, start:end] = np.linalg.cholesky(matrix[start:end, start:end])
-        matrix[end:, start:end] = matrix[end:, start:end] @ np.linalg.inv(corner).T

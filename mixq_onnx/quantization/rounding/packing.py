@@ -1,6 +1,6 @@
 """This module turns a planned layer into the tensors that its node stores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -12,20 +12,41 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.planning.groups import finite_parts
 from mixq_onnx.quantization.planning.recipes import Recipe
+from mixq_onnx.support.parallel import Workers
 
-_COMPENSATED_PART = 1 << 26  # weights. Such a rounder takes a step for each column, which few rows would not pay for.
+_COMPENSATED_ROWS = 512  # Such a rounder takes a step for each column, which fewer rows would not pay for.
+_COPIES = 6  # of a part's weights, that rounding holds
 
 
-def pack_layer(layer: Layer, recipe: Recipe, rounder: Rounder | None = None) -> PackedLayer:
-    """Pack a layer some rows at a time. Each row is rounded on its own, so the parts do not show in the result."""
+def pack_layer(
+    layer: Layer,
+    recipe: Recipe,
+    rounder: Rounder | None = None,
+    workers: Workers | None = None,
+    correction: np.ndarray | None = None,
+) -> PackedLayer:
+    """Pack a layer some rows at a time, in parallel if there are `workers`. Each row is rounded on its own.
+
+    A `correction` [K,K] is that of `drift_correction`.
+    """
     choice, op = recipe.choice, recipe.choice.op
-    parts = finite_parts(layer, _COMPENSATED_PART) if rounder else finite_parts(layer)
+    weights = finite_parts(layer, _COMPENSATED_ROWS * layer.k) if rounder else finite_parts(layer)
     rounder = rounder or partial(_to_nearest, op.grid, choice.grid_options(layer.k))
-    columns, bias, arrays, start = np.array(recipe.columns, np.int32), layer.read_bias(), {}, 0
-    for weight in parts:
-        rows = slice(start, start := start + len(weight))
-        own_bias = None if bias is None else bias[rows]
-        part = op.pack(weight, own_bias, columns, layer.dtype, gain=recipe.gain, mean=recipe.mean, rounder=rounder)
+    columns, bias, arrays = np.array(recipe.columns, np.int32), layer.read_bias(), {}
+
+    def numbered() -> Iterator[tuple[slice, np.ndarray]]:
+        start = 0
+        for weight in weights:
+            yield slice(start, start := start + len(weight)), weight
+
+    def pack(item: tuple[slice, np.ndarray]) -> tuple[slice, Packed]:
+        rows, weight = item
+        weight = weight if correction is None else weight + weight @ correction.T
+        own = None if bias is None else bias[rows]
+        return rows, op.pack(weight, own, columns, layer.dtype, gain=recipe.gain, mean=recipe.mean, rounder=rounder)
+
+    parts = workers.map(pack, numbered(), lambda item: _COPIES * item[1].nbytes) if workers else map(pack, numbered())
+    for rows, part in parts:
         for name in op.per_channel:
             if name not in arrays:
                 arrays[name] = np.empty((layer.n, *part.arrays[name].shape[1:]), part.arrays[name].dtype)

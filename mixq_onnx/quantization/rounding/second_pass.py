@@ -1,21 +1,23 @@
 """This module is high effort's second pass over the samples. It packs each group once its input's moments are known."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from mixq_onnx.data import Feeds
-from mixq_onnx.graph.model import Model
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
+from mixq_onnx.quantization.calibrated_model import CalibratedModel
+from mixq_onnx.quantization.calibration.paired_run import PairedRun
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import Statistics, unit_rows
 from mixq_onnx.quantization.planning.groups import Group, readers
 from mixq_onnx.quantization.planning.recipes import Recipes
+from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation, RotatedCompensation
 from mixq_onnx.quantization.rounding.packing import pack_layer
+from mixq_onnx.support.parallel import Workers, in_blocks
 from mixq_onnx.support.scratch import Scratch
 
 _STAGE_BYTES = 64 << 20  # a quarter of plain calibration's, which leaves room for the moments
@@ -29,62 +31,96 @@ class Moments:
         self.tokens, self._sums = 0, np.zeros((k, k), np.float32)
 
     def add(self, rows: np.ndarray) -> None:
-        rows = unit_rows(rows)
-        self.tokens += len(rows)
-        for start in range(0, len(self._sums), _BLOCK):
-            end = start + _BLOCK
-            self._sums[start:end, :end] += rows[:, start:end].T @ rows[:, :end]
+        self._add_unit_rows(unit_rows(rows))
 
-    def take(self) -> np.ndarray:
-        """Hand over the whole matrix, of which only the lower blocks were summed."""
+    def _add_unit_rows(self, rows: np.ndarray) -> None:
+        self.tokens += len(rows)
+
+        def add(block: slice) -> None:
+            self._sums[block, : block.stop] += rows[:, block].T @ rows[:, : block.stop]
+
+        in_blocks(add, 0, len(self._sums), _BLOCK)
+
+    def take(self) -> list[np.ndarray]:
+        """Hand over each sum as a whole matrix. Only the lower blocks of this one were added up."""
         sums = self._sums
         del self._sums
         for start in range(_BLOCK, len(sums), _BLOCK):
             sums[:start, start : start + _BLOCK] = sums[start : start + _BLOCK, :start].T
-        return sums
+        return [sums]
+
+
+class DriftMoments(Moments):
+    """This takes a paired run's rows of x beside y. It sums y' y, and also y' (x - y)."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__(k)
+        self._drift = np.zeros((k, k), np.float32)
+
+    def add(self, rows: np.ndarray) -> None:
+        exact, drifted = np.hsplit(unit_rows(rows), 2)
+        self._add_unit_rows(drifted)
+        exact -= drifted
+
+        def add(block: slice) -> None:
+            self._drift[block] += drifted[:, block].T @ exact
+
+        in_blocks(add, 0, len(self._drift), _BLOCK)
+
+    def take(self) -> list[np.ndarray]:
+        drift = self._drift
+        del self._drift
+        return [*super().take(), drift]
 
 
 def pack_compensated(
-    source: Model,
-    feeds: Feeds,
-    groups: Sequence[Group],
-    statistics: Statistics,
-    recipes: Recipes,
-    targets: Mapping[str, Layer],
-    folder: Path | None,
+    calibrated: CalibratedModel, statistics: Statistics, recipes: Recipes, targets: Mapping[str, Layer]
 ) -> Iterator[PackedLayer]:
     """`targets` are the groups' layers as the converted model has them."""
+    groups, folder = calibrated.groups, calibrated.folder
     watched = {layer: group for group in groups for layer in readers(group, statistics)}
     tokens = dict.fromkeys(groups, 0)
     # A weight that is shared is read at several places. The sum so far waits on disk for the last.
-    parked: dict[Group, Callable[[], np.ndarray]] = {}
-    run = StagedRun(source, feeds, list(watched), folder=folder, stage_bytes=_STAGE_BYTES)
-    for layers, moments in run.collect(Moments):
+    parked: dict[Group, list[Callable[[], np.ndarray]]] = {}
+    # At 8 bits the earlier layers' error is too small, and too much that of their activations, to pay for a paired run.
+    corrects = any(recipe.refined_rounding and recipe.choice.grouped for recipe in recipes.values())
+    kind = PairedRun if corrects else StagedRun
+    run = kind(calibrated.source, calibrated.feeds, list(watched), folder=folder, stage_bytes=_STAGE_BYTES)
+    for layers, moments in run.collect(DriftMoments if corrects else Moments):
         group = watched[layers[0]]
         for layer in layers:
             del watched[layer]
         tokens[group] += moments.tokens
         sums = moments.take()
-        if group in parked:
-            sums += parked.pop(group)()
+        for number, read in enumerate(parked.pop(group, ())):
+            sums[number] += read()
         if group in watched.values():
-            parked[group] = Scratch(folder).keep(sums)
+            parked[group] = list(map(Scratch(folder).keep, sums))
         else:
-            yield from _pack_group(group, sums, tokens.pop(group), recipes, targets)
+            for layer, packed in _pack_group(group, sums, tokens.pop(group), recipes, targets, calibrated.workers):
+                if isinstance(run, PairedRun):
+                    run.add_rounded(replace(packed, layer=layer))
+                yield packed
         del sums
     for unreached in tokens:
         yield from (pack_layer(targets[layer.key], recipes[layer.key]) for layer in unreached)
 
 
 def _pack_group(
-    group: Group, sums: np.ndarray, tokens: int, recipes: Recipes, targets: Mapping[str, Layer]
-) -> Iterator[PackedLayer]:
+    group: Group, sums: list[np.ndarray], tokens: int, recipes: Recipes, targets: Mapping[str, Layer], workers: Workers
+) -> Iterator[tuple[Layer, PackedLayer]]:
+    # An 8-bit weight stays as it is, since an embedding that is tied to it may read it too.
+    corrected = {layer for layer in group if len(sums) > 1 and recipes[layer.key].choice.grouped}
+    moments, correction = sums[0], drift_correction(sums[0], sums[1], tokens) if corrected else None
     alike = defaultdict(list)
     for layer in group:
         recipe = recipes[layer.key]
         grid = recipe.choice.op.grid, recipe.choice.group_size, recipe.choice.rotate
-        alike[grid, recipe.columns, np.asarray(recipe.gain).tobytes()].append(layer.key)
-    for done, keys in enumerate(alike.values(), 1):
-        kind = RotatedCompensation if recipes[keys[0]].choice.rotate else Compensation
-        rounder = kind(sums if done == len(alike) else sums.copy(), tokens, recipes[keys[0]])
-        yield from (pack_layer(targets[key], recipes[key], rounder) for key in keys)
+        alike[grid, recipe.columns, np.asarray(recipe.gain).tobytes()].append(layer)
+    for done, layers in enumerate(alike.values(), 1):
+        recipe = recipes[layers[0].key]
+        kind = RotatedCompensation if recipe.choice.rotate else Compensation
+        rounder = kind(moments if done == len(alike) else moments.copy(), tokens, recipe)
+        for layer in layers:
+            own = correction if layer in corrected else None
+            yield layer, pack_layer(targets[layer.key], recipes[layer.key], rounder, workers, own)

@@ -2,17 +2,28 @@
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto
 from support.graphs import Builder, chain, check, error, run, samples
 
 import mixq_onnx
+from mixq_onnx.data import load_feeds
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.ops import SCHEMES
 from mixq_onnx.ops.int4 import Int4Grid
+from mixq_onnx.passes.linear.find import find_layers
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.linear.replace import replace_layers
+from mixq_onnx.quantization.calibration.paired_run import PairedRun
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.recipes import Recipe
-from mixq_onnx.quantization.rounding import second_pass
+from mixq_onnx.quantization.rounding import drift, second_pass
 from mixq_onnx.quantization.rounding.clipping import clipped_grid
+from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation
+from mixq_onnx.quantization.rounding.packing import pack_layer
+from mixq_onnx.support.scratch import Scratch
 
 
 def correlated(k, seed, count=4, rows=300):
@@ -64,6 +75,16 @@ def test_a_layer_that_needs_more_outliers_takes_them_from_one_that_needs_none():
     assert result.bits_per_weight <= 10
 
 
+def test_at_4_bits_the_outliers_go_to_the_layer_that_the_output_depends_on():
+    b = Builder()
+    faint = b.op("Mul", b.linear(b.op("Neg", "x"), 256, 256), b.constant(np.float32(0.01)))
+    b.op("Add", b.linear("x", 256, 256), faint, out="y")
+    source = b.model({"x": ["rows", 256]}, {"y": ["rows", 256]})
+    result = mixq_onnx.quantize(source, calib=samples(300, 256), scheme="w4a16", effort="high")
+    assert [layer.outliers for layer in result.layers] == [0, 16]
+    assert round(result.bits_per_weight, 1) == 5.3
+
+
 def test_compensation_equals_solving_for_the_remaining_weights_after_each_column():
     k, outliers = 300, (5, 17)
     x = correlated(k, 1, count=1, rows=2000)[0]["x"].astype(np.float64)
@@ -89,7 +110,7 @@ def test_moments_are_whole_across_blocks():
     moments = second_pass.Moments(1100)
     moments.add(rows * 1e30)
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    np.testing.assert_allclose(moments.take(), unit.T @ unit, atol=1e-6)
+    np.testing.assert_allclose(moments.take()[0], unit.T @ unit, atol=1e-6)
 
 
 @pytest.mark.parametrize("size", [32, 128])
@@ -102,6 +123,67 @@ def test_clipping_beats_the_grid_that_spans_each_group(size):
     )
     assert (clipped <= plain * 1.0001).all()
     assert clipped.sum() < 0.95 * plain.sum()
+
+
+@pytest.mark.parametrize(("k", "size", "outliers"), [(200, 32, (5, 170)), (200, 128, ()), (70, 32, range(32, 64))])
+def test_searched_grids_are_valid_and_beat_those_fixed_beforehand(k, size, outliers):
+    x, outliers = samples(4000, k)[0]["x"], tuple(outliers)
+    weight = np.random.default_rng(3).standard_normal((300, k), np.float32)
+    losses = []
+    for refined in (False, True):
+        recipe = Recipe(Choice("w4a16", group_size=size), outliers, refined_rounding=refined)
+        rounder = Compensation(x.T @ x, len(x), recipe)
+        packed = SCHEMES["w4a16"].pack(weight, None, np.array(outliers, int), np.float32, rounder=rounder)
+        losses.append(np.square(x @ weight.T - SCHEMES["w4a16"].reference(x, packed)).mean())
+    assert losses[1] < 0.98 * losses[0]
+
+
+def test_the_drift_correction_is_a_share_of_the_least_squares_fit():
+    random, k = np.random.default_rng(0), 300
+    drifted = correlated(k, 1, count=1, rows=3000)[0]["x"]
+    exact = drifted + drifted @ random.normal(0, 0.01, (k, k)).astype(np.float32)
+    moments, drift = drifted.T @ drifted, drifted.T @ (exact - drifted)
+    damped = moments.astype(np.float64)
+    np.fill_diagonal(damped, (moments.diagonal() + 0.01 * np.median(moments.diagonal())) * (1.01 + k / 3000))
+    expected = 0.6 * np.linalg.solve(damped, drift)
+    np.testing.assert_allclose(drift_correction(moments, drift, 3000), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_paired_run_gives_each_layer_its_input_in_the_source_and_in_the_rounded_model(rotate):
+    source, feeds = prepare(load_model(chain())), samples(20, 64)
+    layers = [layer for layer in find_layers(source) if isinstance(layer, Layer)]
+    run = PairedRun(source, load_feeds(feeds, source.inputs), layers, folder=None, stage_bytes=1 << 30)
+    rounded = []
+    for (layer,), seen in run.collect(lambda k: Rows()):
+        so_far = replace_layers(source, rounded, Scratch())[0]
+        expected = [inputs_of(layer, model, feeds) for model in (source, so_far)]
+        np.testing.assert_allclose(np.concatenate(seen), np.hstack(expected), atol=1e-4)
+        rounded.append(pack_layer(layer, Recipe(Choice("w4a16", rotate=rotate), (3,), mean=np.ones(64, np.float32))))
+        run.add_rounded(rounded[-1])
+    assert len(rounded) > 1
+    assert np.abs(expected[0] - expected[1]).max() > 0.01
+
+
+class Rows(list):
+    add = list.append
+
+
+def inputs_of(layer, model, feeds):
+    proto = model.to_proto()
+    proto.graph.output.append(ValueInfoProto(name=layer.input))
+    return np.concatenate([outputs[-1].reshape(-1, layer.k) for outputs in run(proto, feeds)])
+
+
+def test_later_layers_make_up_for_the_error_of_earlier_ones(monkeypatch):
+    b = Builder()
+    b.linear(b.linear("x", 64, 256), 256, 64, out="y")  # The wide middle leaves room to tell the error apart.
+    source, unseen, found = b.model({"x": ["rows", 64]}, {"y": ["rows", 64]}), samples(300, 64, seed=2), []
+    for share in (0, drift._SHARE):
+        monkeypatch.setattr(drift, "_SHARE", share)
+        result = mixq_onnx.quantize(source, calib=samples(2000, 64), scheme="w4a16", outliers=0, effort="high")
+        found.append(error(run(source, unseen), run(result.model, unseen)))
+    assert found[1] < 0.9 * found[0]
 
 
 def test_upgrades_take_the_best_bargain_first_and_skip_bad_ones():
