@@ -17,6 +17,7 @@ from mixq_onnx.support.hub import download
 def example_feeds(name: str, paths: Sequence[Path]) -> Iterator[Feed]:
     """Yield a feed for each file. Whisper's decoder is teacher-forced with the source model's own transcript."""
     repository = FAMILIES[name].repository
+    download(repository, "config.json")  # An older preprocessor takes its kind from this file beside its own.
     read = media_reader(PICTURES if name == "vit" else SOUNDS, download(repository, CONFIG))
     whisper = None if name == "vit" else transformers.WhisperForConditionalGeneration.from_pretrained(repository)
     for feed in (dict(next(read(path))) for path in paths):
