@@ -45,15 +45,19 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
 
 
 def _chunks(spec: LayerSpec, m: int) -> int:
-    """Few tokens are soonest done by many threads each. For many, a thread should take more and meet others less."""
-    has_norm = "gamma" in spec.fusion.prologue.stored
-    if m <= (2048 if has_norm else 1024):
-        return 1 if 512 < spec.k <= (4096 if m <= 512 else 2048) else 2
-    if has_norm and m > 4096 and 512 < spec.k <= 2048 and not spec.op.counted:
-        return 2 if spec.k % 512 == 0 else 1
-    if 1024 < spec.k <= 2048 and not spec.op.counted:
-        return 1
-    return 2 if m <= 2048 and spec.k >= 4096 else 3 if has_norm else 4
+    """Return how many times 8 values of a token one thread of the quantizing launch takes."""
+    has_norm, k = "gamma" in spec.fusion.prologue.stored, spec.k
+    if m <= (2048 if has_norm else 1024):  # Few tokens are soonest done by many threads each.
+        widest = 4096 if m <= 512 else 2048
+        return 1 if 512 < k <= widest else 2
+    if not spec.op.counted:  # A counted layer's padding would start many threads for nothing.
+        if has_norm and m > 4096 and 512 < k <= 2048:
+            return 2 if k % 512 == 0 else 1  # whichever fills whole warps
+        if 1024 < k <= 2048:
+            return 1
+    if m <= 2048 and k >= 4096:
+        return 2
+    return 3 if has_norm else 4
 
 
 def _quickest(
