@@ -9,7 +9,6 @@ from mixq_onnx.cli.metrics import show_comparison, show_layers
 
 
 def compare(
-    flags: typer.Context,
     source: Annotated[str, typer.Argument(metavar="MODEL", help=f"The unmodified model. {options.MODEL_HELP}")],
     quantized: Annotated[str, typer.Argument(metavar="OUT", help="The quantized model.")],
     data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
@@ -67,6 +66,8 @@ def compare(
     ] = None,
 ) -> None:
     """Measure a quantized model against its source. Exits with 1 if it misses a threshold."""
+    # Each flag but the reports' paths is the keyword of the same name.
+    keywords = options.as_keywords(locals() | {"json_path": None, "html_path": None})
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
     from mixq_onnx.sources.locate import locate
@@ -76,8 +77,6 @@ def compare(
         original, changed = locate(source, variant, progress), locate(quantized, None, progress)
         if json_path is not None or html_path is not None:
             check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
-        # Each other flag is the keyword of the same name.
-        keywords = {name: value for name, value in flags.params.items() if not name.endswith("_path")}
         keywords |= {"source": original, "quantized": changed, "layers": layers or bool(html_path)}
         comparison = api.compare(**keywords, progress=progress)
     if layers:

@@ -1,6 +1,7 @@
 """Options that mean the same in every command that has them."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -38,3 +39,11 @@ Window = Annotated[
     int | None,
     typer.Option(min=1, help="For text: cut windows of this many tokens. Default: each line is a sample."),
 ]
+
+
+def as_keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a command's arguments without the flags that were left out, for which the library has its own defaults.
+
+    Pass the command's `locals()`. Typer's `Context.params` holds raw values, which differ between its releases.
+    """
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -24,7 +24,6 @@ FloatEmbeddings = Annotated[
 
 
 def quantize(
-    flags: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{options.MODEL_HELP} It is only read.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="OUT", help="The .onnx file, or the folder, to write.")
@@ -97,9 +96,9 @@ def quantize(
     ] = None,
 ) -> None:
     """Replace a model's linear layers by MixQ nodes, and show the error that this costs."""
+    keywords = options.as_keywords(locals())  # Each flag is the keyword of the same name.
     from mixq_onnx import folders
 
-    keywords = dict(flags.params)  # Each flag is the keyword of the same name.
     keywords |= {"scheme": scheme and scheme.lower(), "outliers": int(outliers) if outliers.isdecimal() else outliers}
     try:
         with display.progress_bars() as progress:
