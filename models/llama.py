@@ -35,7 +35,9 @@ class Llama:
         return (gain / np.sqrt(np.mean(gain**2))).astype(np.float16)
 
 
-def llama_block(width: int = 4096, intermediate: int = 11008, dtype: DTypeLike = np.float16) -> ModelProto:
+def llama_block(
+    width: int = Llama.width, intermediate: int = Llama.intermediate, dtype: DTypeLike = np.float16
+) -> ModelProto:
     """Return one layer without its attention core, for timing the nodes that quantizing it gives.
 
     The input `x` gives the output `qkv`, which is [batch, tokens, 3 * width]. The input `context` stands for what

@@ -12,10 +12,10 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.budget import hold_out
 from mixq_onnx.quantization.calibration.calibrate import CHECKED_SAMPLES, Baseline, collect_statistics
 from mixq_onnx.quantization.calibration.saved import load_statistics, save_statistics
-from mixq_onnx.quantization.calibration.statistics import Statistics
+from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planned_layers import PlannedLayers
-from mixq_onnx.quantization.planning.groups import Group, find_groups
+from mixq_onnx.quantization.planning.groups import Group, find_groups, group_stats
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.parallel import Workers
 from mixq_onnx.support.progress import Progress
@@ -39,6 +39,10 @@ class CalibratedModel:
     folder: Path | None
     progress: Progress
     workers: Workers
+
+    def reached_groups(self) -> dict[Group, ColumnStats]:
+        """Return the statistics of each group that some sample reached."""
+        return {group: stats for group in self.groups if (stats := group_stats(group, self.statistics or {}))}
 
 
 def calibrate(

@@ -12,7 +12,7 @@ from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice, is_count
 from mixq_onnx.quantization.planning.estimate import Estimator
-from mixq_onnx.quantization.planning.groups import Group, group_stats
+from mixq_onnx.quantization.planning.groups import Group
 from mixq_onnx.quantization.quantizer import Candidate
 from mixq_onnx.quantization.sensitivity import sensitivities
 from mixq_onnx.support.errors import BudgetError
@@ -36,7 +36,7 @@ def meet_budget(
     """Return the cheapest candidate found. Layers that calibration never reached keep their planned choice."""
     asked = planned.plan.choices
     own = {key: [asked[key]] for key in planned.heads}
-    seen = {group: stats for group in calibrated.groups if (stats := group_stats(group, calibrated.statistics or {}))}
+    seen = calibrated.reached_groups()
     worth = sensitivities(calibrated, seen, budget.spent)
     menus = [
         _menu(calibrated, group, stats, own.get(group[0].key, allowed), worth[group])

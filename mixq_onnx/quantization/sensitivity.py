@@ -25,7 +25,7 @@ from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.calibration.taps import product_of
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.columns import rank_by_input
-from mixq_onnx.quantization.planning.groups import Group, finite_weight, group_stats
+from mixq_onnx.quantization.planning.groups import Group, finite_weight
 from mixq_onnx.quantization.planning.plan import Plan
 from mixq_onnx.quantization.planning.recipes import HighEffort
 from mixq_onnx.support.progress import tracked
@@ -45,15 +45,16 @@ class _Probe:
 
 
 def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> HighEffort | None:
-    """Return what high effort adds to planning, if the plan asks for it. A plan from a file is taken as it is."""
+    """Return what high effort adds to planning, if the plan asks for it."""
 
     def by_layer() -> dict[str, float]:
-        statistics, body = calibrated.statistics or {}, (group for group in calibrated.groups if not group[0].is_head)
-        seen = {group: stats for group in body if (stats := group_stats(group, statistics))}
-        found = sensitivities(calibrated, seen, output_error)
+        if options.plan:  # A plan from a file is replayed without measuring, so all its layers count the same.
+            return {}
+        body = {group: stats for group, stats in calibrated.reached_groups().items() if not group[0].is_head}
+        found = sensitivities(calibrated, body, output_error)
         return {layer.key: value for group, value in found.items() for layer in group}
 
-    return HighEffort(plan.refined_rounding, dict if options.plan else by_layer) if plan.high_effort else None
+    return HighEffort(plan.refined_rounding, by_layer) if plan.high_effort else None
 
 
 def sensitivities(

@@ -127,10 +127,7 @@ class Hopper:
         return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
-        return min(
-            (_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(),
-            _MOST_STAGES,
-        )
+        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)
 
     def _stage_bytes(self) -> int:
         return (self.bm + self.bn) * _BLOCK_BYTES + 16  # with its two barriers

@@ -31,12 +31,8 @@ _Nodes = list[tuple[NodeProto, list[str]]]
 
 class Padding:
     def __init__(self, editor: Editor, origins: Origins, *, right_padded: bool) -> None:
-        self._editor, self._origins, self._right_padded, self._writer = (
-            editor,
-            origins,
-            right_padded,
-            ExpressionWriter(editor),
-        )
+        self._editor, self._origins, self._right_padded = editor, origins, right_padded
+        self._writer = ExpressionWriter(editor)
         self._edits: list[tuple[Expression, RowWise, _Nodes]] = []
 
     def plan(self, blocks: list[str], mask: PaddingMask, real: Expression) -> None:

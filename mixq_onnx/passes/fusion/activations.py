@@ -1,4 +1,4 @@
-"""This pass moves an activation function into the quantizing pass of the layer after them."""
+"""This pass moves an activation function into the quantizing pass of the layer after it."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,8 @@ def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
     terms, result = Terms(editor, layer), layer.node.input[0]
     if fusion_of(layer.op).prologue != PLAIN:
         return False
-    alone = _activation(terms, *terms.factors(result))
+    number, factors = terms.factors(result)
+    alone = _activation(terms, number, factors)
     if alone and alone[0] != SILU:
         prologue, region = alone[0], terms.region(alone[1])
         x = region.x
@@ -39,7 +40,7 @@ def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
         prologue, operands = gated
         check_fusable(layer, Fusion(prologue))  # If this fails, gate and up were not merged for the layer.
         region, x = terms.region(*operands), _joined(terms, operands)
-    elif any(_is_curve(terms, factor) for factor in terms.factors(result)[1]):
+    elif any(_is_curve(terms, factor) for factor in factors):
         raise Declined("a fused op has only ReLU, GELU, gated GELU and SwiGLU")
     else:
         return False

@@ -65,7 +65,7 @@ def pool_limit(group: Group, choice: Choice) -> float:
     """Return the group's part of the pool's limit. Shared tensors, which `group_bits` counts, are free."""
     repeated_gains = sum(8 * layer.dtype.itemsize * layer.k for layer in group[1:])
     zero_biases = sum(32 * layer.n for layer in group if layer.bias is None and not choice.rotate)
-    return choice.traits.pooled_bits * sum(layer.n * layer.k for layer in group) + repeated_gains + zero_biases
+    return choice.traits.most_mean_bits * sum(layer.n * layer.k for layer in group) + repeated_gains + zero_biases
 
 
 def group_bits(group: Group, choice: Choice, outliers: int) -> int:

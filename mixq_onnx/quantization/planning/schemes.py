@@ -19,8 +19,8 @@ class Traits:
     """What `--outliers auto` may store per weight."""
     usual_bits_rotated: float
     """What it usually stays within for a rotated layer."""
-    pooled_bits: float
-    """What high effort may store per weight, over all layers."""
+    most_mean_bits: float
+    """What high effort may store per weight, as a mean over all layers."""
     weight_only: str
     """Stands in where nothing is known of a layer's input."""
     peak_bound: bool

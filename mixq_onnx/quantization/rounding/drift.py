@@ -6,22 +6,18 @@ X W' are W + W C', where C = (Y'Y)^-1 Y'(X - Y). Those are then rounded (after G
 
 import numpy as np
 
-from mixq_onnx.quantization.rounding.cholesky import cholesky_in_place, solve_in_place
-from mixq_onnx.quantization.rounding.gptq import energy_floor
+from mixq_onnx.quantization.rounding.cholesky import solve_in_place
+from mixq_onnx.quantization.rounding.correlations import column_sizes, damped_diagonal, factor_correlations
 
 # Part of the correction fits only the samples at hand, so a share of it does better on other input than the whole.
 _SHARE = 0.6
-_DAMPING, _DAMPING_PER_WIDTH = 0.01, 1.0
+_DAMPING = 1.0  # times K / tokens
 
 
 def drift_correction(moments: np.ndarray, drift: np.ndarray, tokens: int) -> np.ndarray:
     """Return C from Y'Y and Y'(X - Y), which is overwritten."""
-    energy = moments.diagonal()
-    size = np.sqrt(energy + energy_floor(energy, tokens)).astype(np.float32)
-    factor = moments / size
-    factor /= size[:, None]
-    np.fill_diagonal(factor, 1 + _DAMPING + _DAMPING_PER_WIDTH * len(size) / max(tokens, 1))
-    cholesky_in_place(factor)
+    size, factor = column_sizes(moments, tokens), moments.copy()
+    factor_correlations(factor, size, damped_diagonal(len(size), tokens, _DAMPING))
     drift /= size[:, None]
     solve_in_place(factor, drift)
     drift *= _SHARE / size[:, None]

@@ -14,16 +14,19 @@ import numpy as np
 from mixq_onnx.ops.rotation import rotate, signs
 from mixq_onnx.ops.weights import Grid
 from mixq_onnx.quantization.planning.recipes import Recipe
-from mixq_onnx.quantization.rounding.cholesky import cholesky_in_place
 from mixq_onnx.quantization.rounding.clipping import clipped_grid
+from mixq_onnx.quantization.rounding.correlations import (
+    column_energy,
+    column_sizes,
+    damped_diagonal,
+    factor_correlations,
+)
 from mixq_onnx.quantization.rounding.group_search import GroupSearch
 
 _BLOCK = 64
 _FACTOR_BLOCK = 256
 _LARGEST_KEPT = float(np.finfo(np.float16).max)
-# Correlations from few tokens are mostly chance, so they are damped by K / tokens as well.
-_DAMPING, _DAMPING_PER_WIDTH = 0.01, 0.25
-_ENERGY_FLOOR = 0.01  # of the median, lest a column that calibration hardly saw take huge corrections
+_DAMPING = 0.25  # times K / tokens
 
 
 class Compensation:
@@ -38,8 +41,7 @@ class Compensation:
         self._choice, self._outliers = recipe.choice, np.array(recipe.columns, np.intp)
         gain = np.broadcast_to(recipe.gain, k).astype(np.float32)
         gain[self._outliers] = 1
-        energy = moments.diagonal()
-        size = np.sqrt(energy + energy_floor(energy, tokens)).astype(np.float32)
+        size = column_sizes(moments, tokens)
         rest = np.setdiff1d(np.argsort(size * gain, kind="stable"), self._outliers, assume_unique=True)
         group_size = recipe.choice.grid_options(k).get("group_size", 0) if recipe.refined_rounding else 0
         if group_size:  # A group's columns then have to follow each other.
@@ -52,10 +54,7 @@ class Compensation:
         for matrix in (factor, factor.T):
             for start in range(0, k, _FACTOR_BLOCK):
                 matrix[start : start + _FACTOR_BLOCK] = matrix[start : start + _FACTOR_BLOCK, order]
-        factor /= size
-        factor /= size[:, None]
-        np.fill_diagonal(factor, 1 + _DAMPING + (0 if damped else _DAMPING_PER_WIDTH * k / max(tokens, 1)))
-        cholesky_in_place(factor)
+        factor_correlations(factor, size, damped_diagonal(k, tokens, 0 if damped else _DAMPING))
         factor *= (size * gain)[:, None]
         pivots = factor.diagonal().copy()
         factor /= pivots
@@ -112,9 +111,7 @@ class RotatedCompensation:
         k, outliers = len(moments), np.array(recipe.columns, np.intp)
         gain = (recipe.gain * signs(k)).astype(np.float32)
         gain[outliers] = 0
-        energy = moments.diagonal()
-        damping = 1 + _DAMPING + _DAMPING_PER_WIDTH * k / max(tokens, 1)
-        np.fill_diagonal(moments, damping * (energy + energy_floor(energy, tokens)))
+        np.fill_diagonal(moments, damped_diagonal(k, tokens, _DAMPING) * column_energy(moments, tokens))
         crossed = rotate(moments[outliers] * gain)  # [O,K]
         among_outliers = moments[np.ix_(outliers, outliers)].astype(np.float64)
         self._taken_up = np.linalg.solve(among_outliers, crossed).astype(np.float32)
@@ -128,7 +125,3 @@ class RotatedCompensation:
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         grid, levels, _ = self._rest(units, kept[:, :0])
         return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-_LARGEST_KEPT, _LARGEST_KEPT)
-
-
-def energy_floor(energy: np.ndarray, tokens: int) -> float:
-    return max(_ENERGY_FLOOR * np.median(energy), 1e-12 * tokens, 1e-12)

@@ -18,7 +18,7 @@ _SHIFTS = np.arange(-3.5, 4, dtype=np.float32)[:, None]  # of the base, in units
 _SHIFT = 3 / 16  # of a step
 
 
-class RoundedGroup(NamedTuple):
+class _RoundedGroup(NamedTuple):
     step: np.ndarray  # [N]
     base: np.ndarray  # [N]
     levels: np.ndarray  # [columns,N]
@@ -43,7 +43,7 @@ class GroupSearch:
         for group, own in self._groups:
             within = np.triu(self._factor[own, own].T)
             from_earlier = self._factor[own.stop :, own].T @ errors[own.stop :]
-            found = round_group(errors[own] + np.linalg.inv(within) @ from_earlier, within, self._importance[own])
+            found = _round_group(errors[own] + np.linalg.inv(within) @ from_earlier, within, self._importance[own])
             grid.step[:, group], grid.base[:, group], levels[own], _ = found
             errors[own] -= found.levels
             misses[own] = within @ errors[own] + from_earlier
@@ -59,7 +59,7 @@ class GroupSearch:
         slope = weighted @ misses[: own.stop]
         shift = (np.linalg.inv(moments) @ slope).astype(np.float32)  # from its levels to its best unrounded weights
         root = np.linalg.cholesky(moments).astype(np.float32)
-        found = round_group(levels[own] + shift, (root / root.diagonal()).T, root.diagonal() ** 2)
+        found = _round_group(levels[own] + shift, (root / root.diagonal()).T, root.diagonal() ** 2)
         better = found.loss < np.einsum("cn,cn->n", shift, slope)
         grid.step[better, group], grid.base[better, group] = found.step[better], found.base[better]
         change = np.where(better, levels[own] - found.levels, 0)
@@ -68,7 +68,7 @@ class GroupSearch:
         return change
 
 
-def round_group(weights: np.ndarray, feedback: np.ndarray, importance: np.ndarray) -> RoundedGroup:
+def _round_group(weights: np.ndarray, feedback: np.ndarray, importance: np.ndarray) -> _RoundedGroup:
     """Round `weights` [columns,N] from the last column to the first.
 
     `feedback[i, j]` is how much of column j's error column i makes up for, for j after i. The loss is the sum of what
@@ -88,4 +88,4 @@ def round_group(weights: np.ndarray, feedback: np.ndarray, importance: np.ndarra
         made_up += errors[column]
         loss += importance[column] * np.square(made_up, out=made_up)
     best = loss.argmin(0), np.arange(len(low))
-    return RoundedGroup(step[best], base[best], np.rint(weights - errors[:, *best]), loss[best])
+    return _RoundedGroup(step[best], base[best], np.rint(weights - errors[:, *best]), loss[best])

@@ -109,9 +109,10 @@ def pack_compensated(
 def _pack_group(
     group: Group, sums: list[np.ndarray], tokens: int, recipes: Recipes, targets: Mapping[str, Layer], workers: Workers
 ) -> Iterator[tuple[Layer, PackedLayer]]:
+    moments, *drift = sums  # Only a paired run gives a drift.
     # An 8-bit weight stays as it is, since an embedding that is tied to it may read it too.
-    corrected = {layer for layer in group if len(sums) > 1 and recipes[layer.key].choice.grouped}
-    moments, correction = sums[0], drift_correction(sums[0], sums[1], tokens) if corrected else None
+    corrected = {layer for layer in group if drift and recipes[layer.key].choice.grouped}
+    correction = drift_correction(moments, drift[0], tokens) if corrected else None
     alike = defaultdict(list)
     for layer in group:
         recipe = recipes[layer.key]
