@@ -19,7 +19,7 @@ from mixq_onnx.support.scratch import Scratch
 CHECKED_SAMPLES = 4
 """The summary's error is measured on at most this many, unless samples are held out for it."""
 
-_STAGE_BYTES = 64 << 20  # The runtime widens all of a stage's FP8 weights to fp32 at once.
+_STAGE_BYTES = 64 << 20  # at most, since the runtime widens all of a stage's weights to fp32 at once
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def collect_statistics(
 
 
 def _outputs(model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str) -> StagedRun:
-    keep = len(feeds)
-    run = StagedRun(model, feeds, keep=keep, folder=folder, progress=progress, title=title, stage_bytes=_STAGE_BYTES)
+    # A small model peaks here, so it gets smaller stages. A large one would only lose time opening more of them.
+    size = min(max(model.size // 16, _STAGE_BYTES // 4), _STAGE_BYTES)
+    run = StagedRun(model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title, stage_bytes=size)
     return run.run()

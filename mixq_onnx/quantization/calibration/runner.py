@@ -145,13 +145,18 @@ class StagedRun:
         run = self._opened(editor, stage)
         collectors = {name: collector(group[0].k) for name, group in taps.items()}
         scratch = Scratch(self._folder)
-        for sample in samples:
+
+        def take(sample: int) -> None:
+            """Run one sample. Its values, which may be as large as logits, are freed before the next one runs."""
             kept = stage.results if sample < self._keep else ()
             for name, value in run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps]))).items():
                 if name in collectors:
                     collectors[name].add(value)
                 elif read := _park(value, self._results if name in kept else scratch):
                     self._values[sample][name] = read
+
+        for sample in samples:
+            take(sample)
             self._report(sample + 1)
         return [(taps[name], found) for name, found in collectors.items()]
 
