@@ -35,6 +35,8 @@ from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
+_LARGE_WEIGHT_BYTES = 128 << 20
+
 
 class Collector(Protocol):
     def add(self, rows: np.ndarray) -> None:
@@ -198,6 +200,8 @@ class StagedRun:
             self._model.weights.embed(tensor)
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
+        # The runtime widens an fp16 head on every run, and its arena would keep the room for two such copies.
+        options.enable_cpu_mem_arena = all(byte_size(tensor) < _LARGE_WEIGHT_BYTES for tensor in fed)
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):
             return SessionRunner(create_session(part.proto.SerializeToString(), options, provider)), weights
 
