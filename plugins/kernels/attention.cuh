@@ -45,7 +45,8 @@ struct TileOf {
 
   // Sequences of unknown lengths get a tile to spare each, so that a search of the offsets finds a tile's sequence.
   DEVICE static int count(const Problem& p) {
-    return HEADS / SHARING * (VARLEN ? p.queries * SHARING / BM + p.batch : p.batch * per_head(p));
+    if (!VARLEN) return HEADS / SHARING * p.batch * per_head(p);
+    return HEADS / SHARING * (clamp(p.sizes[p.batch], 0, p.queries) * SHARING / BM + p.batch);
   }
 
   DEVICE TileOf(const Problem& p, int number) {

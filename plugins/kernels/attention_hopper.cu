@@ -3,20 +3,26 @@
 //
 // A block's softmax runs while the tensor cores sum the values of the block before. Several warpgroups also start
 // their products in turn, so that one's softmax meets another's products.
+//
+// With STREAMS a few queries read a long cache. A block then has one tile, in which the heads that share keys take
+// turns, and a part of the keys, as attention_parts.cuh describes.
 #include "attention.cuh"
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
+#if STREAMS
+#include "attention_parts.cuh"
+#endif
 
 struct Params {
   TensorMap q, k, v;
   Problem problem;
 };
 
-typedef TileOf<1> Tile;
+typedef TileOf<STREAMS ? GROUP : 1> Tile;
 typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
 
 constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
-constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN;
+constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN && !STREAMS;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
 
@@ -32,6 +38,19 @@ struct Rings {
   }
 };
 
+// The first keys of the first and the last block that are read for a tile.
+struct Keys {
+  int first, last;
+};
+
+// A part that has no keys reads one block past them, all of which is masked.
+DEVICE Keys keys_of(const Problem& p, const Tile& tile) {
+  const int blocks = tile.blocks();
+  if (!STREAMS) return {0, max(blocks - 1, 0) * BN};
+  const int first = blocks * (i64)blockIdx.y / p.splits, end = blocks * (blockIdx.y + 1ll) / p.splits;
+  return first < end ? Keys{first * BN, (end - 1) * BN} : Keys{blocks * BN, blocks * BN};
+}
+
 // This block's tiles. With PAIRS, a long tile and a short one of the same head make up each share of the work.
 template <typename Work>
 DEVICE void for_each_tile(const Problem& p, Work work) {
@@ -42,7 +61,7 @@ DEVICE void for_each_tile(const Problem& p, Work work) {
     const int near = share % pairs, far = tiles - 1 - near;
     const Tile tile(p, PAIRS ? share / pairs * tiles + (second ? far : near) : share);
     second = PAIRS && !second && near != far;
-    if (tile.has(0)) work(tile, max(tile.blocks(), 1));
+    if (tile.has(0)) work(tile, keys_of(p, tile));
   }
 }
 
@@ -51,14 +70,14 @@ DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch)
   ring.wait_until_empty();
   barrier_expect(ring.full(), COUNT * BYTES);
   UNROLL for (int at = 0; at < BYTES; at += BOX)
-    load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full());
+    load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full(), STREAMS ? EVICT_FIRST : EVICT_NORMAL);
   ring.advance();
 }
 
 DEVICE void produce(const Params& params, Rings rings) {
-  for_each_tile(params.problem, [&](const Tile& tile, int blocks) {
-    feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
-    _Pragma("unroll 1") for (int row = tile.first_token + blocks * BN; (row -= BN) >= tile.first_token;) {
+  for_each_tile(params.problem, [&](const Tile& tile, Keys keys) {
+    if (!STREAMS) feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
+    _Pragma("unroll 1") for (int row = tile.first_token + keys.last; row >= tile.first_token + keys.first; row -= BN) {
       feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
       feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
     }
@@ -146,7 +165,20 @@ struct Consumer {
     meet(1 + WARPGROUPS, CONSUMERS);
   }
 
-  DEVICE void attend(const Tile& tile, int blocks) {
+  // No box of the copy engine has queries in the order in which heads take turns.
+  DEVICE void fetch_queries(const Tile& tile) const {
+    UNROLL for (int i = threadIdx.x; i < BM * ROW_BYTES / 16; i += CONSUMERS) {
+      const int row = i / (ROW_BYTES / 16), unit = i % (ROW_BYTES / 16);
+      const T* from = p.q + tile.batch * p.q_batch + tile.head(row) * p.q_head + (i64)tile.query(row) * p.pitch;
+      const bool exists = tile.has(row) && 8 * unit < HEAD;
+      copy_async(query_unit(rings.q.data(), row, unit), exists ? from + 8 * unit : p.q, exists ? 16 : 0);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    publish_stores();
+    meet(1, CONSUMERS);
+  }
+
+  DEVICE void attend(const Tile& tile, Keys keys) {
     Softmax softmax(p, tile, warp);
     QueryCodes codes;
     Scores scores;
@@ -156,10 +188,11 @@ struct Consumer {
       UNROLL for (int i = 0; i < BN / 4; i++) weights[i] = scaled_pair(scores + 2 * i);
       pin(weights), pin(outputs);
     };
-    int key = (blocks - 1) * BN;
+    int key = keys.last;
     if (VARLEN) clear_spare_values(tile, key);
     softmax.expect(key);
-    rings.q.wait_until_full();
+    if (STREAMS) fetch_queries(tile);
+    else rings.q.wait_until_full();
     if (ROWS == INT8) {
       softmax.quantize(codes, [&](int row, int column) {
         return ((const Pair*)&unit_at(query_unit(rings.q.data(), 16 * warp + row, column / 8)))[column % 8 / 2];
@@ -172,8 +205,8 @@ struct Consumer {
     release(rings.k);
     softmax.weigh(scores, key);
     narrow_weights();
-    if (key) rings.k.wait_until_full();
-    _Pragma("unroll 1") while ((key -= BN) >= 0) {
+    if (key != keys.first) rings.k.wait_until_full();
+    _Pragma("unroll 1") while ((key -= BN) >= keys.first) {
       softmax.expect(key);
       await_turn();
       start_scores(scores, codes);
@@ -183,7 +216,7 @@ struct Consumer {
       release(rings.k);
       softmax.weigh(scores, key);
       pin(scores);
-      if (key) rings.k.wait_until_full();  // its branch keeps the assembler from waiting for the values any earlier
+      if (key != keys.first) rings.k.wait_until_full();  // its branch keeps the assembler from waiting for the values any earlier
       wgmma_wait<0>(), pin(outputs), pin(scores);
       release(rings.v);
       softmax.rescale(outputs);
@@ -192,13 +225,17 @@ struct Consumer {
     start_values(outputs, weights);
     wgmma_wait<0>(), pin(outputs);
     release(rings.v);
+#if STREAMS
+    store_rows(p, tile, softmax, outputs);
+#else
     store(tile, softmax, outputs);
     release(rings.q);
+#endif
   }
 
   DEVICE void consume() {
     if (warpgroup == WARPGROUPS - 1) pass_turn();
-    for_each_tile(p, [&](const Tile& tile, int blocks) { attend(tile, blocks); });
+    for_each_tile(p, [&](const Tile& tile, Keys keys) { attend(tile, keys); });
     if (warpgroup == 0) await_turn();
   }
 };

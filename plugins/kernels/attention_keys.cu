@@ -1,6 +1,7 @@
 // Keys as INT8: codes = round((k - mean) * (127 / peak)), with one peak for every KEY_BLOCK keys of a head, and the
 // mean of that head's first such block. A block of threads rounds RUN of them, and a thread holds 8 columns.
 #include "attention.cuh"
+#include "team.cuh"
 
 constexpr int THREADS = 256, PER_ROW = CODE_PITCH / 8, AT_ONCE = THREADS / PER_ROW, PASSES = KEY_BLOCK / AT_ONCE;
 
@@ -43,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_keys(const __grid
       }
     if (block + 1 < end) load(block + 1);
     __shared__ float by_warp[THREADS / 32];
-    peak = over_team<THREADS>(peak, by_warp, [](float a, float b) { return max_or_nan(a, b); });
+    peak = TeamOf<THREADS>::peak(peak, by_warp);
     if (threadIdx.x == 0) p.key_scale[(i64)head * blocks + block] = peak / CODE_LIMIT;
     const float factor = CODE_LIMIT / peak;
     UNROLL for (int i = 0; i < PASSES; i++)

@@ -1,16 +1,13 @@
 // Attention for sm_80 and later, with mma.sync. The heads that share keys take turns in a tile of BM rows, and a warp
 // has 16 of them. Blocks of keys and of values pass through a ring of BUFFERS, so that the others load while one is
-// read.
-//
-// A few queries over many keys would leave most SMs idle. So blockIdx.y splits the keys, and `combine` joins the parts.
-#include "attention.cuh"
+// read. The keys may be split, as attention_parts.cuh describes.
+#include "attention_parts.cuh"
 #include "mma.cuh"
 
 typedef TileOf<GROUP> Tile;
 
 constexpr int THREADS = 2 * BM, ROW_BYTES = WIDTH * sizeof(T), KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES;
 constexpr int PITCH = ROW_BYTES + 16;  // the padding keeps 8 rows in different banks
-constexpr int PART = WIDTH + 2;        // a row's outputs, peak and total
 
 // COUNT rows of BYTES, of which `size` exist. `row(r)` is null where there is none.
 template <int COUNT, int BYTES, bool WHOLE, typename Row>
@@ -85,30 +82,6 @@ DEVICE void sum_values(Outputs& outputs, Scores& weights, const u8* v) {
 #endif
 }
 
-DEVICE void store(const Problem& p, const Tile& tile, const SoftmaxOf<true>& softmax, const Outputs& outputs) {
-  UNROLL for (int h = 0; h < 2; h++) {
-    const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h, column = threadIdx.x % 4 * 2;
-    const float total = softmax.row_total(h), inverse = inverse_or_zero(total);
-    if (!tile.has(row)) continue;
-    const i64 place = tile.place(p, row);
-    u32* part = (u32*)p.partial + (place * p.splits + blockIdx.y) * PART;
-    if (p.splits > 1 && column == 0) *(float2*)(part + WIDTH) = {softmax.peak[h], total};
-    UNROLL for (int j = 0; j < HEAD; j += 8) {
-      const u32* two = outputs + j / 2 + 2 * h;
-      T* to = p.y + place * HEAD + j + column;
-      if (j + column >= HEAD) break;
-      if (p.splits > 1) {
-        *(uint2*)(part + j + column) = {two[0], two[1]};
-      } else if (HEAD % 2 == 0) {
-        *(Pair*)to = scaled_pair(two, inverse);
-      } else {
-        to[0] = narrow(__uint_as_float(two[0]) * inverse);
-        if (j + column + 1 < HEAD) to[1] = narrow(__uint_as_float(two[1]) * inverse);
-      }
-    }
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Problem p) {
   extern __shared__ __align__(16) u8 memory[];  // [BM] queries, then [BUFFERS][BN] keys or values
   const int warp = threadIdx.x / 32;
@@ -134,8 +107,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_consta
         return first_key + r < tile.keys ? rows + (i64)r * p.pitch : nullptr;
       });
     asm volatile("cp.async.commit_group;" ::: "memory");
-    if (AHEAD && threadIdx.x == THREADS - 1 && p.pitch == HEAD && first + turn / 2 + AHEAD < end)
-      prefetch(rows + AHEAD * BN * HEAD, min(BN, tile.keys - first_key - AHEAD * BN) * HEAD * sizeof(T));
   };
   copy_rows<BM, ROW_BYTES, ALIGNED>(memory, p.q, HEAD * sizeof(T), [&](int r) {
     const i64 at = tile.batch * p.q_batch + tile.head(r) * p.q_head + (i64)(tile.first_token + tile.query(r)) * p.pitch;
@@ -159,39 +130,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_consta
     if (working) softmax.weigh(scores, block * BN), softmax.rescale(outputs), sum_values(outputs, scores, buffer(turn + 1));
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
-  store(p, tile, softmax, outputs);
+  store_rows(p, tile, softmax, outputs);
 }
 
-// Some of a row's parts, joined.
-struct Joined {
-  float peak = -3.4028235e38f, total = 0, sum = 0;
-
-  DEVICE void add(float their_peak, float their_total, float their_sum) {
-    const float top = fmaxf(peak, their_peak);
-    const float own = two_to((peak - top) * LOG2_E), theirs = two_to((their_peak - top) * LOG2_E);
-    peak = top, total = own * total + theirs * their_total, sum = own * sum + theirs * their_sum;
-  }
-};
-
-// A block for each row. It has TEAMS threads for each column, which share out the parts.
-extern "C" __global__ void __launch_bounds__(HEAD* TEAMS) combine(const __grid_constant__ Problem p) {
-  __shared__ float3 by_team[TEAMS][HEAD];
-  const int team = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
-  wait_for_inputs();
-  let_next_launch_start();
-  const float* parts = p.partial + (i64)blockIdx.x * p.splits * PART;
-  Joined row;
-  for (int first = team; first < p.splits; first += 8 * TEAMS) {
-    float3 loaded[8];
-    UNROLL for (int i = 0; i < 8; i++) {
-      const float* part = parts + min(first + i * TEAMS, p.splits - 1) * PART;
-      loaded[i] = {part[WIDTH], part[WIDTH + 1], part[column]};
-    }
-    UNROLL for (int i = 0; i < 8; i++) if (first + i * TEAMS < p.splits) row.add(loaded[i].x, loaded[i].y, loaded[i].z);
-  }
-  by_team[team][column] = {row.peak, row.total, row.sum};
-  __syncthreads();
-  if (team) return;
-  UNROLL for (int t = 1; t < TEAMS; t++) row.add(by_team[t][column].x, by_team[t][column].y, by_team[t][column].z);
-  p.y[(i64)blockIdx.x * HEAD + column] = narrow(row.sum * inverse_or_zero(row.total));
-}

@@ -31,6 +31,17 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   return r;
 }
 
+// The low or the high 16 bits, twice.
+template <int HALF>
+DEVICE u32 both(u32 pair) {
+  u32 r;
+  if (HALF)
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(r) : "r"(pair));
+  else
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(r) : "r"(pair));
+  return r;
+}
+
 // A warp holds 8 x 8 values of 16 bits, two neighbours of row lane / 4 in each thread.
 DEVICE u32 transposed(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -159,7 +170,8 @@ DEVICE Eight fetch_eight(const T* row, int column, int columns) {
   return r.values;
 }
 
-// On Hopper a launch starts while the one before it is finishing. Until it has waited it may only prefetch.
+// On Hopper a launch starts while the one before it is finishing. Until it has waited it may only prefetch, and read
+// stored tensors that are `settled`, which means that no launch still running can be writing them.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

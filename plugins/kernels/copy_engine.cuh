@@ -37,24 +37,35 @@ DEVICE void barrier_arrive_in(u32 barrier, int rank) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// What L2 does with the lines that a copy reads. A stream that is evicted first leaves the activations and the kernels'
+// code in place.
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
+// Weights are such a stream where only one or two tiles of tokens read them, which they do at the same time.
+DEVICE u64 weight_policy(int token_tiles) {
+  return token_tiles <= 2 ? EVICT_FIRST : EVICT_NORMAL;
+}
+
 #define LOAD(rank) "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // With several RECEIVERS, the box lands at the same address in each block of the cluster.
 template <int RECEIVERS>
-DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier) {
+DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, u32 barrier, u64 policy = EVICT_NORMAL) {
   if (RECEIVERS == 1)
-    asm volatile(LOAD("2d") " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+    asm volatile(LOAD("2d") ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(byte), "r"(row),
+                 "r"(barrier), "l"(policy)
                  : "memory");
   else
-    asm volatile(LOAD("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(byte),
-                 "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1))
+    asm volatile(LOAD("2d") ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+                 "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((u16)((1 << RECEIVERS) - 1)), "l"(policy)
                  : "memory");
 }
 
 // From a map with two more dimensions.
-DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer, u32 barrier) {
-  asm volatile(LOAD("4d") " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(byte), "r"(row),
-               "r"(outer.x), "r"(outer.y), "r"(barrier)
+DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer, u32 barrier,
+                     u64 policy = EVICT_NORMAL) {
+  asm volatile(LOAD("4d") ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to), "l"(&map), "r"(byte),
+               "r"(row), "r"(outer.x), "r"(outer.y), "r"(barrier), "l"(policy)
                : "memory");
 }
 

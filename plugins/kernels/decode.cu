@@ -10,9 +10,16 @@
 //
 // With HOLDS_TOKENS, every block instead works out z and the outlier columns of its one or two tokens at the start,
 // prologue included, and holds them in shared memory. The buffers fill with weights meanwhile.
+//
+// Each warp asks for its stored tensors before it waits for x, and the first AHEAD buffers get their weights then.
 #include "copy_engine.cuh"
 #include "rotation.cuh"
 #include "weights.cuh"
+// 4-bit codes are cheapest to convert in the order of fragments.cuh, where a pair is columns j and j + 4 of eight.
+#define INTERLEAVED (GRID == INT4 && DTYPE != FLOAT32)
+#if INTERLEAVED
+#include "fragments.cuh"
+#endif
 #if HOLDS_TOKENS
 #include "token.cuh"
 #endif
@@ -25,7 +32,7 @@ struct Params {
   const int* index;
   const float *scale, *bias;
   T* y;
-  int m, n, k, outliers, group_shift, prefetch_bytes, last_columns;
+  int m, n, k, outliers, group_shift, last_columns, settled;
 #if HOLDS_TOKENS
   Tokens tokens;
 #endif
@@ -44,6 +51,12 @@ static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don
 
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef u32 Sums[TILES][OCTETS][4];
+
+// A thread finishes RUN neighbouring channels of a token at once. N is a multiple of that.
+template <typename Value>
+struct alignas(RUN * sizeof(Value)) Run {
+  Value v[RUN];
+};
 
 // With the copy engine, one lane hands a buffer back for its warp. With other stores, racecheck does not accept
 // __syncwarp() as ordering the rest of the lanes, so each arrives itself.
@@ -74,6 +87,30 @@ DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const 
 #endif
 }
 
+// Puts eight columns of z in the order in which their weights are converted.
+DEVICE void order_like_weights(Pair* z) {
+#if INTERLEAVED
+  const Pair a = z[0], b = z[1], c = z[2], d = z[3];
+  z[0] = permute(a, c, 0x5410), z[1] = permute(a, c, 0x7632), z[2] = permute(b, d, 0x5410), z[3] = permute(b, d, 0x7632);
+#endif
+}
+
+// This thread's 16 bytes of one channel's weights.
+struct Levels {
+  uint4 stored;
+  u32 group;
+
+  // Pairs i and i + 1, divided by LEVEL_UNIT.
+  DEVICE void convert(int i, Pair (&two)[2]) const {
+#if INTERLEAVED
+    const uint2 both = Share{{stored}, converted_group(group)}.fragment(i / 2);
+    two[0] = both.x, two[1] = both.y;
+#else
+    two[0] = level_pair(stored, i, group), two[1] = level_pair(stored, i + 1, group);
+#endif
+  }
+};
+
 // What a block works on. Rows past the end of x or of the weights hold anything, and their results are dropped.
 struct Block {
   const Params& p;
@@ -85,19 +122,16 @@ struct Block {
   const u16* stored_groups = p.groups + (i64)first_channel * group_count;
   const T* x = p.x + (i64)first_token * p.k;
 
-  // Keeps memory busy while the launch before this one drains.
-  DEVICE void prefetch_weights() const {
+  // Where the stored tensors can't be read yet, the first of them can still be on their way to L2.
+  DEVICE void prefetch_stored() const {
     if (threadIdx.x == CONSUMERS - 1) {
       if (first_channel == 0) prefetch(p.index, 4 * p.outliers), prefetch(p.gain, p.k * sizeof(T));
-#if HOLDS_TOKENS
-      if (first_channel == 0) prefetch_constants(p.tokens);
-#endif
       prefetch(outlier_weight, 2 * channels * p.outliers);
       if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
       prefetch(p.scale + first_channel, 4 * channels), prefetch(p.bias + first_channel, 4 * channels);
     }
     for (int c = threadIdx.x; c < channels; c += CONSUMERS)
-      prefetch(weight + (i64)c * row_bytes, min(row_bytes, p.prefetch_bytes));
+      prefetch(weight + (i64)c * row_bytes, min(row_bytes, AHEAD * 128 * BOXES));
   }
 
   // UNITS of 16 bytes from each of `rows` rows of `size` bytes, with zeros past their ends.
@@ -111,26 +145,41 @@ struct Block {
     }
   }
 
-  DEVICE void produce(Ring ring) const {
-    _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
-      const u32 to = ring.data();
-      ring.wait_until_empty();
+  DEVICE void load_stored(const Ring& ring, int step) const {
+    const u32 to = ring.data();
 #if COPY_ENGINE
-      barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
-      load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full());
-      if (HOLDS_TOKENS) continue;
-      load_box(to + X_AT, p.x_map, 0, first_token, {step * X_BOXES, 0}, ring.full());
-      load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
+    barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
+    load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
+    if (!HOLDS_TOKENS) load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
 #else
-      copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
+    copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
 #if !HOLDS_TOKENS
-      const int x_bytes = p.k * sizeof(T);
-      copy<8 * X_BOXES>(x, tokens, x_bytes, step, [&](u32 r, u32 u) { return to + X_AT + swizzled(X_ROWS, r, u); });
-      copy<8 * X_BOXES>(p.gain, 1, x_bytes, step, [&](u32, u32 u) { return to + gain_unit(u); });
+    copy<8 * X_BOXES>(p.gain, 1, p.k * sizeof(T), step, [&](u32, u32 u) { return to + gain_unit(u); });
 #endif
-      if (ALIGNED) barrier_arrive_after_copies(ring.full());
-      else barrier_arrive(ring.full());
 #endif
+  }
+
+  DEVICE void load_tokens(const Ring& ring, int step) const {
+    [[maybe_unused]] const u32 to = ring.data() + X_AT;
+#if COPY_ENGINE
+    if (!HOLDS_TOKENS) load_box(to, p.x_map, 0, first_token, {step * X_BOXES, 0}, ring.full());
+#else
+#if !HOLDS_TOKENS
+    copy<8 * X_BOXES>(x, tokens, p.k * sizeof(T), step, [&](u32 r, u32 u) { return to + swizzled(X_ROWS, r, u); });
+#endif
+    if (ALIGNED) barrier_arrive_after_copies(ring.full());
+    else barrier_arrive(ring.full());
+#endif
+  }
+
+  DEVICE void produce(Ring ring) const {
+    Ring early = ring;
+    _Pragma("unroll 1") for (int step = 0; step < AHEAD && step * COLUMNS < p.k; step++, early.advance())
+      load_stored(early, step);
+    wait_for_inputs();
+    _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
+      if (step >= AHEAD) ring.wait_until_empty(), load_stored(ring, step);
+      load_tokens(ring, step);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
@@ -172,17 +221,21 @@ struct Reader : Block {
 
 #if HOLDS_TOKENS
   // Within the columns of four neighbouring threads, those that they read together lie side by side.
-  DEVICE void hold_tokens() const {
+  DEVICE void hold_tokens(const Constants<true>& constants) const {
     _Pragma("unroll 1") for (int t = 0; t < tokens; t++) {
-      const Token<true> token(p.tokens, first_token + t, blockIdx.x == 0, (float*)&unit_at(held + TOKENS * held_pitch));
+      Eight* own = (Eight*)&unit_at(held + t * held_pitch);
+      Token<true> token(p.tokens, constants, Inputs(p.tokens, first_token + t));
+      token.finish_prologue(first_token + t, blockIdx.x == 0, (float*)&unit_at(held + TOKENS * held_pitch));
+      token.keep_outliers<(WIDTH + 7) / 8 * 8>(own, kept + t * kept_pitch);
+      meet(1, CONSUMERS);
       EACH_CHUNK {
         float z[8];
         token.z_of(c, column, z);
         const int place = column / (4 * PER_FETCH) * (PER_FETCH / 2) + column % PER_FETCH / 2 + column / PER_FETCH % 4;
-        if (column < (WIDTH + 127) / 128 * 128) ((Eight*)&unit_at(held + t * held_pitch))[place] = packed(z);
+        Eight eight = packed(z);
+        order_like_weights(eight.pair);
+        if (column < (WIDTH + 127) / 128 * 128) own[place] = eight;
       }
-      token.keep_outliers(kept + t * kept_pitch);
-      meet(1, CONSUMERS);
     }
   }
 #endif
@@ -213,12 +266,14 @@ struct Reader : Block {
     Pair z[OCTETS][PER_FETCH / 2];
     UNROLL for (int e = 0; !HOLDS_TOKENS && e < PER_FETCH / 8; e++) gains[e] = eight_at(buffer + gain_unit(unit * SPREAD), e);
     UNROLL for (int o = 0; o < OCTETS; o++) fetch_z(first_column, buffer, gains, o, z[o]);
+    UNROLL for (int i = 0; !HOLDS_TOKENS && i < OCTETS * PER_FETCH / 2; i += 4)
+      order_like_weights(z[i / (PER_FETCH / 2)] + i % (PER_FETCH / 2));
     UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
-      const uint4 stored[2] = {unit_at(levels_at + 1024 * t), unit_at(levels_at + 1024 * t + 1024)};
-      const u32 steps[2] = {group_of(channel + 8 * t, group), group_of(channel + 8 * t + 8, group)};
+      const Levels upper = {unit_at(levels_at + 1024 * t), group_of(channel + 8 * t, group)};
+      const Levels lower = {unit_at(levels_at + 1024 * t + 1024), group_of(channel + 8 * t + 8, group)};
       UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
         Pair levels[2][2];
-        UNROLL for (int j = 0; j < 4; j++) levels[j / 2][j % 2] = level_pair(stored[j / 2], i + j % 2, steps[j / 2]);
+        upper.convert(i, levels[0]), lower.convert(i, levels[1]);
         UNROLL for (int o = 0; o < OCTETS; o++)
           multiply(sums[t / 2][o], levels[0], levels[1], z[o] + i);
       }
@@ -294,26 +349,38 @@ struct Reader : Block {
           partial[(8 * (share * OCTETS + o) + 2 * quarter + j % 2) * PITCH + channel + 16 * t + j / 2 * 8] =
               __uint_as_float(sums[t][o][j]);
     meet(1, CONSUMERS);
-    _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += CONSUMERS) {
+    _Pragma("unroll 2") for (u32 i = RUN * threadIdx.x; i < tokens * CHANNELS; i += RUN * CONSUMERS) {
       const int token = i / CHANNELS, c = i % CHANNELS;
       if (c >= channels) continue;
       const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
-      float total = 0;
-      UNROLL for (int s = 0; s < ALONG; s++) total += partial[(8 * OCTETS * s + token) * PITCH + c];
-      total = fmaf(total, scale_and_bias[c], scale_and_bias[CHANNELS + c]);
-      p.y[at] = narrow(total + (RESIDUAL ? widen(p.residual[at]) : 0));
+      Run<T> y = RESIDUAL ? *(const Run<T>*)(p.residual + at) : Run<T>{};
+      Run<float> total = {};
+      UNROLL for (int s = 0; s < ALONG; s++) {
+        const Run<float> part = *(const Run<float>*)(partial + (8 * OCTETS * s + token) * PITCH + c);
+        UNROLL for (int j = 0; j < RUN; j++) total.v[j] += part.v[j];
+      }
+      const Run<float> scale = *(const Run<float>*)(scale_and_bias + c);
+      const Run<float> bias = *(const Run<float>*)(scale_and_bias + CHANNELS + c);
+      UNROLL for (int j = 0; j < RUN; j++) y.v[j] = narrow(fmaf(total.v[j], scale.v[j], bias.v[j]) + widen(y.v[j]));
+      *(Run<T>*)(p.y + at) = y;
     }
   }
 
-  // The next launch starts near the end of this one, so that its prefetch fills the gap between the two.
+  // The next launch starts near the end of this one, so that its first loads fill the gap between the two.
   DEVICE void consume(Ring ring) const {
     uint4 outlier_weights[2 * TILES];
     if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
+    else if (threadIdx.x == 0) prefetch(outlier_weight, 2 * channels * p.outliers);
     if (STAGE_GROUPS) request_groups();
 #if HOLDS_TOKENS
-    hold_tokens();
+    const Constants<true> constants(p.tokens);
 #endif
-    if (STAGE_GROUPS) {
+    wait_for_inputs();
+    if (p.last_columns >= p.k) let_next_launch_start();
+#if HOLDS_TOKENS
+    hold_tokens(constants);
+#endif
+    if (STAGE_GROUPS || HOLDS_TOKENS) {
       asm volatile("cp.async.wait_all;" ::: "memory");
       meet(1, CONSUMERS);
     }
@@ -336,9 +403,7 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
   const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
-  if (threadIdx.x < CONSUMERS) {
-    block.prefetch_weights();
-  } else if (threadIdx.x == READERS) {
+  if (threadIdx.x == READERS) {
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, (HOLDS_TOKENS ? CONSUMERS : READERS) / LANES_PER_ARRIVAL);
 #if COPY_ENGINE
     prefetch_map(p.weight_map);
@@ -347,8 +412,10 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
 #endif
   }
   __syncthreads();
-  wait_for_inputs();
-  if (p.last_columns >= p.k) let_next_launch_start();
+  if (!p.settled) {
+    if (threadIdx.x < CONSUMERS) block.prefetch_stored();
+    wait_for_inputs();
+  }
   if (threadIdx.x < CONSUMERS) block.consume(ring);
   else if (threadIdx.x < READERS) block.keep(ring);
   else if (!COPY_ENGINE || threadIdx.x == READERS) block.produce(ring);

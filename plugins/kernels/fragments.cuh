@@ -10,17 +10,6 @@ constexpr int SPAN = 128, SPAN_BYTES = GRID == INT4 ? 64 : 128;
 constexpr int CODE_BYTES = ROWS == UNROUNDED ? 2 : 1;
 constexpr int STEPS = 4 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
 
-// The low or the high 16 bits, twice.
-template <int HALF>
-DEVICE u32 both(u32 pair) {
-  u32 r;
-  if (HALF)
-    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(r) : "r"(pair));
-  else
-    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(r) : "r"(pair));
-  return r;
-}
-
 constexpr float SUM_UNIT = ROWS == UNROUNDED ? LEVEL_UNIT : 1;  // A sum over fragments is the true one over this.
 
 // A stored step and base, in the form that Share::fragment multiplies by and adds.
@@ -58,14 +47,14 @@ struct Share {
 
 // The 4-bit groups of this thread's COUNT rows. Four neighbouring threads fetch the next four groups of a row well
 // before they are needed, and each passes its own to the other three.
-template <int COUNT>
+template <int COUNT, int SHIFT>
 struct Groups {
-  static constexpr int IN_SPAN = SPAN >> GROUP_SHIFT, PERIOD = 4 / IN_SPAN;
+  static constexpr int IN_SPAN = SPAN >> SHIFT, PERIOD = 4 / IN_SPAN;
   const u16* stored;
   int per_row, next, rows[COUNT];
   u32 coming[COUNT], held[COUNT];
 
-  DEVICE Groups(const u16* stored, int k) : stored(stored), per_row(((k - 1) >> GROUP_SHIFT) + 1) {}
+  DEVICE Groups(const u16* stored, int k) : stored(stored), per_row(((k - 1) >> SHIFT) + 1) {}
 
   // `channel(i)` is the number of row i, and must be inside the layer.
   template <typename Channel>

@@ -42,13 +42,14 @@ struct Tiles {
 DEVICE void produce(const Params& params, Ring ring, Tiles tiles) {
   const Product& p = params.product;
   const int slice = blockIdx.x % CLUSTER * (BN / CLUSTER);
+  const u64 policy = weight_policy(tiles.down);
   for (; tiles.remain(); tiles.advance()) {
     const int2 corner = tiles.corner();
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
         ring.wait_until_empty();
         barrier_expect(ring.full(), STAGE_BYTES);
-        load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, corner.y + slice, ring.full());
+        load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, corner.y + slice, ring.full(), policy);
         load_box<1>(ring.data(), a, at, corner.x, ring.full());
       }
     };

@@ -13,13 +13,13 @@
 struct Params {
   TensorMap codes, levels, kept, outlier_weight;
   Product product;
-  const u8* stored_levels;
   const u16* groups;
-  int k, prefetch_bytes;
+  int k;
 };
 
 constexpr int CONSUMERS = 128 * WARPGROUPS, BN = 64 * TILES * WARPGROUPS, CLUSTER = SHARERS * SPLIT, OCTETS = BM / 8;
 constexpr int KEPT_BYTES = 64;  // of a row of outlier columns in one buffer
+constexpr int AHEAD = STAGES < 4 ? STAGES : 4;
 // A buffer has [CODE_BYTES] boxes of tokens and then a box of weights. Shared memory starts at a multiple of 1,024.
 constexpr int WEIGHTS_AT = CODE_BYTES * BM * BLOCK_BYTES, STAGE_BYTES = WEIGHTS_AT + BN * SPAN_BYTES;
 constexpr int PARTS_AT = STAGES * STAGE_BYTES;                           // [SPLIT][OCTETS / SPLIT][TILES][CONSUMERS]
@@ -49,14 +49,16 @@ struct Work {
 };
 
 // The launch before this one has waited for every earlier one, and writes no weights. So they needn't wait for it.
+// Asking for more than AHEAD buffers would delay the tokens.
 DEVICE void produce(const Params& params, Ring ring) {
   Work work(params);
+  const u64 policy = weight_policy(work.down);
   auto load_weights = [&](const Ring& to, int span, int left) {
     barrier_expect(to.full(), STAGE_BYTES);
-    load_box<1>(to.data() + WEIGHTS_AT, params.levels, (work.first_span + span) * SPAN_BYTES, left, to.full());
+    load_box<1>(to.data() + WEIGHTS_AT, params.levels, (work.first_span + span) * SPAN_BYTES, left, to.full(), policy);
   };
   int early = 0;
-  for (Ring ahead = ring; early < min(STAGES, work.spans); ahead.advance())
+  for (Ring ahead = ring; early < min(AHEAD, work.spans); ahead.advance())
     load_weights(ahead, early++, work.corner().y);
   wait_for_inputs();
   let_next_launch_start();
@@ -108,7 +110,7 @@ struct Consumer {
   }
 
   // While the tensor cores work on one batch of steps, the next one is converted into another set of registers.
-  DEVICE void sum_levels(Sums& sums, Groups<2 * TILES>& groups, int spans) {
+  DEVICE void sum_levels(Sums& sums, Groups<2 * TILES, GROUP_SHIFT>& groups, int spans) {
     constexpr int BATCH = 2;
     u32 previous = 0, weights[2][BATCH][TILES][4];
     _Pragma("unroll 1") for (int span = 0; span < spans; span++, ring.advance()) {
@@ -224,7 +226,7 @@ struct Consumer {
 
   DEVICE void run(const Params& params) {
     Work work(params);
-    Groups<2 * TILES> groups(params.groups, params.k);
+    Groups<2 * TILES, GROUP_SHIFT> groups(params.groups, params.k);
     auto channel = [&](int left, int i) { return min(left + row(i), p.n - 1); };
     auto request_groups = [&] { groups.start(work.first_span, [&](int i) { return channel(work.corner().y, i); }); };
     request_groups();
@@ -251,16 +253,6 @@ struct Consumer {
   }
 };
 
-// The rest of the first tile's weights can be on their way to L2 while the tokens are still being prepared.
-DEVICE void prefetch_weights(const Params& params) {
-  const Work work(params);
-  const int2 corner = work.corner();
-  const int row_bytes = weight_row_bytes(params.k), start = (work.first_span + STAGES) * SPAN_BYTES;
-  const int size = min(min((work.spans - STAGES) * SPAN_BYTES, row_bytes - start), params.prefetch_bytes / SPLIT);
-  for (int j = corner.y + threadIdx.x; corner.x == 0 && size > 0 && j < min(corner.y + BN, params.product.n); j += CONSUMERS)
-    prefetch(params.stored_levels + (i64)j * row_bytes + start, size);
-}
-
 // Where REGISTERS is set, consumers need more than an even share, and take them from a whole producer warpgroup.
 extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32), 1)
     mixed(const __grid_constant__ Params params) {
@@ -283,7 +275,6 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32),
     if (SPLIT > 1) cluster_hand_over();
   } else {
     if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-    prefetch_weights(params);
     Consumer{params.product, ring}.run(params);
   }
   if (SHARERS > 1) cluster_meet();  // the others still signal this block's barriers

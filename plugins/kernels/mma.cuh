@@ -20,6 +20,15 @@ DEVICE void mma(u32 (&sum)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     MMA("m16n8k16.row.col.f32." OPERAND "." OPERAND ".f32");
 }
 
+// The product alone, of fp16 operands, rounded to fp16: two neighbours in row lane / 4, and two in the row 8 further.
+DEVICE uint2 mma_to_halves(u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  uint2 r;
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%8, %8};"
+      : "=r"(r.x), "=r"(r.y)
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(0));
+  return r;
+}
+
 #define LOAD_MATRICES(order)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \

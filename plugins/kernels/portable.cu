@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
     };
   };
 #if IN_REGISTERS
-  Groups<ACROSS> groups(params.groups, params.k);
+  Groups<ACROSS, GROUP_SHIFT> groups(params.groups, params.k);
   groups.start(0, [&](int j) { return min(left + warp_column + 8 * j + lane / 4, p.n - 1); });
   for (int span = 0; span * CODE_BYTES < code_blocks; span++) {
     Share shares[ACROSS];

@@ -1,9 +1,12 @@
 // Everything that the product needs, in one launch.
 //
 // A team holds one token, as token.cuh describes, and rounds its z: codes = round(z * (limit / peak)), peak = max |z|.
-// Teams after the M-th copy the weights, a channel each, where the tensor cores can't read them as they are stored.
+// Teams then copy the weights, a channel each, where the tensor cores can't read them as they are stored.
 // With IN_REGISTERS the product converts them itself, and the codes are written in the order of fragments.cuh.
-// Without OPERANDS only the prologue runs. A team is a whole block, or one of its TEAMS warps.
+// Without OPERANDS only the prologue runs.
+//
+// A block has TEAMS teams. Blocks that start while the launch before is running crowd onto the SMs that it leaves
+// first. So with PERSISTENT each SM gets just one block, whose teams go through an even share of the tokens.
 #include "token.cuh"
 #include "weights.cuh"
 
@@ -18,7 +21,7 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int m, n, teams, kept_pitch, group_shift, prefetches;
+  int m, n, copiers, kept_pitch, group_shift, prefetches, settled;
 };
 
 constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1,
@@ -53,28 +56,48 @@ DEVICE void store_codes(u8* codes, int column, const float (&v)[8], float factor
 #endif
 }
 
-DEVICE void prepare_token(const Params& p, i64 row) {
-  __shared__ float by_warp[3 * THREADS / 32];
-  const Token<OPERANDS> token(p.tokens, row, true, by_warp);
-  if (!OPERANDS) return;
+// A team's shared memory.
+struct Room {
+  Eight columns[ROOM / 8];
+  float by_warp[3][THREADS / 32];
+};
+
+DEVICE void write_operands(const Params& p, const Token<OPERANDS>& token, i64 row, Room& room) {
+  T* kept = p.kept + row * p.kept_pitch;
+  token.keep_outliers<ROOM>(room.columns, kept);
   float z[CHUNKS][8], peak = SMALLEST_PEAK;
   EACH_CHUNK {
     token.z_of(c, column, z[c]);
     EACH_VALUE peak = max_or_nan(peak, fabsf(z[c][j]));
   }
   if (ROWS != UNROUNDED) {
-    peak = over_team<THREADS>(peak, by_warp + 2 * THREADS / 32, [](float a, float b) { return max_or_nan(a, b); });
+    peak = Team::peak(peak, room.by_warp[2]);
     if (THREAD == 0) p.row_scale[row] = peak * (1 / CODE_LIMIT);
   }
   const float factor = CODE_LIMIT / peak;
   EACH_CHUNK store_codes(p.codes + row * PITCH * CODE_BYTES, column, z[c], factor);
 
-  T* kept = p.kept + row * p.kept_pitch;
-  token.keep_outliers(kept);
+  static_assert(!SPARE || PROLOGUE == PLAIN, "spare slots are filled from x itself");
   for (int slot = THREAD; SPARE && slot < SPARE; slot += THREADS) {
     const int k = p.found[slot];
-    const float value = k < 0 ? 0 : token.result_of(token.column_at(k)) * widen(p.stored_gain[k]);
+    const float value = k < 0 ? 0 : widen(p.tokens.x[row * WIDTH + k]) * widen(p.stored_gain[k]);
     kept[p.tokens.outliers + slot] = narrow(for_tensor_cores(value));
+  }
+}
+
+// The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
+DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants, int team, Room& room) {
+  int row = TOKEN_COUNT(p) - 1 - team;
+  if (row < 0) return;
+  Inputs inputs(p.tokens, row);
+  _Pragma("unroll 1") while (true) {
+    const int next = PERSISTENT ? row - (int)gridDim.x * TEAMS : -1;
+    Token<OPERANDS> token(p.tokens, constants, inputs);
+    if (next >= 0) inputs = Inputs(p.tokens, next);
+    token.finish_prologue(row, true, room.by_warp[0]);
+    if (OPERANDS) write_operands(p, token, row, room);
+    if ((row = next) < 0) return;
+    Team::gather();
   }
 }
 
@@ -110,7 +133,7 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
 // Eight slots a thread. A spare slot takes the level of the column that was found for it.
 DEVICE void copy_outliers(const Params& p, int team) {
   const int units = p.kept_pitch / 8;
-  for (i64 unit = (i64)team * THREADS + THREAD; unit < (i64)p.n * units; unit += (i64)(p.teams - p.m) * THREADS) {
+  for (i64 unit = (i64)team * THREADS + THREAD; unit < (i64)p.n * units; unit += (i64)p.copiers * THREADS) {
     const i64 channel = unit / units;
     const int first = unit % units * 8;
     float v[8] = {};
@@ -129,22 +152,22 @@ DEVICE void copy_outliers(const Params& p, int team) {
 
 // The node before this one leaves memory partly idle, so the first blocks ask for a small layer's weights.
 DEVICE void prefetch_weights(const Params& p) {
-  const int blocks = min(gridDim.x, 128), row_bytes = weight_row_bytes(WIDTH);
-  if (!p.prefetches || blockIdx.x >= blocks) return;
-  for (int channel = blockIdx.x + threadIdx.x * blocks; channel < p.n; channel += THREADS * TEAMS * blocks)
-    prefetch(p.weight + (i64)channel * row_bytes, row_bytes);
+  const int each = ceil_div(p.n, min(gridDim.x, 128)), row_bytes = weight_row_bytes(WIDTH);
+  const i64 first = (i64)blockIdx.x * each;
+  if (first < p.n) prefetch(p.weight + first * row_bytes, min(each, p.n - (int)first) * row_bytes);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __grid_constant__ Params p) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_constants(p.tokens);
-  prefetch_weights(p);
+  extern __shared__ Room rooms[];
+  if (p.prefetches && threadIdx.x == 0) prefetch_weights(p);
+  if (!p.settled) wait_for_inputs();
+  const Constants<OPERANDS> constants(p.tokens);
+  const int team = PERSISTENT ? Team::number() * gridDim.x + blockIdx.x : blockIdx.x * TEAMS + Team::number();
   wait_for_inputs();
   let_next_launch_start();
-  const int team = blockIdx.x * TEAMS + threadIdx.x / THREADS;
-  if (team >= p.teams) return;
-  // The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
-  if (const int tokens = TOKEN_COUNT(p); team < tokens) return prepare_token(p, tokens - 1 - team);
-  if (team < p.m) return;
-  if (COPY_WEIGHTS) copy_channel(p, team - p.m);
-  if (COPY_OUTLIERS) copy_outliers(p, team - p.m);
+  prepare_tokens(p, constants, team, rooms[Team::number()]);
+  for (int copier = team; (COPY_WEIGHTS || COPY_OUTLIERS) && copier < p.copiers; copier += gridDim.x * TEAMS) {
+    if (COPY_WEIGHTS) copy_channel(p, copier);
+    if (COPY_OUTLIERS) copy_outliers(p, copier);
+  }
 }

@@ -4,6 +4,7 @@
 #include "codes.cuh"
 #include "prologue.cuh"
 #include "rotation.cuh"
+#include "team.cuh"
 
 struct Tokens {
   const T *x, *second, *gamma, *beta;
@@ -13,6 +14,8 @@ struct Tokens {
   int outliers;
   float epsilon;
 };
+
+typedef TeamOf<THREADS, TEAMS> Team;
 
 #define THREAD (threadIdx.x % THREADS)
 #if CHUNKS <= 8
@@ -36,98 +39,96 @@ DEVICE Eight packed(const float (&v)[8]) {
   return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
 }
 
-// In a model these come from memory and not from L2, so one thread asks for them before its launch waits.
-DEVICE void prefetch_constants(const Tokens& p) {
-  prefetch(p.gain, WIDTH * sizeof(T)), prefetch(p.index, 4 * p.outliers);
-  if (NORM) prefetch(p.gamma, WIDTH * sizeof(T));
-  if (PROLOGUE == LAYER_NORM) prefetch(p.beta, WIDTH * sizeof(T));
-}
-
-// Without GAINS, only the prologue runs.
+// A thread's part of the stored tensors, which is the same for every token. Without GAINS, only the prologue runs.
 template <bool GAINS>
-struct Token {
-  // A short row loads everything at once, since its time is that of its loads in turn. A long one saves the registers.
-  static constexpr bool AT_ONCE = CHUNKS <= 2;
-  static constexpr int PITCH = GATED ? 2 * WIDTH : WIDTH;
-  struct Column {
-    T x, second, gamma, beta;
-  };
+struct Constants {
+  static constexpr int SLOTS = THREADS < 128 ? 2 : 1;
+  Eight gamma[CHUNKS], beta[CHUNKS] = {}, gains[CHUNKS];
+  int index[SLOTS];  // of its first outlier columns
 
-  const Tokens& p;
-  const T *x, *second;
-  Eight values[CHUNKS], gains[CHUNKS];
-  Column first_outlier = {};
-  Moments moments = {};
-
-  // Only a team that `emits` writes the node's second output. `by_warp` has room for 2 values for each warp.
-  DEVICE Token(const Tokens& p, i64 row, bool emits, float* by_warp)
-      : p(p), x(p.x + row * PITCH), second(p.second + row * PITCH) {
-    const bool picks = GAINS && THREAD < p.outliers;
-    const int index = picks ? p.index[THREAD] : 0;
-    Eight others[CHUNKS] = {}, gamma[CHUNKS], beta[CHUNKS] = {};
-    auto fetch_norm = [&](int c, int column) {
+  DEVICE Constants(const Tokens& p) {
+    EACH_CHUNK {
       if (NORM) gamma[c] = fetch_eight<ALIGNED>(p.gamma, column, WIDTH);
       if (PROLOGUE == LAYER_NORM) beta[c] = fetch_eight<ALIGNED>(p.beta, column, WIDTH);
-    };
+      if (GAINS) gains[c] = fetch_eight<ALIGNED>(p.gain, column, WIDTH);
+    }
+    UNROLL for (int i = 0, slot = THREAD; i < SLOTS; i++, slot += THREADS)
+      index[i] = GAINS && slot < p.outliers ? p.index[slot] : 0;
+  }
+};
+
+// A thread's part of one token, as it comes.
+struct Inputs {
+  Eight x[CHUNKS], second[CHUNKS] = {};
+
+  DEVICE Inputs(const Tokens& p, i64 row) {
+    const i64 start = row * (GATED ? 2 * WIDTH : WIDTH);
     EACH_CHUNK {
-      values[c] = fetch_eight<ALIGNED, true>(x, column, WIDTH);
-      if (TWO_INPUTS) others[c] = fetch_eight<ALIGNED>(second, column, WIDTH);
-      if (AT_ONCE) fetch_norm(c, column);
-      if (GAINS && (AT_ONCE || PROLOGUE == PLAIN)) gains[c] = fetch_eight<ALIGNED>(p.gain, column, WIDTH);
+      x[c] = fetch_eight<ALIGNED, true>(p.x + start, column, WIDTH);
+      if (TWO_INPUTS) second[c] = fetch_eight<ALIGNED, true>(p.second + start, column, WIDTH);
     }
-    if (picks) first_outlier = column_at(safe_column(index, WIDTH));
-    EACH_CHUNK {
-      EACH_PAIR values[c].pair[i] = combine(values[c].pair[i], others[c].pair[i]);
-      if (ADD && emits && p.sum) store_eight<ALIGNED>(p.sum + row * WIDTH, column, WIDTH, values[c]);
-    }
-    if (NORM) {
-      if (!AT_ONCE) EACH_CHUNK fetch_norm(c, column);
-      find_moments(by_warp);
-      EACH_CHUNK EACH_PAIR values[c].pair[i] = moments.normalize(values[c].pair[i], gamma[c].pair[i], beta[c].pair[i]);
-    }
-    if (GAINS && !AT_ONCE && PROLOGUE != PLAIN) EACH_CHUNK gains[c] = fetch_eight<ALIGNED>(p.gain, column, WIDTH);
-    if (PROLOGUE != PLAIN && emits && p.transformed)
-      EACH_CHUNK store_eight<ALIGNED>(p.transformed + row * WIDTH, column, WIDTH, values[c]);
+  }
+};
+
+template <bool GAINS>
+struct Token {
+  const Tokens& p;
+  const Constants<GAINS>& constants;
+  Eight values[CHUNKS];
+
+  DEVICE Token(const Tokens& p, const Constants<GAINS>& constants, const Inputs& inputs) : p(p), constants(constants) {
+    EACH_CHUNK EACH_PAIR values[c].pair[i] = combine(inputs.x[c].pair[i], inputs.second[c].pair[i]);
   }
 
-  DEVICE void find_moments(float* by_warp) {
-    auto add = [](float a, float b) { return a + b; };
-    float squares = 0;
+  // Only a team that `emits` writes the node's second output. `by_warp` has room for 2 values for each warp.
+  DEVICE void finish_prologue(i64 row, bool emits, float* by_warp) {
+    if (ADD && emits && p.sum) store(p.sum + row * WIDTH);
+    if (NORM) {
+      const Moments moments = find_moments(by_warp);
+      EACH_CHUNK EACH_PAIR values[c].pair[i] =
+          moments.normalize(values[c].pair[i], constants.gamma[c].pair[i], constants.beta[c].pair[i]);
+    }
+    if (PROLOGUE != PLAIN && emits && p.transformed) store(p.transformed + row * WIDTH);
+  }
+
+  DEVICE void store(T* row) const { EACH_CHUNK store_eight<ALIGNED>(row, column, WIDTH, values[c]); }
+
+  DEVICE Moments find_moments(float* by_warp) const {
+    float mean = 0, squares = 0;
     if (PROLOGUE == LAYER_NORM) {
-      EACH_CHUNK EACH_VALUE moments.mean += value_of(values[c], j);
-      moments.mean = over_team<THREADS>(moments.mean, by_warp, add) * (1.0f / WIDTH);
+      EACH_CHUNK EACH_VALUE mean += value_of(values[c], j);
+      mean = Team::sum(mean, by_warp) * (1.0f / WIDTH);
     }
     EACH_CHUNK EACH_VALUE {
-      const float distance = value_of(values[c], j) - moments.mean;
+      const float distance = value_of(values[c], j) - mean;
       if (PROLOGUE == RMS_NORM || column + (WIDTH % 8 ? j : 0) < WIDTH) squares = fmaf(distance, distance, squares);
     }
-    moments.inverse_deviation =
-        rsqrtf(over_team<THREADS>(squares, by_warp + THREADS / 32, add) * (1.0f / WIDTH) + p.epsilon);
+    return {mean, rsqrtf(Team::sum(squares, by_warp + THREADS / 32) * (1.0f / WIDTH) + p.epsilon)};
   }
 
-  DEVICE Column column_at(int k) const {
-    return {x[k], TWO_INPUTS ? second[k] : T(), NORM ? p.gamma[k] : T(), PROLOGUE == LAYER_NORM ? p.beta[k] : T()};
-  }
-
-  // One column of the prologue's result, worked out again.
-  DEVICE float result_of(const Column& column) const {
-    auto twice = [](T value) { return pair_of(value, value); };
-    const Pair value = combine(twice(column.x), twice(column.second));
-    return unpack(NORM ? moments.normalize(value, twice(column.gamma), twice(column.beta)) : value).x;
-  }
-
-  DEVICE void keep_outliers(T* kept) const {
-    if (THREAD < p.outliers) kept[THREAD] = narrow(for_tensor_cores(result_of(first_outlier)));
-    _Pragma("unroll 1") for (int slot = THREAD + THREADS; slot < p.outliers; slot += THREADS) kept[slot] =
-        narrow(for_tensor_cores(result_of(column_at(safe_column(p.index[slot], WIDTH)))));
+  // The token passes through `room`, which is shared memory for LIMIT columns, so that any thread can read any column.
+  template <int LIMIT>
+  DEVICE void keep_outliers(Eight* room, T* kept) const {
+    _Pragma("unroll 1") for (int first = 0; first < WIDTH && p.outliers; first += LIMIT) {
+      if (first) Team::gather();
+      EACH_CHUNK if ((u32)(column - first) < LIMIT) room[(column - first) / 8] = values[c];
+      Team::gather();
+      auto keep = [&](int slot, int column) {
+        const u32 at = safe_column(column, WIDTH) - first;
+        if (at < LIMIT) kept[slot] = narrow(for_tensor_cores(widen(((const T*)room)[at])));
+      };
+      int slot = THREAD;
+      UNROLL for (int i = 0; i < constants.SLOTS; i++, slot += THREADS) if (slot < p.outliers) keep(slot, constants.index[i]);
+      _Pragma("unroll 1") for (; slot < p.outliers; slot += THREADS) keep(slot, p.index[slot]);
+    }
   }
 
   DEVICE void z_of(int c, int column, float (&z)[8]) const {
-    EACH_VALUE z[j] = value_of(values[c], j) * value_of(gains[c], j);
+    EACH_VALUE z[j] = value_of(values[c], j) * value_of(constants.gains[c], j);
     if (!ROTATED) return;
     Eight scaled;
     float turned[8];
-    EACH_PAIR scaled.pair[i] = times(values[c].pair[i], gains[c].pair[i]);
+    EACH_PAIR scaled.pair[i] = times(values[c].pair[i], constants.gains[c].pair[i]);
     rotate_eight(scaled, turned);
     if (WIDTH % ROTATED_BLOCK == 0 || column < WIDTH / ROTATED_BLOCK * ROTATED_BLOCK) EACH_VALUE z[j] = turned[j];
   }

@@ -1,6 +1,7 @@
 """Launches of the attention kernels."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from mixq_onnx.ops.attention_body import KEY_BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
@@ -22,7 +23,7 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
     return {
         "codes": heads * size.keys * spec.wide_head,
         "key_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
-        "partial": 4 * split_rows * (_narrow_head(spec) + 2),
+        "partial": 4 * split_rows * (round_up(spec.head_size, 2) + 2),
     }
 
 
@@ -40,19 +41,16 @@ class PortableAttention:
         if self.streams and bn == 64:
             bn, buffers, blocks = 32, 4, minimum(2 * multiprocessors, _SPLIT_BLOCKS)
         tiles = _tiles(spec, size, _PORTABLE_ROWS, spec.group)
-        most_splits = maximum(minimum(blocks // tiles, size.keys // _LEAST_SPLIT_KEYS), 1)
-        splits = where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, most_splits), 1)
-        teams = min(1024 // spec.head_size, 8)
+        splits = _splits(spec, size, blocks // tiles)
         attend = Launch(
             kernel=Source.of(
                 "attention_portable.cu",
                 _defines(spec),
                 BM=_PORTABLE_ROWS,
-                TEAMS=teams,
+                TEAMS=_combining_teams(spec),
                 BN=bn,
                 WIDTH=width,
                 BUFFERS=buffers,
-                AHEAD=self.streams,
             ),
             entry="attend",
             grid=(tiles, splits),
@@ -60,9 +58,7 @@ class PortableAttention:
             argument=Argument("Problem", _problem(spec, size, at, splits)),
             shared_bytes=(_PORTABLE_ROWS + buffers * bn) * (row_bytes + 16),
         )
-        rows = where(splits > 1, size.batch * size.queries * spec.heads)
-        combine = replace(attend, entry="combine", grid=(rows, 1), threads=teams * spec.head_size, shared_bytes=0)
-        return [*_quantize_keys(spec, size, at), attend, combine]
+        return [*_quantize_keys(spec, size, at), attend, _combine(attend, spec, size, at, splits)]
 
 
 @dataclass(frozen=True)
@@ -77,6 +73,7 @@ class HopperAttention:
     """Blocks on an SM."""
     key_bias: bool = False
     """Whether these tiles are for a bias that all queries share. Any other then goes to WHOLE_BIAS."""
+    streams: ClassVar[bool] = False
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         if not self.key_bias:
@@ -88,7 +85,9 @@ class HopperAttention:
             whole._attend(spec, size, at, where(by_query, multiprocessors, 0)),
         ]
 
-    def _attend(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> Launch:
+    def _attend(
+        self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value, splits: Value = 1
+    ) -> Launch:
         width, int8 = spec.wide_head, spec.op.int8
         pairs = bool(spec.causal) and spec.op.layout != "varlen"
         source = Source.of(
@@ -104,6 +103,8 @@ class HopperAttention:
             RESIDENT=self.resident,
             PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
             KEY_BIAS=self.key_bias,
+            STREAMS=self.streams,
+            TEAMS=_combining_teams(spec),
         )
         shares = _tiles(spec, size, 2 * self.bm if pairs else self.bm, 1)
         buffers = width * (2 * self.query_stages * self.bm + self.stages * self.bn * (3 if int8 else 4))
@@ -112,7 +113,9 @@ class HopperAttention:
             entry="attend",
             grid=(minimum(shares, multiprocessors * self.resident), 1),
             threads=2 * self.bm + (128 if self.bm > 64 else 32),
-            argument=Argument("Params", self._maps(spec, size, at), nested("problem", _problem(spec, size, at))),
+            argument=Argument(
+                "Params", self._maps(spec, size, at), nested("problem", _problem(spec, size, at, splits))
+            ),
             shared_bytes=buffers + 16 * (self.query_stages + 2 * self.stages) + 1024,
         )
 
@@ -134,6 +137,21 @@ class HopperAttention:
             outer = (spec.kv_heads, width * keys), (batch, width * keys * spec.kv_heads)
             key_map = TensorMap(codes, self.bn, min(spec.wide_head, 128), outer)
         return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn))
+
+
+@dataclass(frozen=True)
+class StreamingAttention(HopperAttention):
+    """For a few queries in the separate layout. A short cache goes to the portable kernel, which starts sooner."""
+
+    streams = True
+
+    def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
+        tiles, is_long = _tiles(spec, size, _PORTABLE_ROWS, spec.group), _may_split(spec, size)
+        splits = _splits(spec, size, minimum(multiprocessors * self.resident, _SPLIT_BLOCKS) // tiles)
+        attend = replace(self._attend(spec, size, at, multiprocessors, splits), grid=(where(is_long, tiles), splits))
+        portable, _ = PortableAttention().launches(spec, size, at, multiprocessors)
+        short = replace(portable, grid=(where(is_long, 0, tiles), 1))
+        return [short, attend, _combine(attend, spec, size, at, splits)]
 
 
 WHOLE_BIAS = HopperAttention(128, 128, stages=3)
@@ -207,6 +225,27 @@ def _quantize_keys(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launch
     grid = size.batch * spec.kv_heads * ceil_div(size.keys, KEY_BLOCK * _KEY_BLOCKS_A_RUN), 1
     argument = Argument("Problem", _problem(spec, size, at))
     return [Launch(kernel=source, entry="quantize_keys", grid=grid, threads=256, argument=argument)]
+
+
+def _splits(spec: AttentionSpec, size: Size, most: Value) -> Value:
+    """Return the number of parts into which the keys are split."""
+    wanted = maximum(minimum(most, size.keys // _LEAST_SPLIT_KEYS), 1)
+    return where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, wanted), 1)
+
+
+def _combine(attend: Launch, spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> Launch:
+    """Return the launch that joins the parts. Its kernel is in the file of the one that makes them."""
+    return Launch(
+        kernel=attend.kernel,
+        entry="combine",
+        grid=(where(splits > 1, size.batch * size.queries * spec.heads), 1),
+        threads=_combining_teams(spec) * spec.head_size,
+        argument=Argument("Problem", _problem(spec, size, at, splits)),
+    )
+
+
+def _combining_teams(spec: AttentionSpec) -> int:
+    return min(1024 // spec.head_size, 8)
 
 
 def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> Value:

@@ -4,7 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from mixq_onnx.ops.attention import ATTENTION
-from mixq_onnx.plugins.launch.attention import WHOLE_BIAS, HopperAttention, PortableAttention, workspace_parts
+from mixq_onnx.plugins.launch.attention import (
+    WHOLE_BIAS,
+    HopperAttention,
+    PortableAttention,
+    StreamingAttention,
+    workspace_parts,
+)
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.expressions import Value, maximum, where
@@ -15,7 +21,7 @@ _MOST_ROWS = 2**30  # tiles and their rows are counted in 32 bits
 
 class AttentionNode(Node):
     spec: AttentionSpec
-    spec_type, tactic_types, ops = AttentionSpec, (HopperAttention, PortableAttention), ATTENTION
+    spec_type, tactic_types, ops = AttentionSpec, (HopperAttention, PortableAttention, StreamingAttention), ATTENTION
     row_bounds = (16, 128, 256, 384, 512, 1024)
 
     @classmethod
@@ -61,8 +67,11 @@ class AttentionNode(Node):
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         spec = self.spec
-        if architecture != HOPPER or spec.item_bytes == 4 or not spec.aligned or rows <= 16:
-            return [PortableAttention(streams=rows <= 16 and spec.op.layout == "separate" and not spec.op.int8)]
+        streams = rows <= 16 and spec.op.layout == "separate" and not spec.op.int8
+        if architecture != HOPPER or spec.item_bytes == 4 or not spec.aligned or (rows <= 16 and not streams):
+            return [PortableAttention(streams)]
+        if streams:
+            return [StreamingAttention(64, 64, query_stages=1, resident=2 if spec.wide_head <= 128 else 1)]
         key_bias = spec.op.mask == "bias" and not spec.op.int8 and spec.scale > 0
         if spec.wide_head == 256:
             return [HopperAttention(128, 64, query_stages=1, key_bias=key_bias)]

@@ -46,9 +46,11 @@ class Table:
         """Load the kernels in this thread's CUDA context."""
         check(self._core.mixq_load(self._handle))
 
-    def call(self, shapes: Sequence[Shape], addresses: Sequence[int], workspace: int, stream: int) -> Callable[[], Any]:
+    def call(
+        self, shapes: Sequence[Shape], addresses: Sequence[int], workspace: int, stream: int, settled: bool = False
+    ) -> Callable[[], Any]:
         """Return a function that launches the kernels, and whose result goes to `check`."""
-        return partial(self._core.mixq_run, self._handle, _packed(shapes, (workspace, stream, *addresses)))
+        return partial(self._core.mixq_run, self._handle, _packed(shapes, (workspace, stream, settled, *addresses)))
 
 
 def _packed(shapes: Sequence[Shape], rest: Sequence[int]) -> bytes:

@@ -9,7 +9,7 @@ from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import prefetch_per_channel, prepare, token_defines, token_fields
+from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields
 from mixq_onnx.plugins.launch.workspace import pitch
 
 _LINE = 128
@@ -28,10 +28,10 @@ class Decode:
     kibibytes: int = 99
     """Of shared memory, which limits the number of buffers and of blocks on an SM."""
     most_stages: int = 4
-    prefetch: int = 4
-    """MiB of weights that are requested before x is ready."""
-    lead: int = 3
-    """MiB of weights that are still unread when the next launch may start."""
+    ahead: int = 2
+    """How many buffers get their weights before x is ready. More keep memory busy, but x waits behind them."""
+    lead: int = 0
+    """MiB of weights that are still unread when the next launch may start. With 0 it may start at once."""
     copy_engine: bool = False
     """Needs Hopper. It is used where the rows of weights are whole lines."""
     holds_tokens: bool = False
@@ -91,7 +91,7 @@ class Decode:
         before = []
         if spec.fusion.prologue is not PLAIN and not self.holds_tokens:
             at = {"transformed": at["scratch"], **at}
-            before, at = [prepare(spec, m, at, 1, operands=False)], {**at, "x": at["transformed"]}
+            before, at = [prepare(spec, m, at, multiprocessors, 1, operands=False)], {**at, "x": at["transformed"]}
         per_byte = 2 if spec.packs_nibbles else 1
         copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
         consumers = 32 * self.across * self.along
@@ -107,6 +107,8 @@ class Decode:
             ACROSS=self.across,
             ALONG=self.along,
             STAGES=self._stages(spec),
+            AHEAD=min(self.ahead, self._stages(spec)),
+            RUN=4 if spec.n % 4 == 0 and self.tokens * self.channels > consumers else 1,
             RESIDENT=2 if copy_engine and self.kibibytes < 128 else 1,
             STAGE_KEPT=self._kept_bytes(spec) > 0,
             COPY_ENGINE=copy_engine,
@@ -130,8 +132,8 @@ class Decode:
             fields(Kind.POINTER, x=at["x"], gain=at["column_gain"], **optional),
             fields(Kind.POINTER, index=at["outlier_index"], scale=at["scale"], bias=at["bias"], y=at["y"]),
             fields(Kind.INT, m=m, n=spec.n, k=spec.k, outliers=spec.outliers, group_shift=spec.group_shift),
-            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
-            fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n),
+            fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n if self.lead else spec.k),
+            fields(Kind.INT, settled=1 if before else at["settled"]),  # That launch has waited for all others.
             token_fields(spec, at) if self.holds_tokens else (),
         )
         launch = Launch(

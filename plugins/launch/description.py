@@ -8,7 +8,10 @@ from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.expressions import Value
 
 Pointers = Mapping[str, Value]
-"""Device addresses, by the names of an op's inputs and outputs and of the workspace's parts."""
+"""Device addresses, by the names of an op's inputs and outputs and of the workspace's parts.
+
+The entry "settled" says whether the stored ones among them may be read early, as `SETTLED` describes.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

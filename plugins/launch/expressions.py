@@ -18,14 +18,15 @@ class Operation(IntEnum):
     ADDRESS = 3
     WORKSPACE = 4
     MULTIPROCESSORS = 5
-    ADD = 6
-    SUBTRACT = 7
-    MULTIPLY = 8
-    DIVIDE = 9
-    MINIMUM = 10
-    MAXIMUM = 11
-    LESS = 12
-    SELECT = 13
+    SETTLED = 6
+    ADD = 7
+    SUBTRACT = 8
+    MULTIPLY = 9
+    DIVIDE = 10
+    MINIMUM = 11
+    MAXIMUM = 12
+    LESS = 13
+    SELECT = 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ ROWS = Expression(Operation.ROWS)
 """The product of all but the last dimension of the first input. In a shape it stands for those dimensions."""
 WORKSPACE = Expression(Operation.WORKSPACE)
 MULTIPROCESSORS = Expression(Operation.MULTIPROCESSORS)
+SETTLED = Expression(Operation.SETTLED)
+"""Whether the host promises that no launch still running can be writing the node's stored tensors."""
 
 
 def minimum(a: Value, b: Value) -> Value:

@@ -7,7 +7,7 @@ from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import detect, prefetch_per_channel, prepare
+from mixq_onnx.plugins.launch.prepare import detect, prepare
 from mixq_onnx.plugins.launch.product import product_fields
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
 from mixq_onnx.plugins.launch.workspace import SPAN, Operands
@@ -20,7 +20,10 @@ _BAND_TOKENS = 2048  # Tiles of so many tokens are finished together.
 
 @dataclass(frozen=True)
 class Mixed:
-    """The kernel's opening comment explains the first five fields. At most one of `sharers` and `split` exceeds 1."""
+    """The kernel's opening comment explains the first five fields, and `prepare` the others.
+
+    At most one of `sharers` and `split` exceeds 1.
+    """
 
     bm: int
     tiles: int
@@ -28,8 +31,7 @@ class Mixed:
     sharers: int = 1
     split: int = 1
     chunks: int = 2
-    prefetch: int = 8
-    """MiB of weights that are requested while the tokens are being prepared."""
+    teams: int = 0
 
     @property
     def bn(self) -> int:
@@ -75,8 +77,8 @@ class Mixed:
             "Params",
             maps,
             product_fields(spec, at, operands, _BAND_TOKENS // self.bm),
-            fields(Kind.POINTER, stored_levels=at["weight"], groups=at.get("groups", 0)),
-            fields(Kind.INT, k=spec.k, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
+            fields(Kind.POINTER, groups=at.get("groups", 0)),
+            fields(Kind.INT, k=spec.k),
         )
         clusters = ceil_div(m, self.bm) * ceil_div(spec.n, self.bn * self.sharers)
         if self.split == 1:  # Blocks that split K have room to add up one tile only.
@@ -90,7 +92,8 @@ class Mixed:
             shared_bytes=self.stages(spec) * self.stage_bytes(spec) + self._other_bytes(),
             cluster=cluster,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks, in_registers=True), launch]
+        quantize = prepare(spec, m, at, multiprocessors, self.chunks, self.teams, in_registers=True)
+        return [*detect(spec, m, at), quantize, launch]
 
 
 def _span_bytes(spec: LayerSpec) -> int:

@@ -13,6 +13,7 @@ from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import (
     MULTIPROCESSORS,
     ROWS,
+    SETTLED,
     WORKSPACE,
     Expression,
     Operation,
@@ -142,7 +143,9 @@ class Node(ABC):
         """List every launch that a tactic can make, for any size and any addresses."""
         size, names = self.any_size(), (*self.op.inputs, *self.op.outputs)
         at = {name: Expression(Operation.ADDRESS, (number,)) for number, name in enumerate(names)}
-        launches = tactic.launches(self.spec, size, at | self.laid_out(size, WORKSPACE), MULTIPROCESSORS)
+        launches = tactic.launches(
+            self.spec, size, {**at, **self.laid_out(size, WORKSPACE), "settled": SETTLED}, MULTIPROCESSORS
+        )
         return [launch for launch in launches if 0 not in launch.grid]
 
     def sources(self, tactics: Iterable[Tactic]) -> list[Source]:

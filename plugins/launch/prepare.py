@@ -4,7 +4,7 @@ from mixq_onnx.ops import prologues
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
-from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum, round_up
+from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.workspace import kept_pitch
 
@@ -12,17 +12,20 @@ _PROLOGUES = {
     getattr(prologues, name): name for name in ("PLAIN", "RMS_NORM", "LAYER_NORM", "GELU", "GELU_TANH", "RELU", "SILU")
 }
 _PROLOGUES |= {gated: _PROLOGUES[activation] for activation, gated in prologues.GATED.items()}
-_SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
+_MOST_ROOM_BYTES = 64 * 1024
+_OVER_HALF_AN_SM = 116 * 1024  # of Hopper's shared memory
+SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
 
 
-def token_defines(spec: LayerSpec, threads: int) -> dict[str, object]:
-    """Return the macros of token.cuh, for a team of so many threads."""
+def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, object]:
+    """Return the macros of token.cuh, for so many teams of so many threads."""
     shape = {"WIDTH": spec.k, "ALIGNED": spec.aligned, "THREADS": threads, "CHUNKS": ceil_div(spec.k, 8 * threads)}
     return {
         "PROLOGUE": _PROLOGUES[spec.fusion.prologue],
         "GATED": spec.fusion.prologue.width == 2,
         "ADD": spec.fusion.addend,
         "ROTATED": spec.op.rotated,
+        "TEAMS": teams,
         **shape,
     }
 
@@ -46,41 +49,59 @@ def prepare(
     spec: LayerSpec,
     m: Value,
     at: Pointers,
+    multiprocessors: Value,
     chunks: int,
+    teams: int = 0,
     *,
     operands: bool = True,
     in_registers: bool = False,
 ) -> Launch:
-    """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written."""
-    threads = min(round_up(ceil_div(spec.k, 8 * chunks), 32), 1024)
-    per_block = 4 if threads == 32 else 1
+    """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written.
+
+    Each SM gets one block of so many `teams`. With 0 there is a team for every token instead.
+    """
+    threads = team_size(spec, chunks)
+    per_block = teams or (4 if threads == 32 else 1)
+    room = min(round_up(spec.k, 8), _MOST_ROOM_BYTES // spec.item_bytes) if operands else 8
     weights, outliers = operands and spec.copies_weights, operands and spec.copies_outliers
     source = Source.of(
         "prepare.cu",
-        spec.defines | token_defines(spec, threads),
+        spec.defines | token_defines(spec, threads, per_block),
         OPERANDS=operands,
         IN_REGISTERS=in_registers,
         COPY_WEIGHTS=weights,
         COPY_OUTLIERS=outliers,
         SPARE=spec.spare_slots,
-        TEAMS=per_block,
+        PERSISTENT=teams > 0,
+        ROOM=room,
         COUNTED=spec.op.counted and operands,
     )
     names = "count found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
-    teams = m + (spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0)
+    copiers = spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0
     argument = Argument(
         "Params",
         token_fields(spec, at),
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
-        fields(Kind.INT, m=m, n=spec.n, teams=teams, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
-        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
+        fields(Kind.INT, m=m, n=spec.n, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
+        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= SMALL_WEIGHT_BYTES),
+        fields(Kind.INT, settled=0 if spec.spare_slots and operands else at["settled"]),  # `detect` writes the gains
     )
-    grid = ceil_div(teams, per_block), 1
-    return Launch(kernel=source, entry="prepare", grid=grid, threads=threads * per_block, argument=argument)
+    shared_bytes = per_block * (room * spec.item_bytes + round_up(3 * threads // 8, 16))
+    blocks = ceil_div(maximum(m, copiers), per_block)
+    if teams:
+        blocks, shared_bytes = minimum(maximum(m, copiers), multiprocessors), max(shared_bytes, _OVER_HALF_AN_SM)
+    return Launch(
+        kernel=source,
+        entry="prepare",
+        grid=(blocks, 1),
+        threads=threads * per_block,
+        argument=argument,
+        shared_bytes=shared_bytes,
+    )
 
 
-def prefetch_per_channel(spec: LayerSpec, mebibytes: int) -> int:
-    return (mebibytes << 20) // spec.n // 256 * 256
+def team_size(spec: LayerSpec, chunks: int) -> int:
+    return min(round_up(ceil_div(spec.k, 8 * chunks), 32), 1024)
 
 
 def detect(spec: LayerSpec, m: Value, at: Pointers) -> list[Launch]:

@@ -7,7 +7,7 @@ from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import detect, prefetch_per_channel, prepare
+from mixq_onnx.plugins.launch.prepare import detect, prepare
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
 from mixq_onnx.plugins.launch.workspace import Operands
 
@@ -67,7 +67,8 @@ class Portable:
             ),
             shared_bytes=stages * stage,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks, in_registers=in_registers), launch]
+        quantize = prepare(spec, m, at, multiprocessors, self.chunks, in_registers=in_registers)
+        return [*detect(spec, m, at), quantize, launch]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Hopper:
     bn: int
     cluster: int = 1
     chunks: int = 2
-    prefetch: int = 8
+    teams: int = 0
+    prefetch: int = 0
     """MiB of weights that are requested while the tokens are being quantized."""
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
@@ -112,7 +114,7 @@ class Hopper:
             product_fields(spec, at, operands, _BAND // cluster),
             fields(Kind.POINTER, stored_levels=0 if spec.copies_weights else at["weight"]),
             fields(Kind.POINTER, stored_outliers=0 if spec.copies_outliers else at["outlier_weight"]),
-            fields(Kind.INT, prefetch_bytes=prefetch_per_channel(spec, self.prefetch)),
+            fields(Kind.INT, prefetch_bytes=(self.prefetch << 20) // spec.n // 256 * 256),
         )
         tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(
@@ -124,7 +126,7 @@ class Hopper:
             shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
             cluster=cluster,
         )
-        return [*detect(spec, m, at), prepare(spec, m, at, self.chunks), launch]
+        return [*detect(spec, m, at), prepare(spec, m, at, multiprocessors, self.chunks, self.teams), launch]
 
     def _stages(self, box: int, buffers: int) -> int:
         return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)

@@ -17,7 +17,11 @@ def default_tactic(node: Node, rows: int, gpu: Gpu) -> Tactic:
 class Program:
     """Making one loads its kernels, and freeing it unloads them. Running it never allocates, compiles or waits."""
 
-    def __init__(self, node: Node, tactics: Tactics, compiled: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self, node: Node, tactics: Tactics, compiled: Mapping[str, bytes] | None = None, *, settled: bool = True
+    ) -> None:
+        """Turn `settled` off if a launch just before this node's may be writing its stored tensors."""
+        self._settled = settled
         capability = current_gpu().capability
         check_support(capability, node.needs_fp8)
         self.node, self._stored = node, list(node.input_shapes(node.any_size()).items())
@@ -36,7 +40,7 @@ class Program:
     ) -> Callable[[], Any]:
         """Pack the arguments of `run`, and return the bare call of the core."""
         every_shape: list[Any] = [shapes.get(name, stored) for name, stored in self._stored]
-        return self._table.call(every_shape, addresses, workspace, stream)
+        return self._table.call(every_shape, addresses, workspace, stream, self._settled)
 
     def run(self, shapes: Mapping[str, Shape], addresses: Sequence[int], workspace: int, stream: int) -> None:
         """Launch the kernels. The workspace may hold anything.

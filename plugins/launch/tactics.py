@@ -10,14 +10,16 @@ from itertools import islice, product
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
-from mixq_onnx.plugins.launch.expressions import ceil_div
+from mixq_onnx.plugins.launch.expressions import ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Tactic
+from mixq_onnx.plugins.launch.prepare import SMALL_WEIGHT_BYTES, team_size
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
+_REGISTERS, _MOST_BARRIERS = 65536, 15
 _TILES = (
     *((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96)),
     *((128, 128), (128, 192), (128, 224), (128, 256), (192, 128)),
@@ -29,35 +31,41 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
         fitting = (tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
     chunks = _chunks(spec, m)
-    prefetch = 4 if m <= 64 else 0  # It competes with the loads of the tokens.
-    if architecture == HOPPER and spec.converts_in_registers:
-        return _quickest(_mixed(spec, m, chunks), _mixed_cycles, spec, m, multiprocessors)
-    if architecture == HOPPER:
-        tiles = [
-            Hopper(bm, bn, cluster, chunks, prefetch)
-            for bm, bn in _TILES
-            for cluster in (1, 2)
-            if bm * cluster <= max(m, 64)
-        ]
-        return _quickest(tiles, _cycles, spec, m, multiprocessors)
-    fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
-    return [Portable(size, size, chunks) for size in ((128, 64) if fills else (64, 128))]
+    if architecture != HOPPER:
+        fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
+        return [Portable(size, size, chunks) for size in ((128, 64) if fills else (64, 128))]
+    teams = _teams(spec, m, chunks)
+    if spec.converts_in_registers:
+        return _quickest(_mixed(spec, m, chunks, teams), _mixed_cycles, spec, m, multiprocessors)
+    # It competes with the loads of the tokens, and the quantizing launch has asked for a small layer's weights.
+    prefetch = 4 if m <= 64 and spec.n * spec.k > SMALL_WEIGHT_BYTES else 0
+    tiles = [
+        Hopper(bm, bn, cluster, chunks, teams, prefetch)
+        for bm, bn in _TILES
+        for cluster in (1, 2)
+        if bm * cluster <= max(m, 64)
+    ]
+    return _quickest(tiles, _cycles, spec, m, multiprocessors)
 
 
 def _chunks(spec: LayerSpec, m: int) -> int:
     """Return how many times 8 values of a token one thread of the quantizing launch takes."""
-    has_norm, k = "gamma" in spec.fusion.prologue.stored, spec.k
-    if m <= (2048 if has_norm else 1024):  # Few tokens are soonest done by many threads each.
-        widest = 4096 if m <= 512 else 2048
-        return 1 if 512 < k <= widest else 2
-    if not spec.op.counted:  # A counted layer's padding would start many threads for nothing.
-        if has_norm and m > 4096 and 512 < k <= 2048:
-            return 2 if k % 512 == 0 else 1  # whichever fills whole warps
-        if 1024 < k <= 2048:
-            return 1
-    if m <= 2048 and k >= 4096:
-        return 2
-    return 3 if has_norm else 4
+    if m <= 512:  # Few tokens are soonest done by many threads each.
+        return 1 if 512 < spec.k <= 4096 else 2
+    choices = (3, 2) if "gamma" in spec.fusion.prologue.stored else (3, 4, 2)
+    return min(choices, key=lambda chunks: round_up(spec.k, 8 * team_size(spec, chunks)))  # the fewest idle threads
+
+
+def _teams(spec: LayerSpec, m: int, chunks: int) -> int:
+    """Return how many teams of the quantizing launch fit in one SM's registers, or 0 for a team for each token."""
+    if m <= 256 and spec.k <= 2048:  # So little work isn't slowed by crowding, and the product can start beside it.
+        return 0
+    size, prologue = team_size(spec, chunks), spec.fusion.prologue
+    # A thread holds its part of this token and the next, of the gains and any other operand, and of z in fp32.
+    arrays = 3 + (spec.fusion.addend or prologue.width == 2) + len(prologue.stored)
+    registers = (28 if prologue.stored else 16) + ceil_div(spec.k, 8 * size) * (8 + 2 * spec.item_bytes * arrays)
+    threads = min(_REGISTERS // round_up(registers, 8) // 128 * 128, 1024)
+    return min(threads // size, 32 if size == 32 else _MOST_BARRIERS)
 
 
 def _quickest(
@@ -86,14 +94,13 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         if architecture != HOPPER:
             yield tactic
             continue
-        prefetch = 0 if spec.fusion.prologue is PLAIN else 6  # memory is idle while a prologue runs
-        alone = replace(tactic, kibibytes=227, prefetch=prefetch, lead=0, copy_engine=True)
-        if tokens <= 2:
-            alone = replace(alone, prefetch=4, lead=6)
-        if holds and not spec.packs_nibbles:  # More buffers keep memory busy during the prologue.
-            alone = replace(alone, most_stages=12, prefetch=6)
+        alone = replace(tactic, kibibytes=227, copy_engine=True)
+        if holds:  # More buffers keep memory busy during the prologue.
+            alone = replace(alone, ahead=3, most_stages=4 if spec.packs_nibbles else 12)
+        elif spec.packs_nibbles and tokens > 2:  # Converting takes longer than loading, so x should come soon.
+            alone = replace(alone, ahead=1)
         # Half an SM lets the next launch start early. That pays where a launch is short and needs few registers.
-        halved = replace(alone, kibibytes=113, most_stages=8, prefetch=4 if tokens <= 2 else 8, lead=6)
+        halved = replace(alone, kibibytes=113, most_stages=8, ahead=3 if tokens <= 2 else 2, lead=6)
         short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 and not holds else 4) * (1 + spec.packs_nibbles) << 20
         yield from (
             (alone,) if (tactic.tiles > 2 and m <= 16) or tokens > 16 else (halved, alone) if short else (alone, halved)
@@ -101,9 +108,9 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
     yield Decode(min(m, 8), 1, 1, 2)
 
 
-def _mixed(spec: LayerSpec, m: int, chunks: int) -> Iterator[Mixed]:
+def _mixed(spec: LayerSpec, m: int, chunks: int, teams: int) -> Iterator[Mixed]:
     for bm, (tiles, warpgroups), split in product((32, 64, 128, 256), ((1, 1), (1, 2), (1, 3), (2, 2)), (1, 2, 4)):
-        tactic = Mixed(bm, tiles, warpgroups, 2 if m >= 1024 and split == 1 else 1, split, chunks=chunks)
+        tactic = Mixed(bm, tiles, warpgroups, 2 if m >= 1024 and split == 1 else 1, split, chunks, teams)
         in_registers = bm * tiles <= (128 if warpgroups == 3 else 256)
         if bm <= m and in_registers and tactic.stages(spec) >= 3:
             yield tactic

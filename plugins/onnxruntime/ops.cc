@@ -121,6 +121,7 @@ class Kernel {
           runtime.get<ort::Value*>(runtime.KernelContext_GetOutput, context, i, shape.dims, shape.rank));
     }
     call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
+    call.settled = true;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
 
     // The arena knows the stream, so the workspace can go back to it as soon as the kernels are launched.
     auto give_back = [&](void* block) { allocator_->Free(allocator_.get(), block); };

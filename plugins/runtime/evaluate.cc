@@ -73,6 +73,8 @@ int64_t read(const Instruction& instruction, const Table& table, const Call& cal
       return call.workspace;
     case Operation::kMultiprocessors:
       return multiprocessors;
+    case Operation::kSettled:
+      return call.settled;
     default:
       return instruction.a;
   }

@@ -23,6 +23,8 @@ struct Call {
   uint64_t addresses[kMostTensors];  // of the inputs, then the outputs
   uint64_t workspace;
   void* stream;
+  // Whether no launch still running can be writing the stored tensors, so that kernels may read them early.
+  bool settled = false;
 };
 
 using Registers = std::array<int64_t, kMostRegisters>;

@@ -35,6 +35,7 @@ enum class Operation : int64_t {
   kAddress,    // of tensor a, where the outputs follow the inputs
   kWorkspace,
   kMultiprocessors,
+  kSettled,
   kAdd,  // From here on, the operands are earlier registers.
   kSubtract,
   kMultiply,

@@ -54,6 +54,14 @@ def test_cross_attention_and_few_tokens_over_a_long_cache(op, causal):
         check(*attention_case(op, 2, queries, keys, causal=causal))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(7, 1, 128), (2, 2, 256), (24, 2, 80), (3, 1, 37)])
+def test_a_long_cache_with_any_sharing_of_heads(heads, kv_heads, head_size, dtype):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    for queries, keys in [(1, 511), (1, 512), (6, 1300)]:
+        check(*attention_case(SEPARATE, 2, queries, keys, causal=1, dtype=dtype, **sizes))
+
+
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("op", [SEPARATE, Attention("varlen")], ids=lambda op: op.name)
 def test_many_tiles_for_each_block(op, causal):

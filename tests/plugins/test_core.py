@@ -28,6 +28,7 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionPackedBias", FP16, 4, 4, 64, 0.2, 0)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP16, 2, 2, 64, 0.2, 0)),
+    AttentionNode(AttentionSpec("MixQAttention", FP16, 4, 2, 80, 0.2, 1)),
 ]
 WORKSPACE = 2**40 + 8
 
@@ -60,9 +61,9 @@ def loaded(node, architecture=90):
     return table
 
 
-def run(table, node, size, addresses=None):
+def run(table, node, size, addresses=None, settled=False):
     addresses = [*(addresses_of(node) | (addresses or {})).values()]
-    core.check(table.call([*node.input_shapes(size).values()], addresses, WORKSPACE, 0)())
+    core.check(table.call([*node.input_shapes(size).values()], addresses, WORKSPACE, 0, settled)())
 
 
 def packed(argument):
@@ -87,8 +88,9 @@ def test_a_table_gives_the_launches_that_plain_numbers_give(node, architecture, 
     tactics = default_choices([node], architecture)[node][architecture]
     for size in (random_size(node, random) for _ in range(40)):
         tactic, at = tactics[node.bounds(node.rows(size))[-1]], addresses_of(node) | node.laid_out(size, WORKSPACE)
+        at["settled"] = int(random.integers(2))
         expected = [launch for launch in tactic.launches(node.spec, size, at, 132) if 0 not in launch.grid]
-        run(table, node, size)
+        run(table, node, size, settled=at["settled"])
         actual = driver.launches()
         assert [made[:3] for made in actual] == [(launch.entry, launch.grid, launch.threads) for launch in expected]
         assert all(made[3].startswith(packed(launch.argument)) for made, launch in zip(actual, expected, strict=True))
@@ -141,7 +143,7 @@ def test_the_sanitizers_find_nothing_in_good_calls_bad_calls_or_damaged_tables(d
     program.write_bytes(compiled(*flags, *CORE, PLUGINS / "runtime/interface.cc", HERE / "core_check.cc", "-ldl"))
     program.chmod(0o700)
     for node in (NODES[2], NODES[3]):
-        random, rest = np.random.default_rng(0), (WORKSPACE, 0, *addresses_of(node).values())
+        random, rest = np.random.default_rng(0), (WORKSPACE, 0, True, *addresses_of(node).values())
         good = [[*node.input_shapes(random_size(node, random)).values()] for _ in range(4)]
         first, *others = good[0]
         bad = [[shape, *others] for shape in ((), (1,) * 9, (2**62, *first), (2**62, *first[1:]), (*first[:-1], 1))]

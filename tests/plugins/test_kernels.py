@@ -6,14 +6,15 @@ import pytest
 from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
 from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, ROTATED, SCHEMES
-from mixq_onnx.ops.fused import FUSIONS
+from mixq_onnx.ops.fused import FUSIONS, Fusion
+from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.product import Hopper, Portable
-from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.program import Program, default_tactic
 from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
@@ -90,6 +91,7 @@ def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
     [
         ("w8a8", Portable(64, 64)),
         ("w8a8", Hopper(128, 128, 2)),
+        ("w8a8", Hopper(128, 128, chunks=1, teams=2)),
         ("w4a16", Mixed(128, 2, 2, sharers=2)),
         ("w4a8", Mixed(64, 1, 1, split=2)),
     ],
@@ -128,6 +130,20 @@ def test_a_row_too_long_for_registers():
     check(case, (130,))
 
 
+@pytest.mark.parametrize("k", [333, 1024])
+@pytest.mark.parametrize(
+    "op",
+    [DYNAMIC["w8a8"], *(ROTATED[FUSED["w8a8", fusion]] for fusion in (Fusion(LAYER_NORM, True, "sum"), FUSIONS[-2]))],
+    ids=lambda op: op.name,
+)
+@pytest.mark.parametrize("outliers", [0, 70])
+def test_teams_that_go_through_several_tokens(op, k, outliers):
+    skip_unless(90, exactly=True)
+    case = random_case(op, 300, k, outliers)
+    for chunks, teams in [(1, 2), (4, 1)]:
+        check(case, (700,), Hopper(64, 64, chunks=chunks, teams=teams))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(256, 2048, 16), (77, 333, 5), (8, 3, 0)], ids=str)
 @pytest.mark.parametrize("scheme", DYNAMIC)
@@ -158,8 +174,9 @@ def test_fused_neighbours(fusion, scheme, rotated, shape, dtype):
 
 @pytest.mark.parametrize("m", [2, 4, 260])
 @pytest.mark.parametrize(("dtype", "gain"), [(np.float16, 500), (np.float16, 1e-4), (np.float32, 1e28)])
-def test_extreme_and_vanishing_tokens(dtype, gain, m):
-    case = random_case(SCHEMES["w8a8"], 64, 256, 8, dtype)
+@pytest.mark.parametrize("op", [SCHEMES["w8a8"], ROTATED[SCHEMES["w8a8"]]], ids=lambda op: op.name)
+def test_extreme_and_vanishing_tokens(op, dtype, gain, m):
+    case = random_case(op, 64, 256, 8, dtype)
     feed = {"x": (case.inputs(m).astype(np.float64) * gain).astype(dtype)}
     feed["x"][1] = 0
     assert_matches(case, feed, resident(case).run(feed), m <= 256)
@@ -205,6 +222,23 @@ def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
     for _ in chain:
         feed = {"x": layer.run(feed)["y"]}
     np.testing.assert_array_equal(placed.outputs()["y"], feed["x"])
+
+
+@pytest.mark.parametrize("m", [2, 16, 300])
+def test_stored_tensors_that_are_not_settled_may_come_from_the_launch_before(m):
+    writer, reader = random_case(SCHEMES["w8a8"], 1024, 8192, 0), random_case(SCHEMES["w8a8"], 256, 1024, 16)
+    first, second, stream = resident(writer), resident(reader), Stream()
+    before, placed = first.place(writer.feed(1)), second.place(feed := reader.feed(m))
+    programs = (
+        Program.for_rows(first.node, 1),
+        Program(second.node, {m: default_tactic(second.node, m, current_gpu())}, settled=False),
+    )
+    gains = {"column_gain": before.buffers["y"]}  # They are NaN until the first layer has finished.
+    Graph(stream, lambda: (before.launch(programs[0], stream), placed.launch(programs[1], stream, gains))).replay()
+    stream.synchronize()
+    settled = Resident(second.node, {**reader.packed.arrays, "column_gain": before.outputs()["y"][0]}).run(feed)
+    assert np.isfinite(settled["y"]).all()
+    np.testing.assert_array_equal(placed.outputs()["y"], settled["y"])
 
 
 @pytest.mark.parametrize("op", [SCHEMES["w8a8"], SCHEMES["w4a16"], DYNAMIC["w8a8"]], ids=lambda op: op.name)
