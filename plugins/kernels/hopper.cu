@@ -12,8 +12,7 @@
 struct Params {
   TensorMap codes, levels, kept, outlier_weight, y;
   Product product;
-  const u8 *stored_levels, *stored_outliers;
-  int prefetch_bytes;
+  const u8* stored_outliers;
 };
 
 constexpr int CONSUMERS = 2 * BM, WARPS = CONSUMERS / 32;
@@ -182,15 +181,13 @@ DEVICE void consume(const Params& params, Ring ring, Tiles tiles) {
   if (lane == 0) wait_for_stores<0>();
 }
 
-// The first tile's weights can be on their way while the tokens are still being quantized.
-DEVICE void prefetch_weights(const Params& params, int2 corner) {
+// The first tile's small tensors can be on their way while the tokens are still being quantized. Asking for its weights
+// too would only hold up the loads of the tokens.
+DEVICE void prefetch_channels(const Params& params, int2 corner) {
   const Product& p = params.product;
   const int channels = min(BN, p.n - corner.y);
   if (corner.x || channels <= 0) return;
   if (threadIdx.x == 32) prefetch(p.scale + corner.y, 4 * channels), prefetch(p.bias + corner.y, 4 * channels);
-  if (params.stored_levels)
-    for (int j = threadIdx.x; j < channels; j += CONSUMERS)
-      prefetch(params.stored_levels + (i64)(corner.y + j) * p.k_bytes, min(p.k_bytes, params.prefetch_bytes));
   if (params.stored_outliers && threadIdx.x == 0)
     prefetch(params.stored_outliers + (i64)corner.y * p.kept_bytes, channels * p.kept_bytes);
 }
@@ -204,7 +201,7 @@ hopper(const __grid_constant__ Params params) {
   const Tiles tiles(params.product);
   if (COUNTED && !tiles.remain()) return wait_for_inputs();
   if (threadIdx.x < CONSUMERS) {
-    prefetch_weights(params, tiles.corner());
+    prefetch_channels(params, tiles.corner());
   } else if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);

@@ -141,7 +141,7 @@ class HopperAttention:
 
 @dataclass(frozen=True)
 class StreamingAttention(HopperAttention):
-    """For a few queries in the separate layout. A short cache goes to the portable kernel, which starts sooner."""
+    """For a few queries in the separate layout. A cache too short to split goes to the portable kernel."""
 
     streams = True
 
@@ -149,7 +149,7 @@ class StreamingAttention(HopperAttention):
         tiles, is_long = _tiles(spec, size, _PORTABLE_ROWS, spec.group), _may_split(spec, size)
         splits = _splits(spec, size, minimum(multiprocessors * self.resident, _SPLIT_BLOCKS) // tiles)
         attend = replace(self._attend(spec, size, at, multiprocessors, splits), grid=(where(is_long, tiles), splits))
-        portable, _ = PortableAttention().launches(spec, size, at, multiprocessors)
+        portable, _ = PortableAttention(streams=True).launches(spec, size, at, multiprocessors)
         short = replace(portable, grid=(where(is_long, 0, tiles), 1))
         return [short, attend, _combine(attend, spec, size, at, splits)]
 

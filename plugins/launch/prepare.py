@@ -14,7 +14,7 @@ _PROLOGUES = {
 _PROLOGUES |= {gated: _PROLOGUES[activation] for activation, gated in prologues.GATED.items()}
 _MOST_ROOM_BYTES = 64 * 1024
 _OVER_HALF_AN_SM = 116 * 1024  # of Hopper's shared memory
-SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
+_SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
 
 
 def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, object]:
@@ -83,7 +83,7 @@ def prepare(
         token_fields(spec, at),
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
         fields(Kind.INT, m=m, n=spec.n, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
-        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= SMALL_WEIGHT_BYTES),
+        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
         fields(Kind.INT, settled=0 if spec.spare_slots and operands else at["settled"]),  # `detect` writes the gains
     )
     shared_bytes = per_block * (room * spec.item_bytes + round_up(3 * threads // 8, 16))

@@ -73,13 +73,13 @@ class Portable:
 
 @dataclass(frozen=True)
 class Hopper:
+    """The kernel's opening comment explains the first three fields, and `prepare` the others."""
+
     bm: int
     bn: int
     cluster: int = 1
     chunks: int = 2
     teams: int = 0
-    prefetch: int = 0
-    """MiB of weights that are requested while the tokens are being quantized."""
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.cluster
@@ -112,9 +112,7 @@ class Hopper:
             "Params",
             maps,
             product_fields(spec, at, operands, _BAND // cluster),
-            fields(Kind.POINTER, stored_levels=0 if spec.copies_weights else at["weight"]),
             fields(Kind.POINTER, stored_outliers=0 if spec.copies_outliers else at["outlier_weight"]),
-            fields(Kind.INT, prefetch_bytes=(self.prefetch << 20) // spec.n // 256 * 256),
         )
         tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(

@@ -14,7 +14,7 @@ from mixq_onnx.plugins.launch.expressions import ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Tactic
-from mixq_onnx.plugins.launch.prepare import SMALL_WEIGHT_BYTES, team_size
+from mixq_onnx.plugins.launch.prepare import team_size
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.workspace import SPAN
 
@@ -37,13 +37,8 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
     teams = _teams(spec, m, chunks)
     if spec.converts_in_registers:
         return _quickest(_mixed(spec, m, chunks, teams), _mixed_cycles, spec, m, multiprocessors)
-    # It competes with the loads of the tokens, and the quantizing launch has asked for a small layer's weights.
-    prefetch = 4 if m <= 64 and spec.n * spec.k > SMALL_WEIGHT_BYTES else 0
     tiles = [
-        Hopper(bm, bn, cluster, chunks, teams, prefetch)
-        for bm, bn in _TILES
-        for cluster in (1, 2)
-        if bm * cluster <= max(m, 64)
+        Hopper(bm, bn, cluster, chunks, teams) for bm, bn in _TILES for cluster in (1, 2) if bm * cluster <= max(m, 64)
     ]
     return _quickest(tiles, _cycles, spec, m, multiprocessors)
 
@@ -84,7 +79,7 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
     share = ceil_div(share, ceil_div(share, 14 if tokens <= 16 else 8))  # in several waves, where registers run out
     for size, along in product(range(share, 0, -1), (8, 4, 2)):
         across = 1 if size <= 3 else 2
-        most_along = 4 if m > 16 and spec.k <= 1024 else 8 // across
+        most_along = 4 if m > 16 and (spec.k <= 1024 or size > 2) else 8 // across
         tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
         pays = spec.fusion.prologue is not PLAIN or (spec.op.rotated and spec.packs_nibbles)

@@ -26,6 +26,7 @@ def assert_matches(case, feed, actual, weight_only):
     if case.op.rows and not weight_only:
         fused = hasattr(case.op, "fusion") or case.op.rotated  # The last bit of z can move a code to its neighbour.
         tolerance += {"int8": 4e-3 * fused, "e4m3": 4e-3 + 2e-2 * fused}[case.op.rows.name]
+        tolerance += 2e-3 * (case.op.rotated and case.packed.dtype == np.float16)  # It is rounded at each step.
     for name, expected in case.op.evaluate(feed, case.packed, weight_only=weight_only).items():
         assert actual[name].shape == expected.shape
         error = np.abs(actual[name].astype(np.float64) - expected) / np.abs(expected).max(-1, keepdims=True)
