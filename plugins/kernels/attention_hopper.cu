@@ -216,7 +216,8 @@ struct Consumer {
       release(rings.k);
       softmax.weigh(scores, key);
       pin(scores);
-      if (key != keys.first) rings.k.wait_until_full();  // its branch keeps the assembler from waiting for the values any earlier
+      // This branch keeps the assembler from waiting for the values any earlier.
+      if (key != keys.first) rings.k.wait_until_full();
       wgmma_wait<0>(), pin(outputs), pin(scores);
       release(rings.v);
       softmax.rescale(outputs);

@@ -103,8 +103,8 @@ struct Levels {
   // Pairs i and i + 1, divided by LEVEL_UNIT.
   DEVICE void convert(int i, Pair (&two)[2]) const {
 #if INTERLEAVED
-    const uint2 both = Share{{stored}, converted_group(group)}.fragment(i / 2);
-    two[0] = both.x, two[1] = both.y;
+    const uint2 pairs = Share{{stored}, converted_group(group)}.fragment(i / 2);
+    two[0] = pairs.x, two[1] = pairs.y;
 #else
     two[0] = level_pair(stored, i, group), two[1] = level_pair(stored, i + 1, group);
 #endif
@@ -266,8 +266,8 @@ struct Reader : Block {
     Pair z[OCTETS][PER_FETCH / 2];
     UNROLL for (int e = 0; !HOLDS_TOKENS && e < PER_FETCH / 8; e++) gains[e] = eight_at(buffer + gain_unit(unit * SPREAD), e);
     UNROLL for (int o = 0; o < OCTETS; o++) fetch_z(first_column, buffer, gains, o, z[o]);
-    UNROLL for (int i = 0; !HOLDS_TOKENS && i < OCTETS * PER_FETCH / 2; i += 4)
-      order_like_weights(z[i / (PER_FETCH / 2)] + i % (PER_FETCH / 2));
+    UNROLL for (int o = 0; !HOLDS_TOKENS && o < OCTETS; o++)
+      UNROLL for (int e = 0; e < PER_FETCH / 8; e++) order_like_weights(z[o] + 4 * e);
     UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
       const Levels upper = {unit_at(levels_at + 1024 * t), group_of(channel + 8 * t, group)};
       const Levels lower = {unit_at(levels_at + 1024 * t + 1024), group_of(channel + 8 * t + 8, group)};
@@ -366,7 +366,7 @@ struct Reader : Block {
     }
   }
 
-  // The next launch starts near the end of this one, so that its first loads fill the gap between the two.
+  // The next launch starts before this one ends, so that its first loads fill the gap between the two.
   DEVICE void consume(Ring ring) const {
     uint4 outlier_weights[2 * TILES];
     if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers

@@ -97,7 +97,7 @@ DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants
     token.finish_prologue(row, true, room.by_warp[0]);
     if (OPERANDS) write_operands(p, token, row, room);
     if ((row = next) < 0) return;
-    Team::gather();
+    Team::synchronize();
   }
 }
 

@@ -10,7 +10,7 @@ struct TeamOf {
 
   DEVICE static int number() { return COUNT > 1 ? threadIdx.x / SIZE : 0; }
 
-  DEVICE static void gather() {
+  DEVICE static void synchronize() {
     if (SIZE == 32)
       __syncwarp();
     else
@@ -19,7 +19,7 @@ struct TeamOf {
 
   DEVICE static void share(float of_warp, float* by_warp) {
     if (threadIdx.x % 32 == 0) by_warp[threadIdx.x % SIZE / 32] = of_warp;
-    gather();
+    synchronize();
   }
 
   DEVICE static float sum(float value, float* by_warp) {

@@ -110,9 +110,9 @@ struct Token {
   template <int LIMIT>
   DEVICE void keep_outliers(Eight* room, T* kept) const {
     _Pragma("unroll 1") for (int first = 0; first < WIDTH && p.outliers; first += LIMIT) {
-      if (first) Team::gather();
+      if (first) Team::synchronize();
       EACH_CHUNK if ((u32)(column - first) < LIMIT) room[(column - first) / 8] = values[c];
-      Team::gather();
+      Team::synchronize();
       auto keep = [&](int slot, int column) {
         const u32 at = safe_column(column, WIDTH) - first;
         if (at < LIMIT) kept[slot] = narrow(for_tensor_cores(widen(((const T*)room)[at])));
