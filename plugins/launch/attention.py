@@ -151,7 +151,7 @@ class StreamingAttention(HopperAttention):
         attend = replace(self._attend(spec, size, at, multiprocessors, splits), grid=(where(is_long, tiles), splits))
         portable, _ = PortableAttention(streams=True).launches(spec, size, at, multiprocessors)
         short = replace(portable, grid=(where(is_long, 0, tiles), 1))
-        return [short, attend, _combine(attend, spec, size, at, splits)]
+        return [short, attend, _combine(portable, spec, size, at, splits)]
 
 
 WHOLE_BIAS = HopperAttention(128, 128, stages=3)
@@ -233,10 +233,10 @@ def _splits(spec: AttentionSpec, size: Size, most: Value) -> Value:
     return where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, wanted), 1)
 
 
-def _combine(attend: Launch, spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> Launch:
-    """Return the launch that joins the parts. Its kernel is in the file of the one that makes them."""
+def _combine(portable: Launch, spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> Launch:
+    """Return the launch that joins the parts. Its kernel is compiled with the portable one."""
     return Launch(
-        kernel=attend.kernel,
+        kernel=portable.kernel,
         entry="combine",
         grid=(where(splits > 1, size.batch * size.queries * spec.heads), 1),
         threads=_combining_teams(spec) * spec.head_size,

@@ -84,7 +84,7 @@ def prepare(
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
         fields(Kind.INT, m=m, n=spec.n, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
         fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
-        fields(Kind.INT, settled=0 if spec.spare_slots and operands else at["settled"]),  # `detect` writes the gains
+        fields(Kind.INT, settled=0 if spec.spare_slots else at["settled"]),  # `detect` writes the gains
     )
     shared_bytes = per_block * (room * spec.item_bytes + round_up(3 * threads // 8, 16))
     blocks = ceil_div(maximum(m, copiers), per_block)

@@ -7,7 +7,7 @@ from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
 from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, ROTATED, SCHEMES
 from mixq_onnx.ops.fused import FUSIONS, Fusion
-from mixq_onnx.ops.prologues import LAYER_NORM
+from mixq_onnx.ops.prologues import GATED, GELU_TANH, LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
@@ -133,7 +133,11 @@ def test_a_row_too_long_for_registers():
 @pytest.mark.parametrize("k", [333, 1024])
 @pytest.mark.parametrize(
     "op",
-    [DYNAMIC["w8a8"], *(ROTATED[FUSED["w8a8", fusion]] for fusion in (Fusion(LAYER_NORM, True, "sum"), FUSIONS[-2]))],
+    [
+        DYNAMIC["w8a8"],
+        ROTATED[FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]],
+        ROTATED[FUSED["w8a8", Fusion(GATED[GELU_TANH], residual=True)]],
+    ],
     ids=lambda op: op.name,
 )
 @pytest.mark.parametrize("outliers", [0, 70])
