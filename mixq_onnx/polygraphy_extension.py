@@ -148,12 +148,11 @@ def _warn_of_bodies(model: "Model") -> None:
 def _mixq_ops(path: str | None, kind: str) -> set[str]:
     if not path or kind not in ("onnx", "engine") or not Path(path).is_file() or not Path(path).stat().st_size:
         return set()
+    from mixq_onnx.graph.functions import EVERY_OP
     from mixq_onnx.graph.load import read_graph
     from mixq_onnx.graph.walk import model_nodes
-    from mixq_onnx.ops import OPS
-    from mixq_onnx.ops.attention import ATTENTION
 
-    ours = {*OPS, *ATTENTION}
+    ours = set(EVERY_OP)
     if kind == "engine":  # An engine names each of its plugins in plain text.
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return ours & {name.decode() for name in re.findall(rb"MixQ\w+", content)}

@@ -27,9 +27,11 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.order import fuse_attention, keep_count_on_gpu
+from mixq_onnx.passes.base import Outcome
+from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.checks import checked_nodes
-from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
+from mixq_onnx.plugins.launch.compiler import HOPPER, architecture_for, check_support
 from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, loadable_copy, op_library
@@ -60,7 +62,7 @@ def session(
     loaded, library = _load(model)
     if library:
         return open_on_gpu(loaded, options, provider_options, loadable_copy(library))
-    ready, nodes = for_kernels(loaded)
+    ready, nodes = for_kernels(loaded, [gpu.capability])
     return open_on_gpu(ready, options, provider_options, _library_for(nodes, gpu))
 
 
@@ -73,7 +75,7 @@ def measured_session(
     """
     gpu, prepared = usable_gpu(), prepare(model)
     if any(is_mixq(node.op_type) for node in all_nodes(prepared.proto.graph)):
-        ready, nodes = for_kernels(prepared)
+        ready, nodes = for_kernels(prepared, [gpu.capability])
         return open_on_gpu(widen_interface(ready), options, provider_options, _library_for(nodes, gpu))
     return open_on_gpu(widen_interface(runnable(prepared)), options, provider_options)
 
@@ -86,16 +88,22 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
     for source in models:
         loaded, _ = _load(source)
         stored = [node for _, node in checked_nodes(prepare(loaded))]
-        if len(for_kernels(loaded)[1]) > len(stored):
-            _log.warning("%s would be faster with its attention fused: quantize it with --fuse-attention", loaded.name)
+        if len(ready := for_kernels(loaded, [gpu.capability])[1]) > len(stored):
+            cached = any(isinstance(node, CachedAttentionNode) for node in ready)
+            cure = "load a folder from `mixq build`" if cached else "quantize it with --fuse-attention"
+            _log.warning("%s would be faster with its attention fused: %s", loaded.name, cure)
         nodes += stored
     options = ort.SessionOptions()
     register_library(options, _library_for(nodes, gpu))
     return options
 
 
-def for_kernels(quantized: Model) -> tuple[Model, list[Node]]:
-    """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes."""
+def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Model, list[Node]]:
+    """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes.
+
+    `capabilities` are those of the GPUs that will run it. GroupQueryAttention is replaced only if they are Hopper's,
+    since our kernels have been timed against it nowhere else.
+    """
     prepared = prepare(quantized)
     if any(node.spec.dtype == TensorProto.FLOAT for _, node in checked_nodes(prepared)):
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
@@ -104,7 +112,10 @@ def for_kernels(quantized: Model) -> tuple[Model, list[Node]]:
         _log.warning(
             "%s can't replay as a CUDA graph: its tokens are counted on the CPU, as %s", quantized.name, reason
         )
-    ready = runnable(counted.model)
+    cached = fuse_cached_attention(counted.model) if set(capabilities) == {HOPPER} else Outcome(counted.model)
+    for reason in {match.reason for match in cached.matches if match.reason}:
+        _log.info("%s keeps ONNX Runtime's GroupQueryAttention, as %s", quantized.name, reason)
+    ready = runnable(cached.model)
     nodes = checked_nodes(ready)
     if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
         _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})

@@ -56,9 +56,9 @@ def build_folder(
         if (resolved(folder) / name).exists() and not (resolved(folder) / FILE_NAME).exists():
             raise MixQError(f"{folder} has a {name} that `mixq build` didn't write: name another folder")
 
-    ready = {name: for_kernels(model) for name, model in models.items()}
-    nodes = [node for _, own in ready.values() for node in own]
     targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
+    ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in models.items()}
+    nodes = [node for _, own in ready.values() for node in own]
     Settings(companions | {FILE_NAME: op_library(targets.choices(nodes, progress))}).copy_to(folder)
     written = [file for name, (model, _) in ready.items() for file in save_model(model, folder / name, progress)]
     if genai:

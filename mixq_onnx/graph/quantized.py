@@ -10,6 +10,7 @@ from mixq_onnx.graph.walk import all_nodes, attributes, initializers
 from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.builder import is_mixq
+from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.ops.fused import UNFUSED, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.ops.linear import layer_sizes
@@ -70,8 +71,8 @@ def quantized_nodes(model: Model) -> list[QuantizedNode]:
 
     A node whose tensors don't fit its op is refused, so no kernel or export can be led outside them. No weight is read.
     """
-    stored = initializers(model.proto.graph)
-    nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in ATTENTION]
+    stored, attention = initializers(model.proto.graph), {*ATTENTION, *CACHED_ATTENTION}
+    nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in attention]
     return [_checked(node, stored, model) for node in nodes]
 
 

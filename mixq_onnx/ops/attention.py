@@ -68,8 +68,8 @@ class Attention(Op):
         """In float64, but for the rounding to INT8 and the sum with the bias, where a huge bias swallows q.k."""
         if self.layout == "varlen":
             sequences = [inputs["qkv"][None, start:end] for start, end in pairwise([0, *inputs["offsets"]])]
-            return np.concatenate([self._attend(*_split(qkv, options), {}, options)[0] for qkv in sequences])
-        q, k, v = _split(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
+            return np.concatenate([self._attend(*split_heads(qkv, options), {}, options)[0] for qkv in sequences])
+        q, k, v = split_heads(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
         return self._attend(q, k, v, inputs, options)
 
     def function(self, opset: int) -> FunctionProto:
@@ -96,7 +96,8 @@ class Attention(Op):
         return y.swapaxes(1, 2).reshape(batch, queries, heads * size)
 
 
-def _split(qkv: np.ndarray, options: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def split_heads(qkv: np.ndarray, options: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the q, k and v of the separate layout."""
     heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
     by_head = qkv.reshape(*qkv.shape[:2], heads + 2 * kv_heads, size).swapaxes(1, 2)
     q, k, v = np.split(by_head, [heads, heads + kv_heads], axis=1)

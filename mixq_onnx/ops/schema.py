@@ -31,6 +31,8 @@ class Tensor:
     element_type: int = FLOAT_TYPE
     stored: bool = False
     """Whether it is an initializer."""
+    is_length: bool = False
+    """Whether it is one number that the host reads. Launches see it as the length of a vector without contents."""
 
     def type_in(self, dtype: int) -> int:
         """Return ONNX's number for its type, in a node of this float type."""
@@ -96,6 +98,11 @@ class Op(ABC):
     @cached_property
     def stored(self) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in self.schema.inputs if tensor.stored)
+
+    @cached_property
+    def takes_length(self) -> bool:
+        """Whether it has an input that is a length, which is then its second."""
+        return any(tensor.is_length for tensor in self.schema.inputs)
 
     @cached_property
     def options(self) -> dict[str, type[int] | type[float]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset_with_ranks
 from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.passes.attention.cached import take_grouped_queries
 from mixq_onnx.passes.attention.counting import count_on_gpu
 from mixq_onnx.passes.attention.fuse import fuse_blocks, laid_open
 from mixq_onnx.passes.attention.options import AttentionOptions
@@ -54,6 +55,11 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
 def keep_count_on_gpu(model: Model) -> Outcome[Match]:
     """Let a model without padding replay as a CUDA graph. This is done on loading, since a CPU is faster without it."""
     return run_passes(model, model, [count_on_gpu])
+
+
+def fuse_cached_attention(model: Model) -> Outcome[Match]:
+    """Replace GroupQueryAttention. This is done on loading, since only some GPUs gain by it."""
+    return run_passes(model, model, [take_grouped_queries])
 
 
 def quantize_embeddings(

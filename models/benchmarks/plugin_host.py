@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mixq_onnx.ops import NAMESPACE
-from mixq_onnx.plugins.launch.nodes import NODE_TYPES
+from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
 from mixq_onnx.plugins.launch.resident import Placed
 from mixq_onnx.plugins.tensorrt import library
 
@@ -29,7 +29,7 @@ def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[
     """The plugin as the builder has it, and the workspace that it asks for."""
     trt, creator = (
         library.load_plugins(),
-        _creator(op_type, attributes.get("plugin_version", NODE_TYPES[op_type].ops[op_type].version)),
+        _creator(op_type, attributes.get("plugin_version", PLUGIN_TYPES[op_type].ops[op_type].version)),
     )
     kinds = {field.name: field.type for field in creator.field_names}
     values = {

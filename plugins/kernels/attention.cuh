@@ -8,7 +8,7 @@
 
 struct Problem {
   const T *q, *k, *v, *bias;
-  const int* sizes;  // each sequence's length, or with VARLEN the offsets
+  const int* sizes;  // each sequence's length, with CACHED its last position, or with VARLEN the offsets
   T* y;
   u8* codes;         // [batch][KV_HEADS][keys][CODE_PITCH]
   float* key_scale;  // [batch][KV_HEADS][blocks of KEY_BLOCK keys]
@@ -64,6 +64,7 @@ struct TileOf {
       batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
       top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
       queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
+      if (CACHED) keys = clamp(p.sizes[batch], queries - 1, p.keys - 1) + 1, shift = keys - queries;
     }
   }
 

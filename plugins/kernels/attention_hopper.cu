@@ -4,14 +4,12 @@
 // A block's softmax runs while the tensor cores sum the values of the block before. Several warpgroups also start
 // their products in turn, so that one's softmax meets another's products.
 //
-// With STREAMS a few queries read a long cache. A block then has one tile, in which the heads that share keys take
-// turns, and a part of the keys, as attention_parts.cuh describes.
+// With STREAMS a few queries read a long cache. The heads that share keys then take turns in a tile, and a block has
+// a part of the keys, as attention_parts.cuh describes.
 #include "attention.cuh"
+#include "attention_parts.cuh"
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
-#if STREAMS
-#include "attention_parts.cuh"
-#endif
 
 struct Params {
   TensorMap q, k, v;
@@ -154,9 +152,9 @@ struct Consumer {
     __syncwarp();
   }
 
-  // Rows past the last sequence may hold NaN, which even a weight of 0 would pass on. So their values are cleared.
+  // Rows past the last sequence, or past a cache's keys, may hold NaN. Even a weight of 0 would pass that on.
   DEVICE void clear_spare_values(const Tile& tile, int first_key) const {
-    const int real = p.sizes[p.batch] - tile.first_token - first_key;
+    const int real = (CACHED ? tile.keys : p.sizes[p.batch] - tile.first_token) - first_key;
     if (real >= BN) return;
     rings.v.wait_until_full();
     for (int i = threadIdx.x; i < BN * ROW_BYTES / 16; i += CONSUMERS)
@@ -167,6 +165,7 @@ struct Consumer {
 
   // No box of the copy engine has queries in the order in which heads take turns.
   DEVICE void fetch_queries(const Tile& tile) const {
+    meet(1, CONSUMERS);  // Every warp has finished with the tile before.
     UNROLL for (int i = threadIdx.x; i < BM * ROW_BYTES / 16; i += CONSUMERS) {
       const int row = i / (ROW_BYTES / 16), unit = i % (ROW_BYTES / 16);
       const T* from = p.q + tile.batch * p.q_batch + tile.head(row) * p.q_head + (i64)tile.query(row) * p.pitch;
@@ -189,10 +188,10 @@ struct Consumer {
       pin(weights), pin(outputs);
     };
     int key = keys.last;
-    if (VARLEN) clear_spare_values(tile, key);
-    softmax.expect(key);
     if (STREAMS) fetch_queries(tile);
-    else rings.q.wait_until_full();
+    if (VARLEN || CACHED) clear_spare_values(tile, key);
+    softmax.expect(key);
+    if (!STREAMS) rings.q.wait_until_full();
     if (ROWS == INT8) {
       softmax.quantize(codes, [&](int row, int column) {
         return ((const Pair*)&unit_at(query_unit(rings.q.data(), 16 * warp + row, column / 8)))[column % 8 / 2];
@@ -226,12 +225,9 @@ struct Consumer {
     start_values(outputs, weights);
     wgmma_wait<0>(), pin(outputs);
     release(rings.v);
-#if STREAMS
-    store_rows(p, tile, softmax, outputs);
-#else
+    if (STREAMS) return store_rows(p, tile, softmax, outputs);
     store(tile, softmax, outputs);
     release(rings.q);
-#endif
   }
 
   DEVICE void consume() {

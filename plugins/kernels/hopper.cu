@@ -5,6 +5,9 @@
 // A finished tile waits in registers as 16-bit pairs and leaves in boxes of BOX columns during the next tile's
 // products. Otherwise every SM would stall on its stores at the same moment. BOX is 0 where the copy engine can't
 // write y, and threads then store it themselves.
+//
+// Between two tiles the tensor cores idle, so as little as possible happens there. The next tile is found, and its
+// scales are requested, during this one's last product over the codes.
 #include "copy_engine.cuh"
 #include "product.cuh"
 #include "wgmma.cuh"
@@ -95,74 +98,104 @@ struct Outbox {
   }
 };
 
-template <int FORMAT>
-DEVICE void wgmma(u32 (&sums)[BN / 2], u64 a, u64 b, int add) {
-  if constexpr (FORMAT == INT8) WGMMA(TILE, "k32.s32.s8.s8", "", "l"(a), "l"(b), "r"(add));
-  else if constexpr (FORMAT == E4M3) WGMMA(TILE, "k32.f32.e4m3.e4m3", ", 1, 1", "l"(a), "l"(b), "r"(add));
-  else if constexpr (DTYPE == FLOAT32) WGMMA(TILE, "k8.f32.tf32.tf32", ", 1, 1", "l"(a), "l"(b), "r"(add));
-  else WGMMA(TILE, FLOATS, ", 1, 1, 0, 0", "l"(a), "l"(b), "r"(add));
-}
+typedef u32 Sums[BN / 2];
 
-// STEPS of 32 bytes are taken from each block, which is less than all of it where the outlier columns are few.
-template <int FORMAT, int STEPS, typename Meanwhile>
-DEVICE void multiply(u32 (&sums)[BN / 2], Ring& ring, int warpgroup, int bytes, bool add, Meanwhile meanwhile) {
-  auto release = [](u32 barrier) {
-    if (threadIdx.x % 32 >= CLUSTER) return;
-    if (CLUSTER == 1) barrier_arrive(barrier);
-    else barrier_arrive_in(barrier, threadIdx.x % 32);
-  };
-  u32 previous = 0;
-  _Pragma("unroll 1") for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
-    const u64 a = matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES), b = matrix_at(ring.data() + BM * BLOCK_BYTES);
-    ring.wait_until_full();
-    wgmma_begin();
-    UNROLL for (int i = 0; i < STEPS; i++) wgmma<FORMAT>(sums, a + 2 * i, b + 2 * i, add || at || i);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (at) release(previous);
-    previous = ring.empty();
-    meanwhile();
-  }
-  wgmma_wait<0>();
-  if (bytes) release(previous);
-  pin(sums);
-}
+// One step over the operands `a` and `b`, which are in this format.
+#define STEP(OF, FORMAT, add)                                                                                  \
+  if constexpr (FORMAT == INT8) WGMMA(OF, "k32.s32.s8.s8", "", "l"(a), "l"(b), "r"(add));                      \
+  else if constexpr (FORMAT == E4M3) WGMMA(OF, "k32.f32.e4m3.e4m3", ", 1, 1", "l"(a), "l"(b), "r"(add));       \
+  else if constexpr (DTYPE == FLOAT32) WGMMA(OF, "k8.f32.tf32.tf32", ", 1, 1", "l"(a), "l"(b), "r"(add));      \
+  else WGMMA(OF, FLOATS, ", 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
 
-DEVICE void request_channels(const Product& p, u32 to, int left) {
-  for (int j = threadIdx.x % 128; j < BN; j += 128) {
-    const int channel = min(left + j, p.n - 1);
-    copy_word_async(to + j / 2 * 16 + j % 2 * 4, p.scale + channel);
-    copy_word_async(to + j / 2 * 16 + j % 2 * 4 + 8, p.bias + channel);
-  }
-}
+// The first step only writes the sums. So their registers are free between tiles.
+DEVICE void set_to_codes(Sums& sums, u64 a, u64 b) { STEP(FIRST, ROWS, 0); }
+DEVICE void add_codes(Sums& sums, u64 a, u64 b) { STEP(TILE, ROWS, 1); }
+DEVICE void add_outliers(Sums& sums, u64 a, u64 b) { STEP(TILE, UNROUNDED, 1); }
 
-DEVICE void consume(const Params& params, Ring ring, Tiles tiles) {
+// Where a thread's part of a tile lies, and what it is scaled by.
+struct Place {
+  int2 corner;
+  u32 channels;  // in shared memory
+  float row_scale[2];
+};
+
+struct Consumer {
+  const Params& params;
+  Ring ring;
   const Product& p = params.product;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
+  u32 in_use = 0;  // the barrier of the last buffer whose products have started
+  Sums sums;
   Outbox outbox;
-  outbox.memory = ring.buffers + BOXES_AT + warp * BUFFERS * BOX_BYTES;
-  u32 sums[BN / 2], turn = 0;
-  for (; tiles.remain(); tiles.advance(), turn ^= 1) {
-    const int2 corner = tiles.corner();
-    [[maybe_unused]] const int row = corner.x + 16 * warp + lane / 4, column = corner.y + lane % 4 * 2;
-    const u32 channels = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
-    request_channels(p, channels, corner.y);
-    const float row_scale[2] = {row_scale_of(p, row), row_scale_of(p, row + 8)};
 
-    multiply<ROWS, 4>(sums, ring, warpgroup, p.k_bytes, false, [&] { outbox.send_next(params.y); });
+  DEVICE u64 tokens() const { return matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES); }
+  DEVICE u64 weights() const { return matrix_at(ring.data() + BM * BLOCK_BYTES); }
+  DEVICE int row(int2 corner) const { return corner.x + 16 * warp + lane / 4; }
+  DEVICE int column(int2 corner) const { return corner.y + lane % 4 * 2; }
+  DEVICE void advance() { in_use = ring.empty(), ring.advance(); }
+
+  DEVICE void release() const {
+    if (CLUSTER == 1 && lane == 0) barrier_arrive(in_use);
+    if (CLUSTER > 1 && lane < CLUSTER) barrier_arrive_in(in_use, lane);
+  }
+
+  // Tiles take turns at two buffers for their channels' scales and biases.
+  DEVICE Place request_place(int2 corner, u32 turn) const {
+    const u32 to = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
+    for (int j = threadIdx.x % 128; j < BN; j += 128) {
+      const int channel = min(corner.y + j, p.n - 1);
+      copy_word_async(to + j / 2 * 16 + j % 2 * 4, p.scale + channel);
+      copy_word_async(to + j / 2 * 16 + j % 2 * 4 + 8, p.bias + channel);
+    }
+    return {corner, to, {row_scale_of(p, row(corner)), row_scale_of(p, row(corner) + 8)}};
+  }
+
+  DEVICE void start_codes(bool first) {
+    const u64 a = tokens(), b = weights();
+    ring.wait_until_full();
+    wgmma_begin();
+    if (first) set_to_codes(sums, a, b);
+    UNROLL for (int i = first; i < 4; i++) add_codes(sums, a + 2 * i, b + 2 * i);
+    wgmma_commit();
+  }
+
+  // Returns with the last block's products still running, and the tile before sent.
+  DEVICE void sum_codes() {
+    start_codes(true), advance();
+    outbox.send_next(params.y);
+    _Pragma("unroll 1") for (int at = BLOCK_BYTES; at < p.k_bytes; at += BLOCK_BYTES) {
+      start_codes(false);
+      wgmma_wait<1>(), release(), advance();
+      outbox.send_next(params.y);
+    }
     outbox.send_all(params.y);
+  }
+
+  DEVICE void request_residual(int2 corner) {
 #if BOX && RESIDUAL
     UNROLL for (int i = 0; i < BN / 4; i++) {
-      const T* from = p.residual + (i64)min(row + i % 2 * 8, p.m - 1) * p.n + column + i / 2 * 8;
-      if (column + i / 2 * 8 < p.n) asm volatile("ld.global.b32 %0, [%1];" : "=r"(outbox.pairs[i]) : "l"(from));
+      const int at = column(corner) + i / 2 * 8;
+      const T* from = p.residual + (i64)min(row(corner) + i % 2 * 8, p.m - 1) * p.n + at;
+      if (at < p.n) asm volatile("ld.global.b32 %0, [%1];" : "=r"(outbox.pairs[i]) : "l"(from));
     }
 #endif
-    UNROLL for (int i = 0; i < BN / 2; i++) sums[i] = rescaled(sums[i], row_scale[i / 2 % 2]);
-    pin(sums);
-    multiply<UNROUNDED, KEPT_STEPS>(sums, ring, warpgroup, p.kept_bytes, true, [] {});
+  }
 
-    asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
-    const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(channels) + lane % 4;
+  // KEPT_STEPS of 32 bytes are taken from a block, which is less than all of it where the outlier columns are few.
+  DEVICE void sum_outliers() {
+    pin(sums);
+    _Pragma("unroll 1") for (int at = 0; at < p.kept_bytes; at += BLOCK_BYTES, advance()) {
+      ring.wait_until_full();
+      wgmma_begin();
+      UNROLL for (int i = 0; i < KEPT_STEPS; i++) add_outliers(sums, tokens() + 2 * i, weights() + 2 * i);
+      wgmma_commit();
+      if (at) wgmma_wait<1>(), release();
+    }
+    wgmma_wait<0>(), release(), pin(sums);
+  }
+
+  DEVICE void finish(const Place& place) {
+    const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(place.channels) + lane % 4;
     UNROLL for (int i = 0; i < BN / 4; i++) {
       const float4 c = scale_and_bias[i / 2 * 4];
       const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z);
@@ -172,14 +205,31 @@ DEVICE void consume(const Params& params, Ring ring, Tiles tiles) {
 #elif BOX
       outbox.pairs[i] = pack(a, b);
 #else
-      store_pair(p, row + i % 2 * 8, column + i / 2 * 8, a, b);
+      store_pair(p, row(place.corner) + i % 2 * 8, column(place.corner) + i / 2 * 8, a, b);
 #endif
     }
-    outbox.top = corner.x + 16 * warp, outbox.left = corner.y, outbox.sent = 0;
+    outbox.top = place.corner.x + 16 * warp, outbox.left = place.corner.y, outbox.sent = 0;
   }
-  outbox.send_all(params.y);
-  if (lane == 0) wait_for_stores<0>();
-}
+
+  DEVICE void run(Tiles tiles) {
+    outbox.memory = ring.buffers + BOXES_AT + warp * BUFFERS * BOX_BYTES;
+    Place next = request_place(tiles.corner(), 0);
+    for (u32 turn = 1; tiles.remain(); turn ^= 1) {
+      sum_codes();
+      const Place place = next;
+      request_residual(place.corner);
+      asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+      tiles.advance();
+      if (tiles.remain()) next = request_place(tiles.corner(), turn);
+      wgmma_wait<0>(), release(), pin(sums);
+      UNROLL for (int i = 0; i < BN / 2; i++) sums[i] = rescaled(sums[i], place.row_scale[i / 2 % 2]);
+      if (KEPT_STEPS) sum_outliers();
+      finish(place);
+    }
+    outbox.send_all(params.y);
+    if (lane == 0) wait_for_stores<0>();
+  }
+};
 
 // The first tile's small tensors can be on their way while the tokens are still being quantized. Asking for its weights
 // too would only hold up the loads of the tokens.
@@ -219,7 +269,7 @@ hopper(const __grid_constant__ Params params) {
     __syncwarp();
   } else {
     if (WIDE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume(params, ring, tiles);
+    Consumer{params, ring}.run(tiles);
   }
   if (CLUSTER > 1) cluster_meet();  // the others still signal this block's barriers
 }

@@ -47,7 +47,6 @@ class PortableAttention:
                 "attention_portable.cu",
                 _defines(spec),
                 BM=_PORTABLE_ROWS,
-                TEAMS=_combining_teams(spec),
                 BN=bn,
                 WIDTH=width,
                 BUFFERS=buffers,
@@ -58,7 +57,7 @@ class PortableAttention:
             argument=Argument("Problem", _problem(spec, size, at, splits)),
             shared_bytes=(_PORTABLE_ROWS + buffers * bn) * (row_bytes + 16),
         )
-        return [*_quantize_keys(spec, size, at), attend, _combine(attend, spec, size, at, splits)]
+        return [*_quantize_keys(spec, size, at), attend, _combine(spec, size, at, splits)]
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,6 @@ class HopperAttention:
             PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
             KEY_BIAS=self.key_bias,
             STREAMS=self.streams,
-            TEAMS=_combining_teams(spec),
         )
         shares = _tiles(spec, size, 2 * self.bm if pairs else self.bm, 1)
         buffers = width * (2 * self.query_stages * self.bm + self.stages * self.bn * (3 if int8 else 4))
@@ -141,17 +139,15 @@ class HopperAttention:
 
 @dataclass(frozen=True)
 class StreamingAttention(HopperAttention):
-    """For a few queries in the separate layout. A cache too short to split goes to the portable kernel."""
+    """For a few queries in the separate layout."""
 
     streams = True
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        tiles, is_long = _tiles(spec, size, _PORTABLE_ROWS, spec.group), _may_split(spec, size)
-        splits = _splits(spec, size, minimum(multiprocessors * self.resident, _SPLIT_BLOCKS) // tiles)
-        attend = replace(self._attend(spec, size, at, multiprocessors, splits), grid=(where(is_long, tiles), splits))
-        portable, _ = PortableAttention(streams=True).launches(spec, size, at, multiprocessors)
-        short = replace(portable, grid=(where(is_long, 0, tiles), 1))
-        return [short, attend, _combine(portable, spec, size, at, splits)]
+        tiles, blocks = _tiles(spec, size, _PORTABLE_ROWS, spec.group), multiprocessors * self.resident
+        splits = _splits(spec, size, minimum(blocks, _SPLIT_BLOCKS) // tiles)
+        attend = replace(self._attend(spec, size, at, multiprocessors, splits), grid=(minimum(tiles, blocks), splits))
+        return [attend, _combine(spec, size, at, splits)]
 
 
 WHOLE_BIAS = HopperAttention(128, 128, stages=3)
@@ -214,6 +210,7 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "BIAS": spec.op.mask == "bias",
         "KEY_BIAS": False,
         "LENGTHS": spec.op.mask == "lengths",
+        "CACHED": spec.cached,
         "VARLEN": spec.op.layout == "varlen",
     }
 
@@ -233,19 +230,16 @@ def _splits(spec: AttentionSpec, size: Size, most: Value) -> Value:
     return where(_may_split(spec, size), where(size.queries * spec.group > _PORTABLE_ROWS, 1, wanted), 1)
 
 
-def _combine(portable: Launch, spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> Launch:
-    """Return the launch that joins the parts. Its kernel is compiled with the portable one."""
+def _combine(spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> Launch:
+    """Return the launch that joins the parts."""
+    teams = min(1024 // spec.head_size, 8)
     return Launch(
-        kernel=portable.kernel,
+        kernel=Source.of("attention_combine.cu", _defines(spec), TEAMS=teams, BM=64, BN=64, WIDTH=spec.wide_head),
         entry="combine",
         grid=(where(splits > 1, size.batch * size.queries * spec.heads), 1),
-        threads=_combining_teams(spec) * spec.head_size,
+        threads=teams * spec.head_size,
         argument=Argument("Problem", _problem(spec, size, at, splits)),
     )
-
-
-def _combining_teams(spec: AttentionSpec) -> int:
-    return min(1024 // spec.head_size, 8)
 
 
 def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> Value:

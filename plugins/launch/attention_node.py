@@ -16,7 +16,7 @@ from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.expressions import Value, maximum, where
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 
-_MOST_ROWS = 2**30  # tiles and their rows are counted in 32 bits
+MOST_ROWS = 2**30  # tiles and their rows are counted in 32 bits
 
 
 class AttentionNode(Node):
@@ -52,8 +52,8 @@ class AttentionNode(Node):
 
     def excess(self, size: Size) -> tuple[Value, str]:
         queries = size.queries + size.batch if self.op.layout == "varlen" else size.queries * size.batch
-        message = f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} keys, and as many queries over all heads"
-        return maximum(queries * self.spec.heads, size.keys) > _MOST_ROWS, message
+        message = f"a {self.spec.op_type} takes up to {MOST_ROWS:,} keys, and as many queries over all heads"
+        return maximum(queries * self.spec.heads, size.keys) > MOST_ROWS, message
 
     def rows(self, size: Size) -> Value:
         """These are a sequence's queries, on average."""

@@ -1,7 +1,7 @@
 """What the kernels need to know about one attention node, and about one call of it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mixq_onnx.ops.attention import ATTENTION, LARGEST_HEAD, Attention
 from mixq_onnx.plugins.launch.expressions import Value
@@ -16,6 +16,8 @@ class AttentionSpec(Spec):
     head_size: int
     scale: float
     causal: int
+    cached: ClassVar[bool] = False
+    """Whether the keys are a cache with room to spare, and `lengths` has each sequence's last position in it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -81,6 +81,10 @@ def maximum(a: Value, b: Value) -> Value:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else Expression(Operation.MAXIMUM, (a, b))
 
 
+def differ(a: Value, b: Value) -> Value:
+    return minimum(a, b) < maximum(a, b)
+
+
 def where(condition: Value, then: Value, otherwise: Value = 0) -> Value:
     """Return `then` if the condition is not 0."""
     if isinstance(condition, int):

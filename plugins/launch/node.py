@@ -143,10 +143,12 @@ class Node(ABC):
         """List every launch that a tactic can make, for any size and any addresses."""
         size, names = self.any_size(), (*self.op.inputs, *self.op.outputs)
         at = {name: Expression(Operation.ADDRESS, (number,)) for number, name in enumerate(names)}
-        launches = tactic.launches(
-            self.spec, size, {**at, **self.laid_out(size, WORKSPACE), "settled": SETTLED}, MULTIPROCESSORS
-        )
+        launches = self.launches_at(tactic, size, {**at, **self.laid_out(size, WORKSPACE), "settled": SETTLED})
         return [launch for launch in launches if 0 not in launch.grid]
+
+    def launches_at(self, tactic: Tactic, size: Any, at: Pointers) -> list[Launch]:
+        """List a tactic's launches for this size and these addresses."""
+        return tactic.launches(self.spec, size, at, MULTIPROCESSORS)
 
     def sources(self, tactics: Iterable[Tactic]) -> list[Source]:
         """List what has to be compiled for these tactics."""

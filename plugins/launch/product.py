@@ -90,7 +90,7 @@ class Hopper:
         wide = self.bm == 128 and self.bn > 128
         source = Source.of(
             "hopper.cu",
-            _defines(spec) | wgmma_defines("TILE", self.bn),
+            _defines(spec) | wgmma_defines("FIRST", self.bn, adds=False) | wgmma_defines("TILE", self.bn),
             BM=self.bm,
             BN=self.bn,
             CLUSTER=cluster,

@@ -42,6 +42,7 @@ class Resident:
     def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
         """Outputs and the workspace are poisoned, so that a value that was never written shows."""
         node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
+        shapes |= {tensor.name: (feed[tensor.name].item(),) for tensor in node.op.schema.inputs if tensor.is_length}
         size, dtype, output_shapes = node.size(shapes), node.spec.numpy_type, node.outputs_for(shapes)
         outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
         workspace = Buffer(node.workspace_bytes(size))

@@ -33,7 +33,8 @@ def bundle(choices: Choices, name: str = "", compiled: Mapping[str, bytes] | Non
         images |= compile_all((source for digest, source in needed.items() if digest not in images), architecture)
         digests += needed
     numbers = {digest: number for number, digest in enumerate(digests)}
-    ops = [(op.name, op.version, len(op.outputs)) for op in (kind.ops[name] for name, kind in NODE_TYPES.items())]
+    every_op = (kind.ops[name] for name, kind in NODE_TYPES.items())
+    ops = [(op.name, op.version, len(op.outputs), op.takes_length) for op in every_op]
     tables = [_table(node, tactics, numbers) for node, tactics in choices.items()]
     return _words((VERSION, name, ops, [images[digest] for digest in digests], tables))
 

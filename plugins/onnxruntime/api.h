@@ -24,8 +24,8 @@ struct MemoryInfo;
 
 enum ErrorCode { kFail = 1 };
 enum AttributeType { kInt = 1, kFloat = 3 };
-enum Characteristic { kVariadic = 2 };
-enum MemoryType { kProvidersMemory = 0 };
+enum Characteristic { kRequired = 0, kVariadic = 2 };
+enum MemoryType { kHostInput = -2, kProvidersMemory = 0 };
 enum ElementType : int { kAnyType = 0 };  // The others are ONNX's numbers.
 
 struct ApiBase {

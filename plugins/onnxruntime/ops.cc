@@ -3,6 +3,7 @@
 #include <atomic>
 #include <deque>
 #include <set>
+#include <utility>
 
 #include "onnxruntime/api.h"
 #include "runtime/linked.h"
@@ -15,6 +16,7 @@ namespace mixq {
 namespace {
 
 constexpr char kDomain[] = "trt.plugins";
+constexpr size_t kLengthInput = 1;
 
 template <typename Object>
 using Owned = std::unique_ptr<Object, void (*)(Object*)>;
@@ -80,6 +82,7 @@ class Kernel {
  public:
   Kernel(const Runtime& runtime, const Op& op, const ort::KernelInfo* info)
       : runtime(runtime),
+        takes_length_(op.takes_length),
         allocator_(runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory),
                    runtime.ReleaseAllocator),
         tables_(tables_for(linked_kernels().bundle, op.name, [&](auto& which) { return attribute(info, which); })) {
@@ -113,6 +116,7 @@ class Kernel {
       call.shapes[i] = runtime.shape_of(tensor.get());
       call.addresses[i] = runtime.address_of(value);
     }
+    if (takes_length_) read_length(call);
     const Table& table = best_fit(tables_, call);
     const Sizes sizes(table, call);
     for (size_t i = 0; i < table.outputs.size(); i++) {
@@ -137,6 +141,13 @@ class Kernel {
  private:
   const ort::MemoryInfo* memory() const { return allocator_->Info(allocator_.get()); }
 
+  void read_length(Call& call) const {
+    Shape& shape = call.shapes[kLengthInput];
+    if (std::any_of(shape.dims, shape.dims + shape.rank, [](int64_t dim) { return dim != 1; }))
+      throw Error("the " + tables_[0]->inputs[kLengthInput].name + " of a " + tables_[0]->op + " must be one number");
+    shape = {1, {*reinterpret_cast<const int32_t*>(std::exchange(call.addresses[kLengthInput], 0))}};
+  }
+
   std::optional<int64_t> attribute(const ort::KernelInfo* info, const Attribute& which) const {
     float real;
     int64_t whole;
@@ -154,6 +165,7 @@ class Kernel {
     return name.data();
   }
 
+  bool takes_length_;
   Owned<ort::Allocator> allocator_;
   std::vector<const Table*> tables_;  // several, where the graph doesn't state the weights' shapes
   std::map<const Table*, Program> programs_;
@@ -174,7 +186,8 @@ class Inference {
     keep_fitting(tables, shapes_);
     if (tables.empty()) throw no_kernel("a " + op.name);
     if (tables.size() > 1 || shapes_[0].rank == 0) return;
-    for (size_t i = 0; i < op.outputs; i++) {
+    const size_t known = op.takes_length ? 1 : op.outputs;  // The others' shapes follow from that length.
+    for (size_t i = 0; i < known; i++) {
       const Owned<ort::TensorInfo> output(runtime_.get<ort::TensorInfo*>(runtime_.CreateTensorTypeAndShapeInfo),
                                           runtime_.ReleaseTensorTypeAndShapeInfo);
       const auto type = runtime_.get<ort::ElementType>(runtime_.GetTensorElementType, inputs_[0]);
@@ -234,16 +247,23 @@ ort::ElementType common_type(const Op& op) {
   return types.size() == 1 ? ort::ElementType(*types.begin()) : ort::kAnyType;
 }
 
-// One op type serves every float type, so its inputs and its outputs are each one list.
+// One op type serves every float type, so its inputs and its outputs are each one list. But a length stays on the host,
+// so the list of inputs starts after it.
 struct Definition : ort::CustomOp {
   Definition(const Runtime& runtime, const Op& op) : CustomOp{ort::kVersion}, runtime(runtime), op(op) {
     GetName = [](auto* self) { return of(self).op.name.c_str(); };
     GetExecutionProviderType = [](auto*) -> const char* { return MIXQ_PROVIDER; };
     GetInputType = [](auto*, size_t) { return ort::kAnyType; };
     GetOutputType = [](auto* self, size_t) { return common_type(of(self).op); };
-    GetInputTypeCount = GetOutputTypeCount = [](auto*) { return size_t{1}; };
-    GetInputCharacteristic = GetOutputCharacteristic = [](auto*, size_t) { return ort::kVariadic; };
-    GetInputMemoryType = [](auto*, size_t) { return ort::kProvidersMemory; };
+    GetInputTypeCount = [](auto* self) { return of(self).list_start() + 1; };
+    GetOutputTypeCount = [](auto*) { return size_t{1}; };
+    GetInputCharacteristic = [](auto* self, size_t i) {
+      return i < of(self).list_start() ? ort::kRequired : ort::kVariadic;
+    };
+    GetOutputCharacteristic = [](auto*, size_t) { return ort::kVariadic; };
+    GetInputMemoryType = [](auto* self, size_t i) {
+      return of(self).op.takes_length && i == kLengthInput ? ort::kHostInput : ort::kProvidersMemory;
+    };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = GetVariadicOutputHomogeneity = [](auto*) { return 1; };
     GetVariadicInputHomogeneity = [](auto*) { return 0; };
     CreateKernelV2 = [](auto* self, const void*, const ort::KernelInfo* info, void** kernel) {
@@ -260,6 +280,7 @@ struct Definition : ort::CustomOp {
   }
 
   static const Definition& of(const ort::CustomOp* self) { return *static_cast<const Definition*>(self); }
+  size_t list_start() const { return op.takes_length ? kLengthInput + 1 : 0; }
 
   const Runtime& runtime;
   const Op& op;

@@ -121,6 +121,8 @@ struct Table {
 struct Op {
   std::string name, version;
   size_t outputs;
+  // Whether its second input is one int32 on the host. A call passes that as a vector of this length, at address 0.
+  bool takes_length;
 };
 
 struct Bundle {

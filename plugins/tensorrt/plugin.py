@@ -9,7 +9,7 @@ import numpy as np
 
 from mixq_onnx.ops import NAMESPACE
 from mixq_onnx.plugins.launch.node import Node
-from mixq_onnx.plugins.launch.nodes import NODE_TYPES
+from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
@@ -47,7 +47,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def __init__(self, op_type: str, version: str, options: Mapping[str, Any], state: State | None = None) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
-        self._kind, self.options, self._context = NODE_TYPES[op_type], options, _contexts[-1]
+        self._kind, self.options, self._context = PLUGIN_TYPES[op_type], options, _contexts[-1]
         self._op = self._kind.ops[op_type]
         self._types = [*map(library.data_type, self._op.input_types(options["dtype"]).values())]
         self._types += [library.data_type(options["dtype"])] * len(self._op.outputs)
@@ -173,8 +173,8 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
     def __init__(self, op_type: str, version: str) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.name, self.plugin_version, self.plugin_namespace = op_type, version, NAMESPACE
-        self._names = ("dtype", *NODE_TYPES[op_type].ops[op_type].options)
-        floats = NODE_TYPES[op_type].ops[op_type].options
+        self._names = ("dtype", *PLUGIN_TYPES[op_type].ops[op_type].options)
+        floats = PLUGIN_TYPES[op_type].ops[op_type].options
         kinds = (
             trt.PluginFieldType.FLOAT32 if floats.get(n) is float else trt.PluginFieldType.INT64 for n in self._names
         )
@@ -192,7 +192,7 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
 
 def register() -> None:
     forms = [
-        (name, version) for name, kind in NODE_TYPES.items() for version in (kind.ops[name].version, SCRATCH_VERSION)
+        (name, version) for name, kind in PLUGIN_TYPES.items() for version in (kind.ops[name].version, SCRATCH_VERSION)
     ]
     for op_type, version in forms:
         _creators.append(Creator(op_type, version))

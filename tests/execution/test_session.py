@@ -8,11 +8,10 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
-from onnx import helper
-from support.attention_cases import attention_case
+from support.attention_cases import attention_case, model_of
 from support.flows import in_control_flow
 from support.gpu import assert_matches, needs_gpu, skip_unless
-from support.graphs import Builder, chain, info, samples, small_decoder
+from support.graphs import Builder, chain, samples, small_decoder
 from support.layers import node_model
 
 import mixq_onnx
@@ -21,8 +20,10 @@ from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.widen import widened
 from mixq_onnx.models.benchmarks.model import without_padding
+from mixq_onnx.models.benchmarks.sessions import bound
+from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
-from mixq_onnx.ops import DOMAIN, DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import current_gpu, used_bytes
@@ -66,14 +67,31 @@ def test_other_float_types(dtype):
 @pytest.mark.parametrize("op", ATTENTION.values(), ids=lambda op: op.name)
 def test_every_attention_op(op):
     node, feed = attention_case(op, 3, 150, 150, causal=1)
-    options = asdict(node.spec)
-    attention = helper.make_node(op.name, op.inputs, ["y"], domain=DOMAIN, **op.attributes(options, np.float16))
-    inputs = [info(name, [None] * array.ndim, array.dtype) for name, array in feed.items()]
-    graph = helper.make_graph([attention], "attention", inputs, [info("y", None, np.float16)])
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(DOMAIN, 1)]
-    model = helper.make_model(graph, functions=[op.function(18)], opset_imports=opsets, ir_version=10)
-    (y,) = mixq_onnx.session(model).run(None, feed)
-    np.testing.assert_allclose(y, op.reference(feed, options), atol=0.08 if op.int8 else 0.01)
+    (y,) = mixq_onnx.session(model_of(node, feed)).run(None, feed)
+    np.testing.assert_allclose(y, op.reference(feed, asdict(node.spec)), atol=0.08 if op.int8 else 0.01)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("batch", "tokens", "cached"), [(3, 1, 700), (2, 150, 0), (1, 40, 90)])
+def test_grouped_queries_give_what_onnx_runtimes_own_kernel_gives(batch, tokens, cached, in_place, tmp_path, caplog):
+    skip_unless(90, exactly=True)
+    decoder = Decoder(layers=2, width=256, heads=4, intermediate=512, vocabulary=100)
+    block = mixq_onnx.quantize(decoder.block(), calib=[decoder.block_sample()]).model
+    path, feed = decoder.write(block, tmp_path / "model.onnx"), decoder.feed(batch, tokens, cached)
+    shared = decoder.in_place if in_place else {}
+    if not in_place:
+        feed |= {name: feed[name][:, :, :cached].copy() for name in decoder.in_place.values()}
+    sessions = mixq_onnx.session(path), ort.InferenceSession(path, mixq_onnx.session_options(path), [CUDA])
+    assert "load a folder from `mixq build`" in caplog.text
+    nodes = [node for part in sessions[0].get_provider_graph_assignment_info() for node in part.get_nodes()]
+    assert [node.op_type for node in nodes if "Attention" in node.op_type] == ["MixQAttentionCachedRotary"] * 2
+    results = []
+    for session in sessions:
+        session.run_with_iobinding(binding := bound(session, feed, shared))
+        binding.synchronize_outputs()
+        results.append(binding.copy_outputs_to_cpu())
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.03 * np.abs(theirs).max(), strict=True)
 
 
 @pytest.mark.parametrize("rows", [2, 270])

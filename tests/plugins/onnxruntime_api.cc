@@ -42,4 +42,5 @@ MIXQ_ORT_CALLS(SAME_CALL)
 static_assert(ort::kVersion <= ORT_API_VERSION && sizeof(ort::CustomOp) == offsetof(OrtCustomOp, GetMayInplace));
 static_assert(+ort::kFail == ORT_FAIL && +ort::kInt == ORT_OP_ATTR_INT && +ort::kFloat == ORT_OP_ATTR_FLOAT);
 static_assert(+ort::kVariadic == INPUT_OUTPUT_VARIADIC && +ort::kProvidersMemory == OrtMemTypeDefault);
+static_assert(+ort::kRequired == INPUT_OUTPUT_REQUIRED && +ort::kHostInput == OrtMemTypeCPUInput);
 static_assert(+ort::kAnyType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);

@@ -6,10 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.attention_cases import attention_case
-from support.gpu import needs_gpu
+from support.gpu import every_tactic, needs_gpu
 
 from mixq_onnx.ops.attention import ATTENTION, Attention
-from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
@@ -18,14 +17,9 @@ SEPARATE = Attention("separate")
 
 
 def check(node, feed):
-    """With every kernel that some length would get, on this GPU and on an older one."""
-    gpu, expected = current_gpu(), node.op.reference(feed, asdict(node.spec))
+    expected = node.op.reference(feed, asdict(node.spec))
     tolerance = (1.5e-2 if node.spec.type_name == "BFLOAT16" else 4e-3) + 1.5e-2 * node.op.int8
-    for tactic in {
-        node.candidates(rows, architecture, gpu.multiprocessors)[0]
-        for rows in node.row_bounds
-        for architecture in (80, gpu.capability)
-    }:
+    for tactic in every_tactic(node):
         actual = Resident(node, {}).run(feed, tactic)["y"].astype(np.float64)
         actual = actual[: feed["offsets"][-1]] if "offsets" in feed else actual
         assert actual.shape == expected.shape

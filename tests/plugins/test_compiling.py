@@ -14,6 +14,7 @@ from mixq_onnx.plugins.launch import compiler, disk_cache
 from mixq_onnx.plugins.launch.arguments import Argument, Kind
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 
@@ -25,6 +26,7 @@ NODES = [
     LinearNode(LayerSpec("MixQLinearFP8_SwiGluResidual", BF16, 256, 512, 0)),
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),
+    CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),
 ]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from support.attention_cases import cached_case, model_of
 from support.flows import in_control_flow
 from support.layers import node_model
 from support.native import compiled, default_choices, fake_driver, hollow_bundle
@@ -23,12 +24,14 @@ from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
 
 NARROW, SQUARE = (random_case(SCHEMES["w8a8"], n, 64, 8) for n in (48, 64))
 TWO_OUTPUTS = random_case(FUSED["w4a16", Fusion(LAYER_NORM, True, "sum")], 40, 64, 0, np.float32)
+CACHED, CACHED_FEED = cached_case(1, [8, 3], past=7)
 HEADERS = os.environ.get("MIXQ_ONNXRUNTIME_INCLUDE")
 
 
 @cache
 def library():
-    choices = default_choices(LinearNode.packed(case.op, case.packed) for case in (NARROW, SQUARE, TWO_OUTPUTS))
+    layers = [LinearNode.packed(case.op, case.packed) for case in (NARROW, SQUARE, TWO_OUTPUTS)]
+    choices = default_choices([*layers, CACHED])
     flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
     return shared_library(PLUGINS / "onnxruntime/ops.cc", hollow_bundle(choices), flags=flags)
 
@@ -64,6 +67,31 @@ def test_later_nodes_learn_the_true_shape(stated):
     session = opened(model)
     assert session.run(None, NARROW.feed(2, 5))[0].tolist() == [2, 5, 48]
     assert stated is None or session.get_outputs()[0].shape == [3]
+
+
+@pytest.mark.parametrize(("total", "keys"), [(8, 8), ([8], 8), (5, 7)])
+def test_a_cache_grows_to_the_length_that_the_host_gives(total, keys):
+    feed = CACHED_FEED | {"total_length": np.array(total, np.int32)}
+    outputs = opened(model_of(CACHED, feed)).run(None, feed)
+    assert [output.shape for output in outputs] == [(2, 1, 6 * 64), *[(2, 2, keys, 64)] * 2]
+    assert kernels() == ["append", "attend"]
+
+
+@pytest.mark.parametrize(
+    ("total", "fault"),
+    [
+        (0, "a total_length between"),
+        (-1, "between"),
+        (2**31 - 1, "between"),
+        ([], "one number"),
+        ([8, 8], "one number"),
+    ],
+)
+def test_a_wrong_length_is_refused(total, fault):
+    feed = CACHED_FEED | {"total_length": np.array(total, np.int32)}
+    with pytest.raises(Exception, match=fault):
+        opened(model_of(CACHED, feed)).run(None, feed)
+    assert kernels() == []
 
 
 def test_nodes_inside_if_and_loop():

@@ -1,10 +1,16 @@
 """Random attention nodes and their inputs."""
 
+from dataclasses import asdict
+
 import numpy as np
 from onnx import helper
+from support.graphs import info
 
+from mixq_onnx.ops.builder import DOMAIN, MICROSOFT
+from mixq_onnx.ops.cached_attention import PLAIN_CACHED, ROTARY_CACHED
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
 
 
 def attention_case(
@@ -25,3 +31,32 @@ def attention_case(
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
     feed |= {"lengths": lengths, "offsets": np.cumsum([0, *lengths], dtype=np.int32)}
     return AttentionNode(spec), {name: feed[name] for name in op.inputs}
+
+
+def cached_case(
+    tokens, lengths, past, *, heads=6, kv_heads=2, head_size=64, rotary_size=32, interleaved=0, dtype=np.float16
+):
+    """`lengths` count each sequence's old and new tokens. The rows of the cache after the old ones hold NaN."""
+    random, op = np.random.default_rng(0), ROTARY_CACHED if rotary_size else PLAIN_CACHED
+    element_type, total = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), max([tokens, *lengths])
+    spec = CachedSpec(
+        op.name, element_type, heads, kv_heads, head_size, 0.9 * head_size**-0.5, rotary_size, interleaved
+    )
+    lengths, angles = np.array(lengths, np.int32), random.uniform(0, 7, (total + 3, rotary_size // 2))
+    is_old = np.arange(past)[:, None] < lengths[:, None, None, None] - tokens
+    caches = np.where(is_old, random.standard_normal((2, len(lengths), kv_heads, past, head_size)) + 0.5, np.nan)
+    qkv = random.standard_normal((len(lengths), tokens, (heads + 2 * kv_heads) * head_size)) + 0.5
+    floats = {"qkv": qkv, "past_key": caches[0], "past_value": caches[1], "cos": np.cos(angles), "sin": np.sin(angles)}
+    feed = {name: array.astype(dtype) for name, array in floats.items()}
+    feed |= {"total_length": np.array(total, np.int32), "last_positions": lengths - 1}
+    return CachedAttentionNode(spec), {name: feed[name] for name in op.inputs}
+
+
+def model_of(node, feed):
+    """Return a model that is this attention node alone."""
+    op, dtype = node.op, node.spec.numpy_type
+    proto = helper.make_node(op.name, op.inputs, op.outputs, domain=DOMAIN, **op.attributes(asdict(node.spec), dtype))
+    inputs = [info(name, [None] * array.ndim, array.dtype) for name, array in feed.items()]
+    graph = helper.make_graph([proto], "attention", inputs, [info(name, None, dtype) for name in op.outputs])
+    opsets = [helper.make_opsetid(*entry) for entry in (("", 18), (DOMAIN, 1), (MICROSOFT, 1))]
+    return helper.make_model(graph, functions=[op.function(18)], opset_imports=opsets, ir_version=10)

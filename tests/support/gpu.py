@@ -16,6 +16,16 @@ def skip_unless(capability, exactly=False):
         pytest.skip(f"needs sm_{capability}, and this GPU is sm_{actual}")
 
 
+def every_tactic(node):
+    """Return the kernels that some number of rows would get, on this GPU and on an older one."""
+    gpu = current_gpu()
+    return {
+        node.candidates(rows, architecture, gpu.multiprocessors)[0]
+        for rows in node.row_bounds
+        for architecture in (80, gpu.capability)
+    }
+
+
 def resident(case):
     return Resident(LinearNode.packed(case.op, case.packed), case.packed.arrays)
 

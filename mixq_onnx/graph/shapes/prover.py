@@ -19,6 +19,7 @@ from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgrap
 from mixq_onnx.ops import OPS
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.builder import MICROSOFT
+from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Min", "Max", "Where", "And", "Or", "Xor"),
@@ -127,6 +128,8 @@ class Shapes:
             if op.layout == "separate":  # [batch, heads, queries, head size]
                 q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
             return q.with_width(options["heads"] * options["head_size"])
+        if node.op_type in CACHED_ATTENTION:
+            return inputs[0].with_width(attributes(node)["heads"] * attributes(node)["head_size"])
         if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
         if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):

@@ -13,6 +13,7 @@ from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.shapes.vectors import TYPES
 from mixq_onnx.graph.walk import all_nodes, drop, is_op
 from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block, Unproved
 from mixq_onnx.passes.attention.lower import Lowered, Lowering
@@ -55,7 +56,7 @@ def _find(editor: Editor, origins: Origins) -> Iterator[tuple[NodeProto, Block |
             elif is_op(node, "Softmax") and (chain := chain_of(editor, node)):
                 yield node, decomposed_block(editor, origins, chain)
             elif "Attention" in node.op_type:
-                raise Declined("already fused" if node.op_type in ATTENTION else f"it is an op of {node.domain}")
+                raise Declined("already fused" if is_mixq(node.op_type) else f"it is an op of {node.domain}")
         except Declined as declined:
             yield node, declined
 

@@ -22,9 +22,10 @@ class Projections:
 
     def packed(self, names: Sequence[str]) -> Expression:
         """Return Q, K and V as one value. That takes a copy only where their layers can't be merged."""
-        return self._before_split(names) or self._merged_in_float(names) or step("Concat", *names, axis=-1)
+        return self.before_split(names) or self._merged_in_float(names) or step("Concat", *names, axis=-1)
 
-    def _before_split(self, names: Sequence[str]) -> str | None:
+    def before_split(self, names: Sequence[str]) -> str | None:
+        """Return the value of which Q, K and V are the parts, if there is one."""
         editor, split = self._editor, self._editor.flow.producer.get(names[0])
         if not split or not is_op(split, "Split") or sorted(split.output) != sorted(names):
             return None

@@ -14,7 +14,8 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.walk import all_nodes, assign, is_op
-from mixq_onnx.ops.builder import MICROSOFT, Builder
+from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder
+from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.normalize import attention, decoding, simple
@@ -46,6 +47,7 @@ FOR_TENSORRT: Rules = {
     ("", "SimplifiedLayerNormalization"): simple.rms_norm,
     (MICROSOFT, "RotaryEmbedding"): decoding.rotary_embedding,
     (MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention,
+    **{(DOMAIN, name): decoding.cached_attention for name in CACHED_ATTENTION},
 }
 
 

@@ -1,0 +1,100 @@
+"""Causal attention that also adds its keys and values to a cache. It computes ONNX Runtime's GroupQueryAttention.
+
+qkv [B,S,(H+2*Hkv)*D]                y [B,S,H*D]
+past_key, past_value [B,Hkv,P,D]     present_key, present_value [B,Hkv,max(P,total_length),D]
+
+Sequence b has last_positions[b] + 1 tokens afterwards, of which the S new ones come last. A sequence with fewer than S
+is a prompt with padding on its right. Rows of a cache past a sequence's tokens may hold anything. A present tensor may
+lie in the memory of its past one, and then only the new rows are written.
+
+The rotary form first turns each query and key by the angles of its position. It pairs value i of a head with value
+i + rotary_size / 2, or where `interleaved` is set, each even value with the next.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from onnx import FunctionProto, TensorProto, helper
+
+from mixq_onnx.ops.attention import Attention, split_heads
+from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder, Ref
+from mixq_onnx.ops.schema import SECOND_VERSION, Op, Schema, Tensor
+
+_PARTS = "key", "value"
+_SCHEMA = Schema(
+    inputs=(
+        Tensor("qkv", ("B", "Sq", "(H+2*Hkv)*D")),
+        Tensor("total_length", ("T",), TensorProto.INT32, is_length=True),
+        *(Tensor(f"past_{part}", ("B", "Hkv", "P", "D")) for part in _PARTS),
+        Tensor("last_positions", ("B",), TensorProto.INT32),
+    ),
+    outputs=(Tensor("y", ("B", "Sq", "H*D")), *(Tensor(f"present_{part}", ("B", "Hkv", "Sk", "D")) for part in _PARTS)),
+    attributes=(("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float)),
+)
+_ROTARY = Schema(
+    inputs=tuple(Tensor(name, ("positions", "angles")) for name in ("cos", "sin")),
+    attributes=(("rotary_size", int), ("interleaved", int)),
+)
+
+
+@dataclass(frozen=True)
+class CachedAttention(Op):
+    name: str
+    rotary: bool
+    min_opset: ClassVar[int] = 13
+    version: ClassVar[str] = SECOND_VERSION
+
+    @property
+    def schema(self) -> Schema:
+        return _SCHEMA + _ROTARY if self.rotary else _SCHEMA
+
+    def function(self, opset: int) -> FunctionProto:
+        attributes = ["plugin_namespace", "plugin_version", "dtype", *self.options]
+        opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
+        nodes = self.body(opset).nodes
+        return helper.make_function(DOMAIN, self.name, self.inputs, self.outputs, nodes, opsets, attributes)
+
+    def body(self, opset: int) -> Builder:
+        """Return a builder with the function's only node."""
+        options = {"num_heads": Ref("heads", int), "kv_num_heads": Ref("kv_heads", int), "scale": Ref("scale", float)}
+        inputs = ["qkv", "", "", "past_key", "past_value", "last_positions", "total_length"]
+        if self.rotary:
+            inputs += ["cos", "sin"]
+            options |= {"do_rotary": 1, "rotary_interleaved": Ref("interleaved", int)}
+        b = Builder(opset)
+        b.node("GroupQueryAttention", *inputs, name="", outputs=self.outputs, domain=MICROSOFT, **options)
+        return b
+
+    def reference(self, inputs: Mapping[str, np.ndarray], options: Mapping[str, float]) -> dict[str, np.ndarray]:
+        """Return every output. Turned queries and keys are rounded to the node's type, and the rest is in float64."""
+        q, k, v = split_heads(inputs["qkv"], options)
+        tokens, past = q.shape[2], inputs["past_key"].shape[2]
+        starts = np.maximum(inputs["last_positions"] + 1 - tokens, 0)
+        if self.rotary:
+            positions = starts[:, None, None] + np.arange(tokens)
+            angles = inputs["cos"][positions], inputs["sin"][positions]
+            q, k = (_turned(part, *angles, bool(options["interleaved"])) for part in (q, k))
+        room = (0, 0), (0, 0), (0, max(inputs["total_length"].item() - past, 0)), (0, 0)
+        keys, values = (np.pad(inputs[f"past_{part}"], room) for part in _PARTS)
+        y = np.empty((len(q), tokens, q.shape[1] * q.shape[3]))
+        for b, (start, end) in enumerate(zip(starts, starts + tokens, strict=True)):
+            keys[b, :, start:end], values[b, :, start:end] = k[b], v[b]
+            seen = {"q": q[None, b], "k": keys[None, b, :, :end], "v": values[None, b, :, :end]}
+            y[b] = Attention("separate").reference(seen, {**options, "causal": 1})[0]
+        return {"y": y, "present_key": keys, "present_value": values}
+
+
+def _turned(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
+    half = cos.shape[-1]
+    first, second = np.s_[0 : 2 * half : 2, 1 : 2 * half : 2] if interleaved else np.s_[:half, half : 2 * half]
+    turned, a, b = heads.copy(), heads[..., first].astype(np.float64), heads[..., second].astype(np.float64)
+    turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
+    return turned
+
+
+PLAIN_CACHED = CachedAttention("MixQAttentionCached", rotary=False)
+ROTARY_CACHED = CachedAttention("MixQAttentionCachedRotary", rotary=True)
+CACHED_ATTENTION: dict[str, CachedAttention] = {op.name: op for op in (PLAIN_CACHED, ROTARY_CACHED)}
+"""By op type."""

@@ -1,0 +1,74 @@
+// The launch before attention over a cache. It turns the new queries and keys by their positions' angles, gives the
+// queries a row for each head, and puts the keys and values into the cache. A thread moves 8 values.
+//
+// A cache that is not updated in place gets its other rows too: the past ones, and zeros after the new ones.
+#include "common.cuh"
+
+struct Params {
+  const T *qkv, *past_key, *past_value, *cos, *sin;
+  const int* last_positions;
+  T *q, *present_key, *present_value;
+  int batch, tokens, past, keys, angle_rows, copies;
+};
+
+constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS, HALF = ROTARY_SIZE / 2;
+
+DEVICE int first_new_position(const Params& p, i64 sequence) {
+  return min(max(p.last_positions[sequence], p.tokens - 1), p.keys - 1) + 1 - p.tokens;
+}
+
+DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
+  const Eight own = *(const Eight*)(head + column);
+  if (column >= ROTARY_SIZE) return own;
+  const bool second_half = column >= HALF;
+  const int angle = INTERLEAVED ? column / 16 * 8 : column - second_half * HALF;
+  const i64 at = (i64)min(position, p.angle_rows - 1) * HALF + angle;
+  const Eight cos = *(const Eight*)(p.cos + at), sin = *(const Eight*)(p.sin + at);
+  const Eight partners = INTERLEAVED ? own : *(const Eight*)(head + (second_half ? column - HALF : column + HALF));
+  float v[8];
+  UNROLL for (int j = 0; j < 8; j++) {
+    auto entry = [&](const Eight& table) {
+      return !INTERLEAVED ? value_of(table, j) : column % 16 ? value_of(table, 4 + j / 2) : value_of(table, j / 2);
+    };
+    const float other = value_of(partners, INTERLEAVED ? j ^ 1 : j) * entry(sin);
+    v[j] = fmaf(value_of(own, j), entry(cos), (INTERLEAVED ? j % 2 : second_half) ? other : -other);
+  }
+  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+}
+
+// `row` counts the heads of all tokens, as they lie in qkv.
+DEVICE void place_new(const Params& p, u32 row, int column) {
+  const int head = row % ALL_HEADS, token = row / ALL_HEADS % p.tokens;
+  const i64 sequence = row / ALL_HEADS / p.tokens;
+  const int position = first_new_position(p, sequence) + token;
+  const T* from = p.qkv + (i64)row * HEAD;
+  const bool is_value = head >= HEADS + KV_HEADS;
+  T* to = p.q + ((sequence * HEADS + head) * p.tokens + token) * HEAD;
+  if (head >= HEADS)
+    to = (is_value ? p.present_value : p.present_key) +
+         ((sequence * KV_HEADS + (head - HEADS) % KV_HEADS) * p.keys + position) * HEAD;
+  *(Eight*)(to + column) = is_value ? *(const Eight*)(from + column) : turned(p, from, column, position);
+}
+
+// `row` counts the rows of a present tensor.
+DEVICE void copy_past(const Params& p, i64 row, int column) {
+  const i64 head = row / p.keys;
+  const int position = row % p.keys, first_new = first_new_position(p, head / KV_HEADS);
+  if (position >= first_new && position < first_new + p.tokens) return;
+  const bool is_past = position < min(first_new, p.past);
+  const i64 from = (head * p.past + position) * HEAD + column;
+  const Eight key = is_past ? *(const Eight*)(p.past_key + from) : Eight{};
+  const Eight value = is_past ? *(const Eight*)(p.past_value + from) : Eight{};
+  *(Eight*)(p.present_key + row * HEAD + column) = key;
+  *(Eight*)(p.present_value + row * HEAD + column) = value;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) append(const __grid_constant__ Params p) {
+  const i64 first = (i64)blockIdx.x * THREADS + threadIdx.x, step = (i64)gridDim.x * THREADS;
+  const i64 new_rows = (i64)p.batch * p.tokens * ALL_HEADS, cache_rows = (i64)p.batch * KV_HEADS * p.keys;
+  wait_for_inputs();
+  let_next_launch_start();
+  for (i64 unit = first; unit < new_rows * UNITS; unit += step) place_new(p, unit / UNITS, unit % UNITS * 8);
+  for (i64 unit = first; p.copies && unit < cache_rows * UNITS; unit += step)
+    copy_past(p, unit / UNITS, unit % UNITS * 8);
+}
