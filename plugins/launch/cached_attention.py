@@ -11,7 +11,7 @@ from mixq_onnx.plugins.launch.attention_node import MOST_ROWS, AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
-from mixq_onnx.plugins.launch.expressions import MULTIPROCESSORS, Value, ceil_div, differ, maximum, minimum, where
+from mixq_onnx.plugins.launch.expressions import MULTIPROCESSORS, Value, ceil_div, differ, maximum, minimum
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
@@ -86,10 +86,11 @@ class CachedAttentionNode(Node):
 
     def excess(self, size: CachedSize) -> tuple[Value, str]:
         too_many, _ = self._attention.excess(size.attention)
-        wrong_total = (size.total < size.tokens) + (size.total > size.angle_rows)
-        return too_many + wrong_total + where(size.tokens, 0, 1), (
-            f"a {self.spec.op_type} takes one new token or more, a total_length between their number and the rows of "
-            f"any rotary tables, and up to {MOST_ROWS:,} keys and as many queries over all heads"
+        wrong_total = (size.total < size.tokens) + (size.total > minimum(size.past + size.tokens, size.angle_rows))
+        return too_many + wrong_total + (size.tokens < 1), (
+            f"a {self.spec.op_type} takes one new token or more, and up to {MOST_ROWS:,} keys and as many queries "
+            "over all heads. Its total_length must cover the new tokens, and exceed neither those together with the "
+            "past rows nor the rows of its rotary tables"
         )
 
     def rows(self, size: CachedSize) -> Value:

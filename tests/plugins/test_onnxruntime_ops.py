@@ -78,17 +78,17 @@ def test_a_cache_grows_to_the_length_that_the_host_gives(total, keys):
 
 
 @pytest.mark.parametrize(
-    ("total", "fault"),
+    ("total", "angles", "fault"),
     [
-        (0, "a total_length between"),
-        (-1, "between"),
-        (2**31 - 1, "between"),
-        ([], "one number"),
-        ([8, 8], "one number"),
+        *((total, 11, "total_length must cover") for total in (0, -1, 9, 2**31 - 1)),
+        (8, 7, "rows of its rotary tables"),
+        ([], 11, "one number"),
+        ([8, 8], 11, "one number"),
     ],
 )
-def test_a_wrong_length_is_refused(total, fault):
-    feed = CACHED_FEED | {"total_length": np.array(total, np.int32)}
+def test_a_wrong_length_is_refused(total, angles, fault):
+    tables = {name: CACHED_FEED[name][:angles] for name in ("cos", "sin")}
+    feed = CACHED_FEED | tables | {"total_length": np.array(total, np.int32)}
     with pytest.raises(Exception, match=fault):
         opened(model_of(CACHED, feed)).run(None, feed)
     assert kernels() == []
