@@ -22,8 +22,9 @@ from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch import compiler, tuning
 from mixq_onnx.plugins.launch.cases import random_case
-from mixq_onnx.plugins.launch.driver import Buffer, Stream
+from mixq_onnx.plugins.launch.driver import Buffer, Gpu, Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import execution, library, state
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
@@ -115,6 +116,16 @@ def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_
         State(rewritten(content, version=2))
     with pytest.raises(MixQError, match="damaged"):
         State(content[:100])
+
+
+def test_a_plugins_kernels_never_read_stored_tensors_early(monkeypatch):
+    case, options = random_case(SCHEMES["w8a8"], 64, 128, 8), {}
+    stored = State(make_state(LinearNode.packed(case.op, case.packed), 8, Targets((80,))))
+    monkeypatch.setattr(state, "current_gpu", lambda: Gpu("A100", 80, 108))
+    monkeypatch.setattr(state, "current_context", lambda: 0)
+    monkeypatch.setattr(Program, "__init__", lambda *_, **given: options.update(given))
+    stored.program()
+    assert options == {"settled": False}
 
 
 @needs_gpu
