@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from onnx import FunctionProto, TensorProto, helper
+from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.attention import Attention, split_heads
-from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder, Ref
+from mixq_onnx.ops.builder import MICROSOFT, Builder, Ref
 from mixq_onnx.ops.schema import SECOND_VERSION, Op, Schema, Tensor
 
 _PARTS = "key", "value"
@@ -51,10 +51,7 @@ class CachedAttention(Op):
         return _SCHEMA + _ROTARY if self.rotary else _SCHEMA
 
     def function(self, opset: int) -> FunctionProto:
-        attributes = ["plugin_namespace", "plugin_version", "dtype", *self.options]
-        opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
-        nodes = self.body(opset).nodes
-        return helper.make_function(DOMAIN, self.name, self.inputs, self.outputs, nodes, opsets, attributes)
+        return self._function_with(self.body(opset), self.outputs, MICROSOFT)
 
     def body(self, opset: int) -> Builder:
         """Return a builder with the function's only node."""
@@ -64,7 +61,7 @@ class CachedAttention(Op):
             inputs += ["cos", "sin"]
             options |= {"do_rotary": 1, "rotary_interleaved": Ref("interleaved", int)}
         b = Builder(opset)
-        b.node("GroupQueryAttention", *inputs, name="", outputs=self.outputs, domain=MICROSOFT, **options)
+        b.node("GroupQueryAttention", *inputs, outputs=self.outputs, domain=MICROSOFT, **options)
         return b
 
     def reference(self, inputs: Mapping[str, np.ndarray], options: Mapping[str, float]) -> dict[str, np.ndarray]:

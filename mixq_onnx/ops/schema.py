@@ -1,7 +1,7 @@
 """The one description of a MixQ op's inputs, outputs and attributes, which everything else reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,9 +76,13 @@ class Op(ABC):
     def function(self, opset: int) -> FunctionProto: ...
 
     def _function_of(self, b: Builder, results: Iterable[str]) -> FunctionProto:
-        """Return the function whose nodes are the builder's."""
+        """Return the function whose nodes are the builder's, and whose outputs are copies of the results."""
         # Concat only copies. ONNX Runtime would merge a final Cast into a spelled-out LayerNorm, and then fail to load.
-        outputs, opsets = [b("Concat", value, axis=0) for value in results], [helper.make_opsetid("", b.opset)]
+        return self._function_with(b, [b("Concat", value, axis=0) for value in results])
+
+    def _function_with(self, b: Builder, outputs: Sequence[str], *domains: str) -> FunctionProto:
+        """Return the function with these very outputs, whose nodes may also be of these domains."""
+        opsets = [helper.make_opsetid("", b.opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
         attributes = ["plugin_namespace", "plugin_version", "dtype", *self.options]
         return helper.make_function(DOMAIN, self.name, self.inputs, outputs, b.nodes, opsets, attributes)
 

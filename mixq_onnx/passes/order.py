@@ -58,7 +58,7 @@ def keep_count_on_gpu(model: Model) -> Outcome[Match]:
 
 
 def fuse_cached_attention(model: Model) -> Outcome[Match]:
-    """Replace GroupQueryAttention. This is done on loading, since only some GPUs gain by it."""
+    """Replace GroupQueryAttention. This is done on loading, since it depends on the GPU."""
     return run_passes(model, model, [take_grouped_queries])
 
 

@@ -22,7 +22,6 @@ constexpr int GROUP = HEADS / KV_HEADS;
 constexpr float LOG2_E = 1.44269504f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 DEVICE float two_to(float power) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));

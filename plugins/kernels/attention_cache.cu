@@ -14,7 +14,7 @@ struct Params {
 constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS, HALF = ROTARY_SIZE / 2;
 
 DEVICE int first_new_position(const Params& p, i64 sequence) {
-  return min(max(p.last_positions[sequence], p.tokens - 1), p.keys - 1) + 1 - p.tokens;
+  return clamp(p.last_positions[sequence], p.tokens - 1, p.keys - 1) + 1 - p.tokens;
 }
 
 DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
@@ -33,7 +33,7 @@ DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
     const float other = value_of(partners, INTERLEAVED ? j ^ 1 : j) * entry(sin);
     v[j] = fmaf(value_of(own, j), entry(cos), (INTERLEAVED ? j % 2 : second_half) ? other : -other);
   }
-  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+  return packed(v);
 }
 
 // `row` counts the heads of all tokens, as they lie in qkv.

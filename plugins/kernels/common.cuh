@@ -20,6 +20,7 @@ typedef long long i64;
 #define UNROLL _Pragma("unroll")
 
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 DEVICE uint4& unit_at(u32 shared) { return *(uint4*)__cvta_shared_to_generic(shared); }
 DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
@@ -156,6 +157,10 @@ DEVICE void copy_word_async(u32 to, const void* from) {
 struct alignas(16) Eight {
   Pair pair[4];
 };
+
+DEVICE Eight packed(const float (&v)[8]) {
+  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+}
 
 DEVICE float value_of(const Eight& eight, int j) {
   float2 pair = unpack(eight.pair[j / 2]);

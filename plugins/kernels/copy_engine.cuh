@@ -35,6 +35,13 @@ DEVICE void barrier_arrive_in(u32 barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// One arrival for this warp, at this barrier in each of the BLOCKS that fill a buffer together.
+template <int BLOCKS>
+DEVICE void barrier_arrive_in_each(u32 barrier, int lane) {
+  if (BLOCKS == 1 && lane == 0) barrier_arrive(barrier);
+  if (BLOCKS > 1 && lane < BLOCKS) barrier_arrive_in(barrier, lane);
+}
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // What L2 does with the lines that a copy reads. A stream that is evicted first leaves the activations and the kernels'

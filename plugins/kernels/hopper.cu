@@ -133,11 +133,7 @@ struct Consumer {
   DEVICE int row(int2 corner) const { return corner.x + 16 * warp + lane / 4; }
   DEVICE int column(int2 corner) const { return corner.y + lane % 4 * 2; }
   DEVICE void advance() { in_use = ring.empty(), ring.advance(); }
-
-  DEVICE void release() const {
-    if (CLUSTER == 1 && lane == 0) barrier_arrive(in_use);
-    if (CLUSTER > 1 && lane < CLUSTER) barrier_arrive_in(in_use, lane);
-  }
+  DEVICE void release() const { barrier_arrive_in_each<CLUSTER>(in_use, lane); }
 
   // Tiles take turns at two buffers for their channels' scales and biases.
   DEVICE Place request_place(int2 corner, u32 turn) const {

@@ -104,10 +104,7 @@ struct Consumer {
 
   DEVICE int row(int i) const { return first_row + 2 * i; }
 
-  DEVICE void release(u32 barrier) const {
-    if (SHARERS == 1 && lane == 0) barrier_arrive(barrier);
-    if (SHARERS > 1 && lane < SHARERS) barrier_arrive_in(barrier, lane);
-  }
+  DEVICE void release(u32 barrier) const { barrier_arrive_in_each<SHARERS>(barrier, lane); }
 
   // While the tensor cores work on one batch of steps, the next one is converted into another set of registers.
   DEVICE void sum_levels(Sums& sums, Groups<2 * TILES, GROUP_SHIFT>& groups, int spans) {

@@ -35,10 +35,6 @@ DEVICE void store_eight(T* row, int column, int columns, const Eight& eight) {
   }
 }
 
-DEVICE Eight packed(const float (&v)[8]) {
-  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
-}
-
 // A thread's part of the stored tensors, which is the same for every token. Without GAINS, only the prologue runs.
 template <bool GAINS>
 struct Constants {

@@ -1,7 +1,7 @@
 """The attention ops as nodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.attention import (
@@ -23,10 +23,6 @@ class AttentionNode(Node):
     spec: AttentionSpec
     spec_type, tactic_types, ops = AttentionSpec, (HopperAttention, PortableAttention, StreamingAttention), ATTENTION
     row_bounds = (16, 128, 256, 384, 512, 1024)
-
-    @classmethod
-    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:
-        return cls(AttentionSpec(op_type, **options))
 
     @classmethod
     def output_shapes(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
@@ -56,10 +56,6 @@ class CachedAttentionNode(Node):
     spec: CachedSpec
     spec_type, tactic_types, ops = CachedSpec, AttentionNode.tactic_types, CACHED_ATTENTION
     row_bounds = AttentionNode.row_bounds
-
-    @classmethod
-    def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:
-        return cls(CachedSpec(op_type, **options))
 
     @classmethod
     def output_shapes(

@@ -49,9 +49,9 @@ class Node(ABC):
     row_bounds: ClassVar[tuple[int, ...]]
 
     @classmethod
-    @abstractmethod
     def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:
-        """`options` are the node's attributes, `dtype` among them."""
+        """`options` are the node's attributes, `dtype` among them. A node with stored tensors reads `shapes` too."""
+        return cls(cls.spec_type(op_type, **options))
 
     @classmethod
     @abstractmethod

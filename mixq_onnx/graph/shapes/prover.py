@@ -123,13 +123,11 @@ class Shapes:
             for name in node.output[1:]:
                 self[name] = inputs[0]
             return inputs[0].with_width(inputs[1].dims[0])
-        if op := ATTENTION.get(node.op_type):
+        if (op := ATTENTION.get(node.op_type)) or node.op_type in CACHED_ATTENTION:
             q, options = inputs[0], attributes(node)
-            if op.layout == "separate":  # [batch, heads, queries, head size]
+            if op and op.layout == "separate":  # [batch, heads, queries, head size]
                 q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
             return q.with_width(options["heads"] * options["head_size"])
-        if node.op_type in CACHED_ATTENTION:
-            return inputs[0].with_width(attributes(node)["heads"] * attributes(node)["head_size"])
         if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
         if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):

@@ -43,8 +43,8 @@ def _nodes_for(editor: Editor, call: Call, key: str, projections: Projections) -
         raise Declined("it has a sliding window" if causal == 1 else "it is not causal")
     if smooth == 1:
         raise Declined("it has a smoothed softmax")
-    outputs = list(filter(None, call.node.output))
-    if not (past_key and past_value) or outputs != call.node.output[:3] or len(outputs) != 3:
+    outputs = call.node.output[:3]
+    if len(outputs) < 3 or not all((past_key, past_value, *outputs)) or any(call.node.output[3:]):
         raise Declined("it doesn't take one cache and give the next")
     if call.dtype(q).itemsize != 2:
         raise Declined("it is not in fp16 or bf16")
