@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 constexpr float CODE_LIMIT = ROWS == E4M3 ? 448 : 127, SMALLEST_PEAK = 1e-30f;
+constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1;
 
 DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -1,16 +1,35 @@
 // Stored weights as the tensor cores' operand, converted in registers. The layer is fp16 or bf16.
 //
 // K goes in spans of 128 columns, of which each of four neighbouring threads holds a share of 32. A product doesn't
-// depend on the order of K. So a share is converted in whichever order is cheapest, and prepare.cu writes the tokens in
+// depend on the order of K. So a share is converted in whichever order is cheapest, and the tokens are written in
 // that same order. The weights need no shuffling, and the GPU holds them only as they are stored.
 #pragma once
+#include "codes.cuh"
 #include "weights.cuh"
 
 constexpr int SPAN = 128, SPAN_BYTES = GRID == INT4 ? 64 : 128;
-constexpr int CODE_BYTES = ROWS == UNROUNDED ? 2 : 1;
 constexpr int STEPS = 4 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
 
 constexpr float SUM_UNIT = ROWS == UNROUNDED ? LEVEL_UNIT : 1;  // A sum over fragments is the true one over this.
+
+// Eight codes of a token with room for `pitch`. They are two words in each of one or two steps, and the thread that has
+// the next share's codes writes the words beside them. The two exchange one word, so that each stores 8 bytes.
+DEVICE void store_in_order(u8* codes, int column, int pitch, const float (&v)[8], float factor) {
+  const int share = column / 32 % 4, first_step = column / 8 % 4 * CODE_BYTES;
+  u8* to = codes + column / 128 * 128 * CODE_BYTES + 32 * first_step + share % 2 * 16 + share / 2 * 8;
+  UNROLL for (int s = 0; s < CODE_BYTES; s++) {
+    u32 words[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      const float alternate[4] = {v[h], v[2 + h], v[4 + h], v[6 + h]};
+      if (ROWS != UNROUNDED)
+        words[h] = four_codes(alternate, factor);
+      else
+        words[h] = GRID == INT4 ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
+    }
+    const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], 4);
+    if (column < pitch) *(uint2*)(to + 32 * s) = share % 2 ? uint2{theirs, words[1]} : uint2{words[0], theirs};
+  }
+}
 
 // A stored step and base, in the form that Share::fragment multiplies by and adds.
 DEVICE u32 converted_group(u32 stored) {

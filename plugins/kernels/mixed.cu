@@ -5,28 +5,55 @@
 // A cluster does one of two things. Its SHARERS blocks take the same tokens, and each loads a slice of them for all.
 // Or, where tiles are too few to fill the GPU, its SPLIT blocks each take a part of K, and then add up a slice of the
 // tile.
+//
+// With LATE_TOKENS the launch before has prepared only the first tokens, and the feeding warpgroup's other three warps
+// prepare the rest.
 #include "copy_engine.cuh"
 #include "fragments.cuh"
 #include "product.cuh"
 #include "wgmma.cuh"
+#if LATE_TOKENS
+#include "late_tokens.cuh"
+#endif
 
 struct Params {
   TensorMap codes, levels, kept, outlier_weight;
   Product product;
   const u16* groups;
   int k;
+#if LATE_TOKENS
+  LateTokens late;
+#endif
 };
 
 constexpr int CONSUMERS = 128 * WARPGROUPS, BN = 64 * TILES * WARPGROUPS, CLUSTER = SHARERS * SPLIT, OCTETS = BM / 8;
 constexpr int KEPT_BYTES = 64;  // of a row of outlier columns in one buffer
-constexpr int AHEAD = STAGES < 4 ? STAGES : 4;
-// A buffer has [CODE_BYTES] boxes of tokens and then a box of weights. Shared memory starts at a multiple of 1,024.
-constexpr int WEIGHTS_AT = CODE_BYTES * BM * BLOCK_BYTES, STAGE_BYTES = WEIGHTS_AT + BN * SPAN_BYTES;
-constexpr int PARTS_AT = STAGES * STAGE_BYTES;                           // [SPLIT][OCTETS / SPLIT][TILES][CONSUMERS]
-constexpr int ROW_SCALES_AT = PARTS_AT + (SPLIT > 1 ? 4 * BM * BN : 0);  // [WARPGROUPS][2][BM]
-constexpr int BARRIERS_AT = ROW_SCALES_AT + WARPGROUPS * 2 * 4 * BM;     // [STAGES] of full, empty
+constexpr int AHEAD = WEIGHT_STAGES < 4 ? WEIGHT_STAGES : 4;
+constexpr int TOKEN_BYTES = CODE_BYTES * BM * BLOCK_BYTES, WEIGHT_BYTES = BN * SPAN_BYTES;  // of a span
+// Shared memory starts at a multiple of 1,024, with [STAGES][CODE_BYTES] boxes of tokens.
+constexpr int WEIGHTS_AT = STAGES * TOKEN_BYTES;                         // [WEIGHT_STAGES] boxes
+constexpr int PARTS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES;      // [SPLIT][OCTETS / SPLIT][TILES][CONSUMERS]
+constexpr int ROW_SCALES_AT = PARTS_AT + (SPLIT > 1 ? 4 * BM * BN : 0);  // [WARPGROUPS][2][BM], for rounded rows
+constexpr int BARRIERS_AT = ROW_SCALES_AT + (ROWS == UNROUNDED ? 0 : WARPGROUPS * 2 * 4 * BM);
 
-typedef RingOf<STAGES, STAGE_BYTES> Ring;
+// The ring of tokens, whose barriers also stand for the weights that go with them. Those are in registers early in
+// their span. So where memory is short they have a buffer less, and are then released by barriers of their own.
+struct Ring : RingOf<STAGES, TOKEN_BYTES> {
+  static constexpr bool SHORT = WEIGHT_STAGES < STAGES;
+  RingOf<WEIGHT_STAGES, WEIGHT_BYTES> of_weights = {buffers + WEIGHTS_AT, barriers + 16 * STAGES};
+
+  DEVICE u32 weights() const { return SHORT ? of_weights.data() : of_weights.buffers + stage * WEIGHT_BYTES; }
+  DEVICE void advance() { RingOf::advance(), of_weights.advance(); }
+  DEVICE void wait_until_empty() const {
+    RingOf::wait_until_empty();
+    if (SHORT) of_weights.wait_until_empty();
+  }
+  DEVICE void init() const {
+    RingOf::init(1, CONSUMERS / 32 * SHARERS);
+    if (SHORT) of_weights.init(1, CONSUMERS / 32);
+  }
+};
+
 typedef u32 Sums[TILES][BM / 2];
 
 // This block's tiles, and its part of K. A cluster's blocks all run as many tiles, also past the edge of y.
@@ -54,8 +81,8 @@ DEVICE void produce(const Params& params, Ring ring) {
   Work work(params);
   const u64 policy = weight_policy(work.down);
   auto load_weights = [&](const Ring& to, int span, int left) {
-    barrier_expect(to.full(), STAGE_BYTES);
-    load_box<1>(to.data() + WEIGHTS_AT, params.levels, (work.first_span + span) * SPAN_BYTES, left, to.full(), policy);
+    barrier_expect(to.full(), TOKEN_BYTES + WEIGHT_BYTES);
+    load_box<1>(to.weights(), params.levels, (work.first_span + span) * SPAN_BYTES, left, to.full(), policy);
   };
   int early = 0;
   for (Ring ahead = ring; early < min(AHEAD, work.spans); ahead.advance())
@@ -66,6 +93,9 @@ DEVICE void produce(const Params& params, Ring ring) {
   const int slice = blockIdx.x % SHARERS * (BM / SHARERS);
   for (; work.remains(); work.advance(), early = 0) {
     const int2 corner = work.corner();
+#if LATE_TOKENS
+    params.late.wait_for_tile(corner.x, TOKEN_COUNT(params.product));
+#endif
     for (int span = 0; span < work.spans; span++, ring.advance()) {
       if (span >= early) ring.wait_until_empty(), load_weights(ring, span, corner.y);
   UNROLL for (int box = 0; box < CODE_BYTES; box++)
@@ -75,7 +105,7 @@ DEVICE void produce(const Params& params, Ring ring) {
     for (int at = work.part * KEPT_BYTES; at < params.product.kept_bytes; at += SPLIT * KEPT_BYTES, ring.advance()) {
       ring.wait_until_empty();
       barrier_expect(ring.full(), (BM + BN) * KEPT_BYTES);
-      load_box<1>(ring.data() + WEIGHTS_AT, params.outlier_weight, at, corner.y, ring.full());
+      load_box<1>(ring.weights(), params.outlier_weight, at, corner.y, ring.full());
       load_box<SHARERS>(ring.data() + slice * KEPT_BYTES, params.kept, at, corner.x + slice, ring.full());
     }
   }
@@ -105,6 +135,9 @@ struct Consumer {
   DEVICE int row(int i) const { return first_row + 2 * i; }
 
   DEVICE void release(u32 barrier) const { barrier_arrive_in_each<SHARERS>(barrier, lane); }
+  DEVICE void release_weights() const {
+    if (Ring::SHORT) barrier_arrive_in_each<1>(ring.of_weights.empty(), lane);
+  }
 
   // While the tensor cores work on one batch of steps, the next one is converted into another set of registers.
   DEVICE void sum_levels(Sums& sums, Groups<2 * TILES, GROUP_SHIFT>& groups, int spans) {
@@ -116,7 +149,7 @@ struct Consumer {
       ring.wait_until_full();
       UNROLL for (int i = 0; i < 2 * TILES; i++)
         UNROLL for (int u = 0; u < SPAN_BYTES / 64; u++)
-          shares[i].units[u] = unit_at(ring.data() + WEIGHTS_AT + swizzled<SPAN_BYTES>(row(i), SPAN_BYTES / 64 * quarter + u));
+          shares[i].units[u] = unit_at(ring.weights() + swizzled<SPAN_BYTES>(row(i), SPAN_BYTES / 64 * quarter + u));
       const u64 tokens = matrix_at(ring.data());
       UNROLL for (int first = 0; first < STEPS; first += BATCH) {
         auto& batch = weights[first / BATCH % 2];
@@ -131,6 +164,7 @@ struct Consumer {
           UNROLL for (int t = 0; t < TILES; t++)
             wgmma<ROWS>(sums[t], batch[s - first][t], tokens + (s / 4 * BM * BLOCK_BYTES + s % 4 * 32) / 16);
         wgmma_commit();
+        if (first == 0) release_weights();
         wgmma_wait<1>();
         if (first == 0 && span > 0) release(previous);
       }
@@ -148,7 +182,7 @@ struct Consumer {
       UNROLL for (int s = 0; s < 2; s++)
         UNROLL for (int t = 0; t < TILES; t++) {
           UNROLL for (int j = 0; j < 4; j++)
-            weights[s][t][j] = (&unit_at(ring.data() + WEIGHTS_AT + swizzled<KEPT_BYTES>(row(2 * t + j % 2), 2 * s + j / 2)).x)[quarter];
+            weights[s][t][j] = (&unit_at(ring.weights() + swizzled<KEPT_BYTES>(row(2 * t + j % 2), 2 * s + j / 2)).x)[quarter];
           pin(weights[s][t]);
         }
       wgmma_begin();
@@ -156,6 +190,7 @@ struct Consumer {
         UNROLL for (int t = 0; t < TILES; t++)
           wgmma<UNROUNDED>(sums[t], weights[s][t], matrix_at<KEPT_BYTES>(ring.data()) + 2 * s);
       wgmma_commit();
+      release_weights();
       wgmma_wait<0>();
       release(ring.empty());
     }
@@ -255,19 +290,22 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32),
     mixed(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
   const u32 start = (shared_address(memory) + 1023) & ~1023u;
-  const Ring ring = {start, start + BARRIERS_AT};
+  const Ring ring = {{start, start + BARRIERS_AT}};
   if (COUNTED && !Work(params).remains()) return wait_for_inputs();
   if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
-    ring.init(1, CONSUMERS / 32 * SHARERS);
+    ring.init();
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
   if (CLUSTER > 1) cluster_meet();
   if (threadIdx.x >= CONSUMERS) {
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
+    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (threadIdx.x == CONSUMERS) produce(params, ring);
+#if LATE_TOKENS
+    if (threadIdx.x >= CONSUMERS + 32) wait_for_inputs(), params.late.prepare(TOKEN_COUNT(params.product));
+#endif
     __syncwarp();
     if (SPLIT > 1) cluster_hand_over();
   } else {

@@ -9,6 +9,9 @@
 // first. So with PERSISTENT each SM gets just one block, whose teams go through an even share of the tokens.
 #include "token.cuh"
 #include "weights.cuh"
+#if IN_REGISTERS
+#include "fragments.cuh"
+#endif
 
 struct Params {
   Tokens tokens;
@@ -21,30 +24,13 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int m, n, copiers, kept_pitch, group_shift, prefetches, settled;
+  int* counters;  // With CLEARS_COUNTERS these are cleared for late_tokens.cuh.
+  int m, n, counter_count, copiers, kept_pitch, group_shift, prefetches, settled;
 };
 
-constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1,
-              PITCH = (WIDTH + 127) / 128 * 128;  // Pitches count values.
-
-// Eight codes. In the order of fragments.cuh they are two words in each of one or two steps, and the thread that has
-// the next share's codes writes the words beside them. The two exchange one word, so that each stores 8 bytes.
 DEVICE void store_codes(u8* codes, int column, const float (&v)[8], float factor) {
 #if IN_REGISTERS
-  const int share = column / 32 % 4, first_step = column / 8 % 4 * CODE_BYTES;
-  u8* to = codes + column / 128 * 128 * CODE_BYTES + 32 * first_step + share % 2 * 16 + share / 2 * 8;
-  UNROLL for (int s = 0; s < CODE_BYTES; s++) {
-    u32 words[2];
-    UNROLL for (int h = 0; h < 2; h++) {
-      const float alternate[4] = {v[h], v[2 + h], v[4 + h], v[6 + h]};
-      if (ROWS != UNROUNDED)
-        words[h] = four_codes(alternate, factor);
-      else
-        words[h] = GRID == INT4 ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
-    }
-    const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], 4);
-    if (column < PITCH) *(uint2*)(to + 32 * s) = share % 2 ? uint2{theirs, words[1]} : uint2{words[0], theirs};
-  }
+  store_in_order(codes, column, CODE_PITCH, v, factor);
 #else
   if (ROWS == UNROUNDED) {
     float rounded[8];
@@ -75,7 +61,7 @@ DEVICE void write_operands(const Params& p, const Token<OPERANDS>& token, i64 ro
     if (THREAD == 0) p.row_scale[row] = peak * (1 / CODE_LIMIT);
   }
   const float factor = CODE_LIMIT / peak;
-  EACH_CHUNK store_codes(p.codes + row * PITCH * CODE_BYTES, column, z[c], factor);
+  EACH_CHUNK store_codes(p.codes + row * CODE_PITCH * CODE_BYTES, column, z[c], factor);
 
   static_assert(!SPARE || PROLOGUE == PLAIN, "spare slots are filled from x itself");
   for (int slot = THREAD; SPARE && slot < SPARE; slot += THREADS) {
@@ -116,7 +102,7 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
   for (int k = PER_FETCH * THREAD; k < WIDTH; k += PER_FETCH * THREADS) {
     const uint4 stored = fetch<ALIGNED, true>(weight, k / (PER_FETCH / 16), row_bytes);
     const u32 group = group_of(p, channel, k);
-    u8* to = p.weight_copy + (channel * PITCH + k) * CODE_BYTES;
+    u8* to = p.weight_copy + (channel * CODE_PITCH + k) * CODE_BYTES;
     if (ROWS == UNROUNDED) {
   UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
         ((Eight*)to)[i / 4] = {level(stored, i, group), level(stored, i + 1, group), level(stored, i + 2, group),
@@ -165,6 +151,8 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   const int team = PERSISTENT ? Team::number() * gridDim.x + blockIdx.x : blockIdx.x * TEAMS + Team::number();
   wait_for_inputs();
   let_next_launch_start();
+  if (CLEARS_COUNTERS && blockIdx.x == 0)
+    for (int i = threadIdx.x; i < p.counter_count; i += THREADS * TEAMS) p.counters[i] = 0;
   prepare_tokens(p, constants, team, rooms[Team::number()]);
   for (int copier = team; (COPY_WEIGHTS || COPY_OUTLIERS) && copier < p.copiers; copier += gridDim.x * TEAMS) {
     if (COPY_WEIGHTS) copy_channel(p, copier);

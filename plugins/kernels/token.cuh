@@ -17,6 +17,9 @@ struct Tokens {
 
 typedef TeamOf<THREADS, TEAMS> Team;
 
+// The values in a row of x, and in a row of codes.
+constexpr int INPUT_WIDTH = GATED ? 2 * WIDTH : WIDTH, CODE_PITCH = (WIDTH + 127) / 128 * 128;
+
 #define THREAD (threadIdx.x % THREADS)
 #if CHUNKS <= 8
 #define EACH_CHUNK UNROLL for (int c = 0, column = 8 * THREAD; c < CHUNKS; c++, column += 8 * THREADS)
@@ -33,6 +36,17 @@ DEVICE void store_eight(T* row, int column, int columns, const Eight& eight) {
   } else if (column < columns) {
     *(Eight*)(row + column) = eight;
   }
+}
+
+// The z of eight values from this column on. Every thread of the warp must take part.
+DEVICE void scale_and_rotate(const Eight& values, const Eight& gains, int column, float (&z)[8]) {
+  EACH_VALUE z[j] = value_of(values, j) * value_of(gains, j);
+  if (!ROTATED) return;
+  Eight scaled;
+  float turned[8];
+  EACH_PAIR scaled.pair[i] = times(values.pair[i], gains.pair[i]);
+  rotate_eight(scaled, turned);
+  if (WIDTH % ROTATED_BLOCK == 0 || column < WIDTH / ROTATED_BLOCK * ROTATED_BLOCK) EACH_VALUE z[j] = turned[j];
 }
 
 // A thread's part of the stored tensors, which is the same for every token. Without GAINS, only the prologue runs.
@@ -58,7 +72,7 @@ struct Inputs {
   Eight x[CHUNKS], second[CHUNKS] = {};
 
   DEVICE Inputs(const Tokens& p, i64 row) {
-    const i64 start = row * (GATED ? 2 * WIDTH : WIDTH);
+    const i64 start = row * INPUT_WIDTH;
     EACH_CHUNK {
       x[c] = fetch_eight<ALIGNED, true>(p.x + start, column, WIDTH);
       if (TWO_INPUTS) second[c] = fetch_eight<ALIGNED, true>(p.second + start, column, WIDTH);
@@ -120,12 +134,6 @@ struct Token {
   }
 
   DEVICE void z_of(int c, int column, float (&z)[8]) const {
-    EACH_VALUE z[j] = value_of(values[c], j) * value_of(constants.gains[c], j);
-    if (!ROTATED) return;
-    Eight scaled;
-    float turned[8];
-    EACH_PAIR scaled.pair[i] = times(values[c].pair[i], constants.gains[c].pair[i]);
-    rotate_eight(scaled, turned);
-    if (WIDTH % ROTATED_BLOCK == 0 || column < WIDTH / ROTATED_BLOCK * ROTATED_BLOCK) EACH_VALUE z[j] = turned[j];
+    scale_and_rotate(values[c], constants.gains[c], column, z);
   }
 };

@@ -2,27 +2,32 @@
 
 from dataclasses import dataclass
 
-from mixq_onnx.plugins.launch.arguments import Argument, Kind, TensorMap, fields
+from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import detect, prepare
+from mixq_onnx.plugins.launch.prepare import detect, prepare, token_defines, token_fields
 from mixq_onnx.plugins.launch.product import product_fields
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
-from mixq_onnx.plugins.launch.workspace import SPAN, Operands
+from mixq_onnx.plugins.launch.workspace import SPAN, Operands, kept_pitch
 
 _KEPT_BYTES = 64
 _SHARED_BYTES = 227 * 1024
 _MOST_STAGES = 16
 _BAND_TOKENS = 2048  # Tiles of so many tokens are finished together.
+_COUNTERS = "row_scale"  # Weight-only tokens have no scales, so this part of the workspace is free.
+
+EARLY_TOKENS = 1024
+"""About as many as one wave of tiles reads in a wide layer. With late tokens this is also the band."""
 
 
 @dataclass(frozen=True)
 class Mixed:
     """The kernel's opening comment explains the first five fields, and `prepare` the others.
 
-    At most one of `sharers` and `split` exceeds 1.
+    At most one of `sharers` and `split` exceeds 1. With `late_tokens`, which takes a tile of 256 tokens and no split,
+    the product prepares all but the first `EARLY_TOKENS` itself.
     """
 
     bm: int
@@ -32,38 +37,54 @@ class Mixed:
     split: int = 1
     chunks: int = 2
     teams: int = 0
+    late_tokens: bool = False
 
     @property
     def bn(self) -> int:
         return 64 * self.tiles * self.warpgroups
 
-    def stages(self, spec: LayerSpec) -> int:
-        return min((_SHARED_BYTES - self._other_bytes()) // self.stage_bytes(spec), _MOST_STAGES)
+    def stages(self, spec: LayerSpec) -> tuple[int, int]:
+        """Return how many spans of tokens, and how many of weights, shared memory holds."""
+        stages = min((_SHARED_BYTES - self._other_bytes(spec)) // self.stage_bytes(spec), _MOST_STAGES)
+        one_more = stages == 2 and self._shared_bytes(spec, 3, 2) <= _SHARED_BYTES
+        return stages + one_more, stages
 
     def stage_bytes(self, spec: LayerSpec) -> int:
-        return self.bm * SPAN * spec.code_bytes + self.bn * _span_bytes(spec) + 16  # with its two barriers
+        return self._token_bytes(spec) + self.bn * _span_bytes(spec)
 
-    def _other_bytes(self) -> int:
-        """Count the sums that other blocks hand over, the tokens' scales, and room to align."""
-        return (4 * self.bm * self.bn if self.split > 1 else 0) + 8 * self.warpgroups * self.bm + 1024
+    def _token_bytes(self, spec: LayerSpec) -> int:
+        return self.bm * SPAN * spec.code_bytes
+
+    def _other_bytes(self, spec: LayerSpec) -> int:
+        """Count the sums that other blocks hand over, the tokens' scales, the barriers, and room to align."""
+        sums = 4 * self.bm * self.bn if self.split > 1 else 0
+        return sums + (8 * self.warpgroups * self.bm if spec.op.rows else 0) + 16 * _MOST_STAGES + 1024
+
+    def _shared_bytes(self, spec: LayerSpec, token_stages: int, weight_stages: int) -> int:
+        buffers = token_stages * self._token_bytes(spec) + weight_stages * self.bn * _span_bytes(spec)
+        return buffers + self._other_bytes(spec)
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at, in_registers=True), self.sharers * self.split
-        sums = self.tiles * self.bm // 2
-        registers = {2: 232 if sums > 64 else 0, 3: 160 if sums > 32 else 0}.get(self.warpgroups, 0)
+        token_stages, weight_stages = self.stages(spec)
+        registers, producer_registers = self._registers()
+        late_defines = token_defines(spec, 32) if self.late_tokens else {}
         source = Source.of(
             "mixed.cu",
-            spec.defines | wgmma_defines("TILE", self.bm, first_in_registers=True),
+            spec.defines | wgmma_defines("TILE", self.bm, first_in_registers=True) | late_defines,
             BM=self.bm,
             TILES=self.tiles,
             WARPGROUPS=self.warpgroups,
             SHARERS=self.sharers,
             SPLIT=self.split,
-            STAGES=self.stages(spec),
+            STAGES=token_stages,
+            WEIGHT_STAGES=weight_stages,
             REGISTERS=registers,
+            PRODUCER_REGISTERS=producer_registers,
             GROUP_SHIFT=spec.group_shift,
             RESIDUAL=spec.fusion.residual,
             COUNTED=spec.op.counted,
+            LATE_TOKENS=self.late_tokens,
             WHOLE_RUNS=spec.n % (4 * self.tiles) == 0,
         )
         maps = fields(
@@ -76,9 +97,10 @@ class Mixed:
         argument = Argument(
             "Params",
             maps,
-            product_fields(spec, at, operands, _BAND_TOKENS // self.bm),
+            product_fields(spec, at, operands, (EARLY_TOKENS if self.late_tokens else _BAND_TOKENS) // self.bm),
             fields(Kind.POINTER, groups=at.get("groups", 0)),
             fields(Kind.INT, k=spec.k),
+            _late_fields(spec, at) if self.late_tokens else [],
         )
         clusters = ceil_div(m, self.bm) * ceil_div(spec.n, self.bn * self.sharers)
         if self.split == 1:  # Blocks that split K have room to add up one tile only.
@@ -89,11 +111,29 @@ class Mixed:
             grid=(clusters * cluster, 1),
             threads=128 * self.warpgroups + (128 if registers else 32),
             argument=argument,
-            shared_bytes=self.stages(spec) * self.stage_bytes(spec) + self._other_bytes(),
+            shared_bytes=self._shared_bytes(spec, token_stages, weight_stages),
             cluster=cluster,
         )
-        quantize = prepare(spec, m, at, multiprocessors, self.chunks, self.teams, in_registers=True)
-        return [*detect(spec, m, at), quantize, launch]
+        return [*detect(spec, m, at), self._prepare(spec, m, at, multiprocessors), launch]
+
+    def _prepare(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> Launch:
+        counters = None
+        if self.late_tokens:
+            m, counters = minimum(m, EARLY_TOKENS), (at[_COUNTERS], 1 + ceil_div(m, self.bm))
+        return prepare(spec, m, at, multiprocessors, self.chunks, self.teams, in_registers=True, counters=counters)
+
+    def _registers(self) -> tuple[int, int]:
+        """Return those of a consumer and of a producer thread, or zeros where an even share is enough."""
+        sums = self.tiles * self.bm // 2
+        if self.warpgroups == 2 and sums > 64:
+            return (216, 72) if self.late_tokens else (232, 40)
+        return (160, 32) if self.warpgroups == 3 and sums > 32 else (0, 0)
+
+
+def _late_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
+    pointers = fields(Kind.POINTER, codes=at["codes"], kept=at["kept"], counters=at[_COUNTERS])
+    sizes = fields(Kind.INT, first=EARLY_TOKENS, kept_pitch=kept_pitch(spec))
+    return nested("late", token_fields(spec, at) + pointers + sizes)
 
 
 def _span_bytes(spec: LayerSpec) -> int:

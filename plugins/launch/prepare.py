@@ -55,10 +55,12 @@ def prepare(
     *,
     operands: bool = True,
     in_registers: bool = False,
+    counters: tuple[Value, Value] | None = None,
 ) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written.
 
     Each SM gets one block of so many `teams`. With 0 there is a team for every token instead.
+    `counters` are the address and the count of words to clear.
     """
     threads = team_size(spec, chunks)
     per_block = teams or (4 if threads == 32 else 1)
@@ -74,15 +76,19 @@ def prepare(
         SPARE=spec.spare_slots,
         PERSISTENT=teams > 0,
         ROOM=room,
+        CLEARS_COUNTERS=counters is not None,
         COUNTED=spec.op.counted and operands,
     )
     names = "count found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
     copiers = spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0
+    counters_at, counter_count = counters or (0, 0)
     argument = Argument(
         "Params",
         token_fields(spec, at),
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
-        fields(Kind.INT, m=m, n=spec.n, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
+        fields(Kind.POINTER, counters=counters_at),
+        fields(Kind.INT, m=m, n=spec.n, counter_count=counter_count),
+        fields(Kind.INT, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
         fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
         fields(Kind.INT, settled=0 if spec.spare_slots else at["settled"]),  # `detect` writes the gains
     )

@@ -12,7 +12,7 @@ from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.mixed import Mixed
+from mixq_onnx.plugins.launch.mixed import EARLY_TOKENS, Mixed
 from mixq_onnx.plugins.launch.node import Tactic
 from mixq_onnx.plugins.launch.prepare import team_size
 from mixq_onnx.plugins.launch.product import Hopper, Portable
@@ -107,8 +107,17 @@ def _mixed(spec: LayerSpec, m: int, chunks: int, teams: int) -> Iterator[Mixed]:
     for bm, (tiles, warpgroups), split in product((32, 64, 128, 256), ((1, 1), (1, 2), (1, 3), (2, 2)), (1, 2, 4)):
         tactic = Mixed(bm, tiles, warpgroups, 2 if m >= 1024 and split == 1 else 1, split, chunks, teams)
         in_registers = bm * tiles <= (128 if warpgroups == 3 else 256)
-        if bm <= m and in_registers and tactic.stages(spec) >= 3:
-            yield tactic
+        if bm <= m and in_registers and tactic.stages(spec)[0] >= 3:
+            yield replace(tactic, late_tokens=bm == 256 and split == 1 and _has_late_tokens(spec, m))
+
+
+def _has_late_tokens(spec: LayerSpec, m: int) -> bool:
+    """Return whether the product's three spare warps can prepare the tokens, and would keep up with it.
+
+    A narrower layer reads new tokens too soon, and a shorter token doesn't repay the time that handing it over takes.
+    """
+    in_pieces = not spec.op.rows and not spec.fusion.prologue.stored
+    return in_pieces and m > EARLY_TOKENS and spec.n >= 3584 and spec.k >= 2048
 
 
 def _mixed_cycles(tactic: Mixed, spec: LayerSpec, m: int, multiprocessors: int) -> float:

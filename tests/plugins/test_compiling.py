@@ -52,10 +52,11 @@ def test_those_are_all_the_kernels():
     [
         LinearNode(LayerSpec("MixQLinearW8A8", FP16, 4096, 4096, 128)),
         LinearNode(LayerSpec("MixQLinearW4A16", FP16, 4096, 4096, 128)),
+        LinearNode(LayerSpec("MixQLinearW8A16Rotated_SwiGluResidual", FP16, 4096, 11008, 128)),
         AttentionNode(AttentionSpec("MixQAttentionPackedBias", FP16, 12, 12, 64, 0.1, 0)),
         AttentionNode(AttentionSpec("MixQAttention", FP16, 32, 32, 128, 0.1, 1)),
     ],
-    ids=["linear", "mixed", "bias", "attention"],
+    ids=["linear", "mixed", "gated", "bias", "attention"],
 )
 def test_hoppers_products_stay_in_registers_and_asynchronous(node):
     launch = node.launches(node.candidates(2048, 90, 132)[0])[-1]
@@ -83,6 +84,22 @@ def test_decode_takes_one_launch_and_prefill_two():
         assert counts == [1, 1, 2, 2]
         fused = LinearNode(LayerSpec("MixQLinearW8A8Rotated_SwiGlu", FP16, 4096, 11008, 64))
         assert len(fused.launches(fused.candidates(2, architecture, 132)[0])) == 1
+
+
+@pytest.mark.parametrize(
+    ("op_type", "n", "m", "late"),
+    [
+        ("MixQLinearW4A16", 4096, 2048, True),
+        ("MixQLinearW8A16Rotated_SwiGlu", 4096, 16384, True),
+        ("MixQLinearW4A16", 4096, 1024, False),
+        ("MixQLinearW4A16", 1024, 8192, False),
+        ("MixQLinearW4A16_RmsNorm", 4096, 2048, False),
+        ("MixQLinearW4A8", 4096, 2048, False),
+    ],
+)
+def test_only_a_wide_product_whose_tokens_need_no_peak_or_norm_prepares_them(op_type, n, m, late):
+    node = LinearNode(LayerSpec(op_type, FP16, n, 4096, 128))
+    assert node.candidates(m, 90, 132)[0].late_tokens == late
 
 
 def test_gpus_after_the_newest_get_ptx():

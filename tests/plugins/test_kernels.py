@@ -77,6 +77,8 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
         ("w4a8", Mixed(128, 2, 2)),
         ("w4a8", Mixed(64, 1, 1, split=2)),
         ("w8a16", Mixed(128, 2, 2, sharers=2)),
+        ("w8a16", Mixed(256, 1, 2, sharers=2)),  # These two have fewer buffers for weights than for tokens.
+        ("w4a16", Mixed(128, 1, 3, split=2)),
     ],
     ids=str,
 )
