@@ -63,7 +63,7 @@ struct TileOf {
       batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
       top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
       queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
-      if (CACHED) keys = clamp(p.sizes[batch], queries - 1, p.keys - 1) + 1, shift = keys - queries;
+      if (CACHED) keys = cached_keys(p.sizes[batch], queries, p.keys), shift = keys - queries;
     }
   }
 

@@ -14,7 +14,7 @@ struct Params {
 constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS, HALF = ROTARY_SIZE / 2;
 
 DEVICE int first_new_position(const Params& p, i64 sequence) {
-  return clamp(p.last_positions[sequence], p.tokens - 1, p.keys - 1) + 1 - p.tokens;
+  return cached_keys(p.last_positions[sequence], p.tokens, p.keys) - p.tokens;
 }
 
 DEVICE Eight turned(const Params& p, const T* head, int column, int position) {

@@ -70,6 +70,11 @@ DEVICE int safe_column(int column, int columns) {
   return min((u32)column, (u32)columns - 1);
 }
 
+// A sequence's keys in a cache of so many rows, the new tokens included. Its last position may be anything too.
+DEVICE int cached_keys(int last_position, int new_tokens, int rows) {
+  return clamp(last_position, new_tokens - 1, rows - 1) + 1;
+}
+
 // How many of a layer's rows are tokens. A COUNTED layer reads that from a tensor, which may hold anything too.
 #define TOKEN_COUNT(p) (COUNTED ? (int)min((u32) * (p).count, (u32)(p).m) : (p).m)
 

@@ -234,7 +234,7 @@ struct Reader : Block {
         const int place = column / (4 * PER_FETCH) * (PER_FETCH / 2) + column % PER_FETCH / 2 + column / PER_FETCH % 4;
         Eight eight = packed(z);
         order_like_weights(eight.pair);
-        if (column < (WIDTH + 127) / 128 * 128) own[place] = eight;
+        if (column < CODE_PITCH) own[place] = eight;
       }
     }
   }

@@ -60,7 +60,8 @@ def prepare(
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written.
 
     Each SM gets one block of so many `teams`. With 0 there is a team for every token instead.
-    `counters` are the address and the count of words to clear.
+    `counters` are the address and the count of words that the kernel clears. `Launch.zeroed` takes only a fixed count,
+    and would keep this launch from overlapping the one before.
     """
     threads = team_size(spec, chunks)
     per_block = teams or (4 if threads == 32 else 1)

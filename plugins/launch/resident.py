@@ -52,8 +52,11 @@ class Resident:
         return Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, dtype)
 
     def run(self, feed: Mapping[str, np.ndarray], tactic: Tactic | None = None) -> dict[str, np.ndarray]:
-        placed, stream = self.place(feed), Stream()
-        program = Program.for_rows(self.node, placed.rows, tactic)
+        return self.run_placed(self.place(feed), tactic)
+
+    def run_placed(self, placed: Placed, tactic: Tactic | None = None) -> dict[str, np.ndarray]:
+        """Launch the node once on these buffers, and return its outputs."""
+        program, stream = Program.for_rows(self.node, placed.rows, tactic), Stream()
         placed.launch(program, stream)
         stream.synchronize()
         return placed.outputs()

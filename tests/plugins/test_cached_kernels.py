@@ -8,22 +8,18 @@ import pytest
 from support.attention_cases import cached_case
 from support.gpu import every_tactic, needs_gpu
 
-from mixq_onnx.plugins.launch.driver import Stream
-from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
 
 
 def outputs_of(node, feed, tactic, in_place):
-    placed, stream = Resident(node, {}).place(feed), Stream()
+    resident = Resident(node, {})
+    placed = resident.place(feed)
     if in_place:
         shared = {f"present_{part}": placed.buffers[f"past_{part}"] for part in ("key", "value")}
         placed = replace(placed, buffers=placed.buffers | shared)
-    program = Program.for_rows(node, placed.rows, tactic)
-    placed.launch(program, stream)
-    stream.synchronize()
-    return {name: array.astype(np.float64) for name, array in placed.outputs().items()}
+    return {name: array.astype(np.float64) for name, array in resident.run_placed(placed, tactic).items()}
 
 
 def check(node, feed):

@@ -104,13 +104,10 @@ def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(sche
     case, tokens = random_case(COUNTED[SCHEMES[scheme]], 520, 384, 16), count if 0 <= count <= 700 else 700
     x = case.inputs(700)
     x[tokens:] = np.nan
-    layer, stream = resident(case), Stream()
+    layer = resident(case)
     placed = layer.place({"x": x, "count": np.array([count], np.int32)})
-    program = Program.for_rows(layer.node, 700, tactic)
     placed.buffers["y"].fill(0)
-    placed.launch(program, stream)
-    stream.synchronize()
-    y = placed.outputs()["y"]
+    y = layer.run_placed(placed, tactic)["y"]
     assert_matches(case, {"x": x[:tokens]}, {"y": y[:tokens]}, weight_only=False)
     assert not y[-(-tokens // 256) * 256 :].any()
 
