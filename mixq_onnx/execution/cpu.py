@@ -22,8 +22,8 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model, dtype_of, is_lazy
 from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import fill_bodies, prepare
+from mixq_onnx.graph.rounding import round_bf16, round_fp16
 from mixq_onnx.graph.walk import opset_of, reads
-from mixq_onnx.graph.widen import uses_type, widen
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 
@@ -93,14 +93,12 @@ def create_session(model: bytes | str, options: ort.SessionOptions, provider: st
 
 
 def open_session(source: ModelSource | Model) -> ort.InferenceSession:
-    """A CPU session of a whole model.
+    """Open a whole model on the CPU, so that every 16-bit value is rounded to its type, to infinity if it overflows.
 
-    The CPU provider has no bf16 arithmetic, so a bf16 model runs in fp32: its bf16 inputs and outputs become fp32.
+    ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32.
     """
     model = source if isinstance(source, Model) else load_model(source)
-    if uses_type(model.proto, TensorProto.BFLOAT16):
-        model = widen(model, [TensorProto.BFLOAT16])
-    model = runnable(prepare(model))
+    model = round_fp16(runnable(round_bf16(prepare(model))))
     fill_bodies(model)
     names, values = [], []
     graph = model.proto.graph

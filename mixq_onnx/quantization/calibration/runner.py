@@ -24,6 +24,7 @@ from mixq_onnx.execution.runner import Runner, SessionRunner
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, byte_size, dtype_of, is_lazy
 from mixq_onnx.graph.prepare import fill_bodies
+from mixq_onnx.graph.rounding import round_bf16, round_fp16
 from mixq_onnx.graph.walk import all_graphs, drop
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
@@ -65,9 +66,11 @@ class StagedRun:
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
 
-        With layers, the model runs in fp32. Without, fp16 stays fp16, so that an overflow shows.
+        With layers, the model runs in fp32. Without, it rounds as its types say, so that an overflow shows.
         """
-        self._model = widen(runnable(model), [TensorProto.BFLOAT16, *([TensorProto.FLOAT16] if layers else [])])
+        self._model = runnable(
+            widen(model, [TensorProto.BFLOAT16, TensorProto.FLOAT16]) if layers else round_bf16(model)
+        )
         self._layers = {layer.product: layer for layer in layers}
         self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
         self._cutter = Cutter(self._model, self._layers, stage_bytes, self._layers if cut_at_layers else ())
@@ -177,7 +180,7 @@ class StagedRun:
     def _opened(self, editor: Editor, stage: Stage) -> Callable[[int, list[str]], dict[str, Any]]:
         """Return the function that gives some values of a stage for one sample."""
         fold_transposes(editor)
-        runner, weights = self._open(editor.settle())
+        runner, weights = self._open(round_fp16(editor.settle()))
 
         def run(sample: int, names: list[str]) -> dict[str, Any]:
             feed = self._read(sample, stage.inputs)
