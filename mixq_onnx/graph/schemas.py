@@ -1,4 +1,4 @@
-"""This module knows the types that each operator takes and gives, for ONNX's operators and for ONNX Runtime's own."""
+"""This module reads the schemas of ONNX's operators and of ONNX Runtime's own: their types and their defaults."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
@@ -83,6 +83,14 @@ def element_types(model: Model, inferred: Mapping[str, TypeProto]) -> dict[str, 
                 known[other] = known[name]
                 pending.append(other)
     return known
+
+
+@cache
+def runtime_defaults(domain: str, op_type: str) -> Mapping[str, Any]:
+    """Return the attributes to which the schema of one of ONNX Runtime's own operators gives a default."""
+    stated = (item for schema in _runtime_schemas()[domain, op_type][:1] for item in schema.attributes.items())
+    defaults = {name: AttributeProto.FromString(attribute._default_value) for name, attribute in stated}
+    return {name: onnx.helper.get_attribute_value(default) for name, default in defaults.items() if default.type}
 
 
 @cache

@@ -1,6 +1,5 @@
 """This pass gives ONNX Runtime's GroupQueryAttention nodes to our kernels."""
 
-import math
 from collections.abc import Iterator
 
 from onnx import NodeProto
@@ -13,6 +12,7 @@ from mixq_onnx.ops.cached_attention import PLAIN_CACHED, ROTARY_CACHED
 from mixq_onnx.passes.attention.projections import Projections
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.normalize.call import Call
+from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
 
 _KIND = "GroupQueryAttention"
 _UNIT = 8  # The kernels move so many values at a time.
@@ -34,34 +34,28 @@ def take_grouped_queries(editor: Editor) -> Iterator[Match]:
 
 
 def _nodes_for(editor: Editor, call: Call, key: str, projections: Projections) -> list[NodeProto]:
-    q, k, v, past_key, past_value, last, total, cos, sin = call.inputs(9)
-    heads, kv_heads, scale, rotary, interleaved, causal, window, smooth, _ = call.options(
-        num_heads=0, kv_num_heads=0, scale=0.0, do_rotary=0, rotary_interleaved=0,
-        causal=1, local_window_size=-1, smooth_softmax=0, qk_norm_epsilon=0.0,
-    )  # fmt: skip
-    if causal != 1 or window != -1:
-        raise Declined("it has a sliding window" if causal == 1 else "it is not causal")
-    if smooth == 1:
-        raise Declined("it has a smoothed softmax")
+    given = GroupedQuery.parse(call)
+    q, k, v, last, size = given.query, given.key, given.value, given.last_positions, given.head_size
+    if given.window or not given.causal:
+        raise Declined("it has a sliding window" if given.causal else "it is not causal")
+    if given.softcap:
+        raise Declined("its attribute softcap is not supported")
     outputs = call.node.output[:3]
-    if len(outputs) < 3 or not all((past_key, past_value, *outputs)) or any(call.node.output[3:]):
+    if len(outputs) < 3 or not all((given.past_key, given.past_value, *outputs)) or any(call.node.output[3:]):
         raise Declined("it doesn't take one cache and give the next")
     if call.dtype(q).itemsize != 2:
         raise Declined("it is not in fp16 or bf16")
     if k and not (call.shapes.same_rows(q, k) and call.shapes.same_rows(q, v)):
         raise Declined("its queries and its new keys may differ in number")
-    size = call.width(q) // max(heads if k else heads + 2 * kv_heads, 1)
-    turned = 2 * call.width(cos) if rotary == 1 else 0
+    turned = 2 * call.width(given.rotary_tables[0]) if given.rotary_tables else 0
     if size % _UNIT or turned % (2 * _UNIT) or not turned <= size <= LARGEST_HEAD:
         raise Declined(f"it has heads of {size} values, and turns {turned} of them")
-    if not 0 <= scale < math.inf:
-        raise Declined(f"its scale is {scale:g}")
 
     op, b = ROTARY_CACHED if turned else PLAIN_CACHED, editor.builder(key)
     qkv = (projections.before_split([q, k, v]) or b("Concat", q, k, v, axis=-1)) if k else q
     vector = last if call.shapes.rank(last) == 1 else b("Reshape", last, [-1])
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_size": turned}
-    settings = op.attributes({**sizes, "scale": scale or size**-0.5, "interleaved": interleaved == 1}, call.dtype(q))
-    inputs = [qkv, total, past_key, past_value, vector, cos, sin][: len(op.inputs)]
+    sizes = {"heads": given.heads, "kv_heads": given.kv_heads, "head_size": size, "rotary_size": turned}
+    settings = op.attributes({**sizes, "scale": given.scale, "interleaved": given.interleaved}, call.dtype(q))
+    inputs = [qkv, given.total_length, given.past_key, given.past_value, vector, *(given.rotary_tables or ())]
     b.node(op.name, *inputs, name=call.node.name, outputs=outputs, **settings)
     return b.nodes

@@ -8,10 +8,28 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.graph.model import cast, dtype_of
+from mixq_onnx.graph.schemas import runtime_defaults
 from mixq_onnx.graph.shapes.prover import Shapes
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
+
+_ATTENTION = {"scale": 0.0, "mask_filter_value": -10000.0}
+_KERNEL_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
+    "Attention": {
+        **_ATTENTION, "qkv_hidden_sizes": (), "do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0
+    },
+    "MultiHeadAttention": _ATTENTION,
+    "GroupQueryAttention": {
+        "scale": 0.0, "softcap": 0.0, "do_rotary": 0, "rotary_interleaved": 0, "kv_cache_bit_width": 0,
+        "causal": 1, "qk_norm_epsilon": 1e-6,  # The schemas of older releases lack these two.
+    },
+    "RotaryEmbedding": {
+        "scale": 1.0, "interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": 0
+    },
+    "EmbedLayerNormalization": {"mask_index_type": 1},
+}  # fmt: skip
+"""By op type, what ONNX Runtime's kernels take for an attribute to which the schema gives no default."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +44,15 @@ class Call:
             raise Declined(f"only its first {count} inputs are supported")
         return [*self.node.input, *[""] * count][:count]
 
-    def options(self, **defaults: Any) -> list[Any]:
-        """Return these attributes. A node that sets any other to something but 0 is declined."""
-        given = attributes(self.node)
-        if other := [name for name, value in given.items() if name not in defaults and value not in (0, b"NONE")]:
+    def options(self, *names: str) -> list[Any]:
+        """Return these attributes. A node that sets any other to something but its default is declined."""
+        node, given = self.node, attributes(self.node)
+        defaults = {**_KERNEL_DEFAULTS.get(node.op_type, {}), **runtime_defaults(node.domain, node.op_type)}
+        if other := [name for name, value in given.items() if name not in names and value != defaults.get(name)]:
             raise Declined(f"its attribute {other[0]} is not supported")
-        return [given.get(name, default) for name, default in defaults.items()]
+        if missing := [name for name in names if name not in given and name not in defaults]:
+            raise Declined(f"it has no attribute {missing[0]}")
+        return [given[name] if name in given else defaults[name] for name in names]
 
     def dtype(self, name: str) -> np.dtype:
         if name not in self.element_types:

@@ -9,11 +9,12 @@ from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
 from mixq_onnx.passes.normalize.call import Call, size_of
+from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
 
 
 def rotary_embedding(b: Builder, call: Call) -> list[str]:
     x, position_ids, cos, sin = call.inputs(4)
-    interleaved, heads, turned, scale = call.options(interleaved=0, num_heads=0, rotary_embedding_dim=0, scale=1.0)
+    interleaved, heads, turned, scale = call.options("interleaved", "num_heads", "rotary_embedding_dim", "scale")
     if scale != 1:
         raise Declined("it has a scale")
     flat, width, turned = call.rank(x) == 3, call.width(x), turned or 2 * call.width(cos)
@@ -23,39 +24,39 @@ def rotary_embedding(b: Builder, call: Call) -> list[str]:
     split = by_head(b, x, heads, width) if flat else x
     if call.rank(position_ids) < 2:  # It is the first token's position.
         position_ids = b("Add", position_ids, b("Unsqueeze", b("Range", 0, size_of(b, split, 2), 1), [0]))
-    y = _turned(b, call, split, width // heads if flat else width, position_ids, (cos, sin), interleaved)
+    y = _turned(b, call, split, width // heads if flat else width, position_ids, (cos, sin), interleaved == 1)
     return [merged(b, y, width) if flat else y]
 
 
 def group_query_attention(b: Builder, call: Call) -> list[str]:
     """The new keys go after each sequence's old ones, into a cache that grows unless it has room for them."""
-    query, key, value, past_key, past_value, last, total, cos, sin = call.inputs(9)
-    heads, kv_heads, scale, window, rotary, interleaved, cap, smooth = call.options(
-        num_heads=0, kv_num_heads=0, scale=0.0, local_window_size=-1,
-        do_rotary=0, rotary_interleaved=0, softcap=0.0, smooth_softmax=0,
-    )  # fmt: skip
-    if smooth == 1 or not past_key:
-        raise Declined("it has a smoothed softmax" if past_key else "it has no cache")
-    size = call.width(query) // (heads if key else heads + 2 * kv_heads)
-    widths = [count * size for count in (heads, kv_heads, kv_heads)]
-    parts = [query, key, value] if key else b.several(3, "Split", query, widths, axis=-1)
+    op = GroupedQuery.parse(call)
+    size = op.head_size
+    widths = [count * size for count in (op.heads, op.kv_heads, op.kv_heads)]
+    parts = [op.query, op.key, op.value] if op.key else b.several(3, "Split", op.query, widths, axis=-1)
     q, k, v = (by_head(b, part, width // size, width) for part, width in zip(parts, widths, strict=True))
 
-    tokens, total = size_of(b, q, 2), b("Reshape", b("Cast", total, to=TensorProto.INT64), [1])
-    lengths = b("Add", b("Reshape", b("Cast", last, to=TensorProto.INT64), [-1, 1]), 1)
+    tokens = size_of(b, q, 2)
+    lengths = b("Add", b("Reshape", b("Cast", op.last_positions, to=TensorProto.INT64), [-1, 1]), 1)  # [B,1]
     # A first step starts at position 0 even where a sequence is shorter than the batch's longest.
-    positions = b("Add", b("Max", b("Sub", lengths, tokens), 0), b("Range", 0, tokens, 1))  # [B,S]
-    if rotary:
-        q, k = (_turned(b, call, part, size, positions, (cos, sin), interleaved) for part in (q, k))
-    present = [_appended(b, past, new, positions, total, size) for past, new in ((past_key, k), (past_value, v))]
+    starts = b("Max", b("Sub", lengths, tokens), 0)
+    positions = b("Add", starts, b("Range", 0, tokens, 1))  # [B,S]
+    if op.rotary_tables:
+        q, k = (_turned(b, call, part, size, positions, op.rotary_tables, op.interleaved) for part in (q, k))
+    present = [k, v]
+    if op.past_key:
+        pairs = (op.past_key, k), (op.past_value, v)
+        present = [_appended(b, call, op, past, new, starts, positions) for past, new in pairs]
 
-    keys, queries = b("Range", 0, size_of(b, present[0], 2), 1), b("Unsqueeze", positions, [1, 3])
+    # A padded query looks from its sequence's last token, so that it sees some key even through a window.
+    keys, last = b("Range", 0, size_of(b, present[0], 2), 1), b("Sub", lengths, 1)
+    queries = b("Unsqueeze", b("Min", positions, last) if op.causal else last, [1, 3])
     visible = b("LessOrEqual", keys, queries)
-    if window > 0:
-        visible = b("And", visible, b("Greater", keys, b("Sub", queries, window)))
-    shared = [head * kv_heads // heads for head in range(heads)]
-    k, v = (b("Gather", cache, shared, axis=1) if kv_heads < heads else cache for cache in present)
-    y = attend(b, call, q, k, v, scale or size**-0.5, [hiding(b, call, visible)], cap)
+    if op.window:
+        visible = b("And", visible, b("Greater", keys, b("Sub", queries, op.window)))
+    shared = [head * op.kv_heads // op.heads for head in range(op.heads)]
+    k, v = (b("Gather", cache, shared, axis=1) if op.kv_heads < op.heads else cache for cache in present)
+    y = attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap)
     return [merged(b, y, widths[0]), *present]
 
 
@@ -67,16 +68,19 @@ def cached_attention(b: Builder, call: Call) -> list[str]:
     return group_query_attention(b, replace(call, node=body.nodes[0]))
 
 
-def _appended(b: Builder, past: str, new: str, positions: str, total: str, head_size: int) -> str:
-    past = b("Reshape", past, [0, 0, 0, head_size])
+def _appended(b: Builder, call: Call, op: GroupedQuery, past: str, new: str, starts: str, positions: str) -> str:
+    """Add the new rows to a cache. Unused rows become 0: they may hold NaN, which a weight of 0 would let through."""
+    past = b("Reshape", past, [0, 0, 0, op.head_size])
+    total = b("Reshape", b("Cast", op.total_length, to=TensorProto.INT64), [1])
     missing = b("Max", b("Sub", total, size_of(b, past, 2)), 0)
     room = b("Pad", past, b("Concat", [0] * 6, missing, [0], axis=0))
+    used = b("Unsqueeze", b("Less", b("Range", 0, size_of(b, room, 2), 1), starts), [1, 3])
     places = b("Expand", b("Unsqueeze", positions, [1, 3]), b("Shape", new))
-    return b("ScatterElements", room, places, new, axis=2)
+    return b("ScatterElements", b("Where", used, room, call.number(0, op.query)), places, new, axis=2)
 
 
 def _turned(
-    b: Builder, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: int
+    b: Builder, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: bool
 ) -> str:
     """Turn pairs of values in the heads `x` by their tokens' angles. The tables may cover only a head's start."""
     half = call.width(tables[0])

@@ -44,6 +44,7 @@ FOR_QUANTIZING: Rules = {
 """The ops that hide a layer, or that MixQ nodes can take in or replace once they are spelled out."""
 FOR_TENSORRT: Rules = {
     **FOR_QUANTIZING,
+    (MICROSOFT, "MultiHeadAttention"): partial(attention.multi_head_attention, any_lengths=True),
     ("", "SimplifiedLayerNormalization"): simple.rms_norm,
     (MICROSOFT, "RotaryEmbedding"): decoding.rotary_embedding,
     (MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention,

@@ -9,25 +9,23 @@ from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call, size_of, with_bias
 
-_SKIP_EPSILON, _EPSILON = 1e-12, 1e-5  # ONNX Runtime's defaults, for its own domain and for ONNX's
-
 
 def skip_layer_norm(b: Builder, call: Call) -> list[str]:
     x, skip, gamma, beta, bias = call.inputs(5)
-    (epsilon,), total = call.options(epsilon=_SKIP_EPSILON), b("Add", with_bias(b, x, bias), skip)
+    (epsilon,), total = call.options("epsilon"), b("Add", with_bias(b, x, bias), skip)
     return [b("LayerNormalization", total, gamma, *filter(None, [beta]), epsilon=epsilon), "", "", total]
 
 
 def skip_rms_norm(b: Builder, call: Call) -> list[str]:
     """The norm stays one op, since ONNX Runtime has a fast kernel for it wherever no layer takes it in."""
     x, skip, gamma, bias = call.inputs(4)
-    (epsilon,), total = call.options(epsilon=_SKIP_EPSILON), b("Add", with_bias(b, x, bias), skip)
+    (epsilon,), total = call.options("epsilon"), b("Add", with_bias(b, x, bias), skip)
     return [b("SimplifiedLayerNormalization", total, gamma, epsilon=epsilon, axis=-1, stash_type=1), "", "", total]
 
 
 def rms_norm(b: Builder, call: Call) -> list[str]:
     x, gamma = call.inputs(2)
-    epsilon, axis, _ = call.options(epsilon=_EPSILON, axis=-1, stash_type=1)
+    epsilon, axis, _ = call.options("epsilon", "axis", "stash_type")
     if axis != -1 and axis != call.rank(x) - 1:
         raise Declined("it normalizes over several axes")
     wide = b.fp32(x)
@@ -37,7 +35,7 @@ def rms_norm(b: Builder, call: Call) -> list[str]:
 
 def embed_layer_norm(b: Builder, call: Call) -> list[str]:
     ids, segment_ids, words, places, segments, gamma, beta, mask, position_ids = call.inputs(9)
-    epsilon, _ = call.options(epsilon=_SKIP_EPSILON, mask_index_type=1)
+    epsilon, _ = call.options("epsilon", "mask_index_type")
     positions = position_ids or b("Range", 0, size_of(b, ids, 1), 1)
     tokens = with_bias(b, b("Gather", words, ids), segment_ids and b("Gather", segments, segment_ids))
     total = b("Add", tokens, b("Gather", places, positions))
@@ -49,6 +47,7 @@ def embed_layer_norm(b: Builder, call: Call) -> list[str]:
 def gelu(b: Builder, call: Call) -> list[str]:
     """This serves Gelu, BiasGelu, and FastGelu, which is the form with tanh."""
     given, bias = call.inputs(2)
+    call.options()
     x = with_bias(b, given, bias)
 
     def times(value: str, number: float) -> str:
@@ -63,13 +62,13 @@ def gelu(b: Builder, call: Call) -> list[str]:
 
 
 def quick_gelu(b: Builder, call: Call) -> list[str]:
-    (x,), (alpha,) = call.inputs(1), call.options(alpha=1.702)
+    (x,), (alpha,) = call.inputs(1), call.options("alpha")
     return [b("Mul", x, b("Sigmoid", x if alpha == 1 else b("Mul", x, call.number(alpha, x))))]
 
 
 def fused_matmul(b: Builder, call: Call) -> list[str]:
     first, second = call.inputs(2)
-    alpha, *transposes = call.options(alpha=1.0, transA=0, transBatchA=0, transB=0, transBatchB=0)
+    alpha, *transposes = call.options("alpha", "transA", "transBatchA", "transB", "transBatchB")
 
     def operand(value: str, last_two: int, batch: int) -> str:
         if not (last_two or batch) or (axes := call.rank(value)) < 2:

@@ -45,12 +45,14 @@ def outputs_of(model, feed):
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feed)
 
 
-def check(*arguments, counted=..., **options):
+def check(*arguments, real=..., **options):
     model, feed = model_of(*arguments, **options)
     standard = for_tensorrt(prepare(load_model(model))).to_proto()
     assert all(onnx.defs.has(node.op_type, node.domain) for node in standard.graph.node)
     for actual, expected in zip(outputs_of(standard, feed), outputs_of(model, feed), strict=True):
         assert actual.shape == expected.shape
+        assert np.isfinite(actual).all()
+        counted = real if actual.ndim == 3 else ...
         np.testing.assert_allclose(actual[counted], expected[counted], rtol=2e-4, atol=2e-4)
 
 
@@ -120,42 +122,69 @@ def test_rotary_positions(interleaved, positions):
     check("RotaryEmbedding", part, interleaved=interleaved, num_heads=H, rotary_embedding_dim=8)
 
 
+GROUPED = [
+    {},
+    {"do_rotary": 1},
+    {"do_rotary": 1, "rotary_interleaved": 1, "causal": 0},
+    {"causal": 0, "softcap": -1.0, "smooth_softmax": 0, "qk_output": 0, "k_quant_type": "NONE"},
+    {"local_window_size": 3},
+    {"local_window_size": 2, "softcap": 1.5, "scale": 0.3},
+]
+
+
+@pytest.mark.parametrize("options", GROUPED, ids=str)
 @pytest.mark.parametrize(
-    "options", [{}, {"do_rotary": 1}, {"local_window_size": 2, "softcap": 1.5, "scale": 0.3}], ids=str
+    ("tokens", "rows", "lengths"),
+    [(S, None, (S, 2)), (S, 0, (S, 2)), (S, 8, (S, 1)), (1, 4, (5, 3)), (1, 8, (5, 3)), (S, 3, (8,)), (2, 9, (5,))],
+    ids=str,
 )
-@pytest.mark.parametrize(("batch", "tokens", "past"), [(B, S, 0), (B, 1, PAST), (1, S, PAST)])
-def test_grouped_queries_over_a_cache(options, batch, tokens, past):
-    rest = [
-        normal(batch, 2, past, D),
-        normal(batch, 2, past, D),
-        ints(*[past + tokens - 1] * batch),
-        ints(past + tokens),
-    ]
+def test_grouped_queries_over_a_cache_whose_unused_rows_hold_nan(options, tokens, rows, lengths):
+    caches = [None if rows is None else normal(len(lengths), 2, rows, D) for _ in range(2)]
+    for cache in caches if rows else ():
+        for sequence, length in zip(cache, lengths, strict=True):
+            sequence[:, max(length - tokens, 0) :] = np.nan
+    rest = [*caches, ints(*lengths) - 1, ints(max(lengths))]
     rest += [normal(12, D // 2), normal(12, D // 2)] if "do_rotary" in options else []
-    apart = [normal(batch, tokens, width) for width in (W, 2 * D, 2 * D)]
+    apart = [normal(len(lengths), tokens, width) for width in (W, 2 * D, 2 * D)]
+    # ONNX Runtime's own kernels disagree on what a padded query sees through a window.
+    real = np.arange(tokens) < np.array(lengths)[:, None] if "local_window_size" in options else ...
+    options = {"num_heads": H, "kv_num_heads": 2, **options}
     for first in (apart, [np.concatenate(apart, -1), None, None]):
-        check("GroupQueryAttention", first + rest, ["y", "keys", "values"], num_heads=H, kv_num_heads=2, **options)
+        check("GroupQueryAttention", first + rest, ["y", "keys", "values"], real=real, **options)
 
 
-@pytest.mark.parametrize(("tokens", "past", "last"), [(S, 0, (4, 2)), (1, 4, (4, 2)), (1, 8, (4, 2))])
-def test_grouped_queries_in_sequences_of_different_lengths(tokens, past, last):
-    inputs = [
-        normal(B, tokens, W + 4 * D),
-        None,
-        None,
-        normal(B, 2, past, D),
-        normal(B, 2, past, D),
-        ints(*last),
-        ints(5),
-    ]
-    inputs += [normal(12, D // 2), normal(12, D // 2)]
-    options = {"num_heads": H, "kv_num_heads": 2, "do_rotary": 1}
-    model, feed = model_of("GroupQueryAttention", inputs, ["y", "keys", "values"], **options)
-    actual, expected = (outputs_of(m, feed) for m in (for_tensorrt(prepare(load_model(model))).to_proto(), model))
-    np.testing.assert_allclose(actual[0][:, :3], expected[0][:, :3], atol=2e-4)
-    for cache, wanted in zip(actual[1:], expected[1:], strict=True):
-        assert cache.shape == wanted.shape
-        np.testing.assert_allclose(cache[:, :, :3], wanted[:, :, :3], atol=2e-4)
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("mask", ["none", "ends", "keys"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "past"), [(5, 9, 3), (5, 9, 0), (5, 2, 3), (5, 3, 0), (1, 4, 2), (4, 4, 2)]
+)
+def test_attention_with_more_or_fewer_keys_than_queries(causal, mask, queries, keys, past):
+    total = keys + past
+    masks = {"none": None, "ends": ints(total, 2), "keys": (np.arange(total) != [[1], [2]]).astype(np.int32)}
+    inputs = [normal(B, queries, W), normal(B, keys, W), normal(B, keys, W), normal(3 * W), masks[mask]]
+    inputs += [normal(B, 1, queries, total), *(normal(B, H, past, D) for _ in range(2 if past else 0))]
+    options = {"num_heads": H, "unidirectional": causal, "mask_filter_value": -3.0}
+    check("MultiHeadAttention", inputs, ["y", "keys", "values"], **options)
+    model = prepare(load_model(model_of("MultiHeadAttention", inputs, ["y", "keys", "values"], **options)[0]))
+    assert (expand(model, FOR_QUANTIZING).model is model) == (causal and queries != keys)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"unheard_of": 0}, "its attribute unheard_of is not"),
+        ({"sliding_window_cache": 1}, "its attribute sliding_window_cache is not"),
+        ({"local_window_size": 0}, "local_window_size=0"),
+        ({"kv_num_heads": 0}, "4 heads of queries and 0 of keys"),
+        ({"num_heads": None}, "no attribute num_heads"),
+    ],
+    ids=str,
+)
+def test_an_attribute_that_no_rule_reads_must_have_its_default(options, reason):
+    inputs = [normal(B, S, W + 4 * D), None, None, None, None, ints(4, 4), ints(5)]
+    model, _ = model_of("GroupQueryAttention", inputs, **{"num_heads": H, "kv_num_heads": 2, **options})
+    with pytest.raises(MixQError, match=reason):
+        for_tensorrt(prepare(load_model(model)))
 
 
 @pytest.mark.parametrize(
