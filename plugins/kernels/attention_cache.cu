@@ -2,19 +2,27 @@
 // queries a row for each head, and puts the keys and values into the cache. A thread moves 8 values.
 //
 // A cache that is not updated in place gets its other rows too: the past ones, and zeros after the new ones.
+//
+// A sequence that would run past the cache or the rotary tables leaves the cache as it was. Its queries become NaN, and
+// so do its results. That is all that a kernel can do, since the host doesn't wait for it.
 #include "common.cuh"
 
 struct Params {
   const T *qkv, *past_key, *past_value, *cos, *sin;
   const int* last_positions;
   T *q, *present_key, *present_value;
-  int batch, tokens, past, keys, angle_rows, copies;
+  int batch, tokens, past, keys, room, copies;  // Positions below `room` have a row in the cache and in the tables.
 };
 
 constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS, HALF = ROTARY_SIZE / 2;
 
+constexpr Needs NEEDS_OF_append = {THREADS};
+static_assert(HEAD % 8 == 0 && ROTARY_SIZE % 16 == 0 && ROTARY_SIZE <= HEAD, "a thread's 8 values lie in one half");
+
+// For a sequence that has no room, this is the row after the last.
 DEVICE int first_new_position(const Params& p, i64 sequence) {
-  return cached_keys(p.last_positions[sequence], p.tokens, p.keys) - p.tokens;
+  const int last = p.last_positions[sequence];
+  return last < p.room ? cached_keys(last, p.tokens, p.keys) - p.tokens : p.keys;
 }
 
 DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
@@ -22,7 +30,7 @@ DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
   if (column >= ROTARY_SIZE) return own;
   const bool second_half = column >= HALF;
   const int angle = INTERLEAVED ? column / 16 * 8 : column - second_half * HALF;
-  const i64 at = (i64)min(position, p.angle_rows - 1) * HALF + angle;
+  const i64 at = (i64)position * HALF + angle;
   const Eight cos = *(const Eight*)(p.cos + at), sin = *(const Eight*)(p.sin + at);
   const Eight partners = INTERLEAVED ? own : *(const Eight*)(head + (second_half ? column - HALF : column + HALF));
   float v[8];
@@ -44,6 +52,11 @@ DEVICE void place_new(const Params& p, u32 row, int column) {
   const T* from = p.qkv + (i64)row * HEAD;
   const bool is_value = head >= HEADS + KV_HEADS;
   T* to = p.q + ((sequence * HEADS + head) * p.tokens + token) * HEAD;
+  if (position >= p.keys) {
+    const Pair nan = pack(__uint_as_float(~0u), __uint_as_float(~0u));
+    if (head < HEADS) *(Eight*)(to + column) = {nan, nan, nan, nan};
+    return;
+  }
   if (head >= HEADS)
     to = (is_value ? p.present_value : p.present_key) +
          ((sequence * KV_HEADS + (head - HEADS) % KV_HEADS) * p.keys + position) * HEAD;

@@ -1,6 +1,8 @@
 // The launch that joins the parts of attention_parts.cuh.
 #include "attention_parts.cuh"
 
+constexpr Needs NEEDS_OF_combine = {HEAD * TEAMS};
+
 // Some of a row's parts, joined.
 struct Joined {
   float peak = -3.4028235e38f, total = 0, sum = 0;

@@ -23,6 +23,13 @@ constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
 constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN && !STREAMS;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
+constexpr int BUFFER_BYTES = QUERY_STAGES * BM * ROW_BYTES + STAGES * BN * (KEY_BYTES + ROW_BYTES);
+
+typedef RolesOf<CONSUMERS, WARPGROUPS == 1 ? 0 : WARPGROUPS == 2 ? 232 : 160, WARPGROUPS == 2 ? 40 : 32> Roles;
+constexpr Needs NEEDS_OF_attend = {Roles::ALL, 1023 + BUFFER_BYTES + 16 * (QUERY_STAGES + 2 * STAGES)};
+static_assert(STAGES >= 2, "a block's values are released only once the keys after the next have come");
+static_assert(WARPGROUPS == 1 || RESIDENT == 1, "several warpgroups take all of an SM's registers");
+static_assert(!(STREAMS && TURNS), "fetching queries and taking turns would share a barrier");
 
 struct Rings {
   RingOf<QUERY_STAGES, BM * ROW_BYTES> q;
@@ -237,9 +244,7 @@ struct Consumer {
   }
 };
 
-// Several warpgroups need more registers than an even share, and take them from a whole producer warpgroup.
-extern "C" __global__ void __launch_bounds__(CONSUMERS + (WARPGROUPS > 1 ? 128 : 32), RESIDENT)
-attend(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Roles::ALL, RESIDENT) attend(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
   const Rings rings((shared_address(memory) + 1023) & ~1023u);
   if (threadIdx.x == CONSUMERS) {
@@ -251,10 +256,10 @@ attend(const __grid_constant__ Params params) {
   wait_for_inputs();
   let_next_launch_start();
   if (threadIdx.x >= CONSUMERS) {
-    if (WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
+    Roles::become_producer();
     if (threadIdx.x == CONSUMERS) produce(params, rings);
   } else {
-    if (WARPGROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 232 : 160));
+    Roles::become_consumer();
     Consumer{params.problem, rings}.consume();
   }
 }

@@ -4,6 +4,8 @@
 #include "team.cuh"
 
 constexpr int THREADS = 256, PER_ROW = CODE_PITCH / 8, AT_ONCE = THREADS / PER_ROW, PASSES = KEY_BLOCK / AT_ONCE;
+constexpr Needs NEEDS_OF_quantize_keys = {THREADS};
+static_assert(THREADS % PER_ROW == 0 && KEY_BLOCK % AT_ONCE == 0, "the threads must cover a block of keys evenly");
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_keys(const __grid_constant__ Problem p) {
   __shared__ float sums[AT_ONCE][CODE_PITCH], means[CODE_PITCH];

@@ -9,6 +9,10 @@ typedef TileOf<GROUP> Tile;
 constexpr int THREADS = 2 * BM, ROW_BYTES = WIDTH * sizeof(T), KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES;
 constexpr int PITCH = ROW_BYTES + 16;  // the padding keeps 8 rows in different banks
 
+constexpr Needs NEEDS_OF_attend = {THREADS, (BM + BUFFERS * BN) * PITCH};
+static_assert(BUFFERS >= 2, "one buffer loads while another is read");
+static_assert(BM % 16 == 0 && BN % 16 == 0 && WIDTH % 32 == 0 && WIDTH >= HEAD, "a tile is made of whole products");
+
 // COUNT rows of BYTES, of which `size` exist. `row(r)` is null where there is none.
 template <int COUNT, int BYTES, bool WHOLE, typename Row>
 DEVICE void copy_rows(u8* to, const void* any, int size, Row row) {

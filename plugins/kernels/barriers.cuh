@@ -21,16 +21,34 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 #define BARRIER_POLL "test_wait"
 #endif
 
+// Repeats `poll`, a piece of PTX, until it sets the predicate `done`. A wait that goes on for about ten seconds traps,
+// which ends the kernel and gives the host an error.
+//
+// Time is counted in flips of the clock's top bit, which come a second or more apart. So however long another process
+// or a debugger holds the GPU, that counts as one flip at most. The first poll usually succeeds, and so stands alone.
+#define POLL_OR_TRAP(poll)                                                                    \
+  "{.reg .pred done, patient; .reg .b32 flips, bit;" poll                                     \
+  "@done bra end; mov.b32 flips, 0;"                                                          \
+  "again:" poll                                                                               \
+  "@done bra end;"                                                                            \
+  "mov.u32 bit, %%clock; shr.u32 bit, bit, 31; xor.b32 bit, bit, flips; and.b32 bit, bit, 1;" \
+  "add.u32 flips, flips, bit; setp.lt.u32 patient, flips, 10; @patient bra again; trap; end:}"
+
 DEVICE void barrier_wait(u32 barrier, u32 phase) {
-  asm volatile("{.reg .pred done; again: mbarrier." BARRIER_POLL
-               ".parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(barrier),
-               "r"(phase)
+  asm volatile(POLL_OR_TRAP("mbarrier." BARRIER_POLL ".parity.shared.b64 done, [%0], %1;")::"r"(barrier), "r"(phase)
+               : "memory");
+}
+
+// Waits until other blocks have raised a counter in global memory to `least`.
+DEVICE void counter_wait(const int* counter, int least) {
+  asm volatile(POLL_OR_TRAP("ld.acquire.gpu.s32 bit, [%0]; setp.ge.s32 done, bit, %1;")::"l"(counter), "r"(least)
                : "memory");
 }
 
 // A place in a ring of COUNT buffers. Each has two barriers: full, then empty.
 template <int COUNT, int BYTES>
 struct RingOf {
+  static_assert(COUNT >= 1, "shared memory holds no buffer");
   u32 buffers, barriers, stage = 0, phase = 0;
 
   DEVICE u32 data() const { return buffers + stage * BYTES; }

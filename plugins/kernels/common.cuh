@@ -19,6 +19,11 @@ typedef long long i64;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+// What a kernel relies on in its launch. Each has one of these, named NEEDS_OF_ and its name, which layout.cuh checks.
+struct Needs {
+  int threads, shared_bytes = 0, cluster = 1;
+};
+
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -70,7 +75,8 @@ DEVICE int safe_column(int column, int columns) {
   return min((u32)column, (u32)columns - 1);
 }
 
-// A sequence's keys in a cache of so many rows, the new tokens included. Its last position may be anything too.
+// A sequence's keys in a cache of so many rows, the new tokens included. Its last position may be anything too, so this
+// keeps every read inside the cache.
 DEVICE int cached_keys(int last_position, int new_tokens, int rows) {
   return clamp(last_position, new_tokens - 1, rows - 1) + 1;
 }

@@ -47,7 +47,16 @@ constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 && 
 constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
 constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][8 * OCTETS][PITCH]
+
+// The readers' arrays come on top of this, in sizes that only the arguments tell.
+constexpr Needs NEEDS_OF_decode = {READERS + PRODUCERS, 1023 + STAGES * (STAGE_BYTES + 16) + 8 * CHANNELS};
 static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
+static_assert(ALONG % 2 == 0, "two warps share each line of a buffer");
+static_assert(AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
+#if HOLDS_TOKENS
+static_assert(TOKENS <= 2 && THREADS == CONSUMERS && TEAMS == 1,
+              "the consumers are the one team that holds the tokens");
+#endif
 
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef u32 Sums[TILES][OCTETS][4];
@@ -300,6 +309,7 @@ struct Reader : Block {
       copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
+    if (!HOLDS_TOKENS) wait_for_inputs();  // The launch before may take longer than a barrier's wait is allowed to.
     _Pragma("unroll 1") for (int column = 0; !HOLDS_TOKENS && column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
       keep_outliers(column, ring.data());

@@ -10,6 +10,8 @@ struct Params {
   float threshold;
 };
 
+constexpr Needs NEEDS_OF_measure = {256}, NEEDS_OF_choose = {1024};
+
 // A warp reads 256 columns of every (8 * gridDim.y)th token. Few columns pass the threshold, so atomics are rare.
 extern "C" __global__ void __launch_bounds__(256) measure(const __grid_constant__ Params p) {
   const int column = 8 * (32 * blockIdx.x + threadIdx.x % 32);

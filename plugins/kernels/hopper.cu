@@ -26,6 +26,11 @@ constexpr int CHANNELS_AT = BOXES_AT + WARPS * BUFFERS * BOX_BYTES;  // [warpgro
 constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * BN * 8;      // [STAGES] of full, empty
 
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
+typedef RolesOf<CONSUMERS, WIDE ? 232 : 0, 40> Roles;
+constexpr Needs NEEDS_OF_hopper = {Roles::ALL, 1023 + BARRIERS_AT + 16 * STAGES, CLUSTER};
+static_assert(STAGES >= 2, "a buffer is released only once the next one is full");
+static_assert(BN % (8 * CLUSTER) == 0, "a cluster's blocks load equal slices of 8 channels or more");
+static_assert(BN % (BOX ? BOX : 1) == 0, "a tile leaves in whole boxes");
 
 // This block's tiles. A cluster's blocks all run as many, also past the edge of y.
 struct Tiles {
@@ -238,9 +243,7 @@ DEVICE void prefetch_channels(const Params& params, int2 corner) {
     prefetch(params.stored_outliers + (i64)corner.y * p.kept_bytes, channels * p.kept_bytes);
 }
 
-// Wide tiles need more registers than an even share, and take them from a whole producer warpgroup.
-extern "C" __global__ void __launch_bounds__(CONSUMERS + (WIDE ? 128 : 32), 1)
-hopper(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Roles::ALL, 1) hopper(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
   const u32 start = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {start, start + BARRIERS_AT};
@@ -260,11 +263,11 @@ hopper(const __grid_constant__ Params params) {
   wait_for_inputs();
   let_next_launch_start();
   if (threadIdx.x >= CONSUMERS) {
-    if (WIDE) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    Roles::become_producer();
     if (threadIdx.x == CONSUMERS) produce(params, ring, tiles);
     __syncwarp();
   } else {
-    if (WIDE) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    Roles::become_consumer();
     Consumer{params, ring}.run(tiles);
   }
   if (CLUSTER > 1) cluster_meet();  // the others still signal this block's barriers

@@ -36,8 +36,7 @@ struct LateTokens {
   // After this the copy engine may read the tile of tokens that starts at `top`.
   DEVICE void wait_for_tile(int top, int count) const {
     if (top < first) return;
-    for (int ready = 0; ready < min(BM, count - top);)
-      asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(ready) : "l"(counters + 1 + top / BM) : "memory");
+    counter_wait(counters + 1 + top / BM, min(BM, count - top));
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 

@@ -1,4 +1,4 @@
-// Checks a kernel's argument struct against its description in launch/arguments.py, which writes the checks.
+// Checks a kernel's argument and its Needs against the launch in launch/description.py, which writes the checks.
 #pragma once
 
 enum class Kind { POINTER, LONG, INT, FLOAT, MAP };
@@ -31,3 +31,8 @@ struct KindOf<TensorMap> {
 #define CHECK_FIELD(Struct, member, offset, kind)                                                                      \
   static_assert(__INTADDR__(&((Struct*)0)->member) == offset && KindOf<decltype(((Struct*)0)->member)>::value == kind, \
                 #Struct "::" #member " is not where, or not what, its launch says");
+
+#define CHECK_LAUNCH(needs, given_threads, given_bytes, given_cluster)                         \
+  static_assert(needs.threads == given_threads, "the launch has another number of threads");   \
+  static_assert(needs.shared_bytes <= given_bytes, "the launch has too little shared memory"); \
+  static_assert(needs.cluster == given_cluster, "the launch has another size of cluster");

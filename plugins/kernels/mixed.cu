@@ -36,6 +36,14 @@ constexpr int PARTS_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES;      // [SPL
 constexpr int ROW_SCALES_AT = PARTS_AT + (SPLIT > 1 ? 4 * BM * BN : 0);  // [WARPGROUPS][2][BM], for rounded rows
 constexpr int BARRIERS_AT = ROW_SCALES_AT + (ROWS == UNROUNDED ? 0 : WARPGROUPS * 2 * 4 * BM);
 
+typedef RolesOf<CONSUMERS, REGISTERS, PRODUCER_REGISTERS> Roles;
+constexpr Needs NEEDS_OF_mixed = {
+    Roles::ALL, 1023 + BARRIERS_AT + 16 * (STAGES + (WEIGHT_STAGES < STAGES ? WEIGHT_STAGES : 0)), CLUSTER};
+static_assert(!LATE_TOKENS || (Roles::ALL > CONSUMERS + 32 && SPLIT == 1), "no warp would prepare the late tokens");
+static_assert(STAGES >= 2 && WEIGHT_STAGES <= STAGES, "a buffer is released only once the next one is full");
+static_assert(SHARERS == 1 || SPLIT == 1, "a cluster either shares tokens or splits K");
+static_assert(OCTETS % SPLIT == 0 && OCTETS % SHARERS == 0, "a cluster's blocks take equal slices of 8 tokens or more");
+
 // The ring of tokens, whose barriers also stand for the weights that go with them. Those are in registers early in
 // their span. So where memory is short they have a buffer less, and are then released by barriers of their own.
 struct Ring : RingOf<STAGES, TOKEN_BYTES> {
@@ -285,9 +293,7 @@ struct Consumer {
   }
 };
 
-// Where REGISTERS is set, consumers need more than an even share, and take them from a whole producer warpgroup.
-extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32), 1)
-    mixed(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(Roles::ALL, 1) mixed(const __grid_constant__ Params params) {
   extern __shared__ u8 memory[];
   const u32 start = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {{start, start + BARRIERS_AT}};
@@ -301,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32),
   __syncthreads();
   if (CLUSTER > 1) cluster_meet();
   if (threadIdx.x >= CONSUMERS) {
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    Roles::become_producer();
     if (threadIdx.x == CONSUMERS) produce(params, ring);
 #if LATE_TOKENS
     if (threadIdx.x >= CONSUMERS + 32) wait_for_inputs(), params.late.prepare(TOKEN_COUNT(params.product));
@@ -309,7 +315,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + (REGISTERS ? 128 : 32),
     __syncwarp();
     if (SPLIT > 1) cluster_hand_over();
   } else {
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    Roles::become_consumer();
     Consumer{params.product, ring}.run(params);
   }
   if (SHARERS > 1) cluster_meet();  // the others still signal this block's barriers

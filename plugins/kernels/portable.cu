@@ -22,6 +22,10 @@ struct Params {
 
 constexpr int DOWN = BM / 32, ACROSS = BN / 32, STAGE_BYTES = (BM + BN) * BLOCK_BYTES;  // a warp has DOWN x ACROSS mmas
 
+constexpr Needs NEEDS_OF_portable = {256, STAGES * STAGE_BYTES};
+static_assert(STAGES >= 2, "one buffer loads while another is read");
+static_assert(BM % 32 == 0 && BN % 64 == 0, "a warp's part of the tile is made of whole pairs of products");
+
 DEVICE u32 swizzled(int row, int unit) { return row * BLOCK_BYTES + (unit ^ row % 8) * 16; }
 
 // Zeros past the last row and the last byte.

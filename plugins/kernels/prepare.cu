@@ -48,6 +48,8 @@ struct Room {
   float by_warp[3][THREADS / 32];
 };
 
+constexpr Needs NEEDS_OF_prepare = {THREADS * TEAMS, TEAMS * sizeof(Room)};
+
 DEVICE void write_operands(const Params& p, const Token<OPERANDS>& token, i64 row, Room& room) {
   T* kept = p.kept + row * p.kept_pitch;
   token.keep_outliers<ROOM>(room.columns, kept);

@@ -6,6 +6,7 @@
 // ones, which saves a barrier.
 template <int SIZE, int COUNT = 1>
 struct TeamOf {
+  static_assert(SIZE % 32 == 0 && SIZE * COUNT <= 1024, "teams are whole warps of one block");
   static_assert(SIZE == 32 || COUNT < 16, "a block has too few barriers");
 
   DEVICE static int number() { return COUNT > 1 ? threadIdx.x / SIZE : 0; }

@@ -19,6 +19,7 @@ typedef TeamOf<THREADS, TEAMS> Team;
 
 // The values in a row of x, and in a row of codes.
 constexpr int INPUT_WIDTH = GATED ? 2 * WIDTH : WIDTH, CODE_PITCH = (WIDTH + 127) / 128 * 128;
+static_assert(8 * CHUNKS * THREADS >= WIDTH, "a team must hold a whole token");
 
 #define THREAD (threadIdx.x % THREADS)
 #if CHUNKS <= 8

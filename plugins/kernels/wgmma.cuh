@@ -18,6 +18,23 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
 }
 
+// A block of CONSUMERS threads that multiply, and then those that feed them, which are one warp. But where a consumer
+// needs TAKEN registers, more than an even share, they are a whole warpgroup, whose threads have only KEPT each.
+template <int CONSUMERS, int TAKEN, int KEPT>
+struct RolesOf {
+  static constexpr int ALL = CONSUMERS + (TAKEN ? 128 : 32), EVEN_SHARE = 65536 / ALL / 8 * 8;
+  static_assert(CONSUMERS % 128 == 0 && ALL <= 1024, "consumers are whole warpgroups of one block");
+  static_assert(!TAKEN || CONSUMERS * TAKEN + 128 * KEPT <= ALL * EVEN_SHARE,
+                "consumers would wait for registers that the block doesn't have");
+
+  DEVICE static void become_producer() {
+    if constexpr (TAKEN > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
+  }
+  DEVICE static void become_consumer() {
+    if constexpr (TAKEN > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TAKEN));
+  }
+};
+
 // Keeps the compiler from moving uses of these registers across this point.
 template <int COUNT>
 DEVICE void pin(u32 (&registers)[COUNT]) {

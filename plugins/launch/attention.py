@@ -7,7 +7,7 @@ from mixq_onnx.ops.attention_body import KEY_BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up, where
 from mixq_onnx.plugins.launch.wgmma import wgmma_defines
 
@@ -73,6 +73,12 @@ class HopperAttention:
     key_bias: bool = False
     """Whether these tiles are for a bias that all queries share. Any other then goes to WHOLE_BIAS."""
     streams: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(self, self.bm in (64, 128, 192) and self.bn in (64, 128), "a tile is 64 to 192 by 64 or 128")
+        require(self, self.stages >= 2 and self.query_stages >= 1, "keys need two buffers, and queries one")
+        alone = self.resident == 1 and not self.streams
+        require(self, self.bm == 64 or alone, "several warpgroups neither share an SM nor stream a cache")
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         if not self.key_bias:

@@ -103,6 +103,10 @@ class CachedAttentionNode(Node):
         cache = {"k": at["present_key"], "v": at["present_value"], "lengths": at["last_positions"]}
         return [self._append(size, at), *self._attention.launches_at(tactic, size.attention, {**at, **cache})]
 
+    def _room(self, size: CachedSize) -> Value:
+        """Return how many positions have a row in the cache, and in any rotary tables."""
+        return minimum(size.attention.keys, size.angle_rows) if self.op.rotary else size.attention.keys
+
     def _append(self, size: CachedSize, at: Pointers) -> Launch:
         spec, keys = self.spec, size.attention.keys
         sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD": spec.head_size, "THREADS": _THREADS}
@@ -119,6 +123,6 @@ class CachedAttentionNode(Node):
                 "Params",
                 fields(Kind.POINTER, **{name: at.get(name, 0) for name in names.split()}),
                 fields(Kind.INT, batch=size.batch, tokens=size.tokens, past=size.past, keys=keys),
-                fields(Kind.INT, angle_rows=size.angle_rows, copies=copies),
+                fields(Kind.INT, room=self._room(size), copies=copies),
             ),
         )

@@ -1,4 +1,4 @@
-"""Random layers and inputs, for tests and benchmarks alike."""
+"""Random layers and inputs, for tests, benchmarks and the tuner alike."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ from numpy.typing import DTypeLike
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.dynamic import with_spare_slots
-from mixq_onnx.ops.fused import fusion_of
+from mixq_onnx.ops.fused import UNFUSED, fusion_of
 from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, Int4Grid
 from mixq_onnx.ops.weights import Grid
 
-_THRESHOLD = 6.0
+THRESHOLD = 6.0
+"""That of outliers found at run time, which normal values stay below."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,21 @@ class Case:
         others = {name: random.standard_normal((*rows, w)).astype(self.packed.dtype) for name, w in widths.items()}
         return {"x": self.inputs(*rows, unseen=unseen), **others}
 
+    def tolerance(self, weight_only: bool) -> float:
+        """Return the largest of the `row_errors` that the kernels' rounding explains."""
+        op, dtype = self.op, self.packed.dtype
+        tolerance = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 2e-3}[dtype.name]
+        if op.rows and not weight_only:
+            inexact = fusion_of(op) != UNFUSED or op.rotated  # The last bit of z can move a code to its neighbour.
+            tolerance += {"int8": 4e-3 * inexact, "e4m3": 4e-3 + 2e-2 * inexact}[op.rows.name]
+            tolerance += 2e-3 * (op.rotated and dtype == np.float16)  # It is rounded at each step.
+        return tolerance
+
+
+def row_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return each row's largest error over its largest value. It is NaN for a row that holds one."""
+    return np.abs(actual.astype(expected.dtype) - expected).max(-1) / np.abs(expected).max(-1)
+
 
 def random_case(
     op: Linear, n: int, k: int, outliers: int, dtype: DTypeLike = np.float16, group_size: int = DEFAULT_GROUP_SIZE
@@ -56,4 +72,4 @@ def random_case(
     prologue = fusion_of(op).prologue
     arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in prologue.stored}
     packed = Packed({**packed.arrays, **arrays}, {**packed.options, **dict.fromkeys(prologue.options, 2.0**-10)})
-    return Case(op, with_spare_slots(packed, _THRESHOLD) if "threshold" in op.options else packed, weight, bias)
+    return Case(op, with_spare_slots(packed, THRESHOLD) if "threshold" in op.options else packed, weight, bias)

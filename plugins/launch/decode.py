@@ -6,7 +6,7 @@ from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.ops.rotation import BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap, fields
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields
@@ -19,7 +19,7 @@ _MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
 
 @dataclass(frozen=True)
 class Decode:
-    """The kernel's opening comment explains the first four fields. `along` is even."""
+    """The kernel's opening comment explains the first four fields."""
 
     tokens: int
     tiles: int
@@ -36,6 +36,12 @@ class Decode:
     """Needs Hopper. It is used where the rows of weights are whole lines."""
     holds_tokens: bool = False
     """Whether each block prepares the tokens itself, so that a fused node is one launch."""
+
+    def __post_init__(self) -> None:
+        require(self, self.along in (2, 4, 8), "2, 4 or 8 warps share a buffer's columns")
+        require(self, 0 < self.channels <= 256, "a block has up to 256 channels, the most in a TMA box")
+        require(self, 0 < self.tokens <= (2 if self.holds_tokens else 32), "a block takes 32 tokens, or holds 2")
+        require(self, self.most_stages >= 2, "one buffer loads while another is read")
 
     @property
     def channels(self) -> int:

@@ -29,5 +29,12 @@ class Launch:
 
     @property
     def source(self) -> Source:
-        """What is compiled: the kernel, and the checks of its argument."""
-        return replace(self.kernel, checks=tuple(self.argument.assertions()))
+        """What is compiled: the kernel, and the checks that its argument and its block are what it relies on."""
+        block = f"CHECK_LAUNCH(NEEDS_OF_{self.entry}, {self.threads}, {self.shared_bytes}, {self.cluster})"
+        return replace(self.kernel, checks=(*self.argument.assertions(), block))
+
+
+def require(tactic: object, holds: object, rule: str) -> None:
+    """Refuse to make a tactic that breaks one of its kernel's rules."""
+    if not holds:
+        raise ValueError(f"{tactic} can't work: {rule}")

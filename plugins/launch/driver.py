@@ -104,9 +104,9 @@ class Buffer:
         call(cu.cuMemsetD8, self.address, byte, self.size)
         call(cu.cuStreamSynchronize, 0)
 
-    def read(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def read(self, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0) -> np.ndarray:
         array = np.empty(shape, dtype)
-        call(cu.cuMemcpyDtoH, array.ctypes.data, self.address, array.nbytes)
+        call(cu.cuMemcpyDtoH, array.ctypes.data, self.address + offset, array.nbytes)
         return array
 
 

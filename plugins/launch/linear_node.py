@@ -5,12 +5,9 @@ from functools import reduce
 from operator import mul
 from typing import Any, Self
 
-import numpy as np
-
 from mixq_onnx.ops import OPS, Linear, Packed
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch import tactics, workspace
-from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import Value, maximum, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -19,7 +16,6 @@ from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 
 _MOST_ROWS = 2**31 - 2**24  # a grid's size and a tile's coordinates are 32-bit
-_EXAMPLE_ROWS = 61  # of tokens and of channels, which are then repeated
 
 
 class LinearNode(Node):
@@ -66,16 +62,6 @@ class LinearNode(Node):
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         return tactics.candidates(self.spec, rows, architecture, multiprocessors)
-
-    def example(self, rows: int) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        spec = self.spec
-        case = random_case(spec.op, _EXAMPLE_ROWS, spec.k, spec.outliers, spec.numpy_type, spec.group_size)
-        stored = {
-            name: np.resize(array, (spec.n, *array.shape[1:])) if name in spec.op.per_channel else array
-            for name, array in case.packed.arrays.items()
-        }
-        feed = {name: np.resize(x, (rows, spec.widths()[name])) for name, x in case.feed(_EXAMPLE_ROWS).items()}
-        return stored, feed | ({"count": np.array([rows * 5 // 8], np.int32)} if spec.op.counted else {})
 
     @property
     def needs_fp8(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare, token_defines, token_fields
@@ -26,8 +26,7 @@ EARLY_TOKENS = 1024
 class Mixed:
     """The kernel's opening comment explains the first five fields, and `prepare` the others.
 
-    At most one of `sharers` and `split` exceeds 1. With `late_tokens`, which takes a tile of 256 tokens and no split,
-    the product prepares all but the first `EARLY_TOKENS` itself.
+    With `late_tokens` the product prepares all but the first `EARLY_TOKENS` itself.
     """
 
     bm: int
@@ -38,6 +37,23 @@ class Mixed:
     chunks: int = 2
     teams: int = 0
     late_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        require(self, self.bm in (32, 64, 128, 256), "a tile has 32, 64, 128 or 256 tokens")
+        require(self, self.has_registers(self.bm, self.tiles, self.warpgroups), "its sums must fit in registers")
+        require(self, 1 in (self.sharers, self.split), "a cluster either shares tokens or splits K")
+        require(self, {self.sharers, self.split} <= {1, 2, 4}, "a cluster has 1, 2 or 4 blocks")
+        require(self, self.may_prepare_tokens or not self.late_tokens, "no warp would prepare its late tokens")
+
+    @staticmethod
+    def has_registers(bm: int, tiles: int, warpgroups: int) -> bool:
+        """Return whether a block's registers hold the sums of such a tile."""
+        return warpgroups in (1, 2, 3) and 0 < bm * tiles <= (128 if warpgroups == 3 else 256)
+
+    @property
+    def may_prepare_tokens(self) -> bool:
+        """Whether the block has spare warps with enough registers for that, and no part of K to hand over."""
+        return self.warpgroups == 2 and self.bm == 256 and self.split == 1
 
     @property
     def bn(self) -> int:

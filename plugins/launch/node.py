@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Protocol, Self
 
-import numpy as np
-
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
@@ -96,10 +94,6 @@ class Node(ABC):
     @abstractmethod
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         """The best guess first."""
-
-    def example(self, rows: int) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Random stored tensors and inputs to time on. Only for nodes with several candidates."""
-        raise NotImplementedError
 
     @property
     def needs_fp8(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.compiler import Source
-from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare
@@ -36,6 +36,9 @@ class Portable:
     bm: int
     bn: int
     chunks: int = 2
+
+    def __post_init__(self) -> None:
+        require(self, {self.bm, self.bn} <= {64, 128}, "a tile's sides are 64 or 128")
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         in_registers = spec.converts_in_registers
@@ -80,6 +83,12 @@ class Hopper:
     cluster: int = 1
     chunks: int = 2
     teams: int = 0
+
+    def __post_init__(self) -> None:
+        require(self, self.bm in (64, 128, 192), "a block has one to three warpgroups of 64 tokens")
+        widest = 128 if self.bm == 192 else 256
+        require(self, self.bn in range(32, widest + 1, 32), f"its channels are a multiple of 32 up to {widest}")
+        require(self, self.cluster in (1, 2), "a cluster has 1 or 2 blocks")
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.cluster

@@ -1,7 +1,7 @@
 """A node with its stored tensors on the GPU, run on NumPy arrays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,16 @@ class Placed:
         addresses = tuple(buffer.address for buffer in {**self.buffers, **(replacing or {})}.values())
         program.run(self.shapes, addresses, self.workspace.address, stream.handle)
 
+    def poison(self) -> None:
+        """Fill the outputs and the workspace with NaN, so that a value that is never written shows."""
+        for buffer in (*map(self.buffers.__getitem__, self.output_shapes), self.workspace):
+            buffer.fill(_POISON)
+
+    def read_rows(self, name: str, rows: Iterable[int]) -> np.ndarray:
+        """Return some rows of an output, taken as a matrix."""
+        buffer, width = self.buffers[name], self.output_shapes[name][-1]
+        return np.stack([buffer.read((width,), self.dtype, int(row) * width * self.dtype.itemsize) for row in rows])
+
     def outputs(self) -> dict[str, np.ndarray]:
         return {name: self.buffers[name].read(shape, self.dtype) for name, shape in self.output_shapes.items()}
 
@@ -40,16 +50,16 @@ class Resident:
         self.stored = {name: Buffer.of(array) for name, array in stored.items()}
 
     def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
-        """Outputs and the workspace are poisoned, so that a value that was never written shows."""
+        """Copy a feed to the GPU, beside poisoned outputs and a poisoned workspace."""
         node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
         shapes |= {tensor.name: (feed[tensor.name].item(),) for tensor in node.op.schema.inputs if tensor.is_length}
         size, dtype, output_shapes = node.size(shapes), node.spec.numpy_type, node.outputs_for(shapes)
         outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
         workspace = Buffer(node.workspace_bytes(size))
-        for buffer in (*outputs.values(), workspace):
-            buffer.fill(_POISON)
         inputs = {name: self.stored.get(name) or Buffer.of(feed[name]) for name in node.op.inputs}
-        return Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, dtype)
+        placed = Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, dtype)
+        placed.poison()
+        return placed
 
     def run(self, feed: Mapping[str, np.ndarray], tactic: Tactic | None = None) -> dict[str, np.ndarray]:
         return self.run_placed(self.place(feed), tactic)

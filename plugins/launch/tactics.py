@@ -83,8 +83,8 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
         pays = spec.fusion.prologue is not PLAIN or (spec.op.rotated and spec.packs_nibbles)
-        largest = replace(tactic, holds_tokens=True, kibibytes=227 if architecture == HOPPER else tactic.kibibytes)
-        holds = tokens <= 2 and pays and largest.can_hold(spec)
+        largest = replace(tactic, kibibytes=227) if architecture == HOPPER else tactic
+        holds = tokens <= 2 and pays and replace(largest, holds_tokens=True).can_hold(spec)
         tactic = replace(tactic, holds_tokens=holds)
         if architecture != HOPPER:
             yield tactic
@@ -105,10 +105,11 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
 
 def _mixed(spec: LayerSpec, m: int, chunks: int, teams: int) -> Iterator[Mixed]:
     for bm, (tiles, warpgroups), split in product((32, 64, 128, 256), ((1, 1), (1, 2), (1, 3), (2, 2)), (1, 2, 4)):
+        if bm > m or not Mixed.has_registers(bm, tiles, warpgroups):
+            continue
         tactic = Mixed(bm, tiles, warpgroups, 2 if m >= 1024 and split == 1 else 1, split, chunks, teams)
-        in_registers = bm * tiles <= (128 if warpgroups == 3 else 256)
-        if bm <= m and in_registers and tactic.stages(spec)[0] >= 3:
-            yield replace(tactic, late_tokens=bm == 256 and split == 1 and _has_late_tokens(spec, m))
+        if tactic.stages(spec)[0] >= 3:
+            yield replace(tactic, late_tokens=tactic.may_prepare_tokens and _has_late_tokens(spec, m))
 
 
 def _has_late_tokens(spec: LayerSpec, m: int) -> bool:

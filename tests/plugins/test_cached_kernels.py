@@ -65,8 +65,23 @@ def test_any_heads_and_any_part_of_them_turned(heads, kv_heads, head_size, rotar
         check(*cached_case(tokens, [600, 90], 640, interleaved=interleaved, dtype=dtype, **sizes))
 
 
-def test_positions_outside_the_cache_are_clamped():
+def test_a_position_before_the_cache_is_a_prompt_of_padding():
     node, feed = cached_case(2, [40, 2], 40)
-    wild = feed | {"last_positions": np.array([2**31 - 1, -(2**31)], np.int32)}
+    wild = feed | {"last_positions": np.array([39, -(2**31)], np.int32)}
     for tactic in every_tactic(node):
         np.testing.assert_equal(outputs_of(node, wild, tactic, True), outputs_of(node, feed, tactic, True))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("past", "last"), [(40, 40), (40, 2**31 - 1), (600, 43)], ids=["cache", "far", "tables"])
+def test_a_sequence_with_no_room_gets_nan_and_keeps_its_cache(past, last, in_place):
+    node, feed = cached_case(2, [40, 9], past)  # The rotary tables have 43 rows.
+    feed |= {name: np.nan_to_num(feed[name], nan=3) for name in ("past_key", "past_value")}
+    too_long = feed | {"last_positions": np.array([last, 8], np.int32)}
+    for tactic in every_tactic(node):
+        good, actual = (outputs_of(node, given, tactic, in_place) for given in (feed, too_long))
+        assert np.isnan(actual["y"][0]).all()
+        for part in ("key", "value"):
+            np.testing.assert_array_equal(actual[f"present_{part}"][0], feed[f"past_{part}"][0])
+        for name in good:
+            np.testing.assert_array_equal(actual[name][1], good[name][1])

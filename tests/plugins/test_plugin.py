@@ -20,12 +20,13 @@ from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, descr
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.fused import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
-from mixq_onnx.plugins.launch import compiler, tuning
+from mixq_onnx.plugins.launch import compiler
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import Buffer, Gpu, Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.targets import Targets
+from mixq_onnx.plugins.launch.tuning import Tuner
 from mixq_onnx.plugins.tensorrt import execution, library, state
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.plugins.tensorrt.state import State, make_state
@@ -156,9 +157,9 @@ def test_enqueue_with_a_scratch_output(op):
 @needs_gpu
 def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path))
-    case, timed, fastest = random_case(SCHEMES["w8a8"], 2048, 2048, 16), [], tuning.fastest
+    case, timed, fastest = random_case(SCHEMES["w8a8"], 2048, 2048, 16), [], Tuner.find_fastest
     monkeypatch.setattr(
-        tuning, "fastest", lambda node, rows, options: timed.append(rows) or fastest(node, rows, options)
+        Tuner, "find_fastest", lambda tuner, rows, options: timed.append(rows) or fastest(tuner, rows, options)
     )
 
     def build():
@@ -177,7 +178,7 @@ def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tm
     assert len(timed) == 1
 
     monkeypatch.setattr(compiler, "compiled", None)
-    monkeypatch.setattr(tuning, "fastest", None)
+    monkeypatch.setattr(Tuner, "find_fastest", None)
     with caplog.at_level(logging.WARNING):
         feed = case.feed(64)
         assert_matches(case, feed, enqueued(reloaded(plugin), workspace_bytes, case, feed), weight_only=False)

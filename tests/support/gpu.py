@@ -1,8 +1,8 @@
 """Marks and checks for tests of the kernels."""
 
-import numpy as np
 import pytest
 
+from mixq_onnx.plugins.launch.cases import row_errors
 from mixq_onnx.plugins.launch.driver import current_gpu, why_no_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.resident import Resident
@@ -32,12 +32,7 @@ def resident(case):
 
 def assert_matches(case, feed, actual, weight_only):
     """Every element, against its row's largest value."""
-    tolerance = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 2e-3}[case.packed.dtype.name]
-    if case.op.rows and not weight_only:
-        fused = hasattr(case.op, "fusion") or case.op.rotated  # The last bit of z can move a code to its neighbour.
-        tolerance += {"int8": 4e-3 * fused, "e4m3": 4e-3 + 2e-2 * fused}[case.op.rows.name]
-        tolerance += 2e-3 * (case.op.rotated and case.packed.dtype == np.float16)  # It is rounded at each step.
     for name, expected in case.op.evaluate(feed, case.packed, weight_only=weight_only).items():
         assert actual[name].shape == expected.shape
-        error = np.abs(actual[name].astype(np.float64) - expected) / np.abs(expected).max(-1, keepdims=True)
-        assert error.max(initial=0) <= tolerance, f"{name} at {np.unravel_index(error.argmax(), error.shape)}"
+        errors = row_errors(actual[name], expected)
+        assert errors.max(initial=0) <= case.tolerance(weight_only), f"{name} in row {errors.argmax()}"
