@@ -16,8 +16,12 @@ from mixq_onnx.support.errors import MixQError
 
 HOPPER = 90
 _OLDEST, OLDEST_WITH_FP8, NEWEST = 80, 89, 121
-LATER_GPUS = 9999
-"""The architecture of every GPU after the newest that NVRTC knows. Its kernels are PTX, which the driver compiles."""
+MACHINE_CODE = (_OLDEST, 87, 88, OLDEST_WITH_FP8, HOPPER, 100, 103, 110, 120, NEWEST)
+"""The architectures that get machine code: those that NVRTC knows, less sm_86, which runs the code of sm_80."""
+PTX, PTX_WITH_FP8 = 1080, 1089
+"""The architectures whose kernels are PTX, which the driver compiles for whatever GPU it has."""
+_PTX_OLDEST = {PTX: _OLDEST, PTX_WITH_FP8: OLDEST_WITH_FP8}
+_NO_LIMIT = 9999
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,9 @@ def kernel_version() -> str:
 
 def architecture_for(capability: int) -> int:
     """Return what is compiled for a GPU of this compute capability."""
-    return LATER_GPUS if capability > NEWEST else _OLDEST if capability == 86 else capability
+    if capability in MACHINE_CODE or capability < _OLDEST:
+        return capability
+    return _OLDEST if capability == 86 else PTX if capability < OLDEST_WITH_FP8 else PTX_WITH_FP8
 
 
 def capabilities_of(architecture: int) -> tuple[int, int]:
@@ -63,7 +69,9 @@ def capabilities_of(architecture: int) -> tuple[int, int]:
 
     Code for sm_80 serves sm_86, but not Jetson's sm_87: Tegra is left out of CUDA's binary compatibility.
     """
-    return {_OLDEST: (_OLDEST, 86), LATER_GPUS: (NEWEST + 1, LATER_GPUS)}.get(architecture, (architecture,) * 2)
+    if architecture in _PTX_OLDEST:
+        return _PTX_OLDEST[architecture], _NO_LIMIT
+    return architecture, 86 if architecture == _OLDEST else architecture
 
 
 def check_support(architecture: int, needs_fp8: bool) -> None:
@@ -84,7 +92,7 @@ def compiled(source: Source, architecture: int) -> bytes:
 
 
 def compile_all(sources: Iterable[Source], architecture: int) -> dict[str, bytes]:
-    """By digest."""
+    """Compile in parallel, and return each cubin or PTX by its source's digest."""
     unique = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cubins = pool.map(lambda source: compiled(source, architecture), unique)
@@ -92,22 +100,29 @@ def compile_all(sources: Iterable[Source], architecture: int) -> dict[str, bytes
 
 
 def compile_with_log(source: Source, architecture: int) -> tuple[bytes, str]:
-    """The log has each kernel's registers and spills."""
+    """Return the cubin or the PTX, and a log that has each kernel's registers and spills."""
     nvrtc, headers = _nvrtc(), _files()
     names = [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), b"mixq.cu", len(names), [*headers.values()], names)
     try:
-        target = {HOPPER: "sm_90a", LATER_GPUS: f"compute_{OLDEST_WITH_FP8}"}.get(architecture, f"sm_{architecture}")
+        target = _target_name(architecture)
         options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0").decode()
         if status:
             raise MixQError(f"can't compile {source.file} for {target}:\n{log}")
-        if architecture == LATER_GPUS:
+        if architecture in _PTX_OLDEST:
             return _read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
         return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _target_name(architecture: int) -> str:
+    """Return NVRTC's name for an architecture."""
+    if architecture in _PTX_OLDEST:
+        return f"compute_{_PTX_OLDEST[architecture]}"
+    return "sm_90a" if architecture == HOPPER else f"sm_{architecture}"
 
 
 def _read(get_size: Any, get: Any, program: Any) -> bytes:

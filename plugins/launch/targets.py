@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.compiler import (
     HOPPER,
-    LATER_GPUS,
+    MACHINE_CODE,
     NEWEST,
     OLDEST_WITH_FP8,
+    PTX,
+    PTX_WITH_FP8,
     architecture_for,
     check_support,
     compile_all,
@@ -40,6 +42,12 @@ class Targets:
         return capabilities or tuple(each for each in self.without_gpu if each >= OLDEST_WITH_FP8 or not needs_fp8)
 
     def architectures(self, needs_fp8: bool) -> list[int]:
+        """Return the architectures as a summary names them. A GPU that only PTX serves keeps its own number."""
+        compiled = {capability: architecture_for(capability) for capability in self.chosen(needs_fp8)}
+        return sorted({arch if arch in MACHINE_CODE else capability for capability, arch in compiled.items()})
+
+    def compiled_for(self, needs_fp8: bool) -> list[int]:
+        """Return the architectures to compile for."""
         return sorted(set(map(architecture_for, self.chosen(needs_fp8))))
 
     def tactics(self, node: Node, architecture: int, most_rows: int) -> Tactics:
@@ -53,10 +61,11 @@ class Targets:
     def choices(self, nodes: Sequence[Node], progress: Progress = silent) -> Choices:
         """Choose and compile for a native library, which can't compile later.
 
-        It gets every range of rows, and PTX for later GPUs too.
+        It gets every range of rows, and PTX for the GPUs that it has no machine code for.
         """
         choices: dict[Node, dict[int, Tactics]] = {node: {} for node in nodes}
-        architectures = [*self.architectures(any(node.needs_fp8 for node in nodes)), LATER_GPUS]
+        needs_fp8 = any(node.needs_fp8 for node in nodes)
+        architectures = sorted({*self.compiled_for(needs_fp8), PTX_WITH_FP8 if needs_fp8 else PTX})
         for architecture in tracked(architectures, "Compiling", len(architectures), progress):
             sources = []
             for node, tactics in choices.items():

@@ -1,12 +1,15 @@
-// Reading a bundle, in the order in which launch/table.py writes it.
+// Reading a bundle, in the order in which launch/table.py writes it, and choosing a table's kernels for a GPU.
 #include "runtime/table.h"
 
+#include <atomic>
+#include <cstdio>
 #include <cstring>
 
 namespace mixq {
 namespace {
 
 constexpr int64_t kVersion = 1;
+constexpr int kOldestCapability = 80;
 
 void require(bool condition) {
   if (!condition) throw Error("the MixQ launch tables are damaged; build them again");
@@ -128,7 +131,39 @@ Table read_table(Reader& in, size_t images) {
   return table;
 }
 
+// Machine code never serves two major versions.
+bool is_ptx(const Variant& variant) { return variant.highest_capability / 10 != variant.lowest_capability / 10; }
+
+bool is_better(const Variant& a, const Variant& b) {
+  return is_ptx(a) != is_ptx(b) ? is_ptx(b) : a.lowest_capability > b.lowest_capability;
+}
+
 }  // namespace
+
+const Variant& Table::variant_for(int capability) const {
+  const Variant* best = nullptr;
+  std::string named, oldest;
+  for (const Variant& variant : variants) {
+    const std::string lowest = "sm_" + std::to_string(variant.lowest_capability);
+    if (is_ptx(variant))
+      oldest = lowest;
+    else
+      named += (named.empty() ? "" : ", ") + lowest;
+    const bool serves = variant.lowest_capability <= capability && capability <= variant.highest_capability;
+    if (serves && (!best || is_better(variant, *best))) best = &variant;
+  }
+  const std::string here = std::to_string(capability);
+  if (!best && !oldest.empty())
+    throw Error("the MixQ kernels of this model need " + oldest + " or later, but this GPU is sm_" + here +
+                (capability >= kOldestCapability ? ", which has no FP8: quantize with --scheme w8a8 instead" : ""));
+  if (!best)
+    throw Error("the MixQ kernels were built for " + named + ", but this GPU is sm_" + here +
+                ": run `mixq build` again with --arch " + here);
+  if (static std::atomic<bool> said; is_ptx(*best) && !named.empty() && !said.exchange(true))
+    std::fprintf(stderr, "MixQ: the kernels were built for %s, so this sm_%d runs their PTX, which can be slower\n",
+                 named.c_str(), capability);
+  return *best;
+}
 
 Bundle::Bundle(std::string_view bytes) {
   Reader in(bytes);

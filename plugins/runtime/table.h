@@ -116,6 +116,9 @@ struct Table {
   Register rows, workspace_bytes, past_limit;
   std::string limit;
   std::vector<Variant> variants;
+
+  // Returns this GPU's machine code, or else the newest PTX that serves it. Throws if there is neither.
+  const Variant& variant_for(int capability) const;
 };
 
 struct Op {

@@ -27,7 +27,7 @@ _programs: WeakValueDictionary[tuple[int, bytes], Program] = WeakValueDictionary
 
 @cache  # a model has many layers of each shape
 def make_state(node: Node, most_rows: int, targets: Targets) -> bytes:
-    tactics = {arch: targets.tactics(node, arch, most_rows) for arch in targets.architectures(node.needs_fp8)}
+    tactics = {arch: targets.tactics(node, arch, most_rows) for arch in targets.compiled_for(node.needs_fp8)}
     description = {
         "version": _VERSION,
         "spec": asdict(node.spec),

@@ -26,7 +26,7 @@ from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
 from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.cases import random_case
-from mixq_onnx.plugins.launch.driver import current_gpu, used_bytes
+from mixq_onnx.plugins.launch.driver import used_bytes
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
 pytestmark = needs_gpu
@@ -172,13 +172,10 @@ def test_a_session_that_the_caller_makes():
         ort.InferenceSession(other.SerializeToString(), options, [CUDA])
 
 
-def test_a_built_folder_runs_on_its_own_gpu_alone(tmp_path):
-    here = current_gpu().capability
-    mixq_onnx.build(square_model(), tmp_path, runtime="onnxruntime", architectures=[89 if here == 90 else 90])
-    with pytest.raises(mixq_onnx.MixQError, match=f"this GPU is sm_{here}: run `mixq build` again with --arch {here}"):
-        mixq_onnx.session(tmp_path)
+def test_a_built_folder_runs_on_its_own_gpu(tmp_path, capfd):
     mixq_onnx.build(square_model(), tmp_path, runtime="onnxruntime", tune=False)
     check(mixq_onnx.session(tmp_path), SQUARE, SQUARE.feed(2, 100))
+    assert "runs their PTX" not in capfd.readouterr().err
 
 
 def test_heavy_nodes_on_the_cpu_are_reported(caplog):

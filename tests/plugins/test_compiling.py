@@ -102,9 +102,17 @@ def test_only_a_wide_product_whose_tokens_need_no_peak_or_norm_prepares_them(op_
     assert node.candidates(m, 90, 132)[0].late_tokens == late
 
 
-def test_gpus_after_the_newest_get_ptx():
-    later = compiler.architecture_for(130)
-    assert b".target sm_89" in compiler.compiled(NODES[0].sources([NODES[0].candidates(8, later, 100)[0]])[0], later)
+@pytest.mark.parametrize(("architecture", "oldest"), [(compiler.PTX, 80), (compiler.PTX_WITH_FP8, 89)])
+def test_ptx_is_for_the_oldest_gpu_that_it_serves(architecture, oldest):
+    assert compiler.capabilities_of(architecture)[0] == oldest
+    for ptx in compiler.compile_all(sources(oldest), architecture).values():
+        assert f".target sm_{oldest}".encode() in ptx
+
+
+def test_a_gpu_gets_ptx_only_if_nvrtc_does_not_know_it():
+    known = {capability for capability in compiler._nvrtc().nvrtcGetSupportedArchs()[1] if capability >= 80}
+    assert {each for each in range(80, 140) if compiler.architecture_for(each) in compiler.MACHINE_CODE} == known
+    assert compiler.architecture_for(107) == compiler.architecture_for(130) == compiler.PTX_WITH_FP8
 
 
 @pytest.mark.parametrize(("capability", "architecture"), [(80, 80), (86, 80), (87, 87), (110, 110), (121, 121)])

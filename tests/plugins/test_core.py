@@ -14,7 +14,7 @@ from mixq_onnx.plugins.launch import core
 from mixq_onnx.plugins.launch.arguments import Kind, TensorMap
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
-from mixq_onnx.plugins.launch.compiler import LATER_GPUS
+from mixq_onnx.plugins.launch.compiler import PTX
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.toolchain import CORE, PLUGINS
@@ -110,14 +110,14 @@ def test_only_a_tensor_with_contents_has_to_be_aligned(driver):
         run(loaded(node), node, 4, {"x": 2**32 + 2})
 
 
-@pytest.mark.parametrize(("built", "gpu"), [(80, 87), (80, 89), (90, 100), (LATER_GPUS, 121)])
-def test_kernels_for_another_gpu_are_refused_with_the_cure(built, gpu, driver):
+@pytest.mark.parametrize(("built", "gpu"), [(80, 87), (80, 89), (90, 100)])
+def test_machine_code_for_another_gpu_is_refused_with_the_cure(built, gpu, driver):
     driver.variable("capability").value = gpu
     with pytest.raises(MixQError, match=f"this GPU is sm_{gpu}: run `mixq build` again with --arch {gpu}"):
         loaded(PLAIN, built)
 
 
-@pytest.mark.parametrize(("built", "gpu"), [(80, 86), (LATER_GPUS, 130)])
+@pytest.mark.parametrize(("built", "gpu"), [(80, 86), (PTX, 130)])
 def test_freeing_a_table_unloads_its_kernels(built, gpu, driver):
     driver.variable("capability").value = gpu
     before = driver.variable("modules").value, driver.variable("contexts").value

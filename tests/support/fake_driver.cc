@@ -1,4 +1,5 @@
 // Stands in for the CUDA driver. It runs nothing, and writes down what it is asked to launch.
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <string>
@@ -22,8 +23,10 @@ void note(const std::string& line) {
 
 extern "C" {
 
-int fake_version = 13000, fake_capability = 90, fake_modules = 0, fake_contexts = 0;
+int fake_version = 13000, fake_capability = 90, fake_modules = 0, fake_contexts = 0, fake_blocks = 0;
+int fake_overlaps = 0;  // launches that may start while the one before finishes
 size_t fake_argument_bytes = 0;
+char fake_image[8];  // the start of the last kernel that was loaded
 
 // Returns the lines since the last call.
 const char* fake_journal() {
@@ -46,10 +49,15 @@ Result cuCtxGetCurrent(Handle* context) { return *context = current, 0; }
 Result cuCtxGetDevice(int* device) { return *device = 0; }
 Result cuCtxPushCurrent_v2(Handle context) { return current = context, 0; }
 Result cuCtxPopCurrent_v2(Handle*) { return current = nullptr, 0; }
-Result cuModuleLoadData(Handle* module, const void*) { return fake_modules++, *module = &journal, !current; }
+Result cuModuleLoadData(Handle* module, const void* image) {
+  std::memcpy(fake_image, image, sizeof fake_image);
+  return fake_modules++, *module = &journal, !current;
+}
 Result cuModuleUnload(Handle) { return fake_modules--, 0; }
 Result cuModuleGetFunction(Handle* function, Handle, const char* name) { return *function = Handle(name), 0; }
 Result cuFuncSetAttribute(Handle, FunctionAttribute, int) { return 0; }
+Result cuMemAllocAsync(void** block, size_t bytes, Handle) { return fake_blocks++, *block = std::malloc(bytes), 0; }
+Result cuMemFreeAsync(void* block, Handle) { return fake_blocks--, std::free(block), 0; }
 Result cuMemsetD32Async(uint64_t, unsigned, size_t, Handle) { return 0; }
 
 // A map is its address, then the size and the box of each axis, then the strides.
@@ -70,6 +78,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** argu
   line += " ";
   for (size_t i = 0; i < fake_argument_bytes; i++)
     for (int shift : {4, 0}) line += "0123456789abcdef"[static_cast<unsigned char*>(arguments[0])[i] >> shift & 15];
+  for (unsigned i = 0; i < config->attribute_count; i++) fake_overlaps += config->attributes[i].id == kOverlap;
   note(line);
   return !current;
 }

@@ -33,6 +33,10 @@ class FakeDriver:
     def variable(self, name):
         return ctypes.c_int.in_dll(self._library, f"fake_{name}")
 
+    def architecture(self):
+        """Return the architecture of the last kernel that was loaded from a hollow bundle."""
+        return int(ctypes.string_at(ctypes.addressof(self.variable("image")), 4))
+
     def launches(self):
         """Return the launches since the last call, each as its kernel, grid, threads and argument."""
         lines = [line.split(" ") for line in self._library.fake_journal().decode().splitlines()]
@@ -53,9 +57,9 @@ def default_choices(nodes, architecture=90):
 
 
 def hollow_bundle(choices, name=""):
-    """Return a bundle whose kernels are a few bytes each, which saves compiling them."""
+    """Return a bundle whose kernels hold only their architecture's number, which saves compiling them."""
     digests = {
-        source.digest(architecture): b"kernel"
+        source.digest(architecture): b"%04d" % architecture + b"hollow"
         for node, variants in choices.items()
         for architecture, tactics in variants.items()
         for source in node.sources(tactics.values())
