@@ -44,6 +44,8 @@ static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56, "thes
   CALL(cuModuleUnload, Handle)                                                                         \
   CALL(cuModuleGetFunction, Handle*, Handle, const char*)                                              \
   CALL(cuFuncSetAttribute, Handle, FunctionAttribute, int)                                             \
+  CALL(cuMemAllocAsync, void**, size_t, Handle)                                                        \
+  CALL(cuMemFreeAsync, void*, Handle)                                                                  \
   CALL(cuMemsetD32Async, uint64_t, unsigned, size_t, Handle)                                           \
   CALL(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                                  \
   CALL(cuTensorMapEncodeTiled, void*, MapOption, uint32_t, uint64_t, const uint64_t*, const uint64_t*, \

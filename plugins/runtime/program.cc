@@ -30,18 +30,6 @@ class InContext {
   bool pushed_;
 };
 
-const Variant& variant_for(const Table& table, int capability) {
-  std::string others;
-  for (const Variant& variant : table.variants) {
-    if (variant.lowest_capability <= capability && capability <= variant.highest_capability) return variant;
-    if (variant.highest_capability / 10 == variant.lowest_capability / 10)  // PTX is for no GPU in particular
-      others += (others.empty() ? "sm_" : ", sm_") + std::to_string(variant.lowest_capability);
-  }
-  const std::string here = std::to_string(capability);
-  throw Error("the MixQ kernels were built for " + others + ", but this GPU is sm_" + here +
-              ": run `mixq build` again with --arch " + here);
-}
-
 bool overlap_allowed() {
   const char* setting = std::getenv("MIXQ_OVERLAP");
   return !setting || std::strcmp(setting, "0") != 0;
@@ -114,7 +102,7 @@ std::shared_ptr<void> Kernels::module(const std::shared_ptr<const Gpu>& gpu, siz
 Program::Program(Kernels& kernels, const Table& table, std::optional<int> gpu_number)
     : table(table),
       gpu_(std::make_shared<Gpu>(gpu_number)),
-      variant_(variant_for(table, gpu_->capability)),
+      variant_(table.variant_for(gpu_->capability)),
       overlap_(variant_.may_overlap && overlap_allowed()) {
   const InContext scope(gpu_->context);
   for (const Range& range : variant_.ranges) {
