@@ -65,7 +65,7 @@ def quantize(
         str | None, typer.Option(metavar="FILE", help="Save the plan. Default: OUT.plan.json, under a budget only.")
     ] = None,
     dtype: Annotated[
-        Literal["fp16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
+        Literal["fp16", "bf16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
     ] = None,
     include: Include = None,
     exclude: Exclude = None,

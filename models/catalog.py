@@ -49,8 +49,9 @@ def _fetch_minilm(path: Path, dtype: str) -> None:
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.graph.prepare import prepare
     from mixq_onnx.graph.save import save_model
-    from mixq_onnx.passes.fp16.convert import to_fp16
+    from mixq_onnx.passes.fp16.convert import to_16_bits
+    from mixq_onnx.passes.fp16.precision import FP16
     from mixq_onnx.support.hub import download
 
     model = load_model(download(MINILM, "onnx/model.onnx"))
-    save_model(to_fp16(prepare(model)) if dtype == "fp16" else model, path)
+    save_model(to_16_bits(prepare(model), FP16, {}) if dtype == "fp16" else model, path)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from onnx import TensorProto
+
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import Statistics
@@ -33,6 +36,10 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
 def conversion(loaded: Model, quantized: Model) -> Iterator[str]:
     if (before := opset_of(loaded.proto)) != (after := opset_of(quantized.proto)):
         yield f"Converted from opset {before} to {after}, which the MixQ functions need."
+    layers = quantized_nodes(quantized)
+    wide = [layer.key for layer in layers if layer.tensors["column_gain"].data_type == TensorProto.FLOAT]
+    if 0 < len(wide) < len(layers):
+        yield f"The inputs and outputs of {_some(wide)} stay fp32, in which they can't overflow."
 
 
 def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:

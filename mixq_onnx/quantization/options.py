@@ -9,6 +9,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.quantization.budget import Budget
+from mixq_onnx.quantization.converted_source import DTYPES
 from mixq_onnx.quantization.planning.choice import Choice, Outliers, is_count
 from mixq_onnx.quantization.planning.plan import EFFORTS
 from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEMES
@@ -41,7 +42,7 @@ class Options:
     min_cosine: float | None = None
     plan: StrPath | None = None
     save_plan: StrPath | None = None
-    dtype: Literal["fp16"] | None = None
+    dtype: Literal["fp16", "bf16"] | None = None
     include: Patterns = None
     exclude: Patterns = None
     quantize_head: bool = False
@@ -64,8 +65,8 @@ class Options:
         changed = [name for name in ("scheme", *_CHOOSING) if getattr(self, name) != getattr(Options, name)]
         if self.plan is not None and (given := changed + [name for name in _FILTERS if getattr(self, name)]):
             raise MixQError(f"--plan decides every layer, so {flag(given[0])} can't go with it; edit the plan instead")
-        if self.dtype not in (None, "fp16"):
-            raise MixQError(f"--dtype can only be fp16, not {self.dtype!r}; without it the model keeps its own type")
+        if self.dtype not in (None, *DTYPES):
+            raise MixQError(f"--dtype is fp16 or bf16, not {self.dtype!r}; without it the model keeps its own type")
         if self.max_memory is not None and not (is_count(self.max_memory) and self.max_memory):
             raise MixQError(f"--max-memory is a number of MiB from 1 up, not {self.max_memory!r}")
         if self.save_stats is not None and self.calib is self.stats is None:

@@ -1,14 +1,18 @@
-"""This module finds the float arithmetic on lengths and positions. fp16 holds whole numbers only up to 2,048."""
+"""This module finds the float arithmetic on lengths and positions.
+
+fp16 holds whole numbers only up to 2,048, and bf16 up to 256.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 
+import ml_dtypes
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import is_lazy
+from mixq_onnx.graph.model import dtype_of, is_lazy
 from mixq_onnx.graph.walk import attributes, initializers, is_op, subgraphs
 
 
@@ -23,8 +27,8 @@ class _Kind(IntEnum):
 
 _WIDE_INTEGERS = {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64)}
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
-_MASK_NAME = re.compile(r"mask", re.I)
-_POSITION_NAME = re.compile(
+MASK_NAME = re.compile(r"mask", re.I)
+POSITION_NAME = re.compile(
     r"(?<![a-z])(position_ids|positions?$|pos$|(seq)?lens?|lengths?|offsets?|timesteps?)(?![a-z])", re.I
 )
 _FP16_MAX = float(np.finfo(np.float16).max)
@@ -39,7 +43,7 @@ _KEEPING_WHOLE = (
     *("Min", "Max", "Clip", "Relu", "Sum", "CumSum", "ReduceSum", "ReduceMax", "ReduceMin"),
 )
 _ROUNDING = ("Floor", "Ceil", "Round", "Range")
-_BOUNDED = ("Sin", "Cos", "Tanh", "Sigmoid", "Softmax")
+BOUNDED = ("Sin", "Cos", "Tanh", "Sigmoid", "Softmax")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum")
 _MIXING = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Concat", *_PRODUCTS),
@@ -47,13 +51,13 @@ _MIXING = (
 )
 
 
-def position_nodes(editor: Editor, types: Mapping[str, int]) -> set[str]:
+def position_nodes(editor: Editor, types: Mapping[str, int], narrow: int) -> set[str]:
     """Return the outputs of the nodes that compute on lengths or positions, and of those that feed them constants.
 
-    `types` has each value's element type. A position is followed forward from the integer that it is made of until
-    it meets an activation, and backward from where it is needed exactly.
+    `types` has each value's element type, and `narrow` is the 16-bit one. A position is followed forward from the
+    integer that it is made of until it meets an activation, and backward from where it is needed exactly.
     """
-    analysis = _Analysis(editor, types)
+    analysis = _Analysis(editor, types, narrow)
     found: set[str] = set()
     for node in editor.nodes():
         if analysis.computes_on_positions(node):
@@ -64,9 +68,10 @@ def position_nodes(editor: Editor, types: Mapping[str, int]) -> set[str]:
 
 
 class _Analysis:
-    def __init__(self, editor: Editor, types: Mapping[str, int]) -> None:
+    def __init__(self, editor: Editor, types: Mapping[str, int], narrow: int) -> None:
         top, constants = editor.graph, editor.constants
         self._types, self._flow = types, editor.flow
+        self._last_whole = 2 / float(ml_dtypes.finfo(dtype_of(narrow)).eps)
         self._fills: set[str] = set()
         """Constants below fp16's range. They have to become its lowest value, and a Cast would make them infinite."""
         self._weights = {tensor.name for tensor in top.initializer if is_lazy(tensor) and _is_matrix(tensor.dims)}
@@ -82,10 +87,10 @@ class _Analysis:
             pass
 
     def computes_on_positions(self, node: NodeProto) -> bool:
-        operands = self._operands(node)
-        kinds = {self._kind(name) for name in operands}
+        read = operands(node, self._types)
+        kinds = {self._kind(name) for name in read}
         if _Kind.ACTIVATION in kinds:
-            return _Kind.WHOLE in kinds and is_op(node, *_MIXING) and self._fills.isdisjoint(operands)
+            return _Kind.WHOLE in kinds and is_op(node, *_MIXING) and self._fills.isdisjoint(read)
         return bool(kinds - {_Kind.NEUTRAL}) or any(self._kind(name) is _Kind.WHOLE for name in node.output if name)
 
     def needs_exact_input(self, node: NodeProto) -> bool:
@@ -117,14 +122,14 @@ class _Analysis:
         return found if self._fills.isdisjoint(name for source in pending for name in source.input) else set()
 
     def _computed_floats(self, node: NodeProto) -> list[str]:
-        return [n for n in self._operands(node) if n in self._flow.producer and self._types.get(n) in _FLOATS]
+        return [n for n in operands(node, self._types) if n in self._flow.producer and self._types.get(n) in _FLOATS]
 
     def _follow(self, nodes: list[NodeProto]) -> bool:
         """Go through the nodes once. Return whether a kind changed, as it may around a subgraph."""
         before = dict(self._kinds)
         for node in nodes:
             if is_op(node, "If", "Loop", "Scan"):
-                for source, target, least in _connections(node):
+                for source, target, least in connections(node):
                     self._raise(target, max(self._kind(source), least))
             elif not is_op(node, "Constant"):
                 for name in node.output:
@@ -138,15 +143,8 @@ class _Analysis:
         if name:
             self._kinds[name] = max(self._kind(name), kind)
 
-    def _operands(self, node: NodeProto) -> list[str]:
-        """List the inputs whose values the node's results are made of."""
-        if is_op(node, "Shape", "Size", "ConstantOfShape"):
-            return []
-        names = list(filter(None, node.input[:1] if is_op(node, *_MOVING) else node.input))
-        return [name for name in names if self._types.get(name) in _FLOATS] or names
-
     def _of_output(self, node: NodeProto, name: str) -> _Kind:
-        kinds = {self._kind(operand) for operand in self._operands(node)}
+        kinds = {self._kind(operand) for operand in operands(node, self._types)}
         greatest, element_type = max(kinds, default=_Kind.NEUTRAL), self._types.get(name)
         sums = is_op(node, "CumSum", "ReduceSum")
         if element_type == TensorProto.BOOL:
@@ -157,7 +155,7 @@ class _Analysis:
         if element_type in _WIDE_INTEGERS:
             still_a_mask = greatest is _Kind.NEUTRAL and is_op(node, *_KEEPING_WHOLE, "Mul") and not sums
             return _Kind.NEUTRAL if still_a_mask else _Kind.WHOLE
-        if element_type not in _FLOATS or not is_op(node, node.op_type) or is_op(node, *_BOUNDED):
+        if element_type not in _FLOATS or not is_op(node, node.op_type) or is_op(node, *BOUNDED):
             return _Kind.ACTIVATION
         if is_op(node, *_ROUNDING) or (sums and greatest is _Kind.NEUTRAL):
             return _Kind.WHOLE
@@ -167,9 +165,9 @@ class _Analysis:
 
     def _of_input(self, name: str) -> _Kind:
         element_type = self._types.get(name)
-        if element_type == TensorProto.BOOL or _MASK_NAME.search(name):
+        if element_type == TensorProto.BOOL or MASK_NAME.search(name):
             return _Kind.NEUTRAL
-        named = element_type in _FLOATS and _POSITION_NAME.search(name)
+        named = element_type in _FLOATS and POSITION_NAME.search(name)
         return _Kind.WHOLE if element_type in _WIDE_INTEGERS or named else _Kind.ACTIVATION
 
     def _of_constant(self, name: str, array: np.ndarray) -> _Kind:
@@ -180,16 +178,24 @@ class _Analysis:
         if np.any(array < -_FP16_MAX):
             self._fills.add(name)
             return _Kind.ACTIVATION
-        if array.size > 1 and array.max() > 2048 and np.array_equal(array, np.round(array)):
+        if array.size > 1 and array.max() > self._last_whole and np.array_equal(array, np.round(array)):
             return _Kind.WHOLE  # a stored range of positions
         return _Kind.ACTIVATION if _is_matrix(array.shape) else _Kind.NEUTRAL
+
+
+def operands(node: NodeProto, types: Mapping[str, int]) -> list[str]:
+    """List the inputs whose values the node's results are made of."""
+    if is_op(node, "Shape", "Size", "ConstantOfShape"):
+        return []
+    names = list(filter(None, node.input[:1] if is_op(node, *_MOVING) else node.input))
+    return [name for name in names if types.get(name) in _FLOATS] or names
 
 
 def _is_matrix(shape: Sequence[int]) -> bool:
     return len([size for size in shape if size > 1]) > 1
 
 
-def _connections(node: NodeProto) -> Iterator[tuple[str, str, _Kind]]:
+def connections(node: NodeProto) -> Iterator[tuple[str, str, _Kind]]:
     """Yield each value that enters or leaves the bodies of an If, Loop or Scan, its name there, and its least kind.
 
     A value that is carried around a loop may count the steps, even if it is made of constants alone.

@@ -1,4 +1,4 @@
-"""This module chooses the float type in which each node of an fp32 model reads and writes once the model is fp16."""
+"""This module chooses the float type in which each node of an fp32 model reads and writes once it is converted."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,12 +8,15 @@ from onnx import ModelProto, NodeProto, TensorProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.schemas import signature
 from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
+from mixq_onnx.passes.fp16.bf16_ops import has_bf16_kernel
+from mixq_onnx.passes.fp16.growth import growing_values, inner_sums
 from mixq_onnx.passes.fp16.positions import position_nodes
+from mixq_onnx.passes.fp16.ranges import Ranges, values_out_of_range
 
-FP16, FP32 = TensorProto.FLOAT16, TensorProto.FLOAT
+FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 
 _NORM_TAIL = ("ReduceMean", "ReduceSum", "Add", "Sqrt", "Reciprocal", "Pow", "Div", "Mul", "Max", "Clip", "Cast")
-# Their schemas allow fp16, but it would round their scales, coordinates or running sums, or change their bits.
+# Their schemas allow 16 bits, but that would round their scales, coordinates or running sums, or change their bits.
 _ALWAYS_FP32 = (
     *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "OneHot", "RoiAlign", "Upsample", "CumSum", "BitCast"),
 )
@@ -28,9 +31,13 @@ class Precision:
     outputs: Mapping[int, int]
 
 
-def choose_precisions(editor: Editor, types: Mapping[str, int]) -> Iterator[Precision]:
-    """Yield the precision of every node of a prepared model, whose values have these element types."""
-    precise, flow = position_nodes(editor, types), editor.flow
+def choose_precisions(editor: Editor, types: Mapping[str, int], narrow: int, seen: Ranges) -> Iterator[Precision]:
+    """Yield the precision of every node of a prepared model, whose values have these element types and ranges."""
+    precise, flow = position_nodes(editor, types, narrow), editor.flow
+    wide = growing_values(editor, types, precise)
+    if narrow == FP16:  # bf16 has the range of fp32
+        wide |= values_out_of_range(editor, types, seen)
+    precise |= inner_sums(editor, types) | _nodes_beside(editor, {name for name in wide if types.get(name) == FP32})
     for node in editor.nodes():
         squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
         if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
@@ -49,24 +56,39 @@ def choose_precisions(editor: Editor, types: Mapping[str, int]) -> Iterator[Prec
         elif node.op_type in _ALWAYS_FP32 or node.domain == "ai.onnx.ml" or not precise.isdisjoint(node.output):
             yield unchanged
         else:
-            yield _narrowed(unchanged, editor.model.proto, types) or unchanged
+            yield _narrowed(unchanged, editor.model.proto, types, narrow) or unchanged
 
 
-def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int]) -> Precision | None:
-    """Return the node with fp16 wherever its operator allows that, or None if the result can't be known to be valid."""
+def _nodes_beside(editor: Editor, wide: set[str]) -> set[str]:
+    """Return the outputs of the nodes that make or read these values. A layer's product and its bias go together."""
+    found = {
+        name for node in editor.nodes() if not wide.isdisjoint([*node.input, *node.output]) for name in node.output
+    }
+    for node in editor.nodes("MatMul", "Gemm"):
+        add = editor.flow.only_reader(node.output[0])
+        if add and is_op(add, "Add") and any(name in editor.constants for name in add.input):
+            layer = {node.output[0], add.output[0]}
+            found |= layer if layer & found else set()
+    return found
+
+
+def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int], to: int) -> Precision | None:
+    """Return the node with 16 bits wherever its operator allows that, or None if that can't be known to work."""
     node = old.node
+    if to == BF16 and not has_bf16_kernel(node):
+        return None
     found = signature(node, model)
     if found is None or any(name not in types for name in (*node.input, *node.output) if name):
         return None
-    narrow = {found.inputs[index].variable for index in old.inputs if FP16 in found.inputs[index].allowed}
-    if is_op(node, "Cast", "ConstantOfShape"):  # an attribute sets their type
+    narrow = {found.inputs[index].variable for index in old.inputs if to in found.inputs[index].allowed}
+    if is_op(node, "Cast", "ConstantOfShape") and to in found.outputs[0].allowed:  # an attribute sets their type
         narrow.add(found.outputs[0].variable)
     if old.inputs and found.inputs[min(old.inputs)].variable not in narrow:
         return None
-    if any(found.outputs[i].variable not in narrow and FP16 in found.outputs[i].allowed for i in old.outputs):
+    if any(found.outputs[i].variable not in narrow and to in found.outputs[i].allowed for i in old.outputs):
         return None  # the signature doesn't tell whether this output follows the inputs
-    inputs = {index: FP16 if found.inputs[index].variable in narrow else FP32 for index in old.inputs}
-    outputs = {index: FP16 if found.outputs[index].variable in narrow else FP32 for index in old.outputs}
+    inputs = {index: to if found.inputs[index].variable in narrow else FP32 for index in old.inputs}
+    outputs = {index: to if found.outputs[index].variable in narrow else FP32 for index in old.outputs}
     return Precision(node, inputs, outputs)
 
 

@@ -11,6 +11,7 @@ from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector, SamplingCollector, Statistics
+from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.quantization.calibration.wide_layers import in_pieces
 from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress
@@ -32,8 +33,10 @@ class Baseline:
     progress: Progress
 
     @classmethod
-    def of(cls, source: Model, feeds: Feeds, folder: Path | None, progress: Progress) -> Self:
-        return cls(_outputs(source, feeds, folder, progress, "Running the source"), feeds, folder, progress)
+    def of(
+        cls, source: Model, feeds: Feeds, folder: Path | None, progress: Progress, watcher: RangeWatcher | None = None
+    ) -> Self:
+        return cls(_outputs(source, feeds, folder, progress, "Running the source", watcher), feeds, folder, progress)
 
     def measure(self, model: Model) -> tuple[OutputMetrics, ...]:
         return self.errors(
@@ -61,9 +64,12 @@ def collect_statistics(
     *,
     sample_rows: bool = False,
     workers: Workers = ONE_AT_A_TIME,
+    watcher: RangeWatcher | None = None,
 ) -> tuple[Statistics, Baseline]:
     """Return the layers' statistics, and a baseline of the first samples."""
-    run = StagedRun(model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress, workers=workers)
+    run = StagedRun(
+        model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress, workers=workers, watcher=watcher
+    )
     scratch = Scratch(folder)
     found: Statistics = {}
     for group, seen in run.collect(SamplingCollector if sample_rows else ColumnCollector):
@@ -73,8 +79,12 @@ def collect_statistics(
     return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
 
 
-def _outputs(model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str) -> StagedRun:
+def _outputs(
+    model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str, watcher: RangeWatcher | None = None
+) -> StagedRun:
     # A small model peaks here, so it gets smaller stages. A large one would only lose time opening more of them.
     size = min(max(model.size // 16, _STAGE_BYTES // 4), _STAGE_BYTES)
-    run = StagedRun(model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title, stage_bytes=size)
+    run = StagedRun(
+        model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title, stage_bytes=size, watcher=watcher
+    )
     return run.run()

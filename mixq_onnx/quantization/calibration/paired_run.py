@@ -45,12 +45,12 @@ class PairedRun(StagedRun):
         while collected:
             yield collected.pop(0)
         if exact:
-            self._run_part(Editor(self._part(stage, exact[0])), stage, exact, {}, collector)
+            self._run_part(Editor(self._part(stage, exact[0])), stage, exact, {}, collector, {})
         if drifted:
             editor = Editor(self._part(stage, drifted[0]))
             for product in [product for product in self._rounded if product in editor.flow.producer]:
                 _add_error(editor, self._rounded.pop(product))
-            self._run_part(editor, stage, drifted, {}, collector)
+            self._run_part(editor, stage, drifted, {}, collector, {})
 
     def _collect_inputs(
         self, stage: Stage, exact: Sequence[int], drifted: Sequence[int], collector: Callable[[int], C]

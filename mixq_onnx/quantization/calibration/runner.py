@@ -32,6 +32,7 @@ from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Ste
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
 from mixq_onnx.quantization.calibration.transposes import fold_transposes
+from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
@@ -63,11 +64,14 @@ class StagedRun:
         stage_bytes: int | None = None,
         cut_at_layers: bool = False,
         workers: Workers = ONE_AT_A_TIME,
+        watcher: RangeWatcher | None = None,
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
 
         With layers, the model runs in fp32. Without, it rounds as its types say, so that an overflow shows.
+        A `watcher` of this model sees every sample.
         """
+        model, self._watcher = watcher.model if watcher else model, watcher
         self._model = runnable(
             widen(model, [TensorProto.BFLOAT16, TensorProto.FLOAT16]) if layers else round_bf16(model)
         )
@@ -130,7 +134,8 @@ class StagedRun:
         self, stage: Stage, samples: Sequence[int], collector: Callable[[int], C]
     ) -> Iterator[tuple[list[Layer], C]]:
         editor = Editor(self._part(stage, samples[0]))
-        collected = self._run_part(editor, stage, samples, add_taps(editor, self._layers), collector)
+        extremes = self._watcher.add_outputs(editor) if self._watcher else {}
+        collected = self._run_part(editor, stage, samples, add_taps(editor, self._layers), collector, extremes)
         while collected:
             yield collected.pop(0)
 
@@ -141,9 +146,10 @@ class StagedRun:
         samples: Sequence[int],
         taps: dict[str, list[Layer]],
         collector: Callable[[int], C],
+        extremes: dict[str, list[str]],
     ) -> list[tuple[list[Layer], C]]:
-        """Run the samples through a stage, which the editor holds."""
-        if not taps and not stage.outputs:  # such as the output head
+        """Run the samples through a stage, which the editor holds. `extremes` are its outputs for the watcher."""
+        if not taps and not extremes and not stage.outputs:  # such as the output head
             samples = [sample for sample in samples if sample < self._keep and stage.results]
         if not samples:
             return []
@@ -154,9 +160,11 @@ class StagedRun:
         def take(sample: int) -> None:
             """Run one sample. Its values, which may be as large as logits, are freed before the next one runs."""
             kept = stage.results if sample < self._keep else ()
-            for name, value in run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps]))).items():
+            for name, value in run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps, *extremes]))).items():
                 if name in collectors:
                     collectors[name].add(value)
+                elif self._watcher and name in extremes:
+                    self._watcher.take(extremes[name], value)
                 elif read := _park(value, self._results if name in kept else scratch):
                     self._values[sample][name] = read
 
@@ -203,6 +211,8 @@ class StagedRun:
             self._model.weights.embed(tensor)
         options = session_options()
         options.enable_mem_pattern = False  # it would keep a plan for each new input length
+        if self._watcher:  # In the default order, every watched value would stay in memory until the end.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # The runtime widens an fp16 head on every run, and its arena would keep the room for two such copies.
         options.enable_cpu_mem_arena = all(byte_size(tensor) < _LARGE_WEIGHT_BYTES for tensor in fed)
         with runtime_errors(f"ONNX Runtime can't load {self._model.name}"):

@@ -1,4 +1,7 @@
-"""This module saves statistics as an .npz with a JSON header, and each kind of sum for all layers end to end."""
+"""This module saves statistics as an .npz with a JSON header, and each kind of sum for all layers end to end.
+
+Beside them are the ranges of the watched values, in the watcher's order, with NaN for those that no sample reached.
+"""
 
 import hashlib
 import json
@@ -12,10 +15,11 @@ import numpy as np
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import EXPANDED
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
+from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write, naming
 
-VERSION = 2  # Version 1 has no mean, and reads as if that were 0.
+VERSION = 3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges.
 _FORMAT = "mixq-statistics"
 _SUMS = ("peak", "share", "share_squared", "mean")
 
@@ -29,19 +33,34 @@ def fingerprint(layers: Sequence[Layer]) -> str:
     return digest.hexdigest()
 
 
-def save_statistics(path: Path, statistics: Statistics, layers: Sequence[Layer]) -> None:
+def _digest(names: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
+
+def save_statistics(
+    path: Path, statistics: Statistics, layers: Sequence[Layer], watcher: RangeWatcher | None = None
+) -> None:
     entries = [[key, len(stats.peak), stats.rows, stats.bad_rows] for key, stats in statistics.items()]
     header = {"format": _FORMAT, "version": VERSION, "model": fingerprint(layers), "layers": entries}
     empty = np.zeros(0, np.float32)
     arrays = {name: np.concatenate([empty, *(getattr(s, name) for s in statistics.values())]) for name in _SUMS}
+    if watcher and watcher.seen:
+        header["values"] = _digest(watcher.names)
+        arrays["ranges"] = np.array([watcher.seen.get(name, (np.nan, np.nan)) for name in watcher.names], np.float32)
     with atomic_write(path) as file:
         np.savez(file, allow_pickle=False, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
-def load_statistics(path: Path, layers: Sequence[Layer], model_name: str) -> Statistics:
-    """`layers` are all of the model's, whether they are to be quantized or not."""
+def load_statistics(
+    path: Path, layers: Sequence[Layer], model_name: str, watcher: RangeWatcher | None = None
+) -> Statistics:
+    """`layers` are all of the model's, whether they are to be quantized or not.
+
+    The watcher gets the saved ranges, unless there are none or they are of an export whose values have other names.
+    """
     widths = {layer.key: layer.k for layer in layers}
     most_bytes = (1 << 20) + sum(4 * k + 8 * len(key) + 100 for key, k in widths.items())
+    most_bytes += 8 * len(watcher.names) if watcher else 0
     other_model = MixQError(f"{path} holds the statistics of another model than {model_name}; calibrate again")
     try:
         with naming(path, "read statistics"), zipfile.ZipFile(path) as archive:
@@ -63,6 +82,8 @@ def load_statistics(path: Path, layers: Sequence[Layer], model_name: str) -> Sta
             arrays = [read(name) for name in _SUMS[:-1]]
             mean = read("mean") if header["version"] > 1 else np.zeros_like(arrays[0])
             sums = np.stack([*arrays, mean]).astype(np.float32)
+            if watcher and header.get("values") == _digest(watcher.names):
+                watcher.merge(dict(zip(watcher.names, read("ranges").reshape(-1, 2).tolist(), strict=True)))
         statistics, start = {}, 0
         for key, k, rows, bad_rows in header["layers"]:
             part = sums[:, start : (start := start + k)]

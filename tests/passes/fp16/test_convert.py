@@ -13,7 +13,7 @@ from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_nodes, attributes
-from mixq_onnx.passes.fp16.convert import to_fp16
+from mixq_onnx.passes.fp16.convert import to_16_bits
 from mixq_onnx.passes.fp16.precision import FP16
 
 
@@ -71,22 +71,17 @@ def test_a_large_mask_of_the_lowest_float_stays_finite():
     check(source, samples(N, K, on=True) + samples(N, K, on=False), layers=2, dtype="fp16")
 
 
-def test_activations_beyond_fp16_are_refused():
-    feeds = [{"x": feed["x"] * 1e6} for feed in samples(9, 64)]
-    with pytest.raises(MixQError, match=r"can't run in fp16: the input of layer 'fc0' reaches \d"):
-        mixq_onnx.quantize(chain(), calib=feeds, dtype="fp16")
-
-
-def test_an_fp16_model_is_left_as_it_is_and_bf16_is_refused():
-    source, feeds = chain(dtype=np.float16), samples(9, 64, dtype=np.float16)
-    assert mixq_onnx.quantize(source, calib=feeds, dtype="fp16").model == mixq_onnx.quantize(source, calib=feeds).model
-    with pytest.raises(MixQError, match="is bf16"):
-        mixq_onnx.quantize(chain(dtype=BF16), calib=feeds, dtype="fp16")
+@pytest.mark.parametrize(("own", "dtype", "other"), [(np.float16, "fp16", "bf16"), (BF16, "bf16", "fp16")])
+def test_a_16_bit_model_is_left_as_it_is_and_the_other_type_is_refused(own, dtype, other):
+    source, feeds = chain(dtype=own), samples(9, 64, dtype=own)
+    assert mixq_onnx.quantize(source, calib=feeds, dtype=dtype).model == mixq_onnx.quantize(source, calib=feeds).model
+    with pytest.raises(MixQError, match=f"--dtype {other} converts fp32 models, but .* is {dtype}"):
+        mixq_onnx.quantize(source, calib=feeds, dtype=other)
 
 
 def in_true_fp16(source, feed):
     """Return the source's outputs and the converted model's. Unlike ONNX Runtime, this evaluator rounds every value."""
-    converted = to_fp16(prepare(load_model(source))).to_proto()
+    converted = to_16_bits(prepare(load_model(source)), FP16, {}).to_proto()
     onnx.checker.check_model(converted, full_check=True)
     run(converted, [feed])
     return [ReferenceEvaluator(model).run(None, feed) for model in (source, converted)]

@@ -72,7 +72,7 @@ def rewritten(stats, header=None, **arrays):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda path: rewritten(path, {"version": 3}), "version 3, newer than 2"),
+        (lambda path: rewritten(path, {"version": 4}), "version 4, newer than 3"),
         (lambda path: rewritten(path, {"layers": 3}), "damaged"),
         (lambda path: rewritten(path, peak=np.full(192, np.nan)), "damaged"),
         (lambda path: rewritten(path, peak=np.array([{}])), "damaged"),
