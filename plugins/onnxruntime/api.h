@@ -8,7 +8,9 @@
 
 namespace mixq::ort {
 
-constexpr uint32_t kVersion = 17;  // ONNX Runtime 1.17 has the last call that was added here.
+// Release 1.N has version N of the interface.
+constexpr uint32_t kVersion = 17;       // the oldest in which an op can infer shapes
+constexpr size_t kCallsOfOldest = 276;  // The calls after these came with 1.18.
 
 struct Status;
 struct SessionOptions;
@@ -30,6 +32,7 @@ enum ElementType : int { kAnyType = 0 };  // The others are ONNX's numbers.
 
 struct ApiBase {
   void* const* (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
 };
 
 struct Allocator {
@@ -104,12 +107,16 @@ struct CustomOp {
   CALL(277, KernelContext_GetScratchBuffer, Status*, const KernelContext*, const MemoryInfo*, size_t, void**) \
   CALL(278, KernelInfoGetAllocator, Status*, const KernelInfo*, MemoryType, Allocator**)
 
+// A call that the release lacks is null.
 struct Api {
-  explicit Api(void* const* table) {
-#define MIXQ_FIND(slot, name, ...) name = reinterpret_cast<decltype(name)>(table[slot]);
+  Api(void* const* table, uint32_t release) : release(release) {
+#define MIXQ_FIND(slot, name, ...) \
+  name = slot < kCallsOfOldest || release > kVersion ? reinterpret_cast<decltype(name)>(table[slot]) : nullptr;
     MIXQ_ORT_CALLS(MIXQ_FIND)
 #undef MIXQ_FIND
   }
+
+  uint32_t release;  // the N of 1.N
 
 #define MIXQ_DECLARE(slot, name, Result, ...) Result (*name)(__VA_ARGS__);
   MIXQ_ORT_CALLS(MIXQ_DECLARE)

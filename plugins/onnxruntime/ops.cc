@@ -1,6 +1,7 @@
 // The MixQ ops for ONNX Runtime's CUDA provider. A node finds its table by its attributes and its weights' shapes.
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <deque>
 #include <set>
 #include <utility>
@@ -10,6 +11,10 @@
 
 #ifndef MIXQ_PROVIDER  // Tests name the CPU's, together with a stand-in for the driver.
 #define MIXQ_PROVIDER "CUDAExecutionProvider"
+#endif
+
+#ifndef MIXQ_NEWEST_RELEASE  // A test lowers it, to take the ways of an old ONNX Runtime on a GPU.
+#define MIXQ_NEWEST_RELEASE 1000
 #endif
 
 namespace mixq {
@@ -77,14 +82,43 @@ void keep_fitting(std::vector<const Table*>& tables, const std::vector<Shape>& s
   tables.erase(std::remove_if(tables.begin(), tables.end(), misfit), tables.end());
 }
 
+// Memory for one call's kernels. Its source knows the stream, so it can go back as soon as they are launched.
+//
+// It comes from the session's arena, or else from the driver's pool: ONNX Runtime 1.17 can't allocate for a stream, and
+// before 1.23 it crashes where the provider has no stream.
+class Workspace {
+ public:
+  Workspace(const Runtime& runtime, ort::Allocator* arena, ort::KernelContext* context, void* stream, size_t bytes)
+      : arena_(stream || runtime.release >= 23 ? arena : nullptr), stream_(stream) {
+    if (bytes == 0) return;
+    if (arena_)
+      block_ = runtime.get<void*>(runtime.KernelContext_GetScratchBuffer, context, arena_->Info(arena_), bytes);
+    else
+      cuda::check(cuda::driver().cuMemAllocAsync(&block_, bytes, stream), "allocating a workspace");
+  }
+  Workspace(const Workspace&) = delete;
+  ~Workspace() {
+    if (!block_) return;
+    if (arena_)
+      arena_->Free(arena_, block_);
+    else
+      cuda::driver().cuMemFreeAsync(block_, stream_);
+  }
+
+  uint64_t address() const { return reinterpret_cast<uint64_t>(block_); }
+
+ private:
+  ort::Allocator* arena_;
+  void *stream_, *block_ = nullptr;
+};
+
 // One node in one session.
 class Kernel {
  public:
   Kernel(const Runtime& runtime, const Op& op, const ort::KernelInfo* info)
       : runtime(runtime),
         takes_length_(op.takes_length),
-        allocator_(runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory),
-                   runtime.ReleaseAllocator),
+        arena_(arena_of(info), runtime.ReleaseAllocator),
         tables_(tables_for(linked_kernels().bundle, op.name, [&](auto& which) { return attribute(info, which); })) {
     std::vector<Shape> shapes;
     std::vector<int64_t> types;
@@ -102,7 +136,8 @@ class Kernel {
       if (const Tensor& input = tables_[0]->inputs[i]; input.type != types[i])
         throw Error("the " + input.name + " of '" + node_name(info) + "' must have ONNX's type " +
                     std::to_string(input.type) + ", not " + std::to_string(types[i]));
-    const int gpu = runtime.get<int>(runtime.MemoryInfoGetId, memory());
+    std::optional<int> gpu;  // Without it the kernels go to this thread's GPU, which the CUDA provider has just set.
+    if (arena_) gpu = runtime.get<int>(runtime.MemoryInfoGetId, arena_->Info(arena_.get()));
     for (const Table* table : tables_) programs_.try_emplace(table, linked_kernels(), *table, gpu);
   }
 
@@ -126,20 +161,19 @@ class Kernel {
     }
     call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
     call.settled = true;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
-
-    // The arena knows the stream, so the workspace can go back to it as soon as the kernels are launched.
-    auto give_back = [&](void* block) { allocator_->Free(allocator_.get(), block); };
-    const std::unique_ptr<void, decltype(give_back)> workspace(
-        runtime.get<void*>(runtime.KernelContext_GetScratchBuffer, context, memory(), sizes.workspace_bytes()),
-        give_back);
-    call.workspace = reinterpret_cast<uint64_t>(workspace.get());
+    const Workspace workspace(runtime, arena_.get(), context, call.stream, sizes.workspace_bytes());
+    call.workspace = workspace.address();
     programs_.at(&table).run(call, sizes);
   }
 
   const Runtime& runtime;
 
  private:
-  const ort::MemoryInfo* memory() const { return allocator_->Info(allocator_.get()); }
+  // Returns null in ONNX Runtime 1.17, which doesn't hand out its allocator.
+  ort::Allocator* arena_of(const ort::KernelInfo* info) const {
+    if (!runtime.KernelInfoGetAllocator) return nullptr;
+    return runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory);
+  }
 
   void read_length(Call& call) const {
     Shape& shape = call.shapes[kLengthInput];
@@ -166,7 +200,7 @@ class Kernel {
   }
 
   bool takes_length_;
-  Owned<ort::Allocator> allocator_;
+  Owned<ort::Allocator> arena_;
   std::vector<const Table*> tables_;  // several, where the graph doesn't state the weights' shapes
   std::map<const Table*, Program> programs_;
 };
@@ -250,7 +284,8 @@ ort::ElementType common_type(const Op& op) {
 // One op type serves every float type, so its inputs and its outputs are each one list. But a length stays on the host,
 // so the list of inputs starts after it.
 struct Definition : ort::CustomOp {
-  Definition(const Runtime& runtime, const Op& op) : CustomOp{ort::kVersion}, runtime(runtime), op(op) {
+  Definition(const Runtime& runtime, const Op& op) : CustomOp{}, runtime(runtime), op(op) {
+    version = ort::kVersion;
     GetName = [](auto* self) { return of(self).op.name.c_str(); };
     GetExecutionProviderType = [](auto*) -> const char* { return MIXQ_PROVIDER; };
     GetInputType = [](auto*, size_t) { return ort::kAnyType; };
@@ -299,15 +334,24 @@ struct Registration {
   std::deque<Definition> definitions;
 };
 
+// Returns the N of "1.N.M". A later major release counts as the newest.
+uint32_t release_of(const char* version) {
+  unsigned minor = 0;
+  return std::sscanf(version, "1.%u", &minor) == 1 && minor < MIXQ_NEWEST_RELEASE ? minor : MIXQ_NEWEST_RELEASE;
+}
+
 }  // namespace
 
 MIXQ_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  void* const* table = base->GetApi(ort::kVersion);
-  if (!table) {
-    const auto fail = reinterpret_cast<decltype(ort::Api::CreateStatus)>(base->GetApi(1)[0]);
-    return fail(ort::kFail, "the MixQ ops need a later ONNX Runtime: upgrade it");
+  const char* version = base->GetVersionString();
+  if (release_of(version) < ort::kVersion) {
+    char message[120];
+    std::snprintf(message, sizeof message, "the MixQ ops need ONNX Runtime 1.%u or later, and this is %s",
+                  ort::kVersion, version);
+    return reinterpret_cast<decltype(ort::Api::CreateStatus)>(base->GetApi(1)[0])(ort::kFail, message);
   }
-  const Runtime runtime(table);
+  void* const* table = base->GetApi(ort::kVersion);
+  const Runtime runtime(table, release_of(version));
   return runtime.guarded([&] {
     static std::mutex mutex;
     // A process may have two copies of ONNX Runtime, as with GenAI. A session may outlive static objects.
