@@ -21,8 +21,9 @@ from mixq_onnx.support.errors import MixQError
 PLUGINS = Path(__file__).parents[1]
 CORE = tuple(PLUGINS / "runtime" / name for name in ("table.cc", "evaluate.cc", "driver.cc", "program.cc"))
 
-_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-w")
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden")
 _OLDEST_GLIBC = "2.28"  # that of ONNX Runtime's wheels
+_NO_EXECUTABLE_STACK = '.section .note.GNU-stack, "", %progbits\n'
 _BUNDLE = """
     .section .rodata
     .balign 16
@@ -31,7 +32,6 @@ _BUNDLE = """
 mixq_bundle:
     .incbin "bundle"
 mixq_bundle_end:
-    .section .note.GNU-stack, "", %progbits
 """
 
 
@@ -48,11 +48,17 @@ def _compiler() -> tuple[list[str], str]:
 
 
 def shared_library(
-    adapter: Path, bundle: bytes = b"", *, flags: Sequence[str] = (), headers: Mapping[str, bytes] | None = None
+    adapter: Path,
+    bundle: bytes = b"",
+    *,
+    flags: Sequence[str] = (),
+    headers: Mapping[str, bytes] | None = None,
+    unloadable: bool = False,
 ) -> Path:
     """Return the library of the core and one adapter, with `bundle` inside it.
 
-    `headers` are further files that the adapter includes, by name.
+    `headers` are further files that the adapter includes, by name. A library stays in its process for good, unless it
+    is `unloadable`. Its adapter must then withdraw its exit handlers when it is unloaded, which Zig has no code for.
     """
     if bundle and sys.platform != "linux":
         raise MixQError("the ONNX Runtime ops and the C++ plugin are built on Linux only; on Windows, use WSL")
@@ -77,12 +83,25 @@ def shared_library(
             if bundle:
                 (folder / "bundle").write_bytes(bundle)
                 inputs.append(f"{_digest(bundle)}.s")  # Zig caches by name and text, and doesn't look into .incbin
-                (folder / inputs[-1]).write_text(f"/* {inputs[-1]} */{_BUNDLE}")
-            # Zig leaves out the code that withdraws exit handlers when a library is unloaded, so it must stay loaded.
-            system = ["-ldl", "-pthread", "-Wl,-z,nodelete"] if sys.platform == "linux" else []
+                (folder / inputs[-1]).write_text(f"/* {inputs[-1]} */{_BUNDLE}{_NO_EXECUTABLE_STACK}")
+            stays = [] if unloadable else ["-Wl,-z,nodelete"]
+            system = ["-ldl", "-pthread", *stays] if sys.platform == "linux" else []
             return _make(["-shared", "-O2", "-s", *inputs, *system], folder / "library.so")
 
-    return disk_cache.cached_file(f"libraries/{_digest(keys, _digest(bundle))}.so", link)
+    return disk_cache.cached_file(f"libraries/{_digest(keys, _digest(bundle), unloadable)}.so", link)
+
+
+def alias_library(name: str, real: str) -> Path:
+    """Return an empty library that is called `name` and depends on `real`. Loading it gives `real` a second name."""
+
+    def link() -> bytes:
+        with tempfile.TemporaryDirectory(prefix="mixq-") as folder:
+            Path(folder, "empty.s").write_text(_NO_EXECUTABLE_STACK)
+            arguments = ["-shared", "-nostdlib", "empty.s"]
+            _make([*arguments, f"-Wl,-soname,{real}"], Path(folder, "real.so"))  # The linker takes only its name.
+            return _make([*arguments, f"-Wl,-soname,{name}", "-Wl,--no-as-needed", "real.so"], Path(folder, "alias.so"))
+
+    return disk_cache.cached_file(f"libraries/alias-{_digest(name, real, platform.machine())}.so", link)
 
 
 def _digest(*parts: object) -> str:

@@ -69,7 +69,7 @@ def build_engine(
     branches: Mapping[str, bool] | None = None,
 ) -> Engine:
     """Build a prepared model: with the C++ plugin if TensorRT's headers are at hand, or else with the Python one."""
-    headers = find_headers(tensorrt_include)
+    headers = find_headers(tensorrt_include, library.module().__version__)
     file = None if output is None else output_file(output, model.files, ".engine")
     plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
     check_outputs([file, plugin_file, *other_outputs], model.files)

@@ -2,19 +2,17 @@
 
 import ctypes
 import logging
-import struct
 import sys
-import tempfile
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto
 from polygraphy import config
 
 from mixq_onnx.plugins.launch.targets import Targets
+from mixq_onnx.plugins.launch.toolchain import alias_library
 from mixq_onnx.support.errors import MixQError
 
 _RTX = "tensorrt_rtx"
@@ -39,12 +37,9 @@ def module() -> Any:
     if name is None:
         raise MixQError(f"{names[0]} is not installed: install mixq-onnx with its `tensorrt` or `rtx` extra")
     try:
-        trt = import_module(name)
+        return import_module(name)
     except ImportError as error:
         raise MixQError(f"{name} is installed but can't be loaded: {error}") from error
-    if name == _RTX and sys.platform == "linux":
-        _alias_rtx_library(trt.__version__.split(".")[0])
-    return trt
 
 
 def is_rtx() -> bool:
@@ -62,6 +57,8 @@ def load_plugins() -> Any:
     trt = module()
     from mixq_onnx.plugins.tensorrt.plugin import register
 
+    if is_rtx() and sys.platform == "linux":
+        _alias_rtx_library(trt.__version__.split(".")[0])
     register()
     return trt
 
@@ -86,37 +83,14 @@ def log() -> Any:
 
 
 def _alias_rtx_library(major: str) -> None:
-    """The parser opens libtensorrt_rtx.so at the first plugin node and aborts the process if it can't, but the wheel
-    has only libtensorrt_rtx.so.1. So load an empty library of the first name that depends on the second."""
+    """Give TensorRT-RTX's library the name by which its parser opens it.
+
+    The parser opens libtensorrt_rtx.so at the first plugin node and aborts the process if it can't, but the wheel has
+    only libtensorrt_rtx.so.1.
+    """
     name = "libtensorrt_rtx.so"
     real = f"{name}.{major}"
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(_empty_library(name, real))
-        file.flush()
-        try:
-            ctypes.CDLL(file.name)
-        except OSError as error:
-            raise MixQError(f"TensorRT-RTX needs a link {name} to {real} on the library path: {error}") from error
-
-
-def _empty_library(soname: str, needed: str) -> bytes:
-    """A 64-bit ELF file with one segment: the headers, the dynamic section, a null symbol and the two names."""
-    with Path(sys.executable).open("rb") as python:
-        machine = python.read(20)[18:]
-    names = f"\0{soname}\0{needed}\0".encode()
-    dynamic_at, dynamic_size = 64 + 3 * 56, 6 * 16
-    symbols_at = dynamic_at + dynamic_size
-    names_at, size = symbols_at + 24, symbols_at + 24 + len(names)
-    load, dynamic, stack, writable = 1, 2, 0x6474E551, 6
-    segments = ((load, 0, size, 2**16), (dynamic, dynamic_at, dynamic_size, 8), (stack, 0, 0, 16))
-    # DT_SONAME, DT_NEEDED, DT_STRTAB, DT_STRSZ, DT_SYMTAB, DT_NULL
-    entries = {14: 1, 1: len(soname) + 2, 5: names_at, 10: len(names), 6: symbols_at, 0: 0}
-    return b"".join(
-        [
-            struct.pack("<16sH2sI3QI6H", b"\x7fELF\2\1\1", 3, machine, 1, 0, 64, 0, 0, 64, 56, len(segments), 0, 0, 0),
-            *(struct.pack("<2I6Q", kind, writable, at, at, at, n, n, align) for kind, at, n, align in segments),
-            *(struct.pack("<2Q", *entry) for entry in entries.items()),
-            bytes(24),
-            names,
-        ]
-    )
+    try:
+        ctypes.CDLL(str(alias_library(name, real)))
+    except OSError as error:
+        raise MixQError(f"TensorRT-RTX needs a link {name} to {real} on the library path: {error}") from error

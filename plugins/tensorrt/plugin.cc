@@ -9,6 +9,11 @@
 #include <cstring>
 
 #include "runtime/linked.h"
+#include "tensorrt/release.h"
+
+// The Itanium ABI's call that runs and withdraws a library's exit handlers, and the name that it has for this library.
+extern "C" void __cxa_finalize(void*);
+extern "C" __attribute__((visibility("hidden"))) void* __dso_handle;
 
 namespace mixq {
 namespace {
@@ -26,7 +31,8 @@ const char* version_of(const std::string& op, Form form) {
   return form == Form::kWorkspace ? known->version.c_str() : "1-scratch";
 }
 
-std::atomic<ILoggerFinder*> logger_finder;
+std::atomic<ILoggerFinder*> logger_finder;  // null unless its TensorRT is known to suit the headers
+std::atomic<Release> loaded_by{kHeaders};
 
 // Returns the result of the work. If that throws, logs the reason and returns `failure`.
 template <typename Result, typename Work>
@@ -306,16 +312,43 @@ struct Creators {
   std::vector<IPluginCreatorInterface*> listed;
 };
 
+// TensorRT loads a copy of this library for each engine that it deserializes, so a copy must leave nothing behind when
+// it is unloaded. But at the program's exit nothing is freed, since engines and the registry may outlive static
+// objects.
+Creators* creators = nullptr;
+bool exiting = false;
+
+// An exit destroys static objects first, and unloading calls the function below first.
+struct ExitWatch {
+  ~ExitWatch() { exiting = true; }
+} exit_watch;
+
+__attribute__((destructor)) void free_when_unloaded() {
+  if (exiting) return;
+  if (creators) {
+    delete creators;
+    delete &linked_kernels();
+  }
+  __cxa_finalize(&__dso_handle);
+}
+
 }  // namespace
 
-MIXQ_EXPORT void setLoggerFinder(ILoggerFinder* finder) { logger_finder = finder; }
+MIXQ_EXPORT void setLoggerFinder(ILoggerFinder* finder) {
+  const std::optional<Release> release = finder ? release_of(*finder) : std::nullopt;
+  loaded_by = release.value_or(kHeaders);
+  logger_finder = release && release->interface() == kHeaders.interface() ? finder : nullptr;
+}
 
 MIXQ_EXPORT IPluginCreatorInterface* const* getCreators(int32_t& count) {
   count = 0;
   return guarded<IPluginCreatorInterface* const*>(nullptr, [&] {
-    static Creators& creators = *new Creators;  // TensorRT's registry may outlive static objects.
-    count = creators.listed.size();
-    return creators.listed.data();
+    if (const Release release = loaded_by; release.interface() != kHeaders.interface())
+      throw Error("this plugin library was compiled with the headers of " + kHeaders.name() + ", but " +
+                  release.name() + " is loading it: run `mixq build` with that release and its headers");
+    static Creators* const made = creators = new Creators;
+    count = made->listed.size();
+    return made->listed.data();
   });
 }
 

@@ -1,7 +1,10 @@
 """The C++ plugin, which needs TensorRT's headers."""
 
 import ctypes
+import re
 import struct
+import subprocess
+import sys
 from dataclasses import asdict
 from functools import cache
 from importlib.util import find_spec
@@ -17,7 +20,7 @@ from support.command import run_mixq
 from support.gpu import assert_matches, needs_gpu, resident
 from support.graphs import small_decoder
 from support.layers import node_model
-from support.native import HERE, compiled, default_choices
+from support.native import HERE, compiled, default_choices, write_headers
 
 import mixq_onnx
 from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, SCHEMES
@@ -27,6 +30,7 @@ from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import architecture_for
 from mixq_onnx.plugins.launch.driver import current_gpu
+from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.resident import Resident
 from mixq_onnx.plugins.tensorrt import builder, native
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
@@ -36,6 +40,27 @@ pytestmark = pytest.mark.skipif(not HEADERS, reason=f"TensorRT's headers are not
 needs_builder = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX's builder")
 
 TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3}  # TensorRT's numbers
+DESERIALIZE = """
+import pathlib, sys, tensorrt_rtx as trt
+
+def copies():
+    return len({line.split()[5] for line in open("/proc/self/maps") if "pluginLibrary" in line})
+
+def deserialized():
+    runtime = trt.Runtime(logger)
+    runtime.engine_host_code_allowed = True
+    runtime.deserialize_cuda_engine(pathlib.Path(sys.argv[1]).read_bytes())
+    return runtime
+
+logger, counts = trt.Logger(trt.Logger.INTERNAL_ERROR), []
+for _ in range(3):
+    runtime = deserialized()
+    counts.append(copies())
+    del runtime
+    counts.append(copies())
+still_loaded_at_exit = deserialized()
+print([*counts, copies()])
+"""
 
 
 @needs_builder
@@ -58,12 +83,58 @@ def test_a_library_that_was_not_embedded_is_written_beside_the_engine(tmp_path, 
     assert ctypes.CDLL(str(engine.plugin_file)).getCreators
 
 
+@needs_builder
+def test_deserializing_leaves_no_copy_of_the_library(tmp_path):
+    """TensorRT loads the library before it needs a GPU. A process of its own also shows that the exit is clean."""
+    case = random_case(DYNAMIC["w8a8"], 64, 64, 8)
+    model, shape = node_model(case.op, case.packed), "x:1x1x64:1x2x64:2x50x64"
+    engine = mixq_onnx.build(model, tmp_path / "a.engine", shapes=shape, architectures=[89], tune=False)
+    done = subprocess.run([sys.executable, "-c", DESERIALIZE, engine.file], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == str([1, 0] * 3 + [1])
+
+
+def version_like_the_headers():
+    """Return a version of TensorRT that suits the headers, and one that doesn't, as getInferLibVersion gives them."""
+    newer = b"class ILoggerFinder : public" in HEADERS["NvInferRuntime.h"]
+    return (110400, 101601) if newer else (101601, 110400)
+
+
+@cache
+def small_library():
+    case = random_case(SCHEMES["w8a8"], 64, 64, 8)
+    node = LinearNode.packed(case.op, case.packed)
+    return native.plugin_library({node: {89: node.default_tactics(89, 100, 1)}}, HEADERS)[0]
+
+
+def provoked(version):
+    host().provoke_error.restype = ctypes.c_char_p
+    return host().provoke_error(bytes(small_library()), version)
+
+
+def test_an_error_goes_to_the_logger_and_unloading_unmaps_the_library():
+    assert b"has no kernel for the MixQLinearW8A8 'layer'" in provoked(version_like_the_headers()[0])
+    assert small_library().name not in Path("/proc/self/maps").read_text()
+
+
+def test_a_tensorrt_that_the_headers_do_not_suit_is_refused(capfd):
+    other = version_like_the_headers()[1]
+    assert provoked(other) is None
+    assert re.search(
+        rf"headers of TensorRT.*, but TensorRT {other // 10000}\.\d+ is loading it", capfd.readouterr().err
+    )
+
+
+def test_a_tensorrt_of_unknown_version_gets_no_call_to_its_logger(capfd):
+    assert provoked(0) == b""
+    assert "has no kernel for" in capfd.readouterr().err
+
+
 @cache
 def host():
     with TemporaryDirectory() as folder:
-        for name, content in HEADERS.items():
-            Path(folder, name).write_bytes(content)
-        Path(folder, "host.so").write_bytes(compiled("-w", "-shared", "-fPIC", "-I", folder, HERE / "tensorrt_host.cc"))
+        write_headers(HEADERS, Path(folder))
+        Path(folder, "host.so").write_bytes(compiled("-shared", "-fPIC", "-isystem", folder, HERE / "tensorrt_host.cc"))
         return ctypes.CDLL(f"{folder}/host.so")
 
 

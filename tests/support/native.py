@@ -21,6 +21,11 @@ def compiled(*arguments):
         return Path(folder, "made").read_bytes()
 
 
+def write_headers(headers, folder):
+    for name, content in headers.items():
+        (folder / name).write_bytes(content)
+
+
 class FakeDriver:
     def __init__(self):
         source = HERE / "fake_driver.cc"

@@ -14,6 +14,41 @@ Interface& part(IPluginV3& plugin, PluginCapabilityType type) {
   return *static_cast<Interface*>(plugin.getCapabilityInterface(type));
 }
 
+namespace {
+
+struct Log final : ILogger {
+  void log(Severity, const char* message) noexcept override { last = message; }
+  std::string last;
+} logged;
+
+struct Finder final : ILoggerFinder {
+  ILogger* findLogger() override { return &logged; }
+} finder;
+
+int32_t claimed_version;
+
+IPluginCreatorInterface* const* creators_of(void* library, int32_t& count) {
+  return reinterpret_cast<IPluginCreatorInterface* const* (*)(int32_t&)>(dlsym(library, "getCreators"))(count);
+}
+
+}  // namespace
+
+extern "C" int32_t getInferLibVersion() noexcept { return claimed_version; }
+
+// Loads the library as that version of TensorRT would, asks for a plugin with no attributes, and unloads it.
+// Returns what the plugin logged, or null if the library gave no creators.
+extern "C" const char* provoke_error(const char* path, int32_t version) {
+  claimed_version = version, logged.last.clear();
+  void* library = dlopen(path, RTLD_NOW);
+  reinterpret_cast<void (*)(ILoggerFinder*)>(dlsym(library, "setLoggerFinder"))(&finder);
+  int32_t count = 0;
+  auto* const* creators = creators_of(library, count);
+  const PluginFieldCollection none{0, nullptr};
+  if (count > 0) static_cast<IPluginCreatorV3One*>(creators[0])->createPlugin("layer", &none, TensorRTPhase::kBUILD);
+  dlclose(library);
+  return count > 0 ? logged.last.c_str() : nullptr;
+}
+
 // Each tensor is its type, its rank and eight dimensions. The inputs come first, then the outputs.
 struct Described {
   int64_t type, rank, dims[8];
@@ -25,8 +60,7 @@ extern "C" int run_plugin(const char* path, const char* op, const char* version,
                           size_t* workspace_bytes) {
   void* library = dlopen(path, RTLD_NOW);
   int32_t count = 0;
-  auto* const* creators =
-      reinterpret_cast<IPluginCreatorInterface* const* (*)(int32_t&)>(dlsym(library, "getCreators"))(count);
+  auto* const* creators = creators_of(library, count);
   IPluginCreatorV3One* creator = nullptr;
   for (int32_t i = 0; i < count; i++)
     if (auto* each = static_cast<IPluginCreatorV3One*>(creators[i]);
