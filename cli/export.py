@@ -20,7 +20,7 @@ def export(
     """Write a quantized model in standard ops, for trtexec, C++ and inference servers."""
     if not native:
         raise MixQError("name the form to export: --native")
-    from mixq_onnx.passes.qdq.export import export_native
+    from mixq_onnx.execution.native_export import export_native
 
     with display.progress_bars() as progress:
         result = export_native(model, output, progress=progress)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from mixq_onnx.execution.cuda import session as session
     from mixq_onnx.execution.cuda import session_options as session_options
     from mixq_onnx.execution.folder import ModelFolder as ModelFolder
+    from mixq_onnx.execution.native_export import export_native as export_native
     from mixq_onnx.folders import quantize as quantize
-    from mixq_onnx.passes.qdq.export import export_native as export_native
     from mixq_onnx.plugins.tensorrt.builder import Engine as Engine
     from mixq_onnx.plugins.tensorrt.library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
@@ -25,7 +25,7 @@ _PUBLIC = {
     "build": "mixq_onnx.building",
     "Comparison": "mixq_onnx.comparison.result",
     "compare": "mixq_onnx.comparison.api",
-    "export_native": "mixq_onnx.passes.qdq.export",
+    "export_native": "mixq_onnx.execution.native_export",
     "load_plugins": "mixq_onnx.plugins.tensorrt.library",
     "Quantization": "mixq_onnx.result",
     "quantize": "mixq_onnx.folders",

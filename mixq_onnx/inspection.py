@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mixq_onnx.graph.defaults import requiring, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
@@ -65,7 +66,8 @@ def inspect_model(
     float_embeddings: bool = False,
 ) -> Inspection:
     loaded = load_model(source)
-    model = normalized(prepare(loaded))
+    prepared = prepare(loaded)
+    model = normalized(requiring(prepared, settings(prepared)))
     quantized = {node.key: node for node in quantized_nodes(model)}
     found = find_layers(model)
     chosen = select(

@@ -1,18 +1,26 @@
 """This module lists the steps of quantizing one graph, in order."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mixq_onnx.data.feeds import Feeds
+from mixq_onnx.data.inputs import Input
+from mixq_onnx.execution.verification.rewrites import expand_checked, round_tables_checked, verify
+from mixq_onnx.execution.verification.verifier import Verifier
 from mixq_onnx.graph.annotations import mended
-from mixq_onnx.graph.defaults import requiring
+from mixq_onnx.graph.defaults import requiring, settings
 from mixq_onnx.graph.load import ModelSource, load_model
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.passes.base import Match, Outcome
-from mixq_onnx.passes.order import fuse, fuse_attention, normalized, quantize_embeddings
-from mixq_onnx.quantization.calibrated_model import calibrate
+from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING
+from mixq_onnx.passes.order import cleaned, fuse, fuse_attention, quantize_embeddings
+from mixq_onnx.quantization.against_source import find_lost_numbers, rebase
+from mixq_onnx.quantization.calibrated_model import CalibratedModel, calibrate
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.destinations import checked_destinations
 from mixq_onnx.quantization.options import Options
@@ -25,11 +33,10 @@ from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.quantization.sensitivity import high_effort
 from mixq_onnx.result import Quantization, summarize
+from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.parallel import one_blas_thread
 from mixq_onnx.support.progress import Progress
-from mixq_onnx.verification.rewrites import verify
-from mixq_onnx.verification.verifier import Verifier
 
 
 @one_blas_thread()
@@ -39,38 +46,70 @@ def quantize(
     """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned."""
     loaded = load_model(model)
     destinations = checked_destinations(loaded, output, options, inputs)
-    source = mended(normalized(prepare(loaded)))
-    feeds = options.calib(source, progress) if options.calib else Feeds((), ())
-    source = requiring(source, feeds.names)
+    original, feeds = _read_inputs(cleaned(prepare(loaded)), options, progress)
+    verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
+    expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
+    source, notes = mended(expanded.model), expanded.notes
     planned = plan_layers(source, options)
     converted = ConvertedSource(source, planned.layers, options.dtype)
-    converted.holding(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
+    converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
     if planned.layers and options.remove_padding:
         fuse_attention(source, options.for_attention)
     calibrated = calibrate(source, planned, feeds, options, destinations.scratch, progress)
+    if expanded.model is not original:
+        calibrated, more = rebase(calibrated, original)
+        notes += more
     effort = high_effort(calibrated, planned.plan, options)
-    verifier = Verifier(loaded, source, feeds, right_padded=options.right_padded)
 
     def build(choices: Mapping[str, Choice]) -> Candidate:
         recipes = make_recipes(calibrated.groups, choices, calibrated.statistics, effort, progress, calibrated.workers)
-        unquantized, layers = converted.holding(recipe.choice for recipe in recipes.values())
+        unquantized, layers = converted.holding((recipe.choice for recipe in recipes.values()), calibrated.ranges)
         plain, stored = quantize_layers(calibrated, unquantized, layers, list(choices), recipes, verifier.watched)
         progress("Checking the result", 0, 1)
         fused = fuse(plain) if stored and options.fuse else Outcome(plain)
         final = fuse_attention(fused.model, options.for_attention)
         verified, probes = verify(verifier, layers, plain, fused, final, options.for_attention)
-        progress("Checking the result", 1, 1)
         if not stored:
             require_fused(verified.matches, source.name)
         tables = Outcome[Match](verified.model)
         if planned.plan.int8_embeddings:
-            tables = quantize_embeddings(verified.model, LARGE_SHARE * unquantized.size, layers, destinations.scratch)
+            least, folder = LARGE_SHARE * unquantized.size, destinations.scratch
+            tables = round_tables_checked(
+                partial(quantize_embeddings, verified.model, least_bytes=least, replaced=layers, folder=folder),
+                lambda rounded: verifier.verdict(rounded, layers, verified.matches, rounded_tables=True).fault,
+            )
+        progress("Checking the result", 1, 1)
         errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
         return Candidate(verified._replace(model=tables.model), probes, stored, recipes, errors, tables.matches)
 
     budget = planned.budget
     best = meet_budget(calibrated, budget, options.allowed, planned, build) if budget else build(planned.plan.choices)
+    _require_numbers(best, calibrated, verifier)
     files = save_model(best.verified.model, destinations.model, progress) if destinations.model else ()
     if plan_file := destinations.plan if planned.layers else None:
         write_plan(plan_file, planned.plan, best.recipes, planned.candidates)
-    return summarize(loaded, planned, calibrated, best, files, plan_file)
+    return summarize(loaded, planned, calibrated, best, files, plan_file, notes)
+
+
+def _read_inputs(model: Model, options: Options, progress: Progress) -> tuple[Model, Feeds]:
+    """Return the samples, and the model in which its settings, and whatever else the samples set, must be fed."""
+    feeds = options.calib(model, progress) if options.calib else Feeds((), ())
+    unset = set(settings(model)) - set(feeds.names)
+    if len(feeds):
+        defaults = [replace(Input.of(v), optional=True, default=read) for v, read in model.defaults if v.name in unset]
+        feeds = replace(feeds, inputs=[*feeds.inputs, *defaults])
+    return requiring(model, {*feeds.names, *unset}), feeds
+
+
+def _require_numbers(result: Candidate, calibrated: CalibratedModel, verifier: Verifier) -> None:
+    """Refuse a result that gives NaN or infinity where its source doesn't: on the samples, or else on the probes."""
+    model, baseline = result.verified.model, calibrated.baseline
+    if baseline:
+        place = any(metrics.problem for metrics in result.errors) and find_lost_numbers(baseline, model)
+    else:
+        place = verifier.find_lost_numbers(model, result.verified.matches)
+    if place:
+        raise MixQError(
+            f"{model.name} gives NaN or infinity where its source doesn't, so nothing was written: {place}. "
+            "A 16-bit value may overflow: try another --dtype, or --exclude the layer before it."
+        )

@@ -1,11 +1,13 @@
 """This module defines what `quantize` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from onnx import ModelProto
 
+from mixq_onnx.graph.defaults import describe_defaults
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.passes.attention.report import AttentionBlock, still_there
@@ -81,7 +83,9 @@ def summarize(
     best: Candidate,
     files: tuple[Path, ...],
     plan_file: Path | None,
+    on_source: Sequence[str],
 ) -> Quantization:
+    """`on_source` has the notes on how the source was read."""
     model, blocks, baseline = best.verified.model, best.verified.matches, calibrated.baseline
     told = notes(calibrated.source, planned.layers, calibrated.statistics, best.recipes)
     kept = [f"The table '{table.key}' stays float, since {table.reason}." for table in best.tables if table.reason]
@@ -100,7 +104,15 @@ def summarize(
         samples=len(baseline.feeds) if baseline else 0,
         held_out=bool(baseline) and planned.plan.hold_out,
         outputs={metrics.name: metrics for metrics in best.errors},
-        notes=(*told, *conversion(loaded, model), *kept, *best.verified.notes),
+        notes=(
+            *on_source,
+            *describe_defaults(loaded, model),
+            *told,
+            *calibrated.notes,
+            *conversion(loaded, model),
+            *kept,
+            *best.verified.notes,
+        ),
         warnings=limits.failures(best.errors) if baseline and not planned.budget else (),
         _model=model,
     )

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,17 @@ from mixq_onnx.execution.cpu import (
     runnable,
     runtime_errors,
 )
+from mixq_onnx.execution.verification.loading import Rewrite, rewrite_checked
+from mixq_onnx.graph.defaults import requiring, restore_defaults, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.base import Outcome
 from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.checks import checked_nodes
@@ -102,20 +105,26 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes.
 
     `capabilities` are those of the GPUs that will run it. GroupQueryAttention is replaced only if they are Hopper's,
-    since our kernels have been timed against it nowhere else.
+    since our kernels have been timed against it nowhere else. A rewrite that fails its check is left out.
     """
     prepared = prepare(quantized)
-    if any(node.spec.dtype == TensorProto.FLOAT for _, node in checked_nodes(prepared)):
+    if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
-    counted = keep_count_on_gpu(fuse_attention(prepared, AttentionOptions(fuse=True)).model)
-    for reason in {match.reason for match in counted.matches if match.reason}:
-        _log.warning(
-            "%s can't replay as a CUDA graph: its tokens are counted on the CPU, as %s", quantized.name, reason
-        )
-    cached = fuse_cached_attention(counted.model) if set(capabilities) == {HOPPER} else Outcome(counted.model)
-    for reason in {match.reason for match in cached.matches if match.reason}:
-        _log.info("%s keeps ONNX Runtime's GroupQueryAttention, as %s", quantized.name, reason)
-    ready = runnable(cached.model)
+    rewrites: dict[str, Rewrite] = {
+        "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
+        "Counting tokens on the GPU": keep_count_on_gpu,
+    }
+    if set(capabilities) == {HOPPER}:
+        rewrites["Our attention over a cache"] = fuse_cached_attention
+    rewritten, matches, _ = rewrite_checked(requiring(drop_wrong_shapes(prepared), settings(prepared)), rewrites)
+    for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
+        if kind == "padding":
+            _log.warning(
+                "%s can't replay as a CUDA graph: its tokens are counted on the CPU, as %s", quantized.name, reason
+            )
+        elif kind == "GroupQueryAttention":
+            _log.info("%s keeps ONNX Runtime's GroupQueryAttention, as %s", quantized.name, reason)
+    ready = runnable(restore_defaults(rewritten) if any(match.op_type for match in matches) else prepared)
     nodes = checked_nodes(ready)
     if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
         _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mixq_onnx.data import Feeds
+from mixq_onnx.execution.verification.loading import for_tensorrt
 from mixq_onnx.graph.branches import switches, take_branches
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.widen import widened
-from mixq_onnx.passes.normalize.expand import for_tensorrt
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.tensorrt import library
 from mixq_onnx.plugins.tensorrt.builder import build_engine, shape_tensors

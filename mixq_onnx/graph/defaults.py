@@ -1,11 +1,43 @@
-"""This module handles inputs that have a default, which is an initializer of the same name."""
+"""This module handles inputs that have a default, which is an initializer of the same name.
 
-from collections.abc import Collection
+Such an input is a setting, as a LoRA adapter is, and no pass may fold it. But some exporters list every weight as an
+input. A list that covers most of a model's stored bytes is of that kind, and says nothing of what anyone means to set.
+"""
+
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.walk import drop
+from mixq_onnx.graph.model import Model, byte_size
+from mixq_onnx.graph.types import static_shape
+from mixq_onnx.graph.walk import all_tensors, drop, stored_names
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.wording import counted, listed
+
+_MOST_IN_SETTINGS = 2 / 3  # of the stored bytes. Tools that edit such an export add weights that they don't list.
+
+
+def settings(model: Model) -> list[str]:
+    """List the inputs with a default that are there to be set."""
+    stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+    inputs = [value for value, _ in model.defaults]
+    listed_bytes = sum(byte_size(stored[value.name]) for value in inputs)
+    if inputs and listed_bytes > _MOST_IN_SETTINGS * sum(map(byte_size, all_tensors(model.proto))):
+        # An exporter lists a weight with its own shape, so an axis of free size still marks a setting.
+        inputs = [v for v in inputs if v.type.tensor_type.HasField("shape") and static_shape(v.type) is None]
+    return [value.name for value in inputs]
+
+
+def describe_defaults(source: Model, result: Model) -> Iterator[str]:
+    """Yield the notes on what became of the source's inputs with a default."""
+    if kept := [tensor.name for tensor in result.withheld if len(tensor.dims) > 1]:
+        yield f"A feed may set {listed(kept)} in the place of the default, so the result keeps that unquantized."
+    stored, remaining = set(stored_names(source.proto.graph)), {value.name for value in result.proto.graph.input}
+    if gone := [v.name for v in source.proto.graph.input if v.name in stored and v.name not in remaining]:
+        advice = " To keep one, set it in a sample of --calib." if source.defaults else ""
+        yield (
+            f"The source lists its weights as inputs, as old exports do. The result has {counted(len(gone), 'input')} "
+            f"fewer, such as '{gone[0]}'.{advice}"
+        )
 
 
 def requiring(model: Model, names: Collection[str]) -> Model:
@@ -16,7 +48,7 @@ def requiring(model: Model, names: Collection[str]) -> Model:
     if folded := [name for name in names if all(value.name != name for value in model.proto.graph.input)]:
         raise MixQError(
             f"{model.name} has no input '{folded[0]}', which the samples set. "
-            "Quantizing takes a default for a constant unless a sample of --calib sets that input."
+            "Where a model lists its weights as inputs, quantizing keeps only those that a sample of --calib sets."
         )
     withheld = tuple(tensor for tensor in model.proto.graph.initializer if tensor.name in names)
     if not withheld:
@@ -25,3 +57,10 @@ def requiring(model: Model, names: Collection[str]) -> Model:
     graph = model.proto.graph
     drop(graph.initializer, names)
     return model
+
+
+def restore_defaults(model: Model) -> Model:
+    """Undo `requiring`, once no pass is left to run."""
+    restored = replace(model.copy(), withheld=())
+    restored.proto.graph.initializer.extend(model.withheld)
+    return restored

@@ -132,7 +132,7 @@ class Model:
     files: tuple[Path, ...] = ()
     """The model file, then its external data. Empty for a model given in memory."""
     withheld: tuple[TensorProto, ...] = ()
-    """The defaults of inputs that the samples set. They stay out of `proto`, where passes would fold them."""
+    """The defaults of inputs that a feed may set. They stay out of `proto`, where passes would fold them."""
 
     @property
     def inputs(self) -> list[ValueInfoProto]:

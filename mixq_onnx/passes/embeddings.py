@@ -13,8 +13,10 @@ from onnx import NodeProto, TensorProto, helper
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS
 from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.rounding import MOVING
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.ops.rotation import HADAMARD, rotation_nodes
 from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
@@ -27,12 +29,21 @@ _ROWS_AT_ONCE = 1024
 _EVEN_COLUMNS = 3.0  # If no column is this much larger than the usual one, the columns get no scales of their own.
 _MOST_PEAK_GAIN = 4.0  # so that one freak value doesn't coarsen its column in every row
 _TINY = np.finfo(np.float32).tiny
+_BIAS_INPUTS = {
+    ("", "Attention"): 3,
+    (MICROSOFT, "Attention"): 5,
+    (MICROSOFT, "MultiHeadAttention"): 5,
+    (MICROSOFT, "GroupQueryAttention"): 10,
+}
 
 
 def quantize_tables(
-    editor: Editor, least_bytes: float, replaced: Mapping[str, Layer], scratch: Scratch
+    editor: Editor, kept: Mapping[str, str], least_bytes: float, replaced: Mapping[str, Layer], scratch: Scratch
 ) -> Iterator[Match]:
-    """Rewrite the tables of at least `least_bytes`. `replaced` has the float layer behind each MixQ node, by key."""
+    """Rewrite the tables of at least `least_bytes`.
+
+    `kept` has the reason for each table that must stay float, and `replaced` the float layer behind each MixQ node.
+    """
     lookups = defaultdict(list)
     for node in filter(partial(_is_lookup, editor), editor.nodes("Gather")):
         lookups[node.input[0]].append(node)
@@ -42,6 +53,8 @@ def quantize_tables(
         if len(shape) != 2 or not is_float or shape[0] * shape[1] * dtype.itemsize < least_bytes:
             continue
         try:
+            if name in kept:
+                raise Declined(kept[name])
             _rewrite(editor, name, nodes, replaced, scratch)
             yield Match(name, "Gather", kind="table")
         except Declined as reason:
@@ -58,6 +71,7 @@ def _rewrite(
     editor: Editor, name: str, lookups: Sequence[NodeProto], replaced: Mapping[str, Layer], scratch: Scratch
 ) -> None:
     _check_unshared(editor, name)
+    _check_use(editor, lookups)
     table = editor.constants[name].read()
     if table.shape[1] < _NARROWEST:
         raise Declined(f"its rows have fewer than {_NARROWEST} columns")
@@ -95,6 +109,35 @@ def _check_unshared(editor: Editor, name: str) -> None:
                 values += node.output
             elif not _is_lookup(editor, node):
                 raise Declined(f"a float {node.op_type} reads it too")
+
+
+def _check_use(editor: Editor, lookups: Sequence[NodeProto]) -> None:
+    """Decline a table of attention biases, such as ALiBi's, or of angles.
+
+    INT8 errs by a share of a row's largest value. In an exponent or an angle the absolute error counts, so the large
+    values of distant positions would drown the small ones.
+    """
+    values = dict.fromkeys(node.output[0] for node in lookups)
+    pending = list(values)
+    for value in pending:
+        for node in editor.flow.readers[value]:
+            if is_op(node, "Softmax", "LogSoftmax") or value == _attention_bias(node):
+                raise Declined("it is added to scores before a Softmax, where INT8 is too coarse")
+            if is_op(node, "Exp", "Sin", "Cos"):
+                raise Declined(f"it goes into a {node.op_type}, where INT8 is too coarse")
+            if is_op(node, *MOVING, "Add", "Sub", "Sum", "Neg", "Cast") or _is_scaling(editor, node):
+                pending += [output for output in node.output if output not in values]
+                values |= dict.fromkeys(node.output)
+
+
+def _attention_bias(node: NodeProto) -> str | None:
+    if op := ATTENTION.get(node.op_type):
+        return dict(zip(op.inputs, node.input, strict=False)).get("bias")
+    return dict(enumerate(node.input)).get(_BIAS_INPUTS.get((node.domain, node.op_type), -1))
+
+
+def _is_scaling(editor: Editor, node: NodeProto) -> bool:
+    return is_op(node, "Mul", "Div") and any(name in editor.constants for name in node.input)
 
 
 def _is_tied(node: QuantizedNode, layer: Layer | None, table: np.ndarray) -> bool:

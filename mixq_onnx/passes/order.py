@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset_with_ranks
+from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.passes.attention.cached import take_grouped_queries
 from mixq_onnx.passes.attention.counting import count_on_gpu
@@ -30,9 +31,14 @@ FUSION = (merge_layers, fuse_norms, fuse_activations, fuse_residuals)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 
+def cleaned(model: Model) -> Model:
+    """Return the model without unused nodes, and without recorded shapes that are wrong."""
+    return drop_wrong_shapes(pruned(model))
+
+
 def normalized(model: Model) -> Model:
     """Return the model in the form in which its layers are looked for."""
-    return expand(pruned(model), FOR_QUANTIZING).model
+    return expand(cleaned(model), FOR_QUANTIZING).model
 
 
 def fuse(model: Model) -> Outcome[Match]:
@@ -63,8 +69,11 @@ def fuse_cached_attention(model: Model) -> Outcome[Match]:
 
 
 def quantize_embeddings(
-    model: Model, least_bytes: float, replaced: Mapping[str, Layer], folder: Path | None
+    model: Model, kept: Mapping[str, str], *, least_bytes: float, replaced: Mapping[str, Layer], folder: Path | None
 ) -> Outcome[Match]:
-    """Store the large tables in INT8. This comes last, so that the other passes and their check see plain lookups."""
-    tables = partial(quantize_tables, least_bytes=least_bytes, replaced=replaced, scratch=Scratch(folder))
+    """Store the large tables in INT8, but for those to which `kept` gives a reason.
+
+    This comes last, so that the other passes see plain lookups.
+    """
+    tables = partial(quantize_tables, kept=kept, least_bytes=least_bytes, replaced=replaced, scratch=Scratch(folder))
     return run_passes(model, model, [tables])

@@ -30,7 +30,7 @@ _PRESERVING = (
     *("Swish", "Softmax", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
 )
 _HIGHEST_RANK = 16
-_ANONYMOUS = ("", "?", "*", "-1", "None")  # what some converters call every dynamic dimension
+ANONYMOUS = ("", "?", "*", "-1", "None")  # what some converters call every dynamic dimension
 
 _Dims = Sequence[Dim | None]
 Namesakes = Mapping[str, Mapping[tuple[str, int], Hashable]]
@@ -92,7 +92,7 @@ class Shapes:
         return Shape(tuple(dim if isinstance(dim, int) else self._symbol(dim, (name, axis)) for axis, dim in dims))
 
     def _symbol(self, name: str, place: tuple[str, int]) -> Dim:
-        if name in _ANONYMOUS:
+        if name in ANONYMOUS:
             return self.sizes.symbol(place)
         return self.sizes.symbol((name, self._namesakes[name].get(place, place)) if name in self._namesakes else name)
 
@@ -119,7 +119,7 @@ class Shapes:
             return inputs[0]
         if is_op(node, *_BROADCASTING):
             return self._broadcast(inputs, node.output[0])
-        if node.op_type in OPS:
+        if node.op_type in OPS and len(inputs) > 1 and inputs[1].dims:
             for name in node.output[1:]:
                 self[name] = inputs[0]
             return inputs[0].with_width(inputs[1].dims[0])
@@ -127,17 +127,25 @@ class Shapes:
             q, options = inputs[0], attributes(node)
             if op and op.layout == "separate":  # [batch, heads, queries, head size]
                 q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
-            return q.with_width(options["heads"] * options["head_size"])
+            width = options.get("heads", 0) * options.get("head_size", 0)
+            return q.with_width(width) if width > 0 else None
         if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
         if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):
-            packed = not node.input[1]
-            return inputs[0].with_width(self._declared(node.output[0]).dims[-1]) if packed else inputs[0]
+            return inputs[0] if any(node.input[1:2]) else inputs[0].with_width(self._width_of_queries(node))
         if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
             return inputs[0].with_width(inputs[1].dims[1])
         if is_op(node, "ReduceMean") and self.reduces_last_axis(node):
             return inputs[0].with_width(1)
         return None
+
+    def _width_of_queries(self, node: NodeProto) -> Dim:
+        """Return the width of the queries in a GroupQueryAttention's packed input, which is that of its output."""
+        options, packed = attributes(node), self.width(node.input[0])
+        heads, kv_heads = options.get("num_heads", 0), options.get("kv_num_heads", 0)
+        if packed and min(heads, kv_heads) > 0:
+            return int(packed // (heads + 2 * kv_heads) * heads)
+        return self._declared(node.output[0]).dims[-1]
 
     def reduces_last_axis(self, node: NodeProto) -> bool:
         """Return whether a reduction takes that axis alone, and keeps it."""
@@ -213,7 +221,7 @@ class Shapes:
             name: helper.make_tensor(name, elements[name], [len(numbers)] * len(self[name].dims), numbers)
             for name in names
             if elements[name] in TYPES and (numbers := self.integers.numbers(name)) is not None
-            if self.rank(name) in (0, 1)
+            if self.rank(name) == 1 or (self.rank(name), len(numbers)) == (0, 1)
         }
         try:
             found = shape_inference.infer_node_outputs(

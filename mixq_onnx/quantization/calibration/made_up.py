@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixq_onnx.data.feeds import Feeds, Sample
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.execution.verification.probes import Probes
 from mixq_onnx.passes.fp16.ranges import LARGE
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.runner import StagedRun
@@ -13,7 +14,6 @@ from mixq_onnx.quantization.calibration.statistics import ColumnCollector, Stati
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress
-from mixq_onnx.verification.probes import Probes
 
 
 def watch_made_up_inputs(
@@ -24,7 +24,7 @@ def watch_made_up_inputs(
     If `statistics` say that real data took a layer's input near fp16's limit, every range is scaled up to match.
     """
     inputs = [Input.of(value) for value in watcher.model.inputs]
-    probes = Probes(inputs, None, (), right_padded=True)
+    probes = Probes.of(watcher.model, None, (), right_padded=True)
     attempts = [found for form in probes.forms() if (found := list(probes.attempts(form)))]
     peaks = {key: peak for key, stats in statistics.items() if (peak := float(stats.peak.max())) > LARGE}
     large = [layer for layer in layers if layer.key in peaks]

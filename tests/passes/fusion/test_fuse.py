@@ -13,11 +13,11 @@ from support.fusing import X, Y, feed_for, fused_ops, gelu
 from support.graphs import Builder, error, op_types, run, save_samples
 
 import mixq_onnx
+from mixq_onnx.execution.native_export import export_native
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.inspection import inspect_model
 from mixq_onnx.models.llama import llama_block
 from mixq_onnx.passes.linear.merged_layers import RECORD
-from mixq_onnx.passes.qdq.export import export_native
 from mixq_onnx.support.errors import MixQError
 
 LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]

@@ -153,8 +153,9 @@ def test_a_model_converted_to_fp16_fuses_squares_that_fp16_cannot_hold():
     assert "Q_RmsNorm" in fused_ops(source, large, dtype="fp16")
 
 
-def test_a_gamma_listed_as_an_input_can_no_longer_be_fed():
+@pytest.mark.parametrize(("listed", "left"), [({}, ["x", "gamma"]), ({"w": [K, N]}, ["x"])], ids=["alone", "like all"])
+def test_a_gamma_listed_as_an_input_is_folded_only_if_every_weight_is_listed(listed, left):
     b = Builder()
-    b.linear(b.op("LayerNormalization", "x", b.weight(K, name="gamma")), out="y")
-    model = mixq_onnx.quantize(b.model({"x": X, "gamma": [K]}, {"y": Y}), scheme="w8a16").model
-    assert [value.name for value in model.graph.input] == ["x"]
+    b.op("MatMul", b.op("LayerNormalization", "x", b.weight(K, name="gamma")), b.weight(K, N, name="w"), out="y")
+    model = mixq_onnx.quantize(b.model({"x": X, "gamma": [K], **listed}, {"y": Y}), scheme="w8a16").model
+    assert [value.name for value in model.graph.input] == left

@@ -9,12 +9,13 @@ from support.graphs import Builder, error, info, op_types, run
 import mixq_onnx
 from mixq_onnx import MixQError, pipeline
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.execution.verification import float_form, verifier
+from mixq_onnx.execution.verification.input_uses import InputUses
+from mixq_onnx.execution.verification.probes import Probes
 from mixq_onnx.passes.attention import lower
 from mixq_onnx.passes.attention.masks import Mask
 from mixq_onnx.passes.attention.padding_leaks import Leaks
 from mixq_onnx.quantization import quantizer
-from mixq_onnx.verification import float_form, verifier
-from mixq_onnx.verification.probes import Probes
 
 LAYERS = {"scheme": "w8a16", "quantize_head": True}
 
@@ -128,7 +129,7 @@ def test_a_model_that_takes_less_than_it_declares_is_probed_at_its_samples_shape
 
 
 def probes_of(*inputs, right_padded=False):
-    probes = Probes([Input.of(value) for value in inputs], None, (), right_padded=right_padded)
+    probes = Probes([Input.of(value) for value in inputs], None, (), InputUses(), right_padded=right_padded)
     return [next(probes.attempts(form)).feed for form in probes.forms()]
 
 
@@ -144,5 +145,5 @@ def test_probes_vary_in_size_and_padding():
 def test_the_mask_of_a_probe_covers_its_cache():
     mask, cache = info("attention_mask", ["batch", "total"], np.int64), info("past.0", ["batch", 2, "past", 8])
     probes = probes_of(mask, cache, info("input_ids", TOKENS, np.int64))
-    assert {probe["past.0"].shape[2] for probe in probes} == {0, 4}
+    assert {probe["past.0"].shape[2] for probe in probes} == {0, 4, 6}
     assert all(p["attention_mask"].shape[1] == p["past.0"].shape[2] + p["input_ids"].shape[1] for p in probes)

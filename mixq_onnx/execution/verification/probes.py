@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Literal, Self
 
 import numpy as np
 
 from mixq_onnx.data.feeds import Feed
 from mixq_onnx.data.inputs import Input, is_float
 from mixq_onnx.data.roles import Role, role_of
+from mixq_onnx.execution.verification.input_uses import InputUses
+from mixq_onnx.graph.model import Model
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask, mask_likeness
 
 _IDS = 3, 10  # past the usual special tokens, and within any vocabulary
@@ -35,6 +38,7 @@ FORMS = (
     Form(2, 9, "with holes", step=2),
     Form(1, 11, None, step=1, switch=True),
     Form(2, 3, "on the left", cached=4),
+    Form(2, 1, None, cached=6),
 )
 
 
@@ -48,13 +52,35 @@ class Probe:
 
 class Probes:
     def __init__(
-        self, inputs: Sequence[Input], sample: Feed | None, proved: Iterable[PaddingMask], *, right_padded: bool
+        self,
+        inputs: Sequence[Input],
+        sample: Feed | None,
+        proved: Iterable[PaddingMask],
+        uses: InputUses,
+        *,
+        right_padded: bool,
     ) -> None:
-        """`proved` has the inputs that attention took for masks. The others are known by their names."""
-        self._inputs, self._sample, self._right_padded = inputs, sample or {}, right_padded
+        """`proved` has the inputs that attention took for masks. The others are known by their names.
+
+        An input with a default is a setting, such as an adapter, unless it has a role. A setting keeps its shape.
+        """
+        self._sample, self._uses, self._right_padded = sample or {}, uses, right_padded or uses.counts_tokens
+        self._lengths, self._random = uses.last_positions | uses.total_lengths, np.random.default_rng(0)
         self._masks = {spec.name: 1 for spec in inputs if mask_likeness(spec.name) and spec.shape != ()} | dict(proved)
-        self._has_cache = any(role_of(spec.name) is Role.CACHE for spec in inputs)
-        self._random = np.random.default_rng(0)
+        self._settings = {
+            spec.name: self._setting(self._sample[spec.name] if spec.name in self._sample else spec.default())
+            for spec in inputs
+            if spec.default and not self._is_understood(spec.name)
+        }
+        self._inputs = [spec for spec in inputs if spec.name not in self._settings]
+        self._has_cache = any(self._role(spec.name) is Role.CACHE for spec in inputs)
+
+    @classmethod
+    def of(cls, model: Model, sample: Feed | None, proved: Iterable[PaddingMask], *, right_padded: bool) -> Self:
+        """Return the probes for a prepared model's inputs."""
+        defaults = {tensor.name: partial(model.weights.array, tensor) for tensor in model.withheld}
+        inputs = [replace(Input.of(value), default=defaults.get(value.name)) for value in model.inputs]
+        return cls(inputs, sample, proved, InputUses.of(model), right_padded=right_padded)
 
     def forms(self) -> list[Form]:
         """Return the forms that make a difference to this model."""
@@ -77,14 +103,26 @@ class Probes:
         if self._sample:
             yield self._probe({spec.name: self._sample[spec.name].shape for spec in self._inputs}, form)
 
+    def _role(self, name: str) -> Role | None:
+        return Role.CACHE if name in self._uses.caches else role_of(name)
+
+    def _is_understood(self, name: str) -> bool:
+        return bool(self._role(name)) or name in self._masks or name in self._lengths
+
+    def _setting(self, value: np.ndarray) -> np.ndarray:
+        """Return a setting's value. A matrix of zeros gets small numbers, or it would hide the nodes that read it."""
+        if value.ndim < 2 or not is_float(value.dtype) or value.any() or not value.size:
+            return value
+        return self._random.normal(0, max(value.shape) ** -0.5, value.shape).astype(value.dtype)
+
     def _has_fixed_batch(self, spec: Input) -> bool:
-        is_batched = len(spec.shape or ()) > (1 if role_of(spec.name) else 3)
-        return is_batched and role_of(spec.name) is not Role.CACHE and (spec.fixed(0) or 1) > 1
+        is_batched = len(spec.shape or ()) > (1 if self._role(spec.name) else 3)
+        return is_batched and self._role(spec.name) is not Role.CACHE and (spec.fixed(0) or 1) > 1
 
     def _sample_holds_sizes(self) -> bool:
         """Return whether it has a number such as a length, which would be out of range beside other shapes."""
-        unknown = (array for name, array in self._sample.items() if not role_of(name) and name not in self._masks)
-        return any(array.ndim < 2 and array.dtype.kind in "iu" for array in unknown)
+        unknown = (self._sample.get(spec.name) for spec in self._inputs if not self._is_understood(spec.name))
+        return any(array is not None and array.ndim < 2 and array.dtype.kind in "iu" for array in unknown)
 
     def _shapes(self, form: Form) -> dict[str, tuple[int, ...]]:
         """Axes of one name get one size. A mask that has an axis of its own also covers the cache."""
@@ -92,14 +130,17 @@ class Probes:
         shapes: dict[str, tuple[int, ...]] = {}
         lengths = {spec.shape[-1] for spec in self._inputs if spec.name in self._masks and spec.shape} - {"?"}
         length, sequences = form.length, 0
-        for spec in sorted(self._inputs, key=lambda spec: (spec.name in self._masks, role_of(spec.name) is Role.CACHE)):
+        last = {*self._masks, *self._lengths}
+        for spec in sorted(self._inputs, key=lambda spec: (spec.name in last, self._role(spec.name) is Role.CACHE)):
             shape = []
             for axis, dim in enumerate(spec.shape or ()):
                 if isinstance(dim, int) or dim in sizes:
                     size = dim if isinstance(dim, int) else sizes[dim]
+                elif spec.name in self._lengths:
+                    size = form.batch if spec.name in self._uses.last_positions and not axis else 1
                 elif "batch" in dim or (not axis and len(spec.shape or ()) > 1 and dim not in lengths):
                     size = form.batch
-                elif role_of(spec.name) is Role.CACHE:
+                elif self._role(spec.name) is Role.CACHE:
                     size = form.cached
                 elif spec.name in self._masks:
                     size = length + form.cached
@@ -109,19 +150,23 @@ class Probes:
                     sizes[dim] = size
                 shape.append(size)
             shapes[spec.name] = tuple(shape)
-            if role_of(spec.name) is Role.IDS and shape:
+            if self._role(spec.name) is Role.IDS and shape:
                 length = shape[-1]
         return shapes
 
     def _probe(self, shapes: dict[str, tuple[int, ...]], form: Form) -> Probe:
-        feed, real = {}, []
-        caches = [shape for name, shape in shapes.items() if role_of(name) is Role.CACHE]
+        feed, real = dict(self._settings), []
+        caches = [shape for name, shape in shapes.items() if self._role(name) is Role.CACHE]
         cached = min((shape[-2] for shape in caches if len(shape) > 1), default=0)
         for spec in self._inputs:
             shape = shapes[spec.name]
             if spec.name in self._masks and shape and all(shape):
                 real.append(self._real(shape[0] if len(shape) > 1 else 1, shape[-1], cached, form))
                 values = self._mask(spec, shape, real[-1])
+            elif spec.name in self._lengths:
+                real.append(self._tokens_so_far(shapes, cached, form))
+                lengths = real[-1].sum(1) - 1 if spec.name in self._uses.last_positions else real[-1].shape[1]
+                values = np.resize(lengths, shape)
             else:
                 values = self._values(spec, shape, form)
             feed[spec.name] = np.array(values, spec.dtype, order="C")
@@ -141,13 +186,21 @@ class Probes:
         # Beside a cache, the new tokens are real. ONNX Runtime's own attention ops count on that.
         return np.pad(real, [(0, 0), (0, length - padded)], constant_values=True)
 
+    def _tokens_so_far(self, shapes: dict[str, tuple[int, ...]], cached: int, form: Form) -> np.ndarray:
+        """Return the mask of the cached and the new tokens, for a model that is told only their number."""
+        new = (
+            shape for name, shape in shapes.items() if self._role(name) is not Role.CACHE and name not in self._lengths
+        )
+        batch, length = next((shape[:2] for shape in new if len(shape) > 1), (form.batch, form.length))
+        return self._real(batch, cached + length, cached, form)
+
     def _mask(self, spec: Input, shape: tuple[int, ...], real: np.ndarray) -> np.ndarray:
         is_additive = is_float(spec.dtype) and (self._sample.get(spec.name, real) < 0).any()
         flags = np.where(real, 0, _HIDDEN) if is_additive else real == self._masks[spec.name]
         return np.broadcast_to(flags.reshape(*shape[:-1][:1], *[1] * (len(shape) - 2), shape[-1]), shape)
 
     def _values(self, spec: Input, shape: tuple[int, ...], form: Form) -> np.ndarray:
-        role, given = role_of(spec.name), self._sample.get(spec.name)
+        role, given = self._role(spec.name), self._sample.get(spec.name)
         if given is not None and given.shape == shape and role is not Role.SWITCH:
             return given
         if role is Role.SWITCH or (spec.dtype == bool and np.prod(shape) == 1):

@@ -12,23 +12,25 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from mixq_onnx.data.inputs import is_float
+from mixq_onnx.execution.verification.thin_tables import ThinTables
 from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.editor import Editor
-from mixq_onnx.graph.model import FLOATS, Model, Weights, is_lazy
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
-from mixq_onnx.graph.walk import attributes, is_op, opset_of, stored_names
+from mixq_onnx.graph.walk import attributes, stored_names
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.ops.attention import ATTENTION
-from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.normalize.expand import EXPANDED
 
 MOST_WEIGHTS = 1 << 22
 """In all layers together, or in one embedding, before they are thinned."""
 _FEWEST_COLUMNS = 16
-_TABLE_ROWS = 256
-_MOD_OPSET = 10
+_SPOILED = 100.0
 
 _Store = Callable[[np.ndarray], str]
 
@@ -36,12 +38,16 @@ _Store = Callable[[np.ndarray], str]
 class FloatForms:
     """This thins a source and the models made of it in the same way. It reads each weight once."""
 
-    def __init__(self, source: Model) -> None:
-        self._source = source
-        self._layers = _float_layers(source)
-        channels = sum(layer.n for layer in self._layers) + sum(layer.n for layer in quantized_nodes(source))
+    def __init__(self, source: Model, expanded: Model) -> None:
+        """`expanded` is the source with ONNX Runtime's ops spelled out, which shows the layers that are inside them."""
+        self._source, self._tables = source, ThinTables(source, MOST_WEIGHTS)
+        layers = _float_layers(expanded)
+        self._layers = layers if expanded is source else None
+        self._hidden = {layer.key.removesuffix(EXPANDED): layer for layer in layers if layer.key.endswith(EXPANDED)}
+        channels = sum(layer.n for layer in layers) + sum(layer.n for layer in quantized_nodes(source))
         self._most_columns = max(MOST_WEIGHTS // max(channels, 1), _FEWEST_COLUMNS)
-        self._read: dict[tuple[str, bool | None], np.ndarray] = {}
+        self._read: dict[tuple[str, bool], np.ndarray] = {}
+        self._made_up: dict[str, np.ndarray] = {}
 
     def source(self, jitter: float = 0) -> Model:
         """Return the thin source. `jitter` moves each weight at random, by about that share of its value."""
@@ -56,28 +62,31 @@ class FloatForms:
         return replace(layer, weight=_Watched(**vars(layer.weight), notify=partial(self._weight, layer)))
 
     def _thinned(self, model: Model, replaced: Mapping[str, Layer], jitter: float) -> Model:
-        plain = unfuse(model)
-        layers = self._layers if plain is self._source else _float_layers(plain)
+        plain = unfuse(_with_uncounted_rows_spoiled(model))
+        layers = self._layers if plain is self._source and self._layers is not None else _float_layers(plain)
         editor, random = Editor(widen(plain, [TensorProto.FLOAT16, TensorProto.BFLOAT16])), np.random.default_rng(0)
         floats = {layer.product: layer for layer in layers}
         quantized = {layer.node.output[0]: layer for layer in quantized_nodes(plain)}
-        tables = {tensor.name: tensor for tensor in plain.proto.graph.initializer if _is_large_table(tensor)}
 
         def store(array: np.ndarray) -> str:
-            moved = (array * random.normal(1, jitter, array.shape) if jitter else array).astype(np.float32, copy=False)
-            return editor.add_tensor(plain.weights.tensor(editor.names.fresh("thin"), moved, lambda data: data.view))
+            if is_float(array.dtype):
+                wide = array.dtype if array.itemsize > 2 else np.float32
+                array = (array * random.normal(1, jitter, array.shape) if jitter else array).astype(wide, copy=False)
+            return editor.add_tensor(plain.weights.tensor(editor.names.fresh("thin"), array, lambda data: data.view))
 
+        self._tables.thin(editor, plain, store)
         for node in editor.nodes():
             b, output = editor.builder("thin"), next(iter(node.output), "")
             if output in floats:
-                self._float_layer(b, store, node, floats[output])
+                self._float_layer(b, store, node, floats[output], -2 if floats[output].input_perm else -1)
             elif output in quantized:
                 self._quantized_layer(b, store, quantized[output], replaced.get(quantized[output].key))
-            elif is_op(node, "Gather") and node.input[0] in tables and not attributes(node).get("axis"):
-                self._lookup(b, store, node, plain.weights, tables[node.input[0]])
+            elif node.domain == MICROSOFT and (layer := self._hidden.get(node.name or output)):
+                self._float_layer(b, store, node, *_layer_inside(editor, node, layer))
             elif node.op_type in ATTENTION:
                 node.op_type = replace(ATTENTION[node.op_type], int8=False).name
-            editor.replace(node, b.nodes or [node])
+            if b.nodes:
+                editor.replace(node, b.nodes)
         editor.remove_inputs({*stored_names(editor.graph)})  # or an unused weight would stay, as an input's default
         return editor.finish()
 
@@ -92,9 +101,10 @@ class FloatForms:
             self._read[key] = by_column[columns].astype(np.float32) * np.float32(np.sqrt(layer.k / len(columns)))
         return self._read[key]
 
-    def _float_layer(self, b: Builder, store: _Store, node: NodeProto, layer: Layer) -> None:
+    def _float_layer(self, b: Builder, store: _Store, node: NodeProto, layer: Layer, axis: int) -> None:
+        """`axis` is that of the layer's input over which the product sums."""
         weight, place = self._weight(layer), 1 if node.input[1] == layer.weight.name else 0
-        node.input[1 - place] = b("Gather", layer.input, self._columns(layer.k), axis=-2 if layer.input_perm else -1)
+        node.input[1 - place] = b("Gather", layer.input, self._columns(layer.k), axis=axis)
         node.input[place] = store(weight if layer.stored_transposed else weight.T)
         b.nodes.append(node)
 
@@ -104,21 +114,18 @@ class FloatForms:
         if original:
             weight, bias = self._weight(original) * np.float32(original.alpha), original.read_bias()
         else:
-            random = np.random.default_rng(zlib.crc32(layer.key.encode()))
-            weight, bias = random.normal(0, len(columns) ** -0.5, (len(columns), layer.n)), None
+            weight, bias = self._random_weight(layer.key, len(columns), layer.n), None
         y = b("MatMul", b("Gather", layer.node.input[0], columns, axis=-1), store(weight))
         if bias is not None:
             b("Add", y, bias)
         b.nodes[-1].output[0] = layer.node.output[0]
 
-    def _lookup(self, b: Builder, store: _Store, node: NodeProto, weights: Weights, table: TensorProto) -> None:
-        if opset_of(self._source.proto) < _MOD_OPSET:
-            return
-        if (table.name, None) not in self._read:
-            self._read[table.name, None] = weights.array(table)[:_TABLE_ROWS].astype(np.float32)
-        rows = b("Mod", b("Cast", node.input[1], to=TensorProto.INT64), np.array(_TABLE_ROWS, np.int64))
-        node.input[:] = store(self._read[table.name, None]), rows
-        b.nodes.append(node)
+    def _random_weight(self, key: str, k: int, n: int) -> np.ndarray:
+        """Return uniform numbers that keep a layer's outputs as large as its inputs."""
+        if key not in self._made_up:
+            random = np.random.default_rng(zlib.crc32(key.encode()))
+            self._made_up[key] = (random.random((k, n), np.float32) - np.float32(0.5)) * np.float32(np.sqrt(12 / k))
+        return self._made_up[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +142,27 @@ def _float_layers(model: Model) -> list[Layer]:
     return [layer for layer in find_layers(model) if isinstance(layer, Layer)]
 
 
-def _is_large_table(tensor: TensorProto) -> bool:
-    is_tall = len(tensor.dims) == 2 and tensor.dims[0] > _TABLE_ROWS
-    return tensor.data_type in FLOATS and is_tall and is_lazy(tensor) and tensor.dims[0] * tensor.dims[1] > MOST_WEIGHTS
+def _layer_inside(editor: Editor, node: NodeProto, expanded: Layer) -> tuple[Layer, int]:
+    """Return the layer in an Attention or a FusedMatMul as the node itself states it, and its input's summed axis."""
+    options = attributes(node)
+    first = (0 if options.get("transBatchA") else -2) if options.get("transA") else -1
+    second = -1 if options.get("transB") else (0 if options.get("transBatchB") else -2)
+    place = int(node.input[1] in editor.constants)
+    weight_axis, input_axis = (second, first) if place else (first, second)
+    x, weight = node.input[1 - place], editor.constants[node.input[place]]
+    return replace(expanded, input=x, weight=weight, stored_transposed=weight_axis != -1), input_axis
+
+
+def _with_uncounted_rows_spoiled(model: Model) -> Model:
+    """Return a model in which the rows past a layer's count of tokens hold nonsense, as its kernels leave them."""
+    if not any(layer.op.counted for layer in quantized_nodes(model)):
+        return model
+    editor = Editor(model)
+    for node in (layer.node for layer in editor.layers() if layer.op.counted):
+        b, output = editor.builder("counted"), node.output[0]
+        node.output[0] = y = editor.names.fresh(output)
+        rows = b("Unsqueeze", b("Range", 0, b("Gather", b("Shape", y), -2), 1), [1])
+        nonsense = b("Cast", _SPOILED, to=attributes(node)["dtype"])
+        b("Where", b("Less", rows, b("Cast", node.input[-1], to=TensorProto.INT64)), y, nonsense, outputs=[output])
+        editor.insert(node, b.nodes)
+    return editor.settle()

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from onnx import NodeProto
-
+from mixq_onnx.execution.verification.lowered_layers import find_lowering_fault
+from mixq_onnx.execution.verification.rewrites import expand_checked
+from mixq_onnx.execution.verification.verifier import UNCHECKED, Verifier
 from mixq_onnx.graph.branches import copy_for_each_scope
-from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
@@ -15,16 +16,16 @@ from mixq_onnx.graph.prepare import inline_all, prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.schemas import is_standard
-from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.graph.walk import all_nodes, assign, defined, is_op, opset_of
+from mixq_onnx.graph.walk import all_nodes, is_op, opset_of
 from mixq_onnx.ops.attention import ATTENTION, Attention
 from mixq_onnx.passes.fusion.unfuse import unfuse
-from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
-from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, expand, with_dequantized_tables
+from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, with_dequantized_tables
+from mixq_onnx.passes.order import cleaned
 from mixq_onnx.passes.qdq.forms import FORMS
+from mixq_onnx.passes.qdq.lower import lower
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
-from mixq_onnx.support.progress import Progress, silent, tracked
+from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
 _COPIES = "Branches that share a weight each get a copy, as TensorRT demands. The engine stores the weight once."
@@ -44,7 +45,8 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
     loaded = load_model(model)
     output = output_file(output, loaded.files)
     check_outputs([output], loaded.files)
-    source = with_dequantized_tables(expand(unfuse(pruned(prepare(loaded))), FOR_TENSORRT).model)
+    expanded, verifier = expand_checked(cleaned(prepare(loaded)), FOR_TENSORRT, Verifier)
+    source = with_dequantized_tables(unfuse(expanded.model))
     layers = quantized_nodes(source)
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")
@@ -60,48 +62,19 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
             "Quantize without --remove-padding, or keep the plugin with `mixq build`."
         )
     target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
-    target = _without_functions(_lowered(target, Scratch(existing_folder(output)), progress))
+    scratch, verdict = Scratch(existing_folder(output)), verifier.verdict(target, {}, ())
+    if fault := verdict.fault or find_lowering_fault(target, partial(lower, scratch=scratch)):
+        raise MixQError(f"{source.name} doesn't match its native form, so nothing was written: {fault}")
+    target = lower(target, scratch, progress)
     copied = copy_for_each_scope(target.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
     files = save_model(target, output, progress)
-    notes = (*_notes(source, target, layers), *([_COPIES] if copied else []))
+    unchecked = [UNCHECKED.format(verdict.obstacle)] if verdict.obstacle else []
+    notes = (*_notes(source, target, layers), *([_COPIES] if copied else []), *expanded.notes, *unchecked)
     return NativeExport(files, tuple(layer.scheme for layer in layers), notes)
-
-
-def _lowered(model: Model, scratch: Scratch, progress: Progress) -> Model:
-    """Return the model with standard ops for its layers. One layer's weights are in memory at a time."""
-    editor = Editor(model)
-    layers, top = editor.layers(), set(defined(editor.graph))
-    for layer in tracked(layers, "Converting", len(layers), progress):
-        editor.replace(layer.node, _nodes(editor, layer, layer.node.output[0] not in top, scratch))
-    return editor.finish()
-
-
-def _without_functions(model: Model) -> Model:
-    """Return a model, whose layers are lowered, with the nodes of their functions for its attention nodes."""
-    model = pruned(inline_all(model, ours_too=True))
-    proto = model.proto
-    domains = {"", "ai.onnx", *(node.domain for node in all_nodes(proto.graph))}
-    assign(proto.opset_import, [entry for entry in proto.opset_import if entry.domain in domains])
-    return model
 
 
 def _attention(model: Model) -> list[Attention]:
     return [ATTENTION[node.op_type] for node in all_nodes(model.proto.graph) if node.op_type in ATTENTION]
-
-
-def _nodes(editor: Editor, layer: QuantizedNode, nested: bool, scratch: Scratch) -> list[NodeProto]:
-    form, packed, b = FORMS[layer.op.name], layer.read(), editor.builder(layer.key)
-    values = {"x": layer.node.input[0], form.nodes(b, packed, nested=nested): layer.node.output[0]}
-    read = {name for node in b.nodes for name in node.input}
-    for role, array in form.arrays(packed).items():
-        if role in read:
-            values[role] = editor.store_weight(f"{layer.key}.native.{role}", array, scratch)
-    b.bind(values, layer.node)
-    product, *others = (node for node in b.nodes if is_op(node, "MatMul"))
-    product.name = layer.node.name
-    for node in others:
-        node.doc_string = PART_OF_A_LAYER
-    return b.nodes
 
 
 def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Iterator[str]:
