@@ -31,6 +31,7 @@ def valid_base(wanted: np.ndarray, step: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Int4Grid(Grid):
     name, limit, min_opset = "int4", 127.0, 13
+    bits, grouped = 4, True
     weight = Tensor("weight", ("N", "K/2"), TensorProto.INT8, stored=True)
     extras = Schema(
         (Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),)

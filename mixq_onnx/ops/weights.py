@@ -22,6 +22,8 @@ class Grid(ABC):
     """Fitted to one layer. Every method takes weights in units of their channel's scale."""
 
     name: ClassVar[str]
+    bits: ClassVar[int] = 8
+    grouped: ClassVar[bool] = False
     limit: ClassVar[float]
     """The level that a channel's largest weight gets."""
     min_opset: ClassVar[int]

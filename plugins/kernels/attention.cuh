@@ -6,6 +6,22 @@
 #pragma once
 #include "codes.cuh"
 
+PARAMETER(HEADS);
+PARAMETER(KV_HEADS);
+PARAMETER(HEAD);
+PARAMETER(WIDTH);
+PARAMETER(BM);
+PARAMETER(BN);
+PARAMETER(CAUSAL);
+PARAMETER(BIAS);        // whether the scores get a bias
+PARAMETER(KEY_BIAS);    // whether all queries share it
+PARAMETER(LENGTHS);     // whether each sequence has a length
+PARAMETER(VARLEN);      // whether sequences lie end to end
+PARAMETER(CACHED);      // whether the keys are a cache with room to spare
+PARAMETER(ALIGNED);     // whether every head starts at a multiple of 16 bytes
+PARAMETER(CODE_PITCH);  // the bytes of a key in INT8
+PARAMETER(KEY_BLOCK);   // the keys that share a scale in INT8
+
 struct Problem {
   const T *q, *k, *v, *bias;
   const int* sizes;  // each sequence's length, with CACHED its last position, or with VARLEN the offsets

@@ -7,6 +7,13 @@
 // so do its results. That is all that a kernel can do, since the host doesn't wait for it.
 #include "common.cuh"
 
+PARAMETER(HEADS);
+PARAMETER(KV_HEADS);
+PARAMETER(HEAD);         // the values in a head
+PARAMETER(ROTARY_SIZE);  // those of them that RoPE turns, or 0
+PARAMETER(INTERLEAVED);  // whether RoPE pairs neighbours, and not halves
+PARAMETER(THREADS);
+
 struct Params {
   const T *qkv, *past_key, *past_value, *cos, *sin;
   const int* last_positions;

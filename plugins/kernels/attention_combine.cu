@@ -1,6 +1,8 @@
 // The launch that joins the parts of attention_parts.cuh.
 #include "attention_parts.cuh"
 
+PARAMETER(TEAMS);  // the threads for each column
+
 constexpr Needs NEEDS_OF_combine = {HEAD * TEAMS};
 
 // Some of a row's parts, joined.

@@ -11,6 +11,14 @@
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
 
+PARAMETER(STAGES);  // the buffers of keys, and of values
+PARAMETER(QUERY_STAGES);
+PARAMETER(RESIDENT);  // the blocks on an SM
+PARAMETER(STREAMS);
+PARAMETER(PLAIN_SCORES);  // whether scores have a positive scale and no bias
+PARAMETER(SCORES);        // the form of the product of queries and keys
+PARAMETER(OUTPUTS);       // the form of the product of weights and values
+
 struct Params {
   TensorMap q, k, v;
   Problem problem;

@@ -3,6 +3,8 @@
 #include "attention.cuh"
 #include "team.cuh"
 
+PARAMETER(RUN);
+
 constexpr int THREADS = 256, PER_ROW = CODE_PITCH / 8, AT_ONCE = THREADS / PER_ROW, PASSES = KEY_BLOCK / AT_ONCE;
 constexpr Needs NEEDS_OF_quantize_keys = {THREADS};
 static_assert(THREADS % PER_ROW == 0 && KEY_BLOCK % AT_ONCE == 0, "the threads must cover a block of keys evenly");

@@ -4,6 +4,8 @@
 #include "attention_parts.cuh"
 #include "mma.cuh"
 
+PARAMETER(BUFFERS);
+
 typedef TileOf<GROUP> Tile;
 
 constexpr int THREADS = 2 * BM, ROW_BYTES = WIDTH * sizeof(T), KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES;

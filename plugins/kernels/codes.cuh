@@ -2,6 +2,8 @@
 #pragma once
 #include "common.cuh"
 
+PARAMETER(ROWS);  // what tokens are rounded to: INT8, E4M3 or UNROUNDED
+
 constexpr float CODE_LIMIT = ROWS == E4M3 ? 448 : 127, SMALLEST_PEAK = 1e-30f;
 constexpr int CODE_BYTES = ROWS == UNROUNDED ? sizeof(T) : 1;
 

@@ -1,5 +1,4 @@
 // Types, loads and launch ordering for every kernel. NVRTC has no headers, so 16-bit floats are handled as bits.
-// DTYPE is the layer's float type, GRID its weights' format, and ROWS the format that activations are rounded to.
 #pragma once
 
 typedef unsigned char u8;
@@ -14,7 +13,16 @@ typedef long long i64;
 #define UNROUNDED 4
 #define INT8 5
 #define E4M3 6
-#define INT4 7
+
+// A kernel is compiled for one set of parameters, which are macros. Each file declares those that it takes, at its top.
+// One that isn't set fails here, and launch/source.py refuses to set one that isn't declared.
+__device__ constexpr bool same_text(const char* a, const char* b) {
+  return *a == *b && (!*a || same_text(a + 1, b + 1));
+}
+#define TEXT_OF(...) #__VA_ARGS__
+#define PARAMETER(name) static_assert(!same_text(#name, TEXT_OF(name)), "the parameter " #name " is not set")
+
+PARAMETER(DTYPE);  // the node's float type: FLOAT16, BFLOAT16 or FLOAT32
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")

@@ -15,14 +15,27 @@
 #include "copy_engine.cuh"
 #include "rotation.cuh"
 #include "weights.cuh"
-// 4-bit codes are cheapest to convert in the order of fragments.cuh, where a pair is columns j and j + 4 of eight.
-#define INTERLEAVED (GRID == INT4 && DTYPE != FLOAT32)
-#if INTERLEAVED
-#include "fragments.cuh"
-#endif
 #if HOLDS_TOKENS
 #include "token.cuh"
 #endif
+
+PARAMETER(TOKENS);
+PARAMETER(TILES);
+PARAMETER(ACROSS);
+PARAMETER(ALONG);
+PARAMETER(STAGES);
+PARAMETER(AHEAD);
+PARAMETER(HOLDS_TOKENS);
+PARAMETER(COPY_ENGINE);       // whether TMA fills the buffers, and not cp.async
+PARAMETER(RESIDENT);          // the blocks on an SM
+PARAMETER(RUN);               // the neighbouring channels that a thread finishes at once
+PARAMETER(STAGE_KEPT);        // whether shared memory has room for the outlier columns
+PARAMETER(STAGE_GROUPS);      // whether it has room for the groups
+PARAMETER(RESIDUAL);          // whether y gets a residual
+PARAMETER(ROTATED);           // whether z is rotated by a Hadamard matrix
+PARAMETER(WHOLE_BLOCKS);      // whether K is a multiple of that matrix's size
+PARAMETER(ALIGNED);           // whether every row of x and of the weights starts at a multiple of 16 bytes
+PARAMETER(OUTLIERS_ALIGNED);  // whether every row of the outlier weights does
 
 struct Params {
   TensorMap weight_map, x_map, gain_map;
@@ -96,9 +109,9 @@ DEVICE void multiply(u32 (&sum)[4], const Pair* upper, const Pair* lower, const 
 #endif
 }
 
-// Puts eight columns of z in the order in which their weights are converted.
+// Puts eight columns of z in the order in which their weights are converted, which fragments.cuh describes.
 DEVICE void order_like_weights(Pair* z) {
-#if INTERLEAVED
+#if OWN_FRAGMENTS
   const Pair a = z[0], b = z[1], c = z[2], d = z[3];
   z[0] = permute(a, c, 0x5410), z[1] = permute(a, c, 0x7632), z[2] = permute(b, d, 0x5410), z[3] = permute(b, d, 0x7632);
 #endif
@@ -111,8 +124,8 @@ struct Levels {
 
   // Pairs i and i + 1, divided by LEVEL_UNIT.
   DEVICE void convert(int i, Pair (&two)[2]) const {
-#if INTERLEAVED
-    const uint2 pairs = Share{{stored}, converted_group(group)}.fragment(i / 2);
+#if OWN_FRAGMENTS
+    const uint2 pairs = own_fragment(stored, i / 2, converted_group(group));
     two[0] = pairs.x, two[1] = pairs.y;
 #else
     two[0] = level_pair(stored, i, group), two[1] = level_pair(stored, i + 1, group);
@@ -136,7 +149,7 @@ struct Block {
     if (threadIdx.x == CONSUMERS - 1) {
       if (first_channel == 0) prefetch(p.index, 4 * p.outliers), prefetch(p.gain, p.k * sizeof(T));
       prefetch(outlier_weight, 2 * channels * p.outliers);
-      if (GRID == INT4) prefetch(stored_groups, 2 * channels * group_count);
+      if (GROUPED) prefetch(stored_groups, 2 * channels * group_count);
       prefetch(p.scale + first_channel, 4 * channels), prefetch(p.bias + first_channel, 4 * channels);
     }
     for (int c = threadIdx.x; c < channels; c += CONSUMERS)
@@ -223,7 +236,7 @@ struct Reader : Block {
   }
 
   DEVICE u32 group_of(int c, int group) const {
-    if (GRID != INT4) return 0;
+    if (!GROUPED) return 0;
     if (STAGE_GROUPS) return groups[c * group_count + group];
     return stored_groups[(i64)min(c, channels - 1) * group_count + group];
   }

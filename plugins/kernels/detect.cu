@@ -1,6 +1,8 @@
 // Finds outlier columns at run time: the `slots` largest peaks[k] = max over tokens of |x * gain| above a threshold.
 #include "common.cuh"
 
+PARAMETER(ALIGNED);  // whether every row of x starts at a multiple of 16 bytes
+
 struct Params {
   const T *x, *stored_gain;
   u32* peaks;  // the bits of floats; zeros at first

@@ -3,11 +3,15 @@
 // K goes in spans of 128 columns, of which each of four neighbouring threads holds a share of 32. A product doesn't
 // depend on the order of K. So a share is converted in whichever order is cheapest, and the tokens are written in
 // that same order. The weights need no shuffling, and the GPU holds them only as they are stored.
+//
+// Of eight columns, a register of rounded tokens has the even or the odd ones, and one of float tokens two neighbours.
+// But in a format with OWN_FRAGMENTS the latter has columns j and j + 4. Such a format defines
+// own_fragment(stored, step, group), which is given each group as its converted_group(stored) has left it.
 #pragma once
 #include "codes.cuh"
 #include "weights.cuh"
 
-constexpr int SPAN = 128, SPAN_BYTES = GRID == INT4 ? 64 : 128;
+constexpr int SPAN = 128, SPAN_BYTES = SPAN * WEIGHT_BITS / 8;
 constexpr int STEPS = 4 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
 
 constexpr float SUM_UNIT = ROWS == UNROUNDED ? LEVEL_UNIT : 1;  // A sum over fragments is the true one over this.
@@ -24,19 +28,16 @@ DEVICE void store_in_order(u8* codes, int column, int pitch, const float (&v)[8]
       if (ROWS != UNROUNDED)
         words[h] = four_codes(alternate, factor);
       else
-        words[h] = GRID == INT4 ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
+        words[h] = OWN_FRAGMENTS ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
     }
     const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], 4);
     if (column < pitch) *(uint2*)(to + 32 * s) = share % 2 ? uint2{theirs, words[1]} : uint2{words[0], theirs};
   }
 }
 
-// A stored step and base, in the form that Share::fragment multiplies by and adds.
-DEVICE u32 converted_group(u32 stored) {
-  if (ROWS != UNROUNDED) return stored ^ 0x8000;
-  const u32 step_and_base = from_int8(stored, 0);
-  return SUBNORMAL_CODES ? fma_half(step_and_base, 0x08006800, 0x80008000) : step_and_base;  // times 2^11 and 2^-13
-}
+#if !OWN_FRAGMENTS
+DEVICE u32 converted_group(u32 stored) { return stored; }
+#endif
 
 struct Share {
   uint4 units[SPAN_BYTES / 64];
@@ -44,27 +45,20 @@ struct Share {
 
   // This thread's two registers of one row, in one step.
   DEVICE uint2 fragment(int step) const {
-    if (GRID != INT4) return {from_int8(word_at(step), 0), from_int8(word_at(step), 1)};
-    if (ROWS != UNROUNDED) return {four_levels(word_at(step)), four_levels(word_at(step) >> 4)};
-    const u32 codes = word_at(step / 2) >> step % 2 * 8, size = both<0>(group), base = both<1>(group);
-    if (!SUBNORMAL_CODES) return {two_bfloats(codes), two_bfloats(codes >> 4)};
-    const u32 sixteenth = fma_half(size, 0x2c002c00, 0x80008000);
-    return {fma_half(codes & 0x000f000f, size, base), fma_half(codes & 0x00f000f0, sixteenth, base)};
-  }
-
-  DEVICE u32 word_at(int i) const { return word(units[i / 4], i % 4); }
-
-  DEVICE u32 four_levels(u32 codes) const {
-    return ((codes & 0x0f0f0f0f) * (group & 0xff) + permute(group, 0, 0x1111)) ^ 0x80808080;  // no byte carries
-  }
-
-  DEVICE u32 two_bfloats(u32 codes) const {
-    const u32 exact = fma_bfloat((codes & 0x000f000f) | 0x43004300, 0x3f803f80, 0xc300c300);  // (128 + code) - 128
-    return fma_bfloat(exact, both<0>(group), both<1>(group));
+#if OWN_FRAGMENTS
+    return own_fragment(units[0], step, group);
+#elif ROWS == UNROUNDED
+    constexpr int IN_UNIT = PER_FETCH / 4;
+    const uint4& unit = units[step / IN_UNIT];
+    return {level_pair(unit, step % IN_UNIT * 2, group), level_pair(unit, step % IN_UNIT * 2 + 1, group)};
+#else
+    const u32 first = four_levels(word(units[0], step), 0, group), second = four_levels(word(units[0], step), 1, group);
+    return {permute(first, second, 0x6420), permute(first, second, 0x7531)};
+#endif
   }
 };
 
-// The 4-bit groups of this thread's COUNT rows. Four neighbouring threads fetch the next four groups of a row well
+// The groups of this thread's COUNT rows. Four neighbouring threads fetch the next four groups of a row well
 // before they are needed, and each passes its own to the other three.
 template <int COUNT, int SHIFT>
 struct Groups {
@@ -84,14 +78,14 @@ struct Groups {
   }
 
   DEVICE void request() {
-    if (GRID != INT4) return;
+    if (!GROUPED) return;
     UNROLL for (int i = 0; i < COUNT; i++) coming[i] = stored[(i64)rows[i] * per_row + min(next, per_row - 1)];
     next += 4;
   }
 
   // Call this for each span in turn. `done` counts those since the start.
   DEVICE void give(Share (&shares)[COUNT], u32 done) {
-    if (GRID != INT4) return;
+    if (!GROUPED) return;
     if (done % PERIOD == 0) {
       UNROLL for (int i = 0; i < COUNT; i++) held[i] = converted_group(coming[i]);
       request();

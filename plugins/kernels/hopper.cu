@@ -12,6 +12,15 @@
 #include "product.cuh"
 #include "wgmma.cuh"
 
+PARAMETER(BN);  // the channels in a tile
+PARAMETER(CLUSTER);
+PARAMETER(BOX);
+PARAMETER(BUFFERS);     // the boxes that a warp has on their way out
+PARAMETER(WIDE);        // whether consumers need more than an even share of the registers
+PARAMETER(KEPT_STEPS);  // the steps of 32 bytes that a block of outlier columns has
+PARAMETER(FIRST);       // the form of the product that starts the sums
+PARAMETER(TILE);        // the form of the one that adds to them
+
 struct Params {
   TensorMap codes, levels, kept, outlier_weight, y;
   Product product;

@@ -16,6 +16,18 @@
 #include "late_tokens.cuh"
 #endif
 
+PARAMETER(TILES);
+PARAMETER(WARPGROUPS);
+PARAMETER(SHARERS);
+PARAMETER(SPLIT);
+PARAMETER(LATE_TOKENS);
+PARAMETER(WEIGHT_STAGES);  // the buffers of weights, which may be one fewer than STAGES
+PARAMETER(REGISTERS);      // those of a consumer, or 0 for an even share
+PARAMETER(PRODUCER_REGISTERS);
+PARAMETER(GROUP_SHIFT);  // log2 of the columns in a group
+PARAMETER(WHOLE_RUNS);   // whether N is a multiple of the run of channels that a thread writes
+PARAMETER(TILE);         // the form of the product
+
 struct Params {
   TensorMap codes, levels, kept, outlier_weight;
   Product product;
@@ -236,7 +248,6 @@ struct Consumer {
       }
   }
 
-  // With WHOLE_RUNS, N is a multiple of the run of channels that a thread writes.
   DEVICE void store(const Sums& sums, const float2 (&scale_and_bias)[2 * TILES], int top, int left) const {
     struct alignas(8 * TILES) Run {
       u32 pairs[2 * TILES];

@@ -8,6 +8,12 @@
 #include "mma.cuh"
 #include "product.cuh"
 
+PARAMETER(BN);  // the channels in a tile
+PARAMETER(IN_REGISTERS);
+#if IN_REGISTERS
+PARAMETER(GROUP_SHIFT);  // log2 of the columns in a group
+#endif
+
 struct Operand {
   const u8* start;
   i64 pitch;

@@ -13,6 +13,16 @@
 #include "fragments.cuh"
 #endif
 
+PARAMETER(OPERANDS);
+PARAMETER(IN_REGISTERS);
+PARAMETER(PERSISTENT);
+PARAMETER(COPY_WEIGHTS);
+PARAMETER(COPY_OUTLIERS);
+PARAMETER(SPARE);            // the slots for outlier columns that are found at run time
+PARAMETER(ROOM);             // the columns that pass through a team's shared memory at once
+PARAMETER(CLEARS_COUNTERS);  // whether it clears those of late_tokens.cuh
+PARAMETER(COUNTED);          // whether a tensor says how many rows are tokens
+
 struct Params {
   Tokens tokens;
   const T* stored_gain;
@@ -24,7 +34,7 @@ struct Params {
   const u16 *groups, *outlier_weight;
   u8* weight_copy;
   T* outlier_copy;
-  int* counters;  // With CLEARS_COUNTERS these are cleared for late_tokens.cuh.
+  int* counters;
   int m, n, counter_count, copiers, kept_pitch, group_shift, prefetches, settled;
 };
 
@@ -90,7 +100,7 @@ DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants
 }
 
 DEVICE u32 group_of(const Params& p, i64 channel, int k) {
-  return GRID == INT4 ? p.groups[channel * (((WIDTH - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
+  return GROUPED ? p.groups[channel * (((WIDTH - 1) >> p.group_shift) + 1) + (k >> p.group_shift)] : 0;
 }
 
 DEVICE Pair level(const uint4& stored, int i, u32 group) {
@@ -109,11 +119,13 @@ DEVICE void copy_channel(const Params& p, i64 channel) {
   UNROLL for (int i = 0; i < PER_FETCH / 2; i += 4)
         ((Eight*)to)[i / 4] = {level(stored, i, group), level(stored, i + 1, group), level(stored, i + 2, group),
                                level(stored, i + 3, group)};
-    } else if (GRID == INT4) {
-      auto four = [&](int i) { return int4_levels(word(stored, i / 2), i % 2, group); };
-      UNROLL for (int i = 0; i < 8; i += 4) ((uint4*)to)[i / 4] = {four(i), four(i + 1), four(i + 2), four(i + 3)};
     } else {
+#if WEIGHT_BITS == 4 && ROWS != UNROUNDED
+      auto four = [&](int i) { return four_levels(word(stored, i / 2), i % 2, group); };
+      UNROLL for (int i = 0; i < 8; i += 4) ((uint4*)to)[i / 4] = {four(i), four(i + 1), four(i + 2), four(i + 3)};
+#else
       *(uint4*)to = stored;
+#endif
     }
   }
 }
@@ -131,8 +143,8 @@ DEVICE void copy_outliers(const Params& p, int team) {
       const u32 spare = first + j - p.tokens.outliers;
       if (!SPARE || spare >= SPARE) continue;
       const int k = max(p.found[spare], 0);
-      const u32 stored = p.weight[channel * weight_row_bytes(WIDTH) + (GRID == INT4 ? k / 2 : k)];
-      v[j] = unpack(level({GRID == INT4 ? stored >> k % 2 * 4 : stored, 0, 0, 0}, 0, group_of(p, channel, k))).x;
+      const u32 stored = p.weight[channel * weight_row_bytes(WIDTH) + (WEIGHT_BITS == 4 ? k / 2 : k)];
+      v[j] = unpack(level({WEIGHT_BITS == 4 ? stored >> k % 2 * 4 : stored, 0, 0, 0}, 0, group_of(p, channel, k))).x;
     }
     store_eight<true>(p.outlier_copy + 8 * unit, 0, 8, packed(v));
   }

@@ -2,7 +2,12 @@
 //   y = scale * (row_scale * (codes @ levels.T) + kept @ outlier_weight.T) + bias + residual
 // Both walk K in blocks of 128 bytes, first the codes and then the outlier columns, with one set of accumulators.
 #pragma once
-#include "common.cuh"
+#include "codes.cuh"
+
+PARAMETER(BM);        // the tokens in a tile
+PARAMETER(STAGES);    // the buffers in shared memory
+PARAMETER(RESIDUAL);  // whether y gets a residual
+PARAMETER(COUNTED);   // whether a tensor says how many rows are tokens
 
 constexpr int BLOCK_BYTES = 128;
 

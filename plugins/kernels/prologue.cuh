@@ -3,6 +3,10 @@
 #pragma once
 #include "common.cuh"
 
+PARAMETER(PROLOGUE);  // one of the names below
+PARAMETER(ADD);       // whether an addend joins x before a norm
+PARAMETER(GATED);     // whether x holds a gate, and then what the gate's activation multiplies
+
 #define PLAIN 0
 #define RMS_NORM 1
 #define LAYER_NORM 2
@@ -18,7 +22,7 @@ constexpr bool TWO_INPUTS = ADD || GATED;  // x and the addend, or the gate and 
 DEVICE float activation(float x) {
   if (PROLOGUE == RELU) return x < 0 ? 0 : x;  // NaN stays NaN
   const float half = 0.5f * x, square = fminf(x * x, 49);
-  float u = half;
+  float u = half;  // SILU
   if (PROLOGUE == GELU) u = x * fmaf(fmaf(square, -3.63443444e-4f, 3.70713070e-2f), square, 0.797442723f);
   if (PROLOGUE == GELU_TANH) u = x * fmaf(x * x, 0.035677408f, 0.797884561f);
   asm("tanh.approx.f32 %0, %0;" : "+f"(u));

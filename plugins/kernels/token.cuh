@@ -6,6 +6,13 @@
 #include "rotation.cuh"
 #include "team.cuh"
 
+PARAMETER(WIDTH);
+PARAMETER(THREADS);
+PARAMETER(CHUNKS);
+PARAMETER(TEAMS);    // the teams in a block
+PARAMETER(ROTATED);  // whether z is rotated by a Hadamard matrix
+PARAMETER(ALIGNED);  // whether every row of x and of the weights starts at a multiple of 16 bytes
+
 struct Tokens {
   const T *x, *second, *gamma, *beta;
   T *sum, *transformed;  // the norm's input and the prologue's result, where they are wanted

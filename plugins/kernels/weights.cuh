@@ -1,10 +1,22 @@
 // Turning stored weights into the layer's float type. Every level is exact in fp16, bf16 and tf32.
+//
+// Each weight format has a file of its own, which defines:
+//   LEVEL_UNIT                      a power of two, by which levels may be divided where that is cheaper
+//   level_pair(stored, i, group)    pair i of the levels in 16 stored bytes, divided by LEVEL_UNIT
+//   four_levels(word, i, group)     half of a word's levels as 8-bit operands, if 4-bit weights meet rounded tokens
+// `group` is the 16 bits that the format stores for these weights' group, or 0. A format may also set OWN_FRAGMENTS, to
+// convert in an order of its own; fragments.cuh says how.
 #pragma once
-#include "common.cuh"
+#include "codes.cuh"
 
-constexpr int PER_FETCH = GRID == INT4 ? 32 : 16;  // weights in 16 bytes
+PARAMETER(WEIGHT_FORMAT);  // the name of the format's file
+PARAMETER(WEIGHT_BITS);
+PARAMETER(GROUPED);  // whether the format stores something for each group of columns
 
-DEVICE int weight_row_bytes(int k) { return GRID == INT4 ? (k + 1) / 2 : k; }
+static_assert(WEIGHT_BITS == 4 || WEIGHT_BITS == 8, "weights are nibbles or bytes");
+constexpr int PER_FETCH = 128 / WEIGHT_BITS;  // weights in 16 bytes
+
+DEVICE int weight_row_bytes(int k) { return WEIGHT_BITS == 4 ? (k + 1) / 2 : k; }
 
 // Outlier weights are stored as fp16 in an fp32 layer.
 DEVICE Pair from_stored(u32 pair) {
@@ -26,37 +38,8 @@ DEVICE Pair from_int8(u32 four, int i) {
 #endif
 }
 
-#if GRID == E4M3
-DEVICE Pair from_e4m3(u32 four, int i) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((u16)(four >> 16 * i)));
-  float2 values = unpack_half(halves);
-  return DTYPE == BFLOAT16 ? pack(values.x, values.y) : from_stored(halves);
-}
+#include WEIGHT_FORMAT
+
+#ifndef OWN_FRAGMENTS
+#define OWN_FRAGMENTS 0
 #endif
-
-// Four of the eight 4-bit codes in a word as INT8 levels. `group` holds the step, then the base.
-DEVICE u32 int4_levels(u32 eight, int i, u32 group) {
-  u32 codes = permute(eight & 0x0f0f0f0f, eight >> 4 & 0x0f0f0f0f, i ? 0x7362 : 0x5140);
-  return (codes * (group & 0xff) + permute(group ^ 0x8000, 0, 0x1111)) ^ 0x80808080;  // no byte carries
-}
-
-// A 4-bit code read as an fp16 subnormal is code / 2^24, so one multiply-add gives level / 2^13.
-constexpr bool SUBNORMAL_CODES = GRID == INT4 && DTYPE != BFLOAT16;
-constexpr float LEVEL_UNIT = SUBNORMAL_CODES ? 8192 : 1;
-
-// Pair i of a fetch's levels, divided by LEVEL_UNIT.
-DEVICE Pair level_pair(const uint4& stored, int i, u32 group) {
-#if GRID == INT8
-  return from_int8(word(stored, i / 2), i % 2);
-#elif GRID == E4M3
-  return from_e4m3(word(stored, i / 2), i % 2);
-#else
-  u32 eight = word(stored, i / 4);
-  if (!SUBNORMAL_CODES) return from_int8(int4_levels(eight, i / 2 % 2, group), i % 2);
-  u32 step = fma_half(fma_half(permute(group, 0x64, 0x4040), 0x3c003c00, 0xe400e400), 0x68006800, 0x80008000);
-  u32 base = fma_half(permute(group ^ 0x8000, 0x64, 0x4141), 0x08000800, 0xb080b080);
-  u32 codes = permute(eight & 0x0f0f0f0f, eight >> 4 & 0x0f0f0f0f, 0x8480 + 0x0101 * (i % 4));
-  return from_stored(fma_half(codes, step, base));
-#endif
-}

@@ -41,10 +41,14 @@ DEVICE void pin(u32 (&registers)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// One product into `sums`, with the lists that wgmma.py has spelled out under the name OF. The last arguments are the
-// first operand (a descriptor, or FOUR registers), the second one's descriptor, and whether to add to the sums.
-#define WGMMA(OF, types, options, ...)                                                                          \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, " OF##_FLAG ", 0; wgmma.mma_async.sync.aligned." OF##_SHAPE \
-               types " " OF##_OPERANDS ", add" options ";}" : OF##_SUMS : __VA_ARGS__)
+// One product into `sums`. Its `form` is a parameter that wgmma.py spells out, with the four parts below. The last
+// arguments are the first operand (a descriptor, or FOUR registers), the second one's descriptor, and whether to add.
+#define SHAPE_OF(shape, ...) shape
+#define OPERANDS_OF(shape, operands, ...) operands
+#define FLAG_OF(shape, operands, flag, ...) flag
+#define SUMS_OF(shape, operands, flag, ...) __VA_ARGS__
+#define WGMMA(form, types, options, ...)                                                                          \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " FLAG_OF form ", 0; wgmma.mma_async.sync.aligned." SHAPE_OF form \
+               types " " OPERANDS_OF form ", add" options ";}" : SUMS_OF form : __VA_ARGS__)
 #define FOUR(registers) "r"((registers)[0]), "r"((registers)[1]), "r"((registers)[2]), "r"((registers)[3])
 #define FLOATS "k16.f32." OPERAND "." OPERAND

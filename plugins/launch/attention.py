@@ -9,7 +9,7 @@ from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up, where
-from mixq_onnx.plugins.launch.wgmma import wgmma_defines
+from mixq_onnx.plugins.launch.wgmma import wgmma_form
 
 _PORTABLE_ROWS = 64
 _SPLIT_BLOCKS, _LEAST_SPLIT_KEYS = 384, 256  # three blocks fit on an SM
@@ -97,9 +97,9 @@ class HopperAttention:
         pairs = bool(spec.causal) and spec.op.layout != "varlen"
         source = Source.of(
             "attention_hopper.cu",
-            _defines(spec)
-            | wgmma_defines("SCORES", self.bn, first_in_registers=int8)
-            | wgmma_defines("OUTPUTS", width, first_in_registers=True),
+            _defines(spec),
+            SCORES=wgmma_form(self.bn, first_in_registers=int8),
+            OUTPUTS=wgmma_form(width, first_in_registers=True),
             BM=self.bm,
             BN=self.bn,
             WIDTH=width,

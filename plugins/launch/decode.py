@@ -104,7 +104,8 @@ class Decode:
         threads = consumers + 32 + (32 if copy_engine else 128)
         source = Source.of(
             "decode.cu",
-            {**spec.defines, "ROWS": "UNROUNDED"} | (token_defines(spec, consumers) if self.holds_tokens else {}),
+            spec.defines | spec.weight_defines | (token_defines(spec, consumers) if self.holds_tokens else {}),
+            ROWS="UNROUNDED",
             HOLDS_TOKENS=self.holds_tokens,
             ROTATED=spec.op.rotated,
             WHOLE_BLOCKS=spec.k % BLOCK == 0,

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 from onnx import helper
@@ -108,8 +107,13 @@ class LayerSpec(Spec):
         tensors = (tensor for tensor in self.op.tensors.values() if tensor.shape[0] == TOKENS)
         return {tensor.name: self.sizes[str(tensor.shape[-1])] for tensor in tensors}
 
-    @cached_property
-    def defines(self) -> dict[str, str]:
-        """The macros of common.cuh."""
-        rows = self.op.rows.name.upper() if self.op.rows else "UNROUNDED"
-        return {"DTYPE": self.type_name, "GRID": self.op.grid.name.upper(), "ROWS": rows}
+    @property
+    def defines(self) -> dict[str, object]:
+        """The parameters of common.cuh and codes.cuh."""
+        return {"DTYPE": self.type_name, "ROWS": self.op.rows.name.upper() if self.op.rows else "UNROUNDED"}
+
+    @property
+    def weight_defines(self) -> dict[str, object]:
+        """The parameters of weights.cuh."""
+        grid = self.op.grid
+        return {"WEIGHT_FORMAT": f'"weights_{grid.name}.cuh"', "WEIGHT_BITS": grid.bits, "GROUPED": grid.grouped}

@@ -9,7 +9,7 @@ from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare, token_defines, token_fields
 from mixq_onnx.plugins.launch.product import product_fields
-from mixq_onnx.plugins.launch.wgmma import wgmma_defines
+from mixq_onnx.plugins.launch.wgmma import wgmma_form
 from mixq_onnx.plugins.launch.workspace import SPAN, Operands, kept_pitch
 
 _KEPT_BYTES = 64
@@ -87,7 +87,8 @@ class Mixed:
         late_defines = token_defines(spec, 32) if self.late_tokens else {}
         source = Source.of(
             "mixed.cu",
-            spec.defines | wgmma_defines("TILE", self.bm, first_in_registers=True) | late_defines,
+            spec.defines | spec.weight_defines | late_defines,
+            TILE=wgmma_form(self.bm, first_in_registers=True),
             BM=self.bm,
             TILES=self.tiles,
             WARPGROUPS=self.warpgroups,

@@ -69,7 +69,7 @@ def prepare(
     weights, outliers = operands and spec.copies_weights, operands and spec.copies_outliers
     source = Source.of(
         "prepare.cu",
-        spec.defines | token_defines(spec, threads, per_block),
+        spec.defines | spec.weight_defines | token_defines(spec, threads, per_block),
         OPERANDS=operands,
         IN_REGISTERS=in_registers,
         COPY_WEIGHTS=weights,
@@ -114,7 +114,7 @@ def team_size(spec: LayerSpec, chunks: int) -> int:
 def detect(spec: LayerSpec, m: Value, at: Pointers) -> list[Launch]:
     if not spec.spare_slots:
         return []
-    source = Source.of("detect.cu", spec.defines, ALIGNED=spec.aligned)
+    source = Source.of("detect.cu", {}, DTYPE=spec.type_name, ALIGNED=spec.aligned)
     argument = Argument(
         "Params",
         fields(Kind.POINTER, x=at["x"], stored_gain=at["column_gain"]),

@@ -8,7 +8,7 @@ from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare
-from mixq_onnx.plugins.launch.wgmma import wgmma_defines
+from mixq_onnx.plugins.launch.wgmma import wgmma_form
 from mixq_onnx.plugins.launch.workspace import Operands
 
 _BLOCK_BYTES = 128
@@ -27,8 +27,7 @@ def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int)
 
 
 def _defines(spec: LayerSpec) -> dict[str, object]:
-    types = {"DTYPE": spec.defines["DTYPE"], "ROWS": spec.defines["ROWS"]}
-    return {**types, "RESIDUAL": spec.fusion.residual, "COUNTED": spec.op.counted}
+    return {**spec.defines, "RESIDUAL": spec.fusion.residual, "COUNTED": spec.op.counted}
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Portable:
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         in_registers = spec.converts_in_registers
         operands, stage = Operands.of(spec, m, at, in_registers), (self.bm + self.bn) * _BLOCK_BYTES
-        weights = {"GRID": spec.defines["GRID"], "GROUP_SHIFT": spec.group_shift} if in_registers else {}
+        weights = {**spec.weight_defines, "GROUP_SHIFT": spec.group_shift} if in_registers else {}
         stages = min(_PORTABLE_SHARED_BYTES // stage, 4)
         matrices = (
             nested(name, fields(Kind.POINTER, start=matrix.address) + fields(Kind.LONG, pitch=matrix.pitch))
@@ -99,7 +98,9 @@ class Hopper:
         wide = self.bm == 128 and self.bn > 128
         source = Source.of(
             "hopper.cu",
-            _defines(spec) | wgmma_defines("FIRST", self.bn, adds=False) | wgmma_defines("TILE", self.bn),
+            _defines(spec),
+            FIRST=wgmma_form(self.bn, adds=False),
+            TILE=wgmma_form(self.bn),
             BM=self.bm,
             BN=self.bn,
             CLUSTER=cluster,
