@@ -93,7 +93,7 @@ def test_the_command_builds_the_named_branch(value, inputs, tmp_path, capsys, mo
 @pytest.fixture(params=["python", "c++"])
 def plugin(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(builder, "find_headers", lambda _: None)
+        monkeypatch.setattr(builder, "find_headers", lambda *_: None)
     elif not builder.find_headers():
         pytest.skip("TensorRT's headers are not here")
     return request.param
