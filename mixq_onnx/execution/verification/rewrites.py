@@ -9,6 +9,7 @@ from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock, attention_notes
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.normalize.call import Rule
 from mixq_onnx.passes.normalize.expand import Rules, expand
 from mixq_onnx.passes.order import fuse_attention
 from mixq_onnx.support.errors import MixQError
@@ -31,7 +32,8 @@ def expand_checked(
         return whole._replace(notes=(f"{note}: {verdict.obstacle}",)), nearest
     if not verdict.fault:
         return whole, verifier
-    kept, passed, notes = Outcome[Match](source), {}, []
+    kept, notes = Outcome[Match](source), []
+    passed: dict[tuple[str, str], Rule] = {}
     for op_type in dict.fromkeys(match.kind for match in whole.matches if match.op_type):
         more = passed | {key: rule for key, rule in rules.items() if key[1] == op_type}
         tried = expand(source, more)

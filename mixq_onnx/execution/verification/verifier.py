@@ -222,6 +222,8 @@ def _errors(
     for one, other in zip(wanted.values(), got.values(), strict=True):
         if not isinstance(one, np.ndarray) or one.dtype.kind not in ("fbiu" if exact else "f"):
             errors.append(0.0)
+        elif np.array_equal(one, other):  # as after most rewrites, and much quicker to tell
+            errors.append(0.0)
         elif one.shape != other.shape:
             errors.append(np.inf)
         else:
