@@ -89,6 +89,9 @@ class CachedAttentionNode(Node):
             "past rows nor the rows of its rotary tables"
         )
 
+    def value_bounds(self, size: CachedSize) -> dict[str, tuple[Value, str]]:
+        return {"last_positions": (self._room(size), "that sequence is longer than the cache or the RoPE tables")}
+
     def rows(self, size: CachedSize) -> Value:
         return self._attention.rows(size.attention)
 

@@ -83,6 +83,10 @@ class Node(ABC):
     def excess(self, size: Any) -> tuple[Value, str]:
         """Return whether the size is past the kernels' limit, and a message that states the limit."""
 
+    def value_bounds(self, size: Any) -> dict[str, tuple[Value, str]]:
+        """Return the inputs of int32 whose values must be below some size, each with that size and the reason."""
+        return {}
+
     @abstractmethod
     def rows(self, size: Any) -> Any:
         """Return the number that chooses the tactic, which is 0 if the output is empty."""

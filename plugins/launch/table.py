@@ -53,6 +53,9 @@ def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]
     outputs = [tensor(name, spec.dtype, shape) for name, shape in node.outputs_for(shapes).items()]
     excess, limit = node.excess(size)
     registers = tuple(map(code.register, (node.rows(size), node.workspace_bytes(size), excess)))
+    bounds = [
+        (node.op.inputs.index(name), code.register(end), why) for name, (end, why) in node.value_bounds(size).items()
+    ]
     variants = [
         (
             capabilities_of(architecture),
@@ -61,7 +64,7 @@ def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]
         )
         for architecture, tactics in choices.items()
     ]
-    return spec.op_type, attributes, [*code.instructions], inputs, outputs, registers, limit, variants
+    return spec.op_type, attributes, [*code.instructions], inputs, outputs, registers, limit, bounds, variants
 
 
 def _merged(tactics: Tactics) -> Tactics:

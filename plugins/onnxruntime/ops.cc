@@ -161,6 +161,7 @@ class Kernel {
     }
     call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
     call.settled = true;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
+    if (!table.bounds.empty()) check_bounds_once(table, call, sizes);
     const Workspace workspace(runtime, arena_.get(), context, call.stream, sizes.workspace_bytes());
     call.workspace = workspace.address();
     programs_.at(&table).run(call, sizes);
@@ -173,6 +174,20 @@ class Kernel {
   ort::Allocator* arena_of(const ort::KernelInfo* info) const {
     if (!runtime.KernelInfoGetAllocator) return nullptr;
     return runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory);
+  }
+
+  // A check waits for the GPU, which would be slow at every layer. But a model's layers share the values, so only the
+  // first in each run reads them. A node that comes by a second time shows that another run has begun.
+  void check_bounds_once(const Table& table, const Call& call, const Sizes& sizes) const {
+    static thread_local std::vector<uint64_t> checked;  // each input's address and bound
+    static thread_local std::set<const Kernel*> served;
+    std::vector<uint64_t> wanted;
+    for (const Bound& bound : table.bounds)
+      wanted.insert(wanted.end(), {call.addresses[bound.input], uint64_t(sizes.end_of(bound))});
+    if (wanted == checked && served.insert(this).second) return;
+    checked.clear();
+    programs_.at(&table).check_bounds(call, sizes);
+    checked = wanted, served = {this};
   }
 
   void read_length(Call& call) const {

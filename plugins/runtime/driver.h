@@ -46,6 +46,9 @@ static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56, "thes
   CALL(cuFuncSetAttribute, Handle, FunctionAttribute, int)                                             \
   CALL(cuMemAllocAsync, void**, size_t, Handle)                                                        \
   CALL(cuMemFreeAsync, void*, Handle)                                                                  \
+  CALL(cuMemcpyDtoHAsync_v2, void*, uint64_t, size_t, Handle)                                          \
+  CALL(cuStreamIsCapturing, Handle, int*)                                                              \
+  CALL(cuStreamSynchronize, Handle)                                                                    \
   CALL(cuMemsetD32Async, uint64_t, unsigned, size_t, Handle)                                           \
   CALL(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                                  \
   CALL(cuTensorMapEncodeTiled, void*, MapOption, uint32_t, uint64_t, const uint64_t*, const uint64_t*, \

@@ -43,6 +43,7 @@ class Sizes {
 
   int64_t rows() const { return registers_[table_.rows]; }
   int64_t workspace_bytes() const { return registers_[table_.workspace_bytes]; }
+  int64_t end_of(const Bound& bound) const { return registers_[bound.end]; }
   Shape shape_of(const Tensor& tensor) const;
 
  private:

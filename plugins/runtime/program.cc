@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 namespace mixq {
 namespace {
@@ -129,6 +130,25 @@ void Program::run(const Call& call, const Sizes& sizes) const {
   const InContext scope(gpu_->context);
   for (size_t i = 0; i < range.launches.size(); i++)
     launch(range.launches[i], functions_[chosen][i], registers, call.stream);
+}
+
+void Program::check_bounds(const Call& call, const Sizes& sizes) const {
+  const InContext scope(gpu_->context);
+  int capturing = 0;
+  check(driver().cuStreamIsCapturing(call.stream, &capturing), "asking about a stream");
+  if (capturing || sizes.rows() == 0) return;
+  for (const Bound& bound : table.bounds) {
+    const Shape& shape = call.shapes[bound.input];
+    std::vector<int32_t> values(std::accumulate(shape.dims, shape.dims + shape.rank, size_t{1}, std::multiplies{}));
+    check(driver().cuMemcpyDtoHAsync_v2(values.data(), call.addresses[bound.input], 4 * values.size(), call.stream),
+          "reading an input");
+    check(driver().cuStreamSynchronize(call.stream), "waiting for an input");
+    for (size_t i = 0; i < values.size(); i++)
+      if (values[i] >= sizes.end_of(bound))
+        throw Error("value " + std::to_string(i) + " of the " + table.inputs[bound.input].name + " of a " + table.op +
+                    " is " + std::to_string(values[i]) + ", but must be below " + std::to_string(sizes.end_of(bound)) +
+                    ": " + bound.reason);
+  }
 }
 
 void Program::launch(const Launch& launch, cuda::Handle function, const Registers& registers,

@@ -48,6 +48,10 @@ class Program {
   // Never compiles, allocates or waits, and may be called from several threads at once.
   void run(const Call& call, const Sizes& sizes) const;
 
+  // Waits for the stream, and throws if a value is past one of the table's bounds. A stream that is being captured has
+  // no values yet, and is not checked.
+  void check_bounds(const Call& call, const Sizes& sizes) const;
+
   const Table& table;
 
  private:

@@ -127,6 +127,7 @@ Table read_table(Reader& in, size_t images) {
   check_code(table.code, table);
   table.rows = any_register(), table.workspace_bytes = any_register(), table.past_limit = any_register();
   table.limit = in.text();
+  table.bounds = in.list([&] { return Bound{in.below(table.inputs.size()), any_register(), in.text()}; });
   table.variants = in.list([&] { return read_variant(in, images, table); });
   return table;
 }

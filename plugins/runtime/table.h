@@ -108,6 +108,14 @@ struct Variant {
   std::vector<Range> ranges;
 };
 
+// An input of int32 on the GPU, whose values must be below a size of the call. Kernels stay inside their tensors with
+// any value, but can't report one.
+struct Bound {
+  size_t input;
+  Register end;
+  std::string reason;
+};
+
 struct Table {
   std::string op;
   std::vector<Attribute> attributes;
@@ -115,6 +123,7 @@ struct Table {
   std::vector<Tensor> inputs, outputs;
   Register rows, workspace_bytes, past_limit;
   std::string limit;
+  std::vector<Bound> bounds;
   std::vector<Variant> variants;
 
   // Returns this GPU's machine code, or else the newest PTX that serves it. Throws if there is neither.

@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support.attention_cases import cached_case
+from support.attention_cases import cached_case, model_of
 from support.gpu import every_tactic, needs_gpu
 
+import mixq_onnx
 from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
@@ -85,3 +86,12 @@ def test_a_sequence_with_no_room_gets_nan_and_keeps_its_cache(past, last, in_pla
             np.testing.assert_array_equal(actual[f"present_{part}"][0], feed[f"past_{part}"][0])
         for name in good:
             np.testing.assert_array_equal(actual[name][1], good[name][1])
+
+
+def test_a_session_refuses_such_a_sequence_and_goes_on():
+    node, feed = cached_case(2, [40, 9], 40)
+    session = mixq_onnx.session(model_of(node, feed))
+    before = session.run(["y"], feed)
+    with pytest.raises(Exception, match="is 40, but must be below 40"):
+        session.run(None, feed | {"last_positions": np.array([40, 8], np.int32)})
+    np.testing.assert_array_equal(session.run(["y"], feed), before)

@@ -71,7 +71,7 @@ def test_later_nodes_learn_the_true_shape(stated):
 
 @pytest.mark.parametrize(("total", "keys"), [(8, 8), ([8], 8), (5, 7)])
 def test_a_cache_grows_to_the_length_that_the_host_gives(total, keys):
-    feed = CACHED_FEED | {"total_length": np.array(total, np.int32)}
+    feed = CACHED_FEED | {"total_length": np.array(total, np.int32), "last_positions": np.array([keys - 1, 2], "i")}
     outputs = opened(model_of(CACHED, feed)).run(None, feed)
     assert [output.shape for output in outputs] == [(2, 1, 6 * 64), *[(2, 2, keys, 64)] * 2]
     assert kernels() == ["append", "attend"]
@@ -92,6 +92,33 @@ def test_a_wrong_length_is_refused(total, angles, fault):
     with pytest.raises(Exception, match=fault):
         opened(model_of(CACHED, feed)).run(None, feed)
     assert kernels() == []
+
+
+@pytest.mark.parametrize(("past", "last", "end"), [(7, 8, 8), (7, 2**31 - 1, 8), (20, 11, 11)])
+def test_a_sequence_longer_than_the_cache_or_the_tables_is_refused(past, last, end):
+    feed = cached_case(1, [8, 3], past)[1]
+    session, too_long = opened(model_of(CACHED, feed)), feed | {"last_positions": np.array([2, last], np.int32)}
+    for _ in range(2):
+        with pytest.raises(Exception, match=f"value 1 of the last_positions .* is {last}, but must be below {end}"):
+            session.run(None, too_long)
+        assert kernels() == []
+        session.run(None, feed)
+        assert kernels() == ["append", "attend"]
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_the_layers_of_a_run_wait_once_for_their_positions_and_never_in_a_capture(capturing, monkeypatch):
+    model, waits = model_of(CACHED, CACHED_FEED), fake_driver().variable("waits")
+    for layer in "abc":
+        model.graph.node.append(model.graph.node[0])
+        model.graph.node[-1].output[:] = [layer + name for name in CACHED.op.outputs]
+        model.graph.node[-1].input[0] = model.graph.input.add(name=layer, type=model.graph.input[0].type).name
+        model.graph.output.add(name=layer + "y", type=model.graph.output[0].type)
+    monkeypatch.setattr(fake_driver().variable("capturing"), "value", capturing)
+    session, waits.value = opened(model), 0
+    for _ in range(3):
+        session.run(None, CACHED_FEED | dict.fromkeys("abc", CACHED_FEED["qkv"]))
+    assert (kernels().count("append"), waits.value) == (12, 0 if capturing else 3)
 
 
 def test_nodes_inside_if_and_loop():

@@ -25,6 +25,7 @@ extern "C" {
 
 int fake_version = 13000, fake_capability = 90, fake_modules = 0, fake_contexts = 0, fake_blocks = 0;
 int fake_overlaps = 0;  // launches that may start while the one before finishes
+int fake_capturing = 0, fake_waits = 0;
 size_t fake_argument_bytes = 0;
 char fake_image[8];  // the start of the last kernel that was loaded
 
@@ -58,6 +59,11 @@ Result cuModuleGetFunction(Handle* function, Handle, const char* name) { return 
 Result cuFuncSetAttribute(Handle, FunctionAttribute, int) { return 0; }
 Result cuMemAllocAsync(void** block, size_t bytes, Handle) { return fake_blocks++, *block = std::malloc(bytes), 0; }
 Result cuMemFreeAsync(void* block, Handle) { return fake_blocks--, std::free(block), 0; }
+Result cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t bytes, Handle) {
+  return std::memcpy(to, reinterpret_cast<void*>(from), bytes), 0;
+}
+Result cuStreamIsCapturing(Handle, int* status) { return *status = fake_capturing, 0; }
+Result cuStreamSynchronize(Handle) { return fake_waits++, 0; }
 Result cuMemsetD32Async(uint64_t, unsigned, size_t, Handle) { return 0; }
 
 // A map is its address, then the size and the box of each axis, then the strides.
