@@ -6,9 +6,9 @@ from typing import ClassVar
 from mixq_onnx.ops.attention_body import KEY_BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up, where
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.wgmma import wgmma_form
 
 _PORTABLE_ROWS = 64

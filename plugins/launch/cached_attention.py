@@ -9,10 +9,10 @@ from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.attention_node import MOST_ROWS, AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import MULTIPROCESSORS, Value, ceil_div, differ, maximum, minimum
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 

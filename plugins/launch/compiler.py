@@ -1,17 +1,15 @@
 """Compiling kernels with NVRTC for a named architecture, which needs no GPU."""
 
 import ctypes
-import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.plugins.launch.source import Source, kernel_files
 from mixq_onnx.support.errors import MixQError
 
 HOPPER = 90
@@ -22,39 +20,6 @@ PTX, PTX_WITH_FP8 = 1080, 1089
 """The architectures whose kernels are PTX, which the driver compiles for whatever GPU it has."""
 _PTX_OLDEST = {PTX: _OLDEST, PTX_WITH_FP8: OLDEST_WITH_FP8}
 _NO_LIMIT = 9999
-
-
-@dataclass(frozen=True)
-class Source:
-    """One file of kernels, with the macros that specialize it."""
-
-    file: str
-    defines: tuple[tuple[str, str], ...]
-    checks: tuple[str, ...] = ()
-    """Lines that follow the file."""
-
-    @classmethod
-    def of(cls, file: str, defines: Mapping[str, object], **more: object) -> Self:
-        spelled = {name: str(int(v) if isinstance(v, bool) else v) for name, v in {**defines, **more}.items()}
-        return cls(file, tuple(sorted(spelled.items())))
-
-    def text(self) -> str:
-        defines = [f"#define {name} {value}" for name, value in self.defines]
-        return "\n".join([*defines, f'#include "{self.file}"', '#include "layout.cuh"', *self.checks, ""])
-
-    def digest(self, architecture: int) -> str:
-        return hashlib.sha256(f"{kernel_version()} {architecture} {self.text()}".encode()).hexdigest()[:32]
-
-
-@cache
-def _files() -> dict[str, bytes]:
-    folder = files("mixq_onnx.plugins.kernels")
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
-
-
-@cache
-def kernel_version() -> str:
-    return hashlib.sha256(repr(sorted(_files().items())).encode()).hexdigest()[:16]
 
 
 def architecture_for(capability: int) -> int:
@@ -101,7 +66,7 @@ def compile_all(sources: Iterable[Source], architecture: int) -> dict[str, bytes
 
 def compile_with_log(source: Source, architecture: int) -> tuple[bytes, str]:
     """Return the cubin or the PTX, and a log that has each kernel's registers and spills."""
-    nvrtc, headers = _nvrtc(), _files()
+    nvrtc, headers = _nvrtc(), kernel_files()
     names = [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), b"mixq.cu", len(names), [*headers.values()], names)
     try:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.ops.rotation import BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap, fields
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import pitch
 
 _LINE = 128

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from mixq_onnx.plugins.launch.arguments import Argument
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.expressions import Value
+from mixq_onnx.plugins.launch.source import Source
 
 Pointers = Mapping[str, Value]
 """Device addresses, by the names of an op's inputs and outputs and of the workspace's parts.

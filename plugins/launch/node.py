@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 from mixq_onnx.ops.schema import TOKENS
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import (
     MULTIPROCESSORS,
@@ -19,6 +18,7 @@ from mixq_onnx.plugins.launch.expressions import (
     round_up,
     where,
 )
+from mixq_onnx.plugins.launch.source import Source
 
 _ALIGNMENT = 256
 

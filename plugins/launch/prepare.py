@@ -2,10 +2,10 @@
 
 from mixq_onnx.ops import prologues
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, fields, nested
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import kept_pitch
 
 _PROLOGUES = {

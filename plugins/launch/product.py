@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
-from mixq_onnx.plugins.launch.compiler import Source
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.prepare import detect, prepare
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.wgmma import wgmma_form
 from mixq_onnx.plugins.launch.workspace import Operands
 

@@ -7,11 +7,12 @@ from functools import cached_property
 from itertools import chain
 
 from mixq_onnx.plugins.launch import disk_cache
-from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all, kernel_version
+from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
 from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.source import kernel_version
 from mixq_onnx.plugins.launch.trial import Trial, TrialLayer
 from mixq_onnx.support.errors import MixQError
 

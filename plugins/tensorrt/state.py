@@ -12,11 +12,12 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all, kernel_version
+from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all
 from mixq_onnx.plugins.launch.driver import current_context, current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactics
 from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
 from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.source import kernel_version
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.support.errors import MixQError
 

@@ -8,10 +8,11 @@ from support.todays_layers import MODELS, block_of, layer, other_forms, tactics_
 from mixq_onnx import MixQError
 from mixq_onnx.ops import SCHEMES
 from mixq_onnx.plugins.launch.attention import HopperAttention, StreamingAttention
-from mixq_onnx.plugins.launch.compiler import Source, compile_with_log
+from mixq_onnx.plugins.launch.compiler import compile_with_log
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.source import Source
 
 WIDE = layer(SCHEMES["w4a16"], 3584, 3584)
 
@@ -73,3 +74,17 @@ def test_a_kernel_that_would_never_end_does_not_compile(defines, message):
 def test_a_launch_that_differs_from_what_its_kernel_needs_does_not_compile(change, message):
     with pytest.raises(MixQError, match=message):
         compile_with_log(replace(WIDE.launches(Mixed(64, 1, 1))[-1], **change).source, 90)
+
+
+def test_a_kernel_takes_the_parameters_that_it_declares_and_no_others():
+    kernel = WIDE.launches(Mixed(64, 1, 1))[-1].kernel
+    with pytest.raises(ValueError, match=r"mixed\.cu declares no parameter LATE_TOKEN$"):
+        Source.of(kernel.file, dict(kernel.defines), LATE_TOKEN=1)
+    with pytest.raises(MixQError, match="the parameter LATE_TOKENS is not set"):
+        compile_with_log(Source.of(kernel.file, {k: v for k, v in kernel.defines if k != "LATE_TOKENS"}), 90)
+
+
+def test_an_unknown_weight_format_does_not_compile():
+    kernel = WIDE.launches(Mixed(64, 1, 1))[-1].kernel
+    with pytest.raises(MixQError, match=r"weights_int3\.cuh"):
+        compile_with_log(Source.of(kernel.file, dict(kernel.defines), WEIGHT_FORMAT='"weights_int3.cuh"'), 90)

@@ -51,7 +51,8 @@ node = LinearNode(LayerSpec("MixQLinearW4A16", TensorProto.FLOAT16, 256, 256, 0)
 Tuner(node).find_fastest(2048, [Unprepared(256, 1, 2, late_tokens=True)])
 """
 ALONE_AT_A_BARRIER = """
-from mixq_onnx.plugins.launch.compiler import Source, architecture_for, compiled
+from mixq_onnx.plugins.launch.compiler import architecture_for, compiled
+from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.driver import call, cu, current_gpu
 
 kernel = '''extern "C" __global__ void alone() {
