@@ -90,7 +90,8 @@ def bench(
     from mixq_onnx.support.files import check_outputs, write_json
     from mixq_onnx.support.progress import silent
 
-    sources = [locate(name, which) for name, which in ((model, variant), (quantized, None)) if name]
+    sources = [locate(model, variant)] if model else []
+    sources += [locate(quantized, quantized=True)] if quantized else []
     models = [load_model(source.only_graph("timing")) for source in sources]
     check_outputs([json_path], [*(file for each in sources for file in each.files()), *data_files(data, tokenizer)])
     if quantized:

@@ -8,6 +8,7 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.passes.normalize.expand import for_tensorrt
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.sources.locate import locate
+from mixq_onnx.sources.origins import origin_of
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.progress import Progress, silent
@@ -73,7 +74,7 @@ def build_for(
     other_outputs: Sequence[StrPath | None] = (),
 ) -> "Engine | ModelFolder":
     """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
-    found = locate(source, progress=progress)
+    found = locate(source, progress=progress, quantized=True)
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
@@ -92,4 +93,4 @@ def build_for(
     from mixq_onnx.execution.folder import build_folder
 
     graphs = {name: load_model(graph) for name, graph in found.graphs.items()}
-    return build_folder(graphs, found.settings, output, architectures, tune, progress, other_outputs)
+    return build_folder(graphs, found.settings, origin_of(found), output, architectures, tune, progress, other_outputs)

@@ -1,8 +1,8 @@
 """`quantize` for a model as users have it: each of its graphs goes through the pipeline, and into a whole folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,24 +10,27 @@ from typing import Any
 
 from mixq_onnx import pipeline
 from mixq_onnx.data import DataSource
+from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.load import data_files
-from mixq_onnx.data.settings import GENAI_CONFIG
 from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.load import ModelSource, load_model
-from mixq_onnx.graph.walk import model_nodes
+from mixq_onnx.graph.local_paths import remove_local_paths
 from mixq_onnx.inspection import inspect_model
-from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
 from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.origins import origin_of
 from mixq_onnx.sources.samples import Samples
+from mixq_onnx.storage.folder import graph_in_folder, writing_folder
+from mixq_onnx.storage.ownership import Contents, plan_name
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import StrPath, check_outputs, output_file, resolved, whole_folder
+from mixq_onnx.support.files import StrPath, check_outputs
 from mixq_onnx.support.progress import Progress, silent, titled
 from mixq_onnx.support.wording import flag, listed
 
+_BUDGETS = ("max_kl", "min_cosine")
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
 
 
@@ -68,26 +71,39 @@ def quantize(
         staged = titled(progress, graph) if len(source.graphs) > 1 else progress
         feeds = partial(data.feeds, graph) if data else None
         checked = Options(calib=feeds, **options | filters_for(source, graph, include, exclude))
-        return pipeline.quantize(source.graphs[graph], path, checked, data_files(calib, tokenizer), staged)
+        result = pipeline.quantize(source.graphs[graph], path, checked, data_files(calib, tokenizer), staged)
+        remove_local_paths(result._model.proto)  # Users save `.model` themselves too.
+        return result
 
     if output is None:
         return _combined({graph: run(graph, None) for graph in source.graphs}, source)
-    inputs = [*source.files(), *data_files(calib, tokenizer)]
+    inputs = [*source.files(), *data_files(calib, tokenizer), *filter(None, map(options.get, ("stats", "plan")))]
     extra = [options.get("save_stats"), options.get("save_plan")]
-    if not source.is_folder or os.fspath(output).lower().endswith(".onnx"):
+    is_whole = source.is_folder and not os.fspath(output).lower().endswith(".onnx")
+    if is_whole:
+        folder, names = Path(output), _output_names(source)
+    else:
         only = source.only_graph("an output that ends in .onnx")
-        files = [Path(only)] if isinstance(only, str | os.PathLike) else []
-        check_outputs([output_file(output, files), *extra], inputs)
-        return _combined({graph: run(graph, output) for graph in source.graphs}, source)
+        file = graph_in_folder(output, [Path(only)] if isinstance(only, str | os.PathLike) else [])
+        if file is None:
+            check_outputs([output, *extra], inputs)
+            return _combined({graph: run(graph, output) for graph in source.graphs}, source)
+        folder, names = file.parent, dict.fromkeys(source.graphs, file.name)
 
-    names = _output_names(source)
-    folder, written = Path(output), [*names.values(), *source.settings.files]
-    check_outputs([*(folder / name for name in written), *extra], inputs)
-    with _replacing_an_earlier_output(folder, written), whole_folder(output) as draft:
-        source.settings.copy_to(draft)
+    has_plans = options.get("save_plan") is None and any(options.get(name) is not None for name in _BUDGETS)
+    contents = Contents(
+        command="quantize",
+        origin=origin_of(source),
+        graphs={name: load_model(source.graphs[graph]) for graph, name in names.items()},
+        copies=source.settings.to_copy() if is_whole else {},
+        others=[plan_name(name) for name in names.values() if has_plans],
+        source_folders=source.folders() if is_whole else (),
+        is_whole=is_whole,
+    )
+    with writing_folder(folder, contents, inputs, extra) as draft:
         results = {name: run(graph, draft / name) for graph, name in names.items()}
     moved = {name: _moved(result, draft, folder) for name, result in results.items()}
-    return _combined(moved, source, [folder / name for name in source.settings.files])
+    return _combined(moved, source, [folder / name for name in contents.copies])
 
 
 def _output_names(source: Source) -> dict[str, str]:
@@ -116,23 +132,6 @@ def filters_for(source: Source, graph: str, include: Patterns, exclude: Patterns
         return [p for p in given if matches(p, graph) or not any(matches(p, other) for other in source.graphs)]
 
     return {"include": own(include) or include, "exclude": own(exclude)}
-
-
-@contextmanager
-def _replacing_an_earlier_output(folder: Path, written: Sequence[str]) -> Iterator[None]:
-    """Refuse to mix with another model or overwrite its files. Afterwards, remove the earlier output's weights."""
-    graphs = {file: load_model(file) for file in sorted(resolved(folder).glob("*.onnx")) if file.name[0] != "."}
-    ours = [file.name for file, old in graphs.items() if any(is_mixq(node.op_type) for node in model_nodes(old.proto))]
-    foreign = [file.name for file in graphs if file.name not in ours or file.name not in written]
-    if clashes := foreign or ([] if ours else [name for name in written if (resolved(folder) / name).exists()]):
-        raise MixQError(
-            f"{folder} has {listed(clashes)}, which is no earlier output for this model: name another folder"
-        )
-    yield
-    for file, old in graphs.items():
-        for data in {*old.files} - {*load_model(file).files}:
-            with suppress(OSError):
-                data.unlink()
 
 
 def _moved(result: Quantization, draft: Path, folder: Path) -> Quantization:

@@ -1,22 +1,18 @@
 """The files that come with a model: its configuration, its tokenizer and its preprocessor."""
 
 import json
-import shutil
-from collections.abc import Mapping
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from mixq_onnx.data.companions import GENAI_CONFIG, MODULES, module_folders, needed_files
 from mixq_onnx.data.files import reading
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import replacing
 
-GENAI_CONFIG = "genai_config.json"
-PATTERNS = (
-    *("config*.json", "*_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "normalizer.json", "*.model", "*.jinja", "chat_template.json"),
-    *("modules.json", "*_Pooling/config.json", "LICENSE*", "NOTICE*"),
-)
+_DEEPEST = 2  # ONNX Runtime GenAI's repositories have folders such as cuda/cuda-fp16.
 
 
 @dataclass(frozen=True)
@@ -25,10 +21,20 @@ class Settings:
     """Each file by its name in the model's folder."""
 
     @classmethod
+    def among(cls, files: Collection[str], fetch: Callable[[str], Path]) -> Self:
+        """Choose from the files of a folder or a repository."""
+        fetched = {name: fetch(name) for name in needed_files(files, fetch)}
+        return cls({name: file for name, file in fetched.items() if file.is_file()})
+
+    @classmethod
     def within(cls, *folders: Path) -> Self:
         """Find the files in these folders. Of two with one name, that in the earlier folder counts."""
-        found = ((folder, file) for folder in reversed(folders) for p in PATTERNS for file in sorted(folder.glob(p)))
-        return cls({file.relative_to(folder).as_posix(): file for folder, file in found if file.is_file()})
+        found: dict[str, Path] = {}
+        for folder in reversed(folders):
+            # A single file may lie in a folder as large as a home, which is searched only if it has modules.
+            everything = local_files(folder) if (folder / MODULES).is_file() else _likely_files(folder)
+            found |= cls.among({*everything}, folder.joinpath).files
+        return cls(found)
 
     @classmethod
     def beside(cls, model: Path) -> Self:
@@ -36,10 +42,16 @@ class Settings:
         folder = model.absolute().parent
         return cls.within(folder, folder.parent) if folder.name == "onnx" else cls.within(model.parent)
 
-    def copy_to(self, folder: Path) -> None:
-        for name, file in self.files.items():
-            with replacing(folder / name) as draft:
-                shutil.copyfile(file, draft)
+    def to_copy(self) -> dict[str, Path]:
+        """Return the files for an output, and warn of each module that it will lack."""
+        if MODULES in self.files:
+            with reading(self.files[MODULES], "JSON"):
+                modules = json.loads(self.files[MODULES].read_bytes())
+            for folder, kind in module_folders(modules):
+                if kind != "Normalize" and not any(name.startswith(f"{folder}/") for name in self.files):
+                    message = "%s names the module '%s', which is not in the model's folder, so the output lacks it"
+                    logging.getLogger("mixq_onnx").warning(message, self.files[MODULES], folder)
+        return dict(self.files)
 
     def read(self, name: str) -> dict[str, Any]:
         """Return a JSON file's fields, or none if the model has no such file."""
@@ -58,7 +70,10 @@ class Settings:
 
     def class_names(self) -> dict[int, str]:
         names = self.read("config.json").get("id2label") or {}
-        return {int(number): str(name) for number, name in names.items() if number.isdecimal()}
+        if not isinstance(names, dict | list):
+            raise MixQError(f"{self.files['config.json']}: id2label is an object or a list, not {names!r:.40}")
+        numbered = names.items() if isinstance(names, dict) else enumerate(names)
+        return {int(number): str(name) for number, name in numbered if str(number).isdecimal()}
 
     def head_size(self) -> int | None:
         """Return the width of one attention head in the decoder, if a configuration tells it."""
@@ -73,3 +88,16 @@ class Settings:
         config, tokenizer = self.read("config.json"), self.read("tokenizer_config.json")
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         return int(min(positions, tokenizer.get("model_max_length") or positions)) if positions else None
+
+
+def local_files(folder: Path) -> Iterator[str]:
+    """Yield the names of a model folder's files, but for hidden ones."""
+    for inner, folders, names in os.walk(folder, followlinks=True):
+        place = Path(inner).relative_to(folder)
+        folders[:] = [name for name in folders if name[0] != "." and len(place.parts) < _DEEPEST]
+        yield from ((place / name).as_posix() for name in names if name[0] != ".")
+
+
+def _likely_files(folder: Path) -> Iterator[str]:
+    for pattern in ("*", "*_Pooling/*", "additional_chat_templates/*"):
+        yield from (file.relative_to(folder).as_posix() for file in folder.glob(pattern))

@@ -1,20 +1,25 @@
 """`mixq build --runtime onnxruntime`: a folder that any ONNX Runtime program can load, with no Python."""
 
 import json
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mixq_onnx.data.settings import GENAI_CONFIG, Settings
+from mixq_onnx.data.companions import GENAI_CONFIG
+from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
+from mixq_onnx.storage.folder import writing_folder
+from mixq_onnx.storage.manifest import MANIFEST, Origin, is_inside
+from mixq_onnx.storage.ownership import Contents
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import StrPath, check_outputs, naming, resolved, write_json
+from mixq_onnx.support.files import StrPath, naming, write_json
 from mixq_onnx.support.progress import Progress
 
 _USUAL_GPUS = (80, 89, 90, 100, 120)
@@ -37,6 +42,7 @@ class ModelFolder:
 def build_folder(
     graphs: Mapping[str, Model],
     settings: Settings,
+    origin: Origin,
     output: StrPath,
     capabilities: Iterable[int],
     tune: bool,
@@ -44,42 +50,49 @@ def build_folder(
     other_outputs: Sequence[StrPath | None] = (),
 ) -> ModelFolder:
     """Write the model's graphs, one op library for them all, and its configuration and tokenizer."""
-    folder, companions, genai = Path(output), dict(settings.files), None
+    folder, copies = Path(output), settings.to_copy()
     models = {MODEL_NAME if len(graphs) == 1 else name: model for name, model in graphs.items()}
-    if config := companions.pop(GENAI_CONFIG, None):
-        genai, other_graphs = _for_genai(config, {model.files[0].name: name for name, model in models.items()})
-        companions |= {str(file.relative_to(config.parent)): file for file in other_graphs}
-    others = [FILE_NAME, *companions, *([GENAI_CONFIG] if config else [])]
-    inputs = [*(file for model in models.values() for file in model.files), *companions.values()]
-    check_outputs([*(folder / name for name in (*models, *others)), *other_outputs], [*inputs, *filter(None, [config])])
-    for name in models:
-        if (resolved(folder) / name).exists() and not (resolved(folder) / FILE_NAME).exists():
-            raise MixQError(f"{folder} has a {name} that `mixq build` didn't write: name another folder")
-
-    targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
-    ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in models.items()}
-    nodes = [node for _, own in ready.values() for node in own]
-    Settings(companions | {FILE_NAME: op_library(targets.choices(nodes, progress))}).copy_to(folder)
-    written = [file for name, (model, _) in ready.items() for file in save_model(model, folder / name, progress)]
-    if genai:
-        write_json(folder / GENAI_CONFIG, genai)
+    genai, unchanged = None, dict[str, Model]()
+    if config := copies.get(GENAI_CONFIG):
+        genai, unchanged = _for_genai(config, {model.files[0].name: name for name, model in models.items()})
+    contents = Contents(
+        command="build",
+        origin=origin,
+        graphs=models | unchanged,
+        copies=copies,
+        others=[FILE_NAME, *([GENAI_CONFIG] if genai else [])],
+        source_folders=[model.files[0].parent for model in models.values() if model.files],
+    )
+    inputs = [*(file for model in contents.graphs.values() for file in model.files), *copies.values()]
+    with writing_folder(folder, contents, inputs, other_outputs) as draft:
+        targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
+        ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in models.items()}
+        nodes = [node for _, own in ready.values() for node in own]
+        library = op_library(targets.choices(nodes, progress))
+        with naming(folder / FILE_NAME, "write"):
+            shutil.copyfile(library, draft / FILE_NAME)
+        saved = {name: model for name, (model, _) in ready.items()} | unchanged
+        written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
+        if genai:
+            write_json(draft / GENAI_CONFIG, genai)
+    names = [*(file.relative_to(draft) for file in written), FILE_NAME, *copies, MANIFEST]
     return ModelFolder(
         folder=folder,
-        files=(*written, *(folder / name for name in others)),
+        files=tuple(folder / str(name) for name in names),
         kernel_nodes=len(nodes),
         architectures=tuple(targets.architectures(any(node.needs_fp8 for node in nodes))),
         genai=genai is not None,
     )
 
 
-def _for_genai(path: Path, renamed: Mapping[str, str]) -> tuple[dict[str, Any], list[Path]]:
-    """Return GenAI's configuration with our graphs and library in it, and the files of its other graphs."""
+def _for_genai(path: Path, renamed: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Model]]:
+    """Return GenAI's configuration with our graphs and library in it, and its other graphs by name."""
     try:
         with naming(path, "read"):
             config = json.loads(path.read_bytes())
         graphs = [part for part in config["model"].values() if isinstance(part, dict) and "filename" in part]
         ours = [part for part in graphs if part["filename"] in renamed] or [config["model"]["decoder"]]
-        others = [Path(part["filename"]) for part in graphs if part not in ours]
+        others = [Path(part["filename"]).as_posix() for part in graphs if part not in ours]
         for part in ours:
             part["filename"] = renamed.get(part.get("filename", ""), MODEL_NAME)
             options = part.setdefault("session_options", {})
@@ -88,6 +101,6 @@ def _for_genai(path: Path, renamed: Mapping[str, str]) -> tuple[dict[str, Any], 
                 options["provider_options"] = [{"cuda": {}}]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MixQError(f"{path} is not a configuration of ONNX Runtime GenAI: {error!r}") from error
-    if outside := [name for name in others if name.is_absolute() or ".." in name.parts]:
+    if outside := [name for name in others if not is_inside(name)]:
         raise MixQError(f"{path} names a model outside its folder: {outside[0]}")
-    return config, [file for name in others for file in load_model(path.parent / name).files]
+    return config, {name: load_model(path.parent / name) for name in others}

@@ -4,21 +4,23 @@ A model too large for one file gets a data file that is named after its contents
 never over different bytes. Replacing the small model file then switches to it in one step.
 """
 
+import fnmatch
 import glob
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto
 
 from mixq_onnx.graph.load import read_graph
+from mixq_onnx.graph.local_paths import remove_local_paths
 from mixq_onnx.graph.model import Model, byte_size, copied, is_lazy
 from mixq_onnx.graph.walk import all_tensors, assign
 from mixq_onnx.graph.wire import field_header
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import atomic_write, draft, durable, naming, only_writer, resolved
+from mixq_onnx.support.files import TOKEN, atomic_write, draft, durable, naming, only_writer, resolved
 from mixq_onnx.support.progress import Progress, silent, tracked
 
 ONE_FILE_LIMIT = 2_000_000_000
@@ -27,8 +29,9 @@ _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 
 
 def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:
-    """Write a prepared model. Returns its files, the model file first."""
+    """Write a prepared model, without the local paths in it. Returns its files, the model file first."""
     model = model.complete()
+    remove_local_paths(model.proto)
     with naming(path, "write"), only_writer(resolved(path)):  # or one would take the other's files for leftovers
         _remove_leftovers(path, model.files)
         try:
@@ -102,21 +105,36 @@ def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) ->
     return path, data_path
 
 
-def _remove_leftovers(path: Path, sources: tuple[Path, ...]) -> None:
-    """Delete this output's drafts from killed runs, and its data files that no model in the folder refers to."""
+def is_data_file(name: str) -> bool:
+    """Return whether this is the name of external weights that `save_model` wrote."""
+    return fnmatch.fnmatchcase(name, f"*.{TOKEN}.data")
+
+
+def model_of(name: str) -> str:
+    """Return the name of the model that a data file was written for. Any other name is returned as it is."""
+    return name.rsplit(".", 2)[0] if is_data_file(name) else name
+
+
+def _remove_leftovers(path: Path, sources: Iterable[Path]) -> None:
+    """Delete this output's drafts from killed runs, and the data files that it no longer needs."""
     target = resolved(path)
-    name, folders = glob.escape(target.name), {target.parent, resolved(path.parent)}
-    token = "[0-9a-f]" * 16
-    for stale in target.parent.glob(f".{name}.{token}.tmp"):
-        stale.unlink(missing_ok=True)
-    links = [file for folder in folders for file in folder.glob(f"{name}.{token}.data") if file.is_symlink()]
-    data_files = {*target.parent.glob(f"{name}.{token}.data"), *links}
+    for stale in target.parent.glob(f".{glob.escape(target.name)}.{TOKEN}.tmp"):
+        if stale.is_file():
+            stale.unlink(missing_ok=True)
+    remove_unused_data(path, sources)
+
+
+def remove_unused_data(path: Path, sources: Iterable[Path]) -> None:
+    """Delete a model's data files that no model in the folder refers to, and that are none of the `sources`."""
+    target = resolved(path)
+    pattern, folders = f"{glob.escape(target.name)}.{TOKEN}.data", {target.parent, resolved(path.parent)}
+    links = [file for folder in folders for file in folder.glob(pattern) if file.is_symlink()]
+    data_files = {*target.parent.glob(pattern), *links}
     if not data_files:
         return
-    # A copy of an earlier output, such as "old.onnx" or "out.onnx.bak", still needs its data.
-    neighbours = [file for folder in folders for file in folder.iterdir()]
-    models = {target, *(file for file in neighbours if re.search(r"\.onnx(?!.*data$)", file.name, re.I))}
-    needed = {location for file in models for location in _data_locations(file)}
+    # A copy of an earlier output still needs its data, whatever the copy is called.
+    neighbours = {file for folder in folders for file in folder.iterdir() if not is_data_file(file.name)}
+    needed = {location for file in neighbours for location in _data_locations(file)}
     kept = set(map(resolved, sources))
     for file in data_files:
         if file.name not in needed and resolved(file) not in kept:
@@ -125,8 +143,14 @@ def _remove_leftovers(path: Path, sources: tuple[Path, ...]) -> None:
 
 
 def _data_locations(path: Path) -> set[str]:
-    try:
-        proto, _ = read_graph(path)
-    except MixQError:  # absent, or not a model
-        return set()
-    return {entry.value for tensor in all_tensors(proto) for entry in tensor.external_data if entry.key == "location"}
+    with suppress(OSError, MixQError):  # It is no model.
+        if path.is_file() and _starts_like_a_model(path):
+            entries = (entry for tensor in all_tensors(read_graph(path)[0]) for entry in tensor.external_data)
+            return {os.path.basename(entry.value) for entry in entries if entry.key == "location"}
+    return set()
+
+
+def _starts_like_a_model(path: Path) -> bool:
+    """A model opens with the tag of its IR version. This spares parsing a folder's large files of other kinds."""
+    with path.open("rb") as file:
+        return file.read(1) == bytes([ModelProto.IR_VERSION_FIELD_NUMBER << 3])

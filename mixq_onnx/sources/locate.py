@@ -1,23 +1,26 @@
 """Finding a model's graphs, and the files that come with them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from onnx import ModelProto
 
-from mixq_onnx.data.settings import PATTERNS, Settings
+from mixq_onnx.data.settings import Settings, local_files
 from mixq_onnx.graph.load import ModelSource, load_model, read_graph
 from mixq_onnx.graph.walk import all_tensors
 from mixq_onnx.sources.exports import exported
+from mixq_onnx.sources.own_outputs import eligible_graphs
 from mixq_onnx.sources.variants import choose_variant, split_name
+from mixq_onnx.storage.manifest import is_graph, recorded_files
 from mixq_onnx.support import hub
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.wording import listed
 
-_DEEPEST = 2  # ONNX Runtime GenAI's repositories have folders such as cuda/cuda-fp16.
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Source:
     """Each graph by its name without the variant's, in the order of use."""
     settings: Settings = field(default_factory=Settings)
     is_folder: bool = False
+    home: str | None = None
+    """Where the model lives if its graphs are in a cache: the checkpoint's absolute path, or its place on the hub."""
 
     def only_graph(self, purpose: str) -> ModelSource:
         if len(self.graphs) > 1:
@@ -40,6 +45,11 @@ class Source:
         stored = [file for path in paths for file in load_model(path).files]
         return [*stored, *self.settings.files.values(), *self.neighbours().values()]
 
+    def folders(self) -> list[Path]:
+        """List the folders in which the files that come with the model were looked for."""
+        graphs = [Path(graph) for graph in self.graphs.values() if not isinstance(graph, ModelProto)]
+        return [*{file.parent for file in (*graphs, *self.settings.files.values())}]
+
     def neighbours(self) -> dict[str, Path]:
         """Return the other graphs of the same variant that lie beside a single file."""
         file = next(iter(self.graphs.values()))
@@ -50,16 +60,22 @@ class Source:
         return {name: other for other, name, variant in others if variant == own_variant and name != own_name}
 
 
-def locate(model: ModelSource | Source, variant: str | None = None, progress: Progress = silent) -> Source:
-    """Find a model. One on the hub is downloaded, and one with no ONNX file is exported."""
+def locate(
+    model: ModelSource | Source, variant: str | None = None, progress: Progress = silent, *, quantized: bool = False
+) -> Source:
+    """Find a model. One on the hub is downloaded, and one with no ONNX file is exported.
+
+    `quantized` says which is meant where a folder holds both a source and an output of ours.
+    """
     if isinstance(model, Source):
         return model
     if not isinstance(model, ModelProto):
         name, path = os.fspath(model), Path(model)
         if name and os.path.isdir(path):
-            return _in_repository(name, [*_local_files(path)], path.joinpath, variant, progress)
+            return _in_folder(name, variant, progress, quantized)
         if _may_be_on_the_hub(name):
-            return _in_repository(name, hub.file_names(name), lambda file: hub.download(name, file), variant, progress)
+            files = hub.file_names(name)
+            return _in_repository(name, files, _graphs(files), partial(hub.download, name), variant, progress)
     if variant is not None:
         raise MixQError("--variant chooses among the models of a folder or a repository, and this is a single file")
     if isinstance(model, ModelProto):
@@ -73,29 +89,45 @@ def _may_be_on_the_hub(name: str) -> bool:
     return hub.is_repository_name(name) and not looks_local
 
 
-def _local_files(folder: Path) -> Iterator[str]:
-    for inner, folders, names in os.walk(folder, followlinks=True):
-        place = Path(inner).relative_to(folder)
-        folders[:] = [name for name in folders if name[0] != "." and len(place.parts) < _DEEPEST]
-        yield from ((place / name).as_posix() for name in names if name[0] != ".")
+def _graphs(files: Sequence[str]) -> list[str]:
+    return [file for file in files if is_graph(file)]
+
+
+def _in_folder(name: str, variant: str | None, progress: Progress, quantized: bool) -> Source:
+    folder = Path(name)
+    files = [*local_files(folder)]
+    has_checkpoint = "config.json" in files and bool(_weights(files))
+    graphs = eligible_graphs(folder, files, has_checkpoint, quantized)
+    return _in_repository(name, files, graphs, folder.joinpath, variant, progress)
 
 
 def _in_repository(
-    name: str, files: Sequence[str], fetch: Callable[[str], Path], variant: str | None, progress: Progress
+    name: str,
+    files: Sequence[str],
+    graphs: Sequence[str],
+    fetch: Callable[[str], Path],
+    variant: str | None,
+    progress: Progress,
 ) -> Source:
-    graphs = [file for file in files if file.lower().endswith(".onnx")]
+    is_local = os.path.isdir(name)
     if not graphs:
         if variant is not None:
             raise MixQError(f"{name} has no ONNX file, so --variant has nothing to choose from")
-        folder = exported(name, _checkpoint(name, files, fetch), progress)
-        return Source(name, _in_order({x.name: x for x in folder.glob("*.onnx")}), Settings.within(folder), True)
+        checkpoint = _checkpoint(name, files, fetch)
+        settings = _settings(files, fetch, PurePosixPath())
+        folder = exported(name, checkpoint | {x: settings[x] for x in settings if "/" not in x}, progress)
+        made = {file: folder / file for file in recorded_files(folder)}
+        settings |= Settings.among(made, made.__getitem__).files
+        paths = _in_order({file: made[file] for file in _graphs([*made])})
+        return Source(name, paths, Settings(settings), True, os.path.abspath(name) if is_local else name)
     chosen = choose_variant(graphs, variant, name)
     paths = _in_order({graph: _with_its_data(file, files, fetch) for graph, file in chosen.items()})
     inner = PurePosixPath(next(iter(chosen.values()))).parent
     settings = _settings(files, fetch, PurePosixPath()) | _settings(files, fetch, inner)
+    home = None if is_local else str(name / inner).removesuffix("/onnx")
     if not settings and (first := next(iter(paths.values()))).parent.name == "onnx":
-        return Source(name, paths, Settings.beside(first), True)
-    return Source(name, paths, Settings(settings), True)
+        return Source(name, paths, Settings.beside(first), True, home)
+    return Source(name, paths, Settings(settings), True, home)
 
 
 def _in_order(graphs: Mapping[str, Path]) -> dict[str, Path]:
@@ -113,17 +145,17 @@ def _with_its_data(file: str, files: Sequence[str], fetch: Callable[[str], Path]
 
 
 def _settings(files: Sequence[str], fetch: Callable[[str], Path], folder: PurePosixPath) -> dict[str, Path]:
-    inside = (path.relative_to(folder) for path in map(PurePosixPath, files) if path.is_relative_to(folder))
-    return {
-        str(path): fetch(str(folder / path))
-        for path in inside
-        if any(path.match(pattern) and len(path.parts) == pattern.count("/") + 1 for pattern in PATTERNS)
-    }
+    inside = {str(path.relative_to(folder)) for path in map(PurePosixPath, files) if path.is_relative_to(folder)}
+    return dict(Settings.among(inside, lambda file: fetch(str(folder / file))).files)
+
+
+def _weights(files: Sequence[str]) -> list[str]:
+    return [file for file in files if file.startswith("model") and ".safetensors" in file and "/" not in file]
 
 
 def _checkpoint(name: str, files: Sequence[str], fetch: Callable[[str], Path]) -> dict[str, Path]:
-    """Fetch what it takes to export a PyTorch model."""
-    weights = [file for file in files if file.startswith("model") and ".safetensors" in file and "/" not in file]
+    """Fetch the weights of a PyTorch model: all that `transformers` may read, since the cache goes by them."""
+    weights = _weights(files)
     if "config.json" not in files:
         raise MixQError(f"{name} has no .onnx file, and no config.json of a model to export")
     if not weights:
@@ -131,4 +163,6 @@ def _checkpoint(name: str, files: Sequence[str], fetch: Callable[[str], Path]) -
             f"{name} has no .onnx file, and no model.safetensors to export. Weights in any other form, such as "
             "pytorch_model.bin, are pickled and so never loaded."
         )
-    return _settings(files, fetch, PurePosixPath()) | {file: fetch(file) for file in weights}
+    shards = Settings({_INDEX: fetch(_INDEX)}).read(_INDEX).get("weight_map", {}) if _INDEX in files else {}
+    others = {*shards.values(), "adapter_config.json", "adapter_model.safetensors"}.intersection(files)
+    return {file: fetch(file) for file in (*weights, *others)}

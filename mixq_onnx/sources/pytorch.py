@@ -12,6 +12,7 @@ import onnxscript  # noqa: F401  The exporter needs it, and should not find that
 import torch
 import transformers
 
+from mixq_onnx.data.settings import Settings
 from mixq_onnx.sources.tracing import Axes, trace
 from mixq_onnx.support.errors import MixQError
 
@@ -30,7 +31,8 @@ def export_checkpoint(checkpoint: Path, folder: Path, name: str) -> None:
                 export_decoder(model, folder / "model.onnx")
             else:
                 _export_encoder(model, _main_inputs(model), folder / "model.onnx")
-            if [*folder.glob("vocab.*"), *folder.glob("*.model")] and not (folder / "tokenizer.json").exists():
+            files = Settings.within(checkpoint).files
+            if "tokenizer.json" not in files and any(x.startswith("vocab.") or x.endswith(".model") for x in files):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
                 if hasattr(tokenizer, "backend_tokenizer"):
                     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))

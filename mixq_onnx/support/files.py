@@ -13,6 +13,8 @@ from typing import BinaryIO
 from mixq_onnx.support.errors import MixQError
 
 StrPath = str | os.PathLike[str]
+TOKEN = "[0-9a-f]" * 16
+"""The pattern of the digits in the name of a draft or of a data file."""
 
 
 @contextmanager
@@ -33,7 +35,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 def output_file(output: StrPath, model_files: Sequence[Path], suffix: str = ".onnx") -> Path:
     """Return the file that `-o` means. A path that ends with a slash is a folder, for a file named after the model."""
     stem = model_files[0].stem if model_files else "model"
-    return Path(output, stem + suffix) if _names_a_folder(output) else Path(output)
+    return Path(output, stem + suffix) if names_a_folder(output) else Path(output)
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
@@ -83,7 +85,7 @@ def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.absolute().parents if parent.exists())
 
 
-def _names_a_folder(path: StrPath) -> bool:
+def names_a_folder(path: StrPath) -> bool:
     return os.fspath(path) != "" and os.path.basename(path) in ("", ".")
 
 
@@ -93,14 +95,14 @@ def _same_file(first: Path, second: Path) -> bool:
 
 def _check_place(path: StrPath) -> None:
     target = resolved(path)
-    if _names_a_folder(path) or target.is_dir():
+    if names_a_folder(path) or target.is_dir():
         raise MixQError(f"{path} is a folder; name a file to write")
     if Path(path).exists() and not Path(path).is_file():
         raise MixQError(f"{path} is not a plain file; name a file to write")
     for folder in (_existing_parent(Path(path)), _existing_parent(target)):
         if not folder.is_dir():
             raise MixQError(f"{path}: can't write: {folder} is not a folder")
-    for probe in (target, _draft_name(folder / target.name)):
+    for probe in (target, draft_name(folder / target.name)):
         with suppress(FileNotFoundError):
             probe.stat()  # fails otherwise if links form a loop, or if the name is too long
     if not os.access(folder, os.W_OK):
@@ -111,20 +113,27 @@ def _check_place(path: StrPath) -> None:
 def only_writer(path: Path) -> Iterator[None]:
     """Wait for other writers of `path`. The lock is its folder, so it leaves no file and holds between containers."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(path.parent):
+        yield
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a folder's lock, which ends with the process. Without `wait`, a lock that is taken raises an OSError."""
     if sys.platform == "win32":  # which can't lock a folder, but removes a lock file on release
         from filelock import FileLock
 
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        with FileLock(folder.absolute().with_name(f".{folder.absolute().name}.lock"), timeout=-1 if wait else 0):
             yield
     else:
         import fcntl
 
-        folder = os.open(path.parent, os.O_RDONLY)
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             yield
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 @contextmanager
@@ -137,14 +146,14 @@ def draft(path: Path, subject: object = None) -> Iterator[Path]:
         target = resolved(path)
         for folder in (target.parent, path.parent):  # "new/../file" opens only once "new" exists
             folder.mkdir(parents=True, exist_ok=True)
-        name = _draft_name(target)
+        name = draft_name(target)
         try:
             yield name
         finally:
             name.unlink(missing_ok=True)
 
 
-def _draft_name(path: Path) -> Path:
+def draft_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
 
 
@@ -155,13 +164,13 @@ def durable(path: Path, like: StrPath) -> Iterator[BinaryIO]:
     It has the permissions of `like` from its first byte on, if that file exists.
     """
     with path.open("xb") as file:
-        _copy_permissions(like, path)
+        copy_permissions(like, path)
         yield file
         file.flush()
         os.fsync(file.fileno())
 
 
-def _copy_permissions(old: StrPath, new: Path) -> None:
+def copy_permissions(old: StrPath, new: Path) -> None:
     with suppress(FileNotFoundError):
         status = os.stat(old)
         if sys.platform != "win32":
@@ -181,7 +190,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
     check_writable(path)
     with draft(Path(path)) as name:
         yield name
-        _copy_permissions(path, name)
+        copy_permissions(path, name)
         name.replace(resolved(path))
 
 
@@ -190,32 +199,6 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` as `replacing` describes."""
     with replacing(path) as name, durable(name, like=path) as file:
         yield file
-
-
-@contextmanager
-def whole_folder(path: StrPath) -> Iterator[Path]:
-    """Yield an empty folder, whose files appear in `path` only if the block ends without an error.
-
-    A new folder appears in one step. One that exists keeps its other files, and gets the new ones once all are whole.
-    """
-    target = resolved(path)
-    with naming(path, "write"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        name = _draft_name(target / "new" if target.is_dir() else target)
-        name.mkdir()
-    try:
-        yield name
-        with naming(path, "write"):
-            if not target.exists():
-                name.rename(target)
-            # A model's weights go first, since its graph refers to them.
-            for file in sorted(filter(Path.is_file, name.rglob("*")), key=lambda file: file.suffix == ".onnx"):
-                place = target / file.relative_to(name)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                _copy_permissions(place, file)
-                file.replace(place)
-    finally:
-        shutil.rmtree(name, ignore_errors=True)
 
 
 def write_json(path: StrPath, value: object) -> None:

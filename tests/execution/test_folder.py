@@ -16,6 +16,7 @@ from mixq_onnx.execution import cuda, folder
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.plugins.launch import driver
+from mixq_onnx.storage.manifest import MANIFEST
 
 GENAI = {"model": {"type": "llama", "decoder": {"filename": "source.onnx"}}, "search": {"max_length": 9}}
 needs_no_gpu = pytest.mark.skipif(not driver.why_no_gpu(), reason="needs a machine without a GPU")
@@ -43,7 +44,7 @@ def build(capsys, model, output, *flags):
 def test_the_folder_has_a_model_and_a_library_that_onnx_runtime_loads(quantized, tmp_path, capsys):
     outcome = build(capsys, quantized, tmp_path / "out", "--json", tmp_path / "summary.json")
     assert (outcome.code, "Warning" in outcome.err) == (0, False), outcome.err
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["libmixq_ops.so", "model.onnx"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["libmixq_ops.so", MANIFEST, "model.onnx"]
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["kernel_nodes"], summary["architectures"], summary["genai"]) == (1, [90], False)
     ort.SessionOptions().register_custom_ops_library(str(tmp_path / "out/libmixq_ops.so"))
@@ -72,7 +73,7 @@ def test_a_genai_model_is_complete(encoding, quantized, tmp_path):
         quantized.with_name(name).write_text(name)
     built = mixq_onnx.build(quantized, tmp_path / "out", runtime="onnxruntime", architectures=[90])
     names = {"model.onnx", "libmixq_ops.so", "genai_config.json", "embed.onnx", "tokenizer.json", "chat_template.jinja"}
-    assert {file.name for file in built.folder.iterdir()} == {file.name for file in built.files} == names
+    assert {file.name for file in built.folder.iterdir()} == {file.name for file in built.files} == {*names, MANIFEST}
     written = json.loads((built.folder / "genai_config.json").read_text())
     options = {"custom_ops_library": "libmixq_ops.so", "provider_options": [{"cuda": {}}]}
     assert written["model"]["decoder"] == {"filename": "model.onnx", "session_options": options}
@@ -103,7 +104,7 @@ def test_no_input_is_overwritten(quantized, capsys):
 def test_only_an_earlier_build_is_replaced(quantized, tmp_path, capsys):
     source = quantized.with_name("model.onnx")
     source.write_text("the source")
-    assert "has a model.onnx that `mixq build` didn't write" in build(capsys, quantized, quantized.parent).err
+    assert "has 'model.onnx', which is no earlier output" in build(capsys, quantized, quantized.parent).err
     assert source.read_text() == "the source"
     assert [build(capsys, quantized, tmp_path / "out").code for _ in range(2)] == [0, 0]
 
@@ -154,7 +155,11 @@ def test_every_graph_of_a_folder_is_built_beside_one_library(tmp_path, capsys):
     source = encoder_decoder(tmp_path / "t5")
     files = mixq_onnx.quantize(source, tmp_path / "in", scheme="w8a16", quantize_head=True).files
     assert build(capsys, tmp_path / "in", tmp_path / "out").code == 0
-    assert {file.name for file in (tmp_path / "out").iterdir()} == {"libmixq_ops.so", *(file.name for file in files)}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {
+        "libmixq_ops.so",
+        MANIFEST,
+        *(file.name for file in files),
+    }
 
 
 def test_a_session_takes_a_folder_from_quantize(tmp_path):

@@ -1,10 +1,14 @@
 """A folder with no ONNX file is exported from its safetensors."""
 
+import os
+import shutil
+
+import onnx
 import pytest
 import torch
 import transformers
 from support.feeds import ids_of, save_tokenizer
-from support.graphs import run
+from support.graphs import chain, run
 
 import mixq_onnx
 from mixq_onnx.sources import pytorch
@@ -39,3 +43,48 @@ def test_a_head_with_no_weights_is_not_exported_at_random(checkpoint):
     config.write_text(config.read_text().replace("ForSequenceClassification", "ForQuestionAnswering"))
     with pytest.raises(mixq_onnx.MixQError, match="its weights lack qa_outputs"):
         locate(checkpoint[1])
+
+
+@pytest.fixture
+def exports(checkpoint, monkeypatch):
+    """Stand in for the slow exporter, and count its calls."""
+    calls = []
+
+    def export(source, folder, name):
+        calls.append(source)
+        for graph in ("encoder_model.onnx", "decoder_model.onnx"):
+            onnx.save(chain(len(calls)), folder / graph, save_as_external_data=True, location=f"{graph}.data")
+
+    monkeypatch.setattr(pytorch, "export_checkpoint", export)
+    return calls
+
+
+def test_the_cache_goes_by_content(checkpoint, exports, tmp_path):
+    weights, first = checkpoint[1] / "model.safetensors", locate(checkpoint[1]).graphs
+    assert locate(shutil.copytree(checkpoint[1], tmp_path / "copy")).graphs == first
+    status, content = weights.stat(), bytearray(weights.read_bytes())
+    content[len(content) // 2] ^= 1
+    weights.write_bytes(content)
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert (locate(checkpoint[1]).graphs != first, len(exports)) == (True, 2)
+
+
+@pytest.mark.parametrize("name", ["decoder_model.onnx", "decoder_model.onnx.data", "mixq_manifest.json"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 9)], ids=["deleted", "cut off"])
+def test_an_entry_that_is_not_whole_is_exported_again(name, damage, checkpoint, exports):
+    graphs = locate(checkpoint[1]).graphs
+    damage(graphs["encoder_model.onnx"].with_name(name))
+    assert [locate(checkpoint[1]).graphs for _ in range(2)] == [graphs, graphs]
+    assert len(exports) == 2
+    onnx.checker.check_model(onnx.load(graphs["decoder_model.onnx"]))
+
+
+def test_a_checkpoint_stays_the_source_of_the_output_inside_it_after_more_training(checkpoint, exports):
+    model, folder = checkpoint
+    for _ in range(2):
+        mixq_onnx.quantize(folder, folder / "int8", scheme="w8a16", quantize_head=True)
+        model.classifier.bias.data += 1
+        model.save_pretrained(folder)
+    assert len(exports) == 2
+    with pytest.raises(mixq_onnx.MixQError, match="would overwrite the input"):
+        mixq_onnx.quantize(folder, folder, scheme="w8a16")

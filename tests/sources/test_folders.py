@@ -7,6 +7,7 @@ from support.folders import TEXT, encoder, encoder_decoder, save_folder
 
 import mixq_onnx
 from mixq_onnx import MixQError, pipeline
+from mixq_onnx.sources.locate import locate
 from mixq_onnx.sources.variants import choose_variant
 from mixq_onnx.support import hub
 
@@ -28,7 +29,7 @@ def contents(folder):
 def test_a_folder_goes_through_every_command(tmp_path, capsys):
     outcome = run_mixq(capsys, "quantize", "source", "-o", "out", "--calib", "text.txt", "--quantize-head")
     assert "taking onnx/model.onnx. --variant chooses another: 'fp16', 'int8'" in outcome.err
-    assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx", "tokenizer.json"]
+    assert sorted(contents(tmp_path / "out")) == ["config.json", "mixq_manifest.json", "model.onnx", "tokenizer.json"]
     assert "1 w8a8" in run_mixq(capsys, "inspect", "out").out
     compare = "compare", "source", "out", "--data", "text.txt"
     assert (run_mixq(capsys, *compare).code, run_mixq(capsys, *compare, "--variant", "fp16").code) == (0, 1)
@@ -128,3 +129,23 @@ def test_bad_arguments(arguments, cause, tmp_path, capsys):
 def test_a_pattern_need_match_in_only_one_graph(tmp_path):
     graphs = mixq_onnx.quantize(encoder_decoder(tmp_path / "t5"), exclude="cross", **OPTIONS).graphs
     assert [len(graph.layers) for graph in graphs.values()] == [1, 3, 3, 6]
+
+
+@pytest.mark.parametrize("output", ["source/int8", "source/fp32", "source/model.onnx", "source/a/b.onnx"])
+def test_an_output_inside_a_folder_is_never_its_source(output, repository):
+    for _ in range(2):
+        (file, *_) = mixq_onnx.quantize("source", output, **OPTIONS).files
+        assert locate(repository).graphs == {"model.onnx": repository / "onnx/model.onnx"}
+        assert [*locate(output).graphs.values()] == [file]
+
+
+def test_an_output_folder_stands_for_its_own_graphs(tmp_path):
+    mixq_onnx.quantize("source", "outputs/out", **OPTIONS)
+    onnx.save(encoder(), "outputs/out/model_fp32.onnx")
+    for quantized in (False, True):
+        assert [file.name for file in locate("outputs/out", quantized=quantized).graphs.values()] == ["model.onnx"]
+    (tmp_path / "outputs/out/mixq_manifest.json").unlink()
+    assert [file.name for file in locate("outputs/out", quantized=True).graphs.values()] == ["model.onnx"]
+    (tmp_path / "outputs/out/model_fp32.onnx").unlink()
+    with pytest.raises(MixQError, match=r"no source model, but only 'out/model\.onnx'"):
+        locate("outputs")
