@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, overload
 
+from mixq_onnx.execution.verification.loading import for_tensorrt
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.passes.normalize.expand import for_tensorrt
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.sources.locate import locate
 from mixq_onnx.sources.origins import origin_of
@@ -78,7 +78,7 @@ def build_for(
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
-        model = for_tensorrt(prepare(load_model(found.only_graph("an engine"))))
+        model = for_tensorrt(prepare(load_model(found.only_graph("an engine"))), branches)
         return build_engine(
             model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs, branches
         )

@@ -15,6 +15,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
+from mixq_onnx.plugins.onnxruntime.versions import lower_versions
 from mixq_onnx.storage.folder import writing_folder
 from mixq_onnx.storage.manifest import MANIFEST, Origin, is_inside
 from mixq_onnx.storage.ownership import Contents
@@ -71,7 +72,7 @@ def build_folder(
         library = op_library(targets.choices(nodes, progress))
         with naming(folder / FILE_NAME, "write"):
             shutil.copyfile(library, draft / FILE_NAME)
-        saved = {name: model for name, (model, _) in ready.items()} | unchanged
+        saved = {name: lower_versions(model) for name, (model, _) in ready.items()} | unchanged
         written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
         if genai:
             write_json(draft / GENAI_CONFIG, genai)

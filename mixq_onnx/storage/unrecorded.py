@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from mixq_onnx.graph.load import read_graph
-from mixq_onnx.graph.walk import model_nodes
+from mixq_onnx.graph.walk import all_tensors, model_nodes
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.support.errors import MixQError
 
@@ -22,8 +22,9 @@ def quantized_graph(file: Path) -> ModelProto | None:
     """Return a file's graph if it has MixQ nodes or is a native export of them."""
     with suppress(MixQError):  # It is absent, or no model.
         proto, _ = read_graph(file)
-        is_native = any(".native." in tensor.name for tensor in proto.graph.initializer)
-        if is_native or any(is_mixq(node.op_type) for node in model_nodes(proto)):
+        op_types = {node.op_type for node in model_nodes(proto)}
+        is_native = "DequantizeLinear" in op_types and any(".native." in tensor.name for tensor in all_tensors(proto))
+        if is_native or any(map(is_mixq, op_types)):
             return proto
     return None
 

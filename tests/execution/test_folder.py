@@ -168,3 +168,11 @@ def test_a_session_takes_a_folder_from_quantize(tmp_path):
     (file,) = mixq_onnx.quantize(chain(), tmp_path / "model.onnx", scheme="w8a16").files
     model, library = cuda._load(tmp_path)
     assert (model.files, library) == ((file,), None)
+
+
+@pytest.mark.usefixtures("no_compiling")
+def test_a_built_model_opens_in_older_releases(quantized, tmp_path):
+    model = onnx.load(quantized)
+    model.ir_version = 11
+    mixq_onnx.build(model, tmp_path / "out", runtime="onnxruntime", architectures=[90])
+    assert onnx.load(tmp_path / "out/model.onnx").ir_version == 9

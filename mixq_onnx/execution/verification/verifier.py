@@ -220,9 +220,7 @@ def _errors(
     """
     errors = []
     for one, other in zip(wanted.values(), got.values(), strict=True):
-        if not isinstance(one, np.ndarray) or one.dtype.kind not in ("fbiu" if exact else "f"):
-            errors.append(0.0)
-        elif np.array_equal(one, other):  # as after most rewrites, and much quicker to tell
+        if not isinstance(one, np.ndarray) or one.dtype.kind not in ("fbiu" if exact else "f") or np.array_equal(one, other):
             errors.append(0.0)
         elif one.shape != other.shape:
             errors.append(np.inf)
