@@ -42,8 +42,7 @@ def values_out_of_range(editor: Editor, types: Mapping[str, int], seen: Ranges) 
     wide |= {name for name, found in seen.items() if (found[1] if name in masked else _peak(found)) > LARGE}
     wide |= {name for name, found in seen.items() if 0 < _peak(found) < _TINY}
     wide |= {name for name, found in constants.items() if 0 < _peak(found) < _TINY and _is_factor(editor, name)}
-    if any(name in wide for node in editor.nodes(*_PRODUCTS) for name in node.output if name in seen):
-        # A branch that no sample took is likely to overflow as the rest does.
+    if has_large_product(editor, seen):  # A branch that no sample took is likely to overflow as the rest does.
         wide |= set(values_to_watch(editor)) - seen.keys()
     count = -1
     while count < (count := len(wide)):
@@ -51,6 +50,11 @@ def values_out_of_range(editor: Editor, types: Mapping[str, int], seen: Ranges) 
         # Beside scores that are this large, the lowest fp16 number would hide nothing.
         wide.update(*(trail.values for trail in masks if _meets(editor, trail, wide)))
     return wide
+
+
+def has_large_product(editor: Editor, seen: Ranges) -> bool:
+    """Return whether a matrix product comes near the limit. Unlike a large square, that is rare."""
+    return any(_peak(seen.get(node.output[0], (0, 0))) > LARGE for node in editor.nodes(*_PRODUCTS))
 
 
 def _open_nodes(graph: GraphProto) -> Iterator[NodeProto]:
@@ -73,17 +77,17 @@ def _constant_ranges(editor: Editor, types: Mapping[str, int]) -> Iterator[tuple
     names = list(initializers(editor.graph))
     for node in editor.nodes():
         if is_op(node, "ConstantOfShape") and node.attribute and types.get(node.output[0]) == TensorProto.FLOAT:
-            yield node.output[0], range_of(editor.model.weights.array(node.attribute[0].t))
+            yield node.output[0], _range_of(editor.model.weights.array(node.attribute[0].t))
         elif _computes(node, types):
             names += [name for name in node.output if name in editor.constants]
     for name in names:
         if types.get(name) == TensorProto.FLOAT:
-            yield name, range_of(editor.constants[name].read())
+            yield name, _range_of(editor.constants[name].read())
 
 
-def range_of(array: np.ndarray) -> Range:
+def _range_of(array: np.ndarray) -> Range:
     low, high = float(array.min(initial=0)), float(array.max(initial=0))
-    return (low, high) if np.isfinite([low, high]).all() else range_of(array[np.isfinite(array)])
+    return (low, high) if np.isfinite([low, high]).all() else _range_of(array[np.isfinite(array)])
 
 
 def _peak(found: Range) -> float:

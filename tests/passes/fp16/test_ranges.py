@@ -74,6 +74,17 @@ def test_without_data_made_up_inputs_show_the_ranges():
     assert any("made-up inputs" in note for note in result.notes)
 
 
+def test_made_up_texts_hold_the_special_tokens():
+    b = Builder()
+    table = b.values(1000, WIDTH)
+    table[1] *= 1000
+    hidden = b.linear(b.op("Gather", b.constant(table), "input_ids"), WIDTH, WIDTH)
+    b.op("Mul", hidden, b.number(200), out="y")
+    ids = info("input_ids", ["batch", "tokens"], np.int64)
+    source = b.model({"input_ids": ids}, {"y": ["batch", "tokens", WIDTH]})
+    converted(source, [{"input_ids": np.array([[500, 20, 1]])}], float_embeddings=True)
+
+
 def test_a_model_that_runs_no_made_up_input_says_so():
     source = chain()
     source.graph.input[0].type.tensor_type.ClearField("shape")
