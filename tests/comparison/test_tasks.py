@@ -27,9 +27,10 @@ def lookup(rows, output="logits", per_token=False):
 def compare(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def compare(models, data, *flags, name="data.csv"):
+    def compare(models, data, *flags, name="data.csv", classes=None):
+        config = {"id2label": classes or {"0": "BAD", "1": "good, fine"}}
         for folder, model in zip("ab", models, strict=True):
-            save_folder(tmp_path / folder, {"model.onnx": model}, config={"id2label": {"0": "BAD", "1": "good, fine"}})
+            save_folder(tmp_path / folder, {"model.onnx": model}, config=config)
         (tmp_path / name).write_text(data)
         loose = "--min-cosine", "-1", "--min-snr", "-99", "--json", "report.json", "--html", "report.html"
         outcome = run_mixq(capsys, "compare", "a", "b", "--data", name, *loose, *flags)
@@ -59,6 +60,30 @@ def test_accuracy_and_the_samples_that_flipped(compare, labels, limit, code):
     classes = {"label": "good, fine", "source": "good, fine", "quantized": "BAD"}
     assert outcome.report["flips"] == [{"sample": "data.csv, line 4", "text": "c <b>[red]", **classes}]
     assert ("c <b>[red]" in outcome.out, "c &lt;b&gt;[red]" in outcome.page) == (True, True)
+
+
+def stars(compare, labels, classes):
+    """Compare perfect classifiers of the first words, which have these labels."""
+    model = lookup(dict(zip("abcde", np.eye(5), strict=True)))
+    rows = "".join(f"{word},{label}\n" for word, label in zip("abcde", labels.split(), strict=False))
+    return compare([model, model], f"text,label\n{rows}", "--label-column", "label", classes=classes)
+
+
+STARS = {str(number): str(number + 1) for number in range(5)}
+
+
+@pytest.mark.parametrize("labels", ["0 1 2 3 4", "1 2 3 4 5", "1.0 2.0 3.0 4.0 5.0", "0 1", "LABEL_0 LABEL_1"])
+def test_labels_are_all_numbers_or_all_names(compare, labels):
+    assert stars(compare, labels, STARS).metrics["source_accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [("1 2 3", "'1' is ambiguous"), ("0 3 5", "'0' can only be a class's number"), ("1 6", "'6' is no class")],
+)
+def test_labels_that_fit_both_ways_or_neither_are_refused(compare, labels, cause):
+    outcome = stars(compare, labels, STARS)
+    assert (outcome.code, cause in outcome.err) == (2, True), outcome.err
 
 
 def test_rank_agreement_over_all_samples_and_within_groups(compare):
