@@ -23,6 +23,14 @@ def compare(
     ] = None,
     samples: options.Samples = None,
     window: options.Window = None,
+    longest: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Tokens in the long trial of text, or 0. Default: the model's, up to 2,048.",
+        ),
+    ] = None,
     op_library: options.OpLibrary = None,
     backend: Annotated[
         Literal["ort", "cuda", "trt"],
@@ -43,6 +51,24 @@ def compare(
     min_top1: Annotated[float | None, typer.Option(help="Lowest top-1 agreement, 0 to 1. Default: any.")] = None,
     min_exact: Annotated[
         float | None, typer.Option(help="Lowest share of equal integer outputs. Default: 0.9, or 0.7 at 4 bits.")
+    ] = None,
+    min_sample_snr: Annotated[
+        float | None, typer.Option(help="Lowest SNR of any sample. Default: 8, or 3 at 4 bits.")
+    ] = None,
+    min_position_snr: Annotated[
+        float | None, typer.Option(help="Lowest SNR at any position. Default: 3, or -4 at 4 bits.")
+    ] = None,
+    min_channel_snr: Annotated[
+        float | None, typer.Option(help="Lowest SNR of any channel. Default: 6, or 1.5 at 4 bits.")
+    ] = None,
+    max_sample_kl: Annotated[
+        float | None, typer.Option(help="Highest mean KL of any sample. Default: 0.5, or 2 at 4 bits.")
+    ] = None,
+    max_position_kl: Annotated[
+        float | None, typer.Option(help="Highest KL at any position. Default: 3, or 15 at 4 bits.")
+    ] = None,
+    min_worst_exact: Annotated[
+        float | None, typer.Option(help="Lowest share of equal integers in any part. Default: 0.5, or 0.3 at 4 bits.")
     ] = None,
     max_accuracy_drop: Annotated[
         float | None, typer.Option(help="Largest loss of accuracy: 0.01 is one point. Default: any.")

@@ -78,9 +78,20 @@ def _shortened(text: str, *, keep_end: bool) -> str:
 
 
 def show_comparison(comparison: "Comparison") -> None:
+    from mixq_onnx.comparison.figures import worst_table
+
     _show_differences(comparison)
     show_metrics(comparison.outputs.values())
     display.say("")
+    headings, rows = worst_table(list(comparison.outputs.values()))
+    if rows:
+        display.show_table(headings, rows, text_columns=3)
+        display.say("")
+    if tried := [trial.name for trial in comparison.trials if not trial.skipped]:
+        display.say(f"Also tried: {'; '.join(tried)}", "dim")
+    for trial in comparison.trials:
+        if trial.skipped:
+            display.say(f"Not tried: {trial.name}. {trial.skipped}", "yellow")
     for failure in comparison.failures:
         display.say(failure, "red")
     if limits := [f"{flag(name)} {limit:g}" for name, limit in comparison.thresholds.items()]:

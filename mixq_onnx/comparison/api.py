@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from mixq_onnx.comparison.layers import LayerComparison
-from mixq_onnx.comparison.result import Comparison, LayerError
+from mixq_onnx.comparison.pairing import check_logits, check_pair, paired
+from mixq_onnx.comparison.result import Comparison, LayerError, Trial
 from mixq_onnx.comparison.running import BACKENDS, session_opener
 from mixq_onnx.comparison.tasks.answers import Answers, Findings
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.continuations import continuations as continued
-from mixq_onnx.data import DataSource, load_feeds
+from mixq_onnx.comparison.trials import judge_trial, trials_for
+from mixq_onnx.data import DataSource, Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.execution.cpu import using_op_libraries
@@ -19,6 +21,7 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.walk import model_nodes
+from mixq_onnx.metrics.masks import removes_padding
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.quantization.planning.schemes import default_thresholds
@@ -41,6 +44,7 @@ class _Measured:
     outputs: list[OutputMetrics]
     findings: Findings
     layers: tuple[LayerError, ...]
+    trials: list[Trial]
 
 
 def compare(
@@ -56,6 +60,7 @@ def compare(
     group_column: str | None = None,
     samples: int | None = None,
     window: int | None = None,
+    longest: int | None = None,
     logits: str | Sequence[str] = (),
     layers: bool = False,
     continuations: int = _CONTINUATIONS,
@@ -65,6 +70,12 @@ def compare(
     max_kl: float | None = None,
     min_top1: float | None = None,
     min_exact: float | None = None,
+    min_sample_snr: float | None = None,
+    min_position_snr: float | None = None,
+    min_channel_snr: float | None = None,
+    max_sample_kl: float | None = None,
+    max_position_kl: float | None = None,
+    min_worst_exact: float | None = None,
     max_accuracy_drop: float | None = None,
     min_rank_agreement: float | None = None,
     min_same_order: float | None = None,
@@ -80,22 +91,24 @@ def compare(
     input raises MixQError.
     """
     task_limits = max_accuracy_drop, min_rank_agreement, min_same_order, min_neighbour_overlap, min_same_tokens
-    asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact, *task_limits)
+    worst_limits = min_sample_snr, min_position_snr, min_channel_snr, max_sample_kl, max_position_kl, min_worst_exact
+    asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact, *task_limits, *worst_limits)
     if backend not in BACKENDS:
         raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
-    if continuations < 0:
-        raise MixQError(f"continuations must be at least 0, not {continuations}")
+    for option, value in (("continuations", continuations), ("longest", longest or 0)):
+        if value < 0:
+            raise MixQError(f"{option} must be at least 0, not {value}")
     columns = Columns.of(text_column, label_column, group_column)
-    original, changed = _paired(locate(source, variant, progress), locate(quantized, None, progress))
+    original, changed = paired(locate(source, variant, progress), locate(quantized, None, progress))
     given = Samples(original, data, columns, tokenizer, samples, window, progress)
     loaded, candidates = given.models, {name: load_model(graph) for name, graph in changed.graphs.items()}
     logits = [logits] if isinstance(logits, str) else logits
-    _check_logits([*loaded.values()], logits, original.name)
+    check_logits([*loaded.values()], logits, original.name)
     for name in loaded:
-        _check_interfaces(loaded[name], candidates[name])
+        check_pair(loaded[name], candidates[name], backend)
 
     with using_op_libraries(op_library):
-        measured = {name: _measure(given, name, candidates[name], backend, logits, layers) for name in loaded}
+        measured = {name: _measure(given, name, candidates[name], backend, logits, layers, longest) for name in loaded}
         *_, last = measured.values()
         written = _continuations(given, candidates, last, backend, continuations)
     if written:
@@ -103,6 +116,7 @@ def compare(
         last.outputs[0] = replace(last.outputs[0], same_tokens=same)
     prefixes = {name: f"{name.removesuffix('.onnx')}: " if len(measured) > 1 else "" for name in measured}
     outputs = [replace(x, name=prefixes[name] + x.name) for name in reversed(measured) for x in measured[name].outputs]
+    trials = [replace(x, name=prefixes[name] + x.name) for name in measured for x in measured[name].trials]
     asked.check_applicable(outputs)
     op_types = {node.op_type for model in candidates.values() for node in model_nodes(model.proto)}
     thresholds = asked.over(default_thresholds(op_types))
@@ -115,7 +129,8 @@ def compare(
         samples=next(iter(measured.values())).samples,
         thresholds=thresholds.applied(outputs),
         outputs={output.name: output for output in outputs},
-        failures=thresholds.failures(outputs),
+        failures=(*thresholds.failures(outputs), *(f"{x.name}: {x.failure}" for x in trials if x.failure)),
+        trials=tuple(trials),
         layers=tuple(replace(x, name=prefixes[name] + x.name) for name in measured for x in measured[name].layers),
         flips=last.findings.flips,
         reordered=last.findings.reordered,
@@ -123,22 +138,8 @@ def compare(
     )
 
 
-def _paired(original: Source, changed: Source) -> tuple[Source, Source]:
-    """Return both models with their graphs under the same names."""
-    if len(original.graphs) == len(changed.graphs) == 1:
-        settings = original.settings if original.settings.files else changed.settings
-        graphs = dict(zip(original.graphs, changed.graphs.values(), strict=True))
-        return replace(original, settings=settings), replace(changed, graphs=graphs)
-    if original.graphs.keys() != changed.graphs.keys():
-        raise MixQError(
-            f"{changed.name} has {listed(list(changed.graphs))}, but {original.name} has "
-            f"{listed(list(original.graphs))}. Name two folders with the same graphs, or two files."
-        )
-    return original, changed
-
-
 def _measure(
-    given: Samples, graph: str, quantized: Model, backend: str, logits: Sequence[str], layers: bool
+    given: Samples, graph: str, quantized: Model, backend: str, logits: Sequence[str], layers: bool, longest: int | None
 ) -> _Measured:
     progress = titled(given.progress, graph) if len(given.models) > 1 else given.progress
     reference, candidate = prepare(given.models[graph]), prepare(quantized)
@@ -150,49 +151,39 @@ def _measure(
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.
 
     declared = reference.proto.graph.output
-    accumulator = Accumulator(declared, logits=logits)
+    accumulator = Accumulator(declared, logits=logits, proved_masks=removes_padding(candidate))
     own_logits = [name for name in logits if any(value.name == name for value in declared)]
     answers = Answers(declared, own_logits, feeds, given.columns, given.source.settings.class_names())
-    results = tracked(BACKENDS[backend](reference, candidate, feeds), "Comparing", len(feeds), progress)
+    fed = Feeds([*feeds.samples, *trials_for(given, graph, feeds, candidate, longest)], feeds.inputs)
+    results, trials = tracked(BACKENDS[backend](reference, candidate, fed), "Comparing", len(fed), progress), []
     for index, (feed, (expected, actual)) in enumerate(results):
-        accumulator.add(feed, expected, actual)
-        answers.add(index, feed, expected, actual)
+        if index >= len(feeds):
+            trials.append(judge_trial(accumulator, fed.origin(index), feed, expected, actual))
+        elif isinstance(expected, MixQError) or isinstance(actual, MixQError):
+            refusal = expected if isinstance(expected, MixQError) else actual
+            raise MixQError(f"{fed.origin(index)}: the models can't run this sample: {refusal}")
+        else:
+            accumulator.add(feed, expected, actual, fed.origin(index))
+            answers.add(index, feed, expected, actual)
     findings = answers.result()
     outputs = [
         replace(output, **findings.metrics) if output.name == answers.output and not output.problem else output  # type: ignore[arg-type]
         for output in accumulator.result()
     ]
-    return _Measured(len(feeds), outputs, findings, by_layer.measure(feeds, progress) if by_layer else ())
+    return _Measured(len(feeds), outputs, findings, by_layer.measure(feeds, progress) if by_layer else (), trials)
 
 
 def _continuations(
     given: Samples, candidates: Mapping[str, Model], last: _Measured, backend: str, count: int
 ) -> tuple[Continuation, ...]:
     """Generate text if the model gives logits over its own tokens, and there is a tokenizer to read them with."""
-    opener, tokenizer = session_opener(backend), given.tokenizer or given.source.settings.files.get("tokenizer.json")
+    opener = session_opener(backend)
     is_decoder = last.outputs[0].perplexity is not None or given.is_generated
-    if not (count and opener and tokenizer and is_raw(given.data) and is_decoder):
+    if not (count and opener and is_raw(given.data) and is_decoder and given.text_tokenizer):
         return ()
-    from mixq_onnx.data.tokens import Tokenizer
-
     source, quantized = (partial(given.generator, graphs, opener) for graphs in ({}, candidates))
     try:
-        return continued(source, quantized, given.prompts, count, Tokenizer(tokenizer).decode, given.progress)
+        return continued(source, quantized, given.prompts, count, given.text_tokenizer.decode, given.progress)
     except MixQError as error:
         announce(f"No continuations were compared: {error}")
         return ()
-
-
-def _check_interfaces(reference: Model, candidate: Model) -> None:
-    inputs, other_inputs = ([value.name for value in model.inputs] for model in (reference, candidate))
-    outputs, other_outputs = ([value.name for value in model.proto.graph.output] for model in (reference, candidate))
-    if set(inputs) != set(other_inputs):
-        raise MixQError(f"{candidate.name} takes {listed(other_inputs)}, but {reference.name} takes {listed(inputs)}")
-    if missing := [name for name in outputs if name not in other_outputs]:
-        raise MixQError(f"{candidate.name} lacks the output {listed(missing)} of {reference.name}")
-
-
-def _check_logits(graphs: Sequence[Model], logits: Sequence[str], model: str) -> None:
-    outputs = list({value.name: None for graph in graphs for value in graph.proto.graph.output})
-    if unknown := [name for name in logits if name not in outputs]:
-        raise MixQError(f"{model} has no output {listed(unknown)}. Its outputs are {listed(outputs)}.")

@@ -1,6 +1,7 @@
 """Metrics as text, the same in the terminal and on the page."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from mixq_onnx.comparison.result import Comparison
 from mixq_onnx.comparison.tasks.continuations import Continuation
@@ -25,6 +26,16 @@ _COLUMNS: dict[str, tuple[str, Callable[[OutputMetrics], str]]] = {
 }
 
 
+_WORST: dict[str, tuple[str, str, Callable[..., OutputMetrics]]] = {
+    "sample_snr_db": ("sample SNR", "{:.1f} dB", min),
+    "position_snr_db": ("position SNR", "{:.1f} dB", min),
+    "channel_snr_db": ("channel SNR", "{:.1f} dB", min),
+    "sample_kl": ("sample KL", "{:.3g}", max),
+    "position_kl": ("position KL", "{:.3g}", max),
+    "worst_exact": ("exact", "{:.1%}", min),
+}
+
+
 def output_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list[str]]]:
     """Headings and rows, without the columns that apply to no output."""
     fields = [field for field in _COLUMNS if any(getattr(output, field) is not None for output in outputs)]
@@ -33,6 +44,16 @@ def output_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list
         for output in outputs
     ]
     return ["output", *(_COLUMNS[field][0] for field in fields)], rows
+
+
+def worst_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list[str]]]:
+    """Return headings, and a row for each kind of part that names the worst one in any output."""
+    rows = []
+    for field, (title, form, worst) in _WORST.items():
+        if measured := [output for output in outputs if getattr(output, field) is not None]:
+            output = worst(measured, key=attrgetter(field))
+            rows.append([title, output.name, output.places.get(field, ""), form.format(getattr(output, field))])
+    return ["worst", "output", "where", "value"], rows
 
 
 def task_tables(comparison: Comparison) -> Iterator[tuple[str, list[str], list[list[str]]]]:

@@ -20,6 +20,7 @@ def render(comparison: Comparison) -> str:
     return environment.get_template("page.html").render(
         comparison=comparison,
         output_table=figures.output_table(list(comparison.outputs.values())),
+        worst_table=figures.worst_table(list(comparison.outputs.values())),
         task_tables=figures.task_tables(comparison),
         parting=figures.parting,
         ranked=ranked,

@@ -34,6 +34,17 @@ class LayerError:
     """[K]: the largest magnitude of each input column in the source model. Not part of the JSON."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The text in a shape that its samples lack, such as a padded batch."""
+
+    name: str
+    skipped: str | None = None
+    """Why it wasn't judged: the source itself fails on it."""
+    failure: str | None = None
+    """Why the quantized model can't run it. Wrong values show in the outputs' worst parts."""
+
+
 def ranked(layers: tuple[LayerError, ...], error: str) -> list[LayerError]:
     """Those for which the named error was measured, the worst first."""
     return sorted((x for x in layers if getattr(x, error) is not None), key=lambda x: -getattr(x, error))
@@ -50,6 +61,7 @@ class Comparison:
     thresholds: dict[str, float]
     outputs: dict[str, OutputMetrics]
     failures: tuple[str, ...]
+    trials: tuple[Trial, ...] = field(default=(), repr=False)
     layers: tuple[LayerError, ...] = field(default=(), repr=False)
     """In the order of the graph. Empty unless asked for."""
     flips: tuple[Flip, ...] = field(default=(), repr=False)

@@ -21,7 +21,9 @@ from mixq_onnx.graph.widen import widened
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
-Results = Iterator[tuple[Feed, list[dict[str, np.ndarray]]]]
+Outputs = dict[str, np.ndarray] | MixQError
+"""A model's outputs, or why it can't run the sample."""
+Results = Iterator[tuple[Feed, list[Outputs]]]
 """Each feed with every model's outputs, which last only until the next step."""
 
 
@@ -31,6 +33,7 @@ class _ForPolygraphy(BaseRunner):
     def __init__(self, model: Model, feeds: Feeds, opener: Opener) -> None:
         super().__init__(name=model.name)
         self._open, self._inputs = partial(opener, model), TensorMetadata()
+        self.refusal: MixQError | None = None
         declared = {value.name: Input.of(value).dtype for value in model.inputs}
         first = {name: array.astype(declared.get(name, array.dtype)) for name, array in feeds[0].items()}
         for name, array in widened(first).items():  # Polygraphy casts to these types. The shapes are checked already.
@@ -44,7 +47,13 @@ class _ForPolygraphy(BaseRunner):
 
     def infer_impl(self, feed_dict: Feed) -> dict[str, Any]:
         self.inference_time = 0.0  # Polygraphy asks for one, but `mixq bench` is what measures speed.
-        return self._runner.run(feed_dict)
+        self.refusal = None
+        try:
+            with runtime_errors(self.name):
+                return self._runner.run(feed_dict)
+        except MixQError as error:  # Raising it would end Polygraphy's run, and later samples may still be wanted.
+            self.refusal = error
+            return {}
 
     def deactivate_impl(self) -> None:
         del self._runner
@@ -61,9 +70,9 @@ def _on_cuda(source: Model, quantized: Model, feeds: Feeds) -> Results:
         return _run_together(feeds, (model, on_cuda))
 
     scratch = Scratch()
-    parked = [{name: _parked(array, scratch) for name, array in outputs.items()} for _, (outputs,) in results(source)]
-    for readers, (feed, (actual,)) in zip(parked, results(quantized), strict=True):
-        yield feed, [{name: read() for name, read in readers.items()}, actual]
+    parked = [_parked(outputs, scratch) for _, (outputs,) in results(source)]
+    for read, (feed, (actual,)) in zip(parked, results(quantized), strict=True):
+        yield feed, [read(), actual]
 
 
 def session_opener(backend: str) -> Opener | None:
@@ -72,6 +81,9 @@ def session_opener(backend: str) -> Opener | None:
 
 
 def _parked(value: Any, scratch: Scratch) -> Callable[[], Any]:
+    if isinstance(value, dict):
+        readers = {name: _parked(inner, scratch) for name, inner in value.items()}
+        return lambda: {name: read() for name, read in readers.items()}
     return scratch.keep(value) if isinstance(value, np.ndarray) and not value.dtype.hasobject else lambda: value
 
 
@@ -90,7 +102,7 @@ def _run_together(feeds: Feeds, *models: tuple[Model, Opener]) -> Results:
         for index, feed in enumerate(feeds):
             with _quiet(f"{feeds.origin(index)}: the models can't run this sample"):
                 outputs = [dict(iterations[0].items()) for iterations in next(results).values()]
-            yield feed, outputs
+            yield feed, [runner.refusal or found for runner, found in zip(runners, outputs, strict=True)]
 
 
 @contextmanager

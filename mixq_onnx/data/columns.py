@@ -1,10 +1,12 @@
 """Choosing a table's columns, and turning its rows into records."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from mixq_onnx.data.chats import CHAT_COLUMNS, plain_text, turns_of
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record
 from mixq_onnx.data.files import reading, tidy
@@ -19,6 +21,9 @@ _PAIRS = (
     *(("question", "context"), ("question", "passage"), ("question", "sentence")),
 )
 _SINGLES = (("text",), ("sentence",), ("content",))
+_CHATS = tuple((name,) for name in CHAT_COLUMNS)
+_IDENTIFYING = re.compile(r"(?i:(.*[\W_])?(u?u?id|guid|idx|index|key|hash|ur[il]|path|file_?name)s?_*)|.*[a-z]I[dD]")
+_NOT_IN_A_WORD = re.compile(r"[\d/@_]")  # but in a hash, a date, an address or a URL
 _ROWS_TO_JUDGE = 100
 _LONGEST_NAME = 40
 
@@ -29,9 +34,12 @@ def table_records(table: Table, named: Columns) -> list[Record]:
     texts = [_column(table, name) for name in named.text] or _obvious(table, label, group)
     records, empty = [], 0
     for origin, cells in table.rows([*texts, *filter(None, (label, group))]):
-        found = tuple(tidy(_text(cells, name, origin)) for name in texts)
+        turns = turns_of(cells.get(texts[0]), origin) if len(texts) == 1 else None
+        row = cells if turns is None else {texts[0]: plain_text(turns)}
+        found = tuple(tidy(_text(row, name, origin)) for name in texts)
         if any(found):
-            records.append(Record(origin, found, *(name and _key(cells, name, origin) for name in (label, group))))
+            row_label, row_group = (name and _key(cells, name, origin) for name in (label, group))
+            records.append(Record(origin, found, row_label, row_group, tuple(turns or ())))
         else:
             empty += 1
     if not named.text and len(table.columns) > 1:
@@ -58,7 +66,7 @@ def _called(table: Table, name: str) -> list[str]:
 
 def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
     """Return the one column or pair with a usual name, or else the only one of several columns that holds text."""
-    for usual in (_PAIRS, _SINGLES):
+    for usual in (_PAIRS, _SINGLES, _CHATS):
         if found := [names for names in usual if all(_called(table, name) for name in names)]:
             break
     else:
@@ -73,13 +81,33 @@ def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
 
 
 def _holding_text(table: Table) -> Iterator[str]:
-    """Yield the columns of words, unless the first line may be a row of data."""
+    """Yield the columns of words that are no identifiers, unless the first line may be a row of data."""
     if len(table.columns) < 2 or any(len(name) > _LONGEST_NAME or _is_number(name) for name in table.columns):
         return
     rows = [cells for _, cells in islice(table.rows(table.columns), _ROWS_TO_JUDGE)]
-    for name in table.columns:
-        if any(isinstance(cell := row.get(name), str) and cell.strip() and not _is_number(cell) for row in rows):
+    columns = {name: [row.get(name) for row in rows] for name in table.columns}
+    # Text may lie in lists or objects that can't be read. A shorter column beside them only describes it.
+    nested = max(sum(_length(cell) for cell in cells if not isinstance(cell, str)) for cells in columns.values())
+    for name, cells in columns.items():
+        words = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip() and not _is_number(cell)]
+        is_identifier = _IDENTIFYING.fullmatch(name) or 2 * sum(map(_is_code, words)) > len(words)
+        if words and not is_identifier and sum(map(len, words)) >= nested:
             yield name
+
+
+def _length(cell: Any) -> int:
+    """Return the number of characters in a cell's strings, however deep they lie."""
+    waiting, length = [cell], 0
+    while waiting:
+        if isinstance(part := waiting.pop(), str):
+            length += len(part)
+        elif isinstance(part, list | dict):
+            waiting += part.values() if isinstance(part, dict) else part
+    return length
+
+
+def _is_code(cell: str) -> bool:
+    return cell.isascii() and len(cell.split()) == 1 and bool(_NOT_IN_A_WORD.search(cell))
 
 
 def _is_number(cell: str) -> bool:

@@ -1,7 +1,7 @@
 """A collection of samples that are read only when used."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -21,6 +21,8 @@ class Record:
     """One text, or two for a pair."""
     label: str | None = None
     group: str | None = None
+    turns: tuple[dict[str, Any], ...] = field(default=(), compare=False)
+    """The messages of a chat. Its text is then these in plain words, until a chat template has been applied."""
 
 
 @dataclass(frozen=True)

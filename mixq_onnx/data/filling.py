@@ -21,6 +21,11 @@ class Batch:
     def positions(self) -> np.ndarray:
         return np.arange(self.mask.shape[1] - self.ids.shape[1], self.mask.shape[1])
 
+    @property
+    def token_positions(self) -> np.ndarray:
+        """The positions in each row, counted from its first token, since padding may come before that."""
+        return np.asarray(np.maximum(self.positions - self.mask.argmax(1)[:, None], 0))
+
 
 def with_head_sizes(inputs: Sequence[Input], head_sizes: Mapping[str, int]) -> list[Input]:
     """Return the inputs with the last dimension of these caches fixed, where that is no length."""
@@ -80,7 +85,7 @@ FILLERS: dict[Role | None, Callable[[Batch, Input], np.ndarray]] = {
     Role.IDS: lambda batch, spec: batch.ids,
     Role.MASK: lambda batch, spec: batch.mask,
     Role.TOKEN_TYPES: lambda batch, spec: batch.types,
-    Role.POSITIONS: lambda batch, spec: np.broadcast_to(batch.positions, batch.ids.shape),
+    Role.POSITIONS: lambda batch, spec: batch.token_positions,
     Role.CACHE_POSITIONS: lambda batch, spec: batch.positions,
     Role.DECODER_IDS: lambda batch, spec: _fit_length(_shifted(batch.ids, batch.pad_id), spec, batch.pad_id),
     Role.DECODER_MASK: lambda batch, spec: _fit_length(_shifted(batch.mask, 1), spec, 0),

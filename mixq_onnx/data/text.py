@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from mixq_onnx.data.chats import ChatTemplate, chat_template
 from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.feeds import Feed, Record, Sample, spaced
 from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, length_axis, with_head_sizes
@@ -20,6 +22,7 @@ from mixq_onnx.support.wording import listed
 LONGEST_LINE = 256
 """In tokens. Every common model has at least this many positions."""
 _LONGEST_RECORD = 2048
+_MOST_CHATS = 2048  # A template is slow, and these are ample to choose the samples from.
 
 
 def text_samples(
@@ -32,7 +35,7 @@ def text_samples(
 ) -> list[Sample]:
     path = Path(data)
     inputs = [spec for spec in with_head_sizes(inputs, data.head_sizes) if _is_filled(spec, inputs)]
-    roles = _roles(inputs, path)
+    roles = text_roles(inputs, path)
     ids = next(spec for spec in inputs if roles[spec] is Role.IDS)
     batch, length = ids.fixed(0) or 1, ids.fixed(1)
     if length and window and window > length:
@@ -46,6 +49,9 @@ def text_samples(
     if window and (len(records[0].texts) > 1 or data.columns.label or data.columns.group):
         cause = "--window" if window != length else "a model of fixed length with no mask"
         raise MixQError(f"{path}: {cause} joins the rows, so it can't take pairs, labels or groups")
+    if any(record.turns for record in records):
+        records = records if has_answers else spaced(records, max(rows or 0, _MOST_CHATS))
+        records = _through_template(data, records, tokenizer, chat_template(data.settings, source))
     if window:
         if not (sequences := tokenizer.windows(records, window, rows)):
             raise MixQError(f"{path}: no samples. The text is shorter than one window of {window} tokens.")
@@ -61,7 +67,7 @@ def text_samples(
         )
 
     def read(first: int) -> Feed:
-        tokens = _padded([sequences[(first + row) % len(sequences)] for row in range(batch)], length, tokenizer.pad_id)
+        tokens = padded([sequences[(first + row) % len(sequences)] for row in range(batch)], length, tokenizer.pad_id)
         return {spec.name: FILLERS[roles[spec]](tokens, spec) for spec in inputs}
 
     return [
@@ -69,6 +75,21 @@ def text_samples(
             f"{path}, sample {index}", partial(read, first), tuple(x.record for x in sequences[first : first + batch])
         )
         for index, first in enumerate(range(0, len(sequences), batch))
+    ]
+
+
+def _through_template(
+    data: Dataset, records: Sequence[Record], tokenizer: Tokenizer, template: ChatTemplate | None
+) -> Sequence[Record]:
+    """Return the records with each chat's text as the model is given it."""
+    if template is None:
+        announce(f"{data.path}: the model has no chat template, so each turn is read as a line 'role: content'.")
+        return records
+    return [
+        replace(record, texts=(tokenizer.unframed(template.render(record.turns, record.origin)),))
+        if record.turns
+        else record
+        for record in records
     ]
 
 
@@ -81,9 +102,10 @@ def _with_whole_groups(records: Sequence[Record], count: int | None) -> list[Rec
     return [record for record in records if record.group in chosen]
 
 
-def _padded(sequences: Sequence[Encoded], length: int | None, pad_id: int) -> Batch:
+def padded(sequences: Sequence[Encoded], length: int | None, pad_id: int, *, left: bool = False) -> Batch:
     lengths = np.array([len(sequence.ids) for sequence in sequences])
     mask = np.arange(length or lengths.max()) < lengths[:, None]
+    mask = mask[:, ::-1] if left else mask
     ids, types = np.full(mask.shape, pad_id, np.int64), np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate([sequence.ids for sequence in sequences])
     types[mask] = np.concatenate([np.broadcast_to(sequence.types, len(sequence.ids)) for sequence in sequences])
@@ -99,7 +121,8 @@ def _is_filled(spec: Input, inputs: Sequence[Input]) -> bool:
     return role_of(spec.name) not in (None, Role.CACHE) and (like_the_ids or is_dynamic)
 
 
-def _roles(inputs: Sequence[Input], path: Path) -> dict[Input, Role | None]:
+def text_roles(inputs: Sequence[Input], path: object) -> dict[Input, Role | None]:
+    """Return what each input is filled with, or raise if text can't fill it."""
     roles = {spec: role_of(spec.name) for spec in inputs}
     unknown = [spec for spec in inputs if roles[spec] is None]
     if Role.IDS not in roles.values() and len(unknown) == 1 and unknown[0].dtype.kind in "iu":

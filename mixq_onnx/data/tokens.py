@@ -84,6 +84,19 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         return sequences
 
+    def stretched(self, records: Sequence[Record], length: int) -> Encoded:
+        """Return exactly `length` tokens from the start of the records' text, which is repeated if it is too short."""
+        room, parts, count = self._room(length), [], 0
+        for text in (text for record in records for text in record.texts):
+            parts.append(self._encode(text[: 32 * length] + "\n", length))
+            if (count := count + len(parts[-1])) >= room:
+                break
+        return Encoded(records[0], self._frame(np.resize(np.concatenate(parts), room)))
+
+    def unframed(self, text: str) -> str:
+        """Return a text without the special tokens that every sequence is given, so that it won't have them twice."""
+        return text.removeprefix(self._tokenizer.decode(self._prefix, skip_special_tokens=False))
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids)))
 

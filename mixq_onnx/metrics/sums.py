@@ -15,6 +15,12 @@ def cosine(dot: float, energy: float, other_energy: float) -> float:
     return float(np.clip(dot / math.sqrt(energy) / math.sqrt(other_energy), -1, 1))
 
 
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0 or signal == 0:
+        return MAX_SNR_DB if noise == 0 else -MAX_SNR_DB
+    return float(np.clip(10 * (np.log10(signal) - np.log10(noise)), -MAX_SNR_DB, MAX_SNR_DB))
+
+
 @dataclass
 class ErrorSums:
     dot: float = 0.0
@@ -39,9 +45,7 @@ class ErrorSums:
 
     @property
     def snr_db(self) -> float:
-        if self.noise == 0 or self.signal == 0:
-            return MAX_SNR_DB if self.noise == 0 else -MAX_SNR_DB
-        return float(np.clip(10 * (np.log10(self.signal) - np.log10(self.noise)), -MAX_SNR_DB, MAX_SNR_DB))
+        return decibels(self.signal, self.noise)
 
 
 @dataclass
@@ -62,14 +66,17 @@ class LogitSums:
     def __init__(self) -> None:
         self.kl, self.top1, self.source_loss, self.loss = Mean(), Mean(), Mean(), Mean()
 
-    def add(self, expected: np.ndarray, actual: np.ndarray, following: np.ndarray | None) -> None:
+    def add(self, expected: np.ndarray, actual: np.ndarray, following: np.ndarray | None) -> np.ndarray:
+        """Add rows of logits, and return the KL of each."""
         source, quantized = _log_softmax(expected), _log_softmax(actual)
-        self.kl.add(np.maximum(np.einsum("ij,ij->i", np.exp(source), source - quantized), 0))
+        kl: np.ndarray = np.maximum(np.einsum("ij,ij->i", np.exp(source), source - quantized), 0)
+        self.kl.add(kl)
         self.top1.add(source.argmax(1) == quantized.argmax(1))
         if following is not None:
             (rows,) = np.nonzero(following >= 0)
             self.source_loss.add(-source[rows, following[rows]])
             self.loss.add(-quantized[rows, following[rows]])
+        return kl
 
 
 def perplexity(loss: Mean) -> float | None:

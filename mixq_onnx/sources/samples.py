@@ -12,23 +12,28 @@ import numpy as np
 from mixq_onnx.data import DataSource, Feed, Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns, Dataset
 from mixq_onnx.data.feeds import Sample, spaced
-from mixq_onnx.data.filling import is_cross_cache
+from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, with_head_sizes
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.text import LONGEST_LINE
+from mixq_onnx.data.tokens import Tokenizer
+from mixq_onnx.data.trials import Shapes, text_trials
+from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.generation import Decoder, Generator, Step
-from mixq_onnx.execution.runner import Opener, on_cpu
+from mixq_onnx.execution.runner import Opener, Runner, on_cpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.sources.caches import head_sizes
 from mixq_onnx.sources.locate import Source
+from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.progress import Progress, tracked
 from mixq_onnx.support.scratch import Scratch
 
 _GENERATED_TOKENS, _FEWEST_STEPS, _MOST_STEPS = 1024, 4, 64  # in all, and for one sample
 _CACHED_STEPS, _CACHED_SAMPLES = 256, 64
+_TRIED_TOKENS = 8
 _ENCODERS = ("encoder_model.onnx", "encoder.onnx")
 
 
@@ -55,6 +60,29 @@ class Samples:
             return read(self._recorded[graph])
         sizes = head_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
         return read(self._dataset(sizes), **self._options)
+
+    def trials(self, graph: str, feeds: Feeds, shapes: Shapes) -> list[Sample]:
+        """Return a graph's samples of text in other shapes. Cached steps have none, nor has any other kind of data."""
+        prompts = self.prompts if self.is_generated else feeds
+        records = [record for sample in prompts.samples for record in sample.records if record.texts]
+        if not (records and self.text_tokenizer):
+            return []
+        model = self.models[graph]
+        sizes, generator = head_sizes(model, self.source.settings), self.generator() if self.is_generated else None
+        decoder = Decoder(model, sizes)
+        if generator and not decoder.can_start:
+            return []
+        if not (generator and generator.encoder and decoder.needs_encoder):
+            return text_trials(records, with_head_sizes(feeds.inputs, sizes), self.text_tokenizer, shapes)
+        encoder = on_cpu(generator.encoder)
+        trials = text_trials(records, prompts.inputs, self.text_tokenizer, shapes)
+        return [*filter(None, (_after_encoder(encoder, Feeds([trial], prompts.inputs), decoder) for trial in trials))]
+
+    @cached_property
+    def text_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that reads and writes the model's text, if there is one."""
+        source = self.tokenizer or self.source.settings.files.get("tokenizer.json")
+        return Tokenizer(source) if source else None
 
     def generator(self, replacing: Mapping[str, Model] | None = None, open_model: Opener = on_cpu) -> Generator:
         """Return a generator of the model, or of one with these graphs in the place of its own."""
@@ -131,6 +159,23 @@ class Samples:
             steps = chain.from_iterable(run.samples(decoder, cached) for run in runs)
             feeds[name] = Feeds([*steps], [*map(Input.of, model.inputs)])
         return feeds
+
+
+def _after_encoder(encoder: Runner, trial: Feeds, decoder: Decoder) -> Sample | None:
+    """Return a decoder's first step on the encoder's result for one trial, whose own first tokens it is given."""
+    try:
+        with runtime_errors(trial.origin(0)):
+            hidden = next(iter(encoder.run(prompt := trial[0]).values()))
+    except MixQError:
+        return None  # The encoder's own trial reports this.
+    by_role = {role_of(name): array for name, array in prompt.items()}
+    mask = by_role.get(Role.MASK, np.ones(hidden.shape[:2], bool))
+    ids = by_role.get(Role.IDS, next(iter(prompt.values())))
+    tokens = np.stack([np.resize(row[real != 0], _TRIED_TOKENS) for row, real in zip(ids, mask, strict=True)])
+    batch = Batch(tokens, np.ones(tokens.shape, bool), np.zeros_like(tokens))
+    given = {"encoder_hidden_states": hidden, "encoder_attention_mask": mask}
+    feed = {x.name: given[x.name] if x.name in given else FILLERS[role_of(x.name)](batch, x) for x in decoder.inputs}
+    return Sample(trial.origin(0), lambda: feed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,8 +105,10 @@ def test_protos_of_any_float_type_and_a_generator(source_type, other_type, capsy
 def test_a_4_bit_model_has_looser_defaults_and_a_flag_still_wins():
     source, feeds = chain(), samples(16, 64)
     eight, four = (mixq_onnx.quantize(source, scheme=scheme).model for scheme in ("w8a16", "w4a16"))
-    assert mixq_onnx.compare(source, eight, feeds).thresholds == {"min_cosine": 0.99, "min_snr": 15}
-    assert mixq_onnx.compare(source, four, feeds, min_snr=60).thresholds == {"min_cosine": 0.95, "min_snr": 60}
+    usual = mixq_onnx.compare(source, eight, feeds).thresholds
+    coarse = mixq_onnx.compare(source, four, feeds, min_snr=60).thresholds
+    assert [(limits["min_cosine"], limits["min_snr"]) for limits in (usual, coarse)] == [(0.99, 15), (0.95, 60)]
+    assert coarse["min_position_snr"] < usual["min_position_snr"]
 
 
 def test_a_failed_comparison_is_false():

@@ -139,9 +139,10 @@ def test_the_command_ranks_layers_and_writes_a_page_that_stands_alone(tmp_path, 
 
 def test_a_model_without_mixq_layers_gets_a_warning_and_a_page(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    onnx.save(chain(), "a.onnx")
+    for name in ("a.onnx", "b.onnx"):
+        onnx.save(chain(), name)
     np.savez("data.npz", **FEED)
-    outcome = run_mixq(capsys, "compare", "a.onnx", "a.onnx", "--data", "data.npz", "--layers", "--html", "page.html")
+    outcome = run_mixq(capsys, "compare", "a.onnx", "b.onnx", "--data", "data.npz", "--layers", "--html", "page.html")
     assert outcome.code == 0
     assert "no MixQ linear layers" in outcome.err
     assert "Passed" in Page((tmp_path / "page.html").read_text(encoding="utf-8")).texts

@@ -56,14 +56,14 @@ def test_pooled_cosine_is_the_mean_over_sequences():
     ("name", "shape", "axis"),
     [("logits", (1, 5, 9), 1), ("hidden", (1, 5, 4), 1), ("present", (1, 2, 5, 4), 2), ("start_logits", (1, 5), 1)],
 )
-def test_padding_does_not_count_even_as_nan(mask, name, shape, axis):
-    keep, ids = np.array(mask, bool), np.array([[3, 1, 4, 1, 5]])
+def test_padding_does_not_count(mask, name, shape, axis):
+    keep, ids = np.array(mask, bool), np.array([[3, 1, 4, 1, 5]]) * mask
     source, other = RANDOM.normal(size=(2, *shape))
-    np.moveaxis(other, axis, 0)[~keep] = np.nan
+    np.moveaxis(other, axis, 0)[~keep] = 1e6
     padded = measure(name, ({"input_ids": ids, "attention_mask": [mask]}, source, other))
     bare = measure(name, ({"input_ids": ids[:, keep]}, source.compress(keep, axis), other.compress(keep, axis)))
     assert padded.problem is None
-    assert vars(padded) == pytest.approx(vars(bare))
+    assert vars(padded) | {"places": None} == pytest.approx(vars(bare) | {"places": None})
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from mixq_onnx.graph.quantized import SCHEME_OF
-from mixq_onnx.metrics.thresholds import Thresholds
+from mixq_onnx.metrics.thresholds import COARSE, Thresholds
 
 DEFAULT_SCHEME = "w8a8"
 MIXED_SCHEMES = ("w8a8", "w8a16", "w4a8", "w4a16")
@@ -30,7 +30,6 @@ class Traits:
     """When fp16 is faster, as the end of "the weights are ..."."""
 
 
-_COARSE = Thresholds(min_cosine=0.95, min_snr=10, max_kl=0.25, min_exact=0.7)
 _FLOAT_PRODUCT = "in a weight-only scheme, which is a little slower than fp16 beyond about 256 tokens a call"
 
 TRAITS = {
@@ -45,4 +44,4 @@ TRAITS = {
 def default_thresholds(op_types: Container[str]) -> Thresholds:
     """Return what a model is held to where the user sets nothing, which follows from the coarsest of its ops."""
     used = (TRAITS[scheme] for op_type, scheme in SCHEME_OF.items() if op_type in op_types)
-    return _COARSE if any(traits.bits < 8 for traits in used) else Thresholds()
+    return COARSE if any(traits.bits < 8 for traits in used) else Thresholds()
