@@ -8,7 +8,7 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.sources.locate import locate
-from mixq_onnx.sources.origins import origin_of
+from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.progress import Progress, silent
@@ -93,4 +93,5 @@ def build_for(
     from mixq_onnx.execution.folder import build_folder
 
     graphs = {name: load_model(graph) for name, graph in found.graphs.items()}
-    return build_folder(graphs, found.settings, origin_of(found), output, architectures, tune, progress, other_outputs)
+    origin = origin_of([*graphs.values()], found.home)
+    return build_folder(graphs, found.settings, origin, output, architectures, tune, progress, other_outputs)

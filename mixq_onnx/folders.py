@@ -21,9 +21,9 @@ from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
 from mixq_onnx.sources.locate import Source, locate
-from mixq_onnx.sources.origins import origin_of
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.storage.folder import graph_in_folder, writing_folder
+from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.storage.ownership import Contents, plan_name
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs
@@ -91,10 +91,11 @@ def quantize(
         folder, names = file.parent, dict.fromkeys(source.graphs, file.name)
 
     has_plans = options.get("save_plan") is None and any(options.get(name) is not None for name in _BUDGETS)
+    graphs = {name: load_model(source.graphs[graph]) for graph, name in names.items()}
     contents = Contents(
         command="quantize",
-        origin=origin_of(source),
-        graphs={name: load_model(source.graphs[graph]) for graph, name in names.items()},
+        origin=origin_of([*graphs.values()], source.home),
+        graphs=graphs,
         copies=source.settings.to_copy() if is_whole else {},
         others=[plan_name(name) for name in names.values() if has_plans],
         source_folders=source.folders() if is_whole else (),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.storage.manifest import Origin, Output, Stamp, digests, mark, read_manifest, write_manifest
+from mixq_onnx.storage.origins import CACHED_EXPORT
 from mixq_onnx.storage.swap import drafting, files_in
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
@@ -37,7 +38,7 @@ def _export(name: str, checkpoint: Path, folder: Path) -> None:
         export_checkpoint(checkpoint, draft.new, name)
         with naming(folder, "write"):
             sizes = {file: Stamp((draft.new / file).stat().st_size, None) for file in files_in(draft.new)}
-            write_manifest(draft.new, [Output("export", Origin(Path(name).name, (folder.name,)), sizes)])
+            write_manifest(draft.new, [Output(CACHED_EXPORT, Origin(Path(name).name, (folder.name,)), sizes)])
             if not draft.become_folder():
                 with locked(folder):
                     if not _is_whole(folder):  # Otherwise another run came first, and may be reading its files.

@@ -14,18 +14,16 @@ from mixq_onnx.support.wording import listed
 def eligible_graphs(folder: Path, files: Sequence[str], has_checkpoint: bool, quantized: bool) -> list[str]:
     """Return the graphs that a local folder may stand for. None at all means that it stands for its checkpoint.
 
-    `quantized` says that the caller wants an output. Otherwise one is taken only if the folder is that output's own.
+    `quantized` says that the caller wants an output. Otherwise one is taken only from a folder that has no source.
     """
     graphs = [file for file in files if is_graph(file)]
     recorded = {*recorded_files(folder)}
     own = [file for file in graphs if file in recorded]
-    if own and (quantized or not (has_checkpoint or any(file.startswith("onnx/") for file in graphs))):
-        return own
     for inner in (PurePosixPath(file).parent for file in files if file.endswith(f"/{MANIFEST}")):
         recorded |= {str(inner / name) for name in recorded_files(folder / inner)}
     outputs = [file for file in graphs if file in recorded or quantized_graph(folder / file) is not None]
     sources = [file for file in graphs if file not in outputs]
-    direct = [file for file in outputs if str(PurePosixPath(file).parent) in (".", "onnx")]
+    direct = own or [file for file in outputs if str(PurePosixPath(file).parent) in (".", "onnx")]
     if quantized:
         return _with_float_parts(direct, sources) or sources or outputs
     if sources or has_checkpoint:

@@ -16,9 +16,6 @@ _FILE = re.compile(
     r"|model|encoder|decoder)(?:[_.-](.+))?"
 )
 _QUANTIZED = re.compile(r"int\d|(?<![a-z])q\d|quant|bnb|mixq|fp[48]|awq|gptq", re.IGNORECASE)
-_PRECISION = re.compile(
-    r"[_.-](?:(?:b?fp?|u?int|q|bnb)\d\w*|w\d+(?:a\d+)?|quant(?:ized)?|mixq)(?![a-z])", re.IGNORECASE
-)
 _PREFERRED = (DEFAULT, "onnx", ".*fp32.*", "fp16", ".*fp16.*", ".*")
 
 Graphs = dict[str, str]
@@ -49,11 +46,6 @@ def split_name(file: str) -> tuple[str, str]:
     path = PurePosixPath(file)
     match = _FILE.fullmatch(path.stem)
     return (f"{match[1]}.onnx", match[2] or "") if match else (path.name, path.stem)
-
-
-def model_name(file: str) -> str:
-    """Return what a file's name says of its model, less a graph's usual name and a precision. That may be nothing."""
-    return split_name(_PRECISION.sub("", file))[1]
 
 
 def _variants(files: Iterable[str]) -> dict[str, Graphs]:

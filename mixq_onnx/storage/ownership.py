@@ -109,6 +109,8 @@ class Ownership:
         if was_built != (contents.command == "build"):
             return
         found = {name: unrecorded.quantized_graph(folder / name) for name in contents.graphs if name not in recorded}
+        if contents.command == "export":  # which must not take a quantized model for an earlier export
+            found = {name: x for name, x in found.items() if x is not None and not unrecorded.has_mixq_nodes(x)}
         pairs = {name: (graph, contents.graphs[name].proto) for name, graph in found.items() if graph is not None}
         if not pairs or not all(unrecorded.could_come_from(*pair) for pair in pairs.values()):
             return

@@ -22,11 +22,18 @@ def quantized_graph(file: Path) -> ModelProto | None:
     """Return a file's graph if it has MixQ nodes or is a native export of them."""
     with suppress(MixQError):  # It is absent, or no model.
         proto, _ = read_graph(file)
-        op_types = {node.op_type for node in model_nodes(proto)}
-        is_native = "DequantizeLinear" in op_types and any(".native." in tensor.name for tensor in all_tensors(proto))
-        if is_native or any(map(is_mixq, op_types)):
+        if has_mixq_nodes(proto) or _is_native_export(proto):
             return proto
     return None
+
+
+def has_mixq_nodes(proto: ModelProto) -> bool:
+    return any(is_mixq(node.op_type) for node in model_nodes(proto))
+
+
+def _is_native_export(proto: ModelProto) -> bool:
+    dequantizes = any(node.op_type == "DequantizeLinear" for node in model_nodes(proto))
+    return dequantizes and any(".native." in tensor.name for tensor in all_tensors(proto))
 
 
 def could_come_from(earlier: ModelProto, source: ModelProto) -> bool:

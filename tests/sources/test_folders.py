@@ -1,5 +1,7 @@
 """Models named by a folder or by a repository, and the folders that `quantize` writes."""
 
+import shutil
+
 import onnx
 import pytest
 from support.command import run_mixq
@@ -141,9 +143,12 @@ def test_an_output_inside_a_folder_is_never_its_source(output, repository):
 
 def test_an_output_folder_stands_for_its_own_graphs(tmp_path):
     mixq_onnx.quantize("source", "outputs/out", **OPTIONS)
+    shutil.copy("outputs/out/model.onnx", "outputs/out/backup.onnx")
+    assert [file.name for file in locate("outputs/out").graphs.values()] == ["model.onnx"]
+    (tmp_path / "outputs/out/backup.onnx").unlink()
     onnx.save(encoder(), "outputs/out/model_fp32.onnx")
-    for quantized in (False, True):
-        assert [file.name for file in locate("outputs/out", quantized=quantized).graphs.values()] == ["model.onnx"]
+    for quantized, name in ((False, "model_fp32.onnx"), (True, "model.onnx")):
+        assert [file.name for file in locate("outputs/out", quantized=quantized).graphs.values()] == [name]
     (tmp_path / "outputs/out/mixq_manifest.json").unlink()
     assert [file.name for file in locate("outputs/out", quantized=True).graphs.values()] == ["model.onnx"]
     (tmp_path / "outputs/out/model_fp32.onnx").unlink()

@@ -15,7 +15,9 @@ import mixq_onnx
 from mixq_onnx import MixQError, pipeline
 from mixq_onnx.execution import folder as building
 from mixq_onnx.graph import save
+from mixq_onnx.graph.load import load_model
 from mixq_onnx.storage.manifest import MANIFEST, read_manifest
+from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.storage.swap import files_in
 from mixq_onnx.support import hub
 
@@ -101,6 +103,16 @@ def test_single_files_share_a_folder_and_each_replaces_only_itself():
     quantize(source / "encoder_model.onnx", "out/", scheme="w4a16")
     assert {name for name, x in contents("out").items() if before[name] != x} == {"encoder_model.onnx", MANIFEST}
     assert_refused(quantize, "a/model.onnx", "b/", "'model.onnx', which is no earlier output")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [("bert.onnx", "bert_fp16.onnx", True), ("bert-w8a8.onnx", "bert-w4.onnx", True), ("v1.onnx", "v2.onnx", False)],
+)
+def test_files_side_by_side_are_one_model_if_only_their_precision_differs(first, second, is_same):
+    pairs = ("a", first), ("b", second)
+    origins = [origin_of([load_model(shutil.copy(f"{x}/model.onnx", name))]) for x, name in pairs]
+    assert origins[0].is_same_model(origins[1]) == is_same
 
 
 def test_naming_a_recorded_graph_keeps_the_manifest_true():
