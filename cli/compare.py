@@ -53,10 +53,10 @@ def compare(
         float | None, typer.Option(help="Lowest share of equal integer outputs. Default: 0.9, or 0.7 at 4 bits.")
     ] = None,
     min_sample_snr: Annotated[
-        float | None, typer.Option(help="Lowest SNR of any sample. Default: 8, or 3 at 4 bits.")
+        float | None, typer.Option(help="Lowest SNR of any sample. Default: 6, or 2 at 4 bits.")
     ] = None,
     min_position_snr: Annotated[
-        float | None, typer.Option(help="Lowest SNR at any position. Default: 3, or -4 at 4 bits.")
+        float | None, typer.Option(help="Lowest SNR at any position. Default: 0, or -4 at 4 bits.")
     ] = None,
     min_channel_snr: Annotated[
         float | None, typer.Option(help="Lowest SNR of any channel. Default: 6, or 1.5 at 4 bits.")
@@ -100,7 +100,7 @@ def compare(
     from mixq_onnx.support.files import atomic_write, check_outputs, write_json
 
     with display.progress_bars() as progress:
-        original, changed = locate(source, variant, progress), locate(quantized, None, progress)
+        original, changed = locate(source, variant, progress), locate(quantized, None, progress, quantized=True)
         if json_path is not None or html_path is not None:
             check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
         keywords |= {"source": original, "quantized": changed, "layers": layers or bool(html_path)}

@@ -99,7 +99,7 @@ def compare(
         if value < 0:
             raise MixQError(f"{option} must be at least 0, not {value}")
     columns = Columns.of(text_column, label_column, group_column)
-    original, changed = paired(locate(source, variant, progress), locate(quantized, None, progress))
+    original, changed = paired(locate(source, variant, progress), locate(quantized, None, progress, quantized=True))
     given = Samples(original, data, columns, tokenizer, samples, window, progress)
     loaded, candidates = given.models, {name: load_model(graph) for name, graph in changed.graphs.items()}
     logits = [logits] if isinstance(logits, str) else logits

@@ -16,8 +16,8 @@ _RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
     "max_kl": (0.05, (0, math.inf), ("kl",)),
     "min_top1": (None, (0, 1), ("top1",)),
     "min_exact": (0.9, (0, 1), ("exact",)),
-    "min_sample_snr": (8.0, (-math.inf, math.inf), ("sample_snr_db",)),
-    "min_position_snr": (3.0, (-math.inf, math.inf), ("position_snr_db",)),
+    "min_sample_snr": (6.0, (-math.inf, math.inf), ("sample_snr_db",)),
+    "min_position_snr": (0.0, (-math.inf, math.inf), ("position_snr_db",)),
     "min_channel_snr": (6.0, (-math.inf, math.inf), ("channel_snr_db", "recurring_snr_db", "variation_snr_db")),
     "max_sample_kl": (0.5, (0, math.inf), ("sample_kl",)),
     "max_position_kl": (3.0, (0, math.inf), ("position_kl",)),
@@ -35,7 +35,7 @@ _MEANS = {
     "min_worst_exact": "min_exact",
 }
 _NEEDS = {
-    "min_sample_snr": "a float output with at least 256 values in a sample",
+    "min_sample_snr": "a float output with one row for each sample, or at least 256 values",
     "min_channel_snr": "a float output with at least 8 rows in all",
     "max_sample_kl": "logits at 16 or more positions of a sample",
     "max_accuracy_drop": "a classifier, and --label-column or a folder for each class",
@@ -135,7 +135,7 @@ COARSE = Thresholds(
     min_snr=10,
     max_kl=0.25,
     min_exact=0.7,
-    min_sample_snr=3,
+    min_sample_snr=2,
     min_position_snr=-4,
     min_channel_snr=1.5,
     max_sample_kl=2,

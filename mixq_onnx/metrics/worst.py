@@ -72,10 +72,11 @@ class WorstParts:
         self._sizes.add(4 * energy, noise, width, rows.place_of_real)
         if rows.real.shape[1] > 1 and not is_trial:
             self._recurring.add(rows, signal, noise, width)
-        large = np.flatnonzero(rows.lengths * width >= _FEWEST_VALUES)  # A smaller one is judged as positions.
-        if len(large):
+        # A few tokens of few values each are judged only as positions.
+        values = width if rows.real.shape[1] == 1 else _FEWEST_VALUES
+        if len(large := np.flatnonzero(rows.lengths * width >= values)):
             signal, noise = (rows.means(squares)[large] for squares in (signal, noise))
-            self._samples.add(signal, noise, _FEWEST_VALUES, lambda index: rows.place(large[index]))
+            self._samples.add(signal, noise, values, lambda index: rows.place(large[index]))
 
     def add_kl(self, rows: Rows, kl: np.ndarray) -> None:
         """Take the KL of each of a sample's real rows."""

@@ -72,9 +72,10 @@ def stars(compare, labels, classes):
 STARS = {str(number): str(number + 1) for number in range(5)}
 
 
+@pytest.mark.parametrize("classes", [STARS, [*STARS.values()]], ids=["object", "list"])
 @pytest.mark.parametrize("labels", ["0 1 2 3 4", "1 2 3 4 5", "1.0 2.0 3.0 4.0 5.0", "0 1", "LABEL_0 LABEL_1"])
-def test_labels_are_all_numbers_or_all_names(compare, labels):
-    assert stars(compare, labels, STARS).metrics["source_accuracy"] == 1
+def test_labels_are_all_numbers_or_all_names(compare, labels, classes):
+    assert stars(compare, labels, classes).metrics["source_accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,10 @@ def test_one_broken_part_fails_and_is_named(limits, shape, where, change, place)
 
 
 @LIMITS
-def test_one_class_flipped_among_hundreds_of_samples_fails(limits):
+@pytest.mark.parametrize("change", [zero, np.negative])
+def test_a_classifier_that_is_wrong_on_one_of_hundreds_of_samples_fails(limits, change):
     source = np.sign(normal(500, 1, 1)) * [3, -3]
-    assert "for sample 217" in failures(source, changed(source, 217, np.negative), limits, "logits")
+    assert "for sample 217" in failures(source, changed(source, 217, change), limits, "logits")
 
 
 @pytest.mark.parametrize("shape", [(1, 1000), (1000, 1)])
@@ -188,6 +189,15 @@ def test_a_mask_is_read_by_its_values_and_in_doubt_hides_nothing(name, mask, ids
 
 def test_a_mask_that_the_graph_has_proved_needs_no_other_evidence():
     assert real_tokens("attention_mask", np.array([[0, 1]]), None, proved=True).tolist() == [[False, True]]
+
+
+def test_a_trial_counts_only_among_the_worst_parts():
+    accumulator, source = Accumulator(), normal(1, 8, 64)
+    accumulator.add({}, {"y": source}, {"y": source})
+    accumulator.add({}, {"y": source}, {"y": -source}, "a trial", is_trial=True)
+    (output,) = accumulator.result()
+    assert (output.max_error, output.places["sample_snr_db"]) == (0, "a trial")
+    assert output.sample_snr_db == pytest.approx(20 * np.log10(1 / 2))
 
 
 def test_loosening_a_mean_loosens_its_worst_parts():
