@@ -1,7 +1,7 @@
 """This module holds `export_native`, which puts each MixQ node's Q/DQ form in its place and saves the model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,8 +23,11 @@ from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, with_dequantized_tab
 from mixq_onnx.passes.order import cleaned
 from mixq_onnx.passes.qdq.forms import FORMS
 from mixq_onnx.passes.qdq.lower import lower
+from mixq_onnx.storage.folder import graph_in_folder, writing_folder
+from mixq_onnx.storage.origins import origin_of
+from mixq_onnx.storage.ownership import Contents
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import StrPath, check_outputs, existing_folder, output_file
+from mixq_onnx.support.files import StrPath, check_outputs, existing_folder
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
@@ -43,8 +46,18 @@ class NativeExport:
 def export_native(model: ModelSource, output: StrPath, *, progress: Progress = silent) -> NativeExport:
     """Write a model that `quantize` made as one of standard ops, with no MixQ node and no function."""
     loaded = load_model(model)
-    output = output_file(output, loaded.files)
-    check_outputs([output], loaded.files)
+    file = graph_in_folder(output, loaded.files)
+    if file is None:
+        check_outputs([output], loaded.files)
+        return _export(loaded, Path(output), progress)
+    origin = origin_of([loaded])
+    contents = Contents(command="export", origin=origin, graphs={file.name: loaded}, is_whole=False)
+    with writing_folder(file.parent, contents, loaded.files) as draft:
+        result = _export(loaded, draft / file.name, progress)
+    return replace(result, files=tuple(file.with_name(each.name) for each in result.files))
+
+
+def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
     expanded, verifier = expand_checked(cleaned(prepare(loaded)), FOR_TENSORRT, Verifier)
     source = with_dequantized_tables(unfuse(expanded.model))
     layers = quantized_nodes(source)
