@@ -1,5 +1,6 @@
 """This module checks the rewrites that a quantized model undergoes on its way to a runtime."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.normalize import expand
+from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.support.errors import MixQError
 
 Rewrite = Callable[[Model], Outcome[Match]]
@@ -23,13 +25,18 @@ _log = logging.getLogger("mixq_onnx")
 def rewrite_checked(model: Model, rewrites: Mapping[str, Rewrite]) -> Outcome[Match]:
     """Apply rewrites to a prepared model in order, and leave out with a warning any that fails the check.
 
-    Each has a name for that warning. They are checked together, and one at a time only if that fails.
+    Each has a name for that warning. They are checked together, and one at a time only if that fails. A pair of
+    graphs that has passed is remembered, so that a server doesn't wait for the check on every start.
     """
     whole = _apply(Outcome(model), list(rewrites.values()))
     if whole.model is model:
         return whole
+    if disk_cache.read(entry := _cache_entry(model, whole.model)) is not None:
+        return whole
     verifier = Verifier(model)
-    if not _judge(verifier, whole).fault:
+    if not (verdict := _judge(verifier, whole)).fault:
+        if verdict.probes:
+            disk_cache.write(entry, b"")
         return whole
     kept = Outcome[Match](model)
     for name, rewrite in rewrites.items():
@@ -57,6 +64,12 @@ def for_tensorrt(model: Model, branches: Mapping[str, bool] | None = None) -> Mo
             "`mixq build --runtime onnxruntime` takes the model as it is."
         )
     return expanded
+
+
+def _cache_entry(*models: Model) -> str:
+    """Return a name for these graphs. Their large weights play no part, since the rewrites don't read them."""
+    digests = (hashlib.sha256(model.proto.SerializeToString(deterministic=True)).digest() for model in models)
+    return f"checked/{hashlib.sha256(b''.join(digests)).hexdigest()}"
 
 
 def _apply(start: Outcome[Match], rewrites: Sequence[Rewrite]) -> Outcome[Match]:

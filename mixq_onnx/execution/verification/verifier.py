@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class _Precision(NamedTuple):
 
 
 _FP32, _FP16, _BF16 = _Precision(3e-3, 1e-6), _Precision(2e-2, 5e-4), _Precision(5e-2, 4e-3)
-_INT8_TABLES = _Precision(0.25, 1e-3)
+_INT8_TABLES = _Precision(0.1, 5e-3)
 
 FAILED = "it failed the check against the source"
 UNCHECKED = "The result was not checked on probes, since the source runs none: {}"
@@ -73,7 +73,8 @@ class Verifier:
     ) -> Verdict:
         """Judge a model in which these layers are quantized, and in which this became of the attention blocks.
 
-        Tables that were rounded since the source may add as much error as sound rounding does.
+        With `rounded_tables` the mean error is judged, and loosely: in a thin model, sound rounding too can move a few
+        values a long way.
         """
         try:
             cases = self._cases(blocks)
@@ -82,11 +83,13 @@ class Verifier:
         probes, precision = [probe for probe, _ in cases], _precision(self._source, model)
         lenient = self._padding_may_differ(blocks, precision)
         tolerance, jitter = _INT8_TABLES if rounded_tables else precision
-        exact, largest = precision == _FP32 and not rounded_tables, _FP16_MAX if precision == _FP16 else np.inf
+        largest = _FP16_MAX if precision == _FP16 else np.inf
+        exact, pooled = precision == _FP32 and not rounded_tables, rounded_tables
+        measure = partial(_errors, exact=exact, largest=largest, lenient=lenient, pooled=pooled)
 
         def errors(thin: Model) -> np.ndarray:
             session = open_session(thin)
-            return np.array([_errors(p, wanted, _run(session, p), exact, largest, lenient) for p, wanted in cases])
+            return np.array([measure(p, wanted, _run(session, p)) for p, wanted in cases])
 
         try:
             found = errors(self._float_forms.result(model, replaced))
@@ -212,22 +215,34 @@ def _run(session: ort.InferenceSession, probe: Probe) -> dict[str, Any]:
 
 
 def _errors(
-    probe: Probe, wanted: Mapping[str, Any], got: Mapping[str, Any], exact: bool, largest: float, lenient: bool
+    probe: Probe,
+    wanted: Mapping[str, Any],
+    got: Mapping[str, Any],
+    *,
+    exact: bool,
+    largest: float,
+    lenient: bool,
+    pooled: bool,
 ) -> list[float]:
-    """Return each output's largest error. If `lenient`, padded positions don't count.
+    """Return each output's largest error, or its mean one if `pooled`. If `lenient`, padded positions don't count.
 
     Rounding may change a choice such as an ArgMax, so only floats are compared unless the two models are `exact`.
     """
     errors = []
     for one, other in zip(wanted.values(), got.values(), strict=True):
-        if not isinstance(one, np.ndarray) or one.dtype.kind not in ("fbiu" if exact else "f") or np.array_equal(one, other):
+        if (
+            not isinstance(one, np.ndarray)
+            or one.dtype.kind not in ("fbiu" if exact else "f")
+            or np.array_equal(one, other)
+        ):
             errors.append(0.0)
         elif one.shape != other.shape:
             errors.append(np.inf)
         else:
             error = _relative_error(one, other, largest)
             views = [True, *(_real_positions(probe, one.shape) if lenient else ())]
-            errors.append(min(float(error.max(initial=0, where=real)) for real in views))
+            counted = (error[np.broadcast_to(real, error.shape)] for real in views)
+            errors.append(min(float(each.mean() if pooled else each.max()) if each.size else 0.0 for each in counted))
     return errors
 
 

@@ -31,6 +31,11 @@ WIDTH, RANDOM = 64, np.random.default_rng(0)
 DECODER = Decoder(layers=2, width=64, intermediate=128, heads=2, vocabulary=300)
 
 
+@pytest.fixture(autouse=True)
+def _empty_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(params=["whole", "thinned"])
 def _any_size(request, monkeypatch):
     if request.param == "thinned":
@@ -175,9 +180,24 @@ def test_a_session_leaves_out_wrong_attention(monkeypatch, caplog):
     quantized = load_model(mixq_onnx.quantize(Encoder(2, 64, 2).models()[0], scheme="w8a16", dtype="fp16").model)
     assert "Softmax" not in op_types(cuda.for_kernels(quantized)[0].proto)
     assert not caplog.text
+    with monkeypatch.context() as patch:
+        patch.delattr(loading, "Verifier")  # The second time needs no probe.
+        assert "Softmax" not in op_types(cuda.for_kernels(quantized)[0].proto)
     monkeypatch.setattr(lower, "mask_of", lambda *_, **__: Mask())
     assert "Softmax" in op_types(cuda.for_kernels(quantized)[0].proto)
     assert "Attention fusion is left out, since it failed the check" in caplog.text
+
+
+def test_a_session_keeps_a_scale_that_a_feed_may_set():
+    b = Builder(np.float16)
+    q, k, v = (b.op("Reshape", b.linear("x", K, WIDTH), b.ints([0, 0, 4, 16])) for _ in range(3))
+    q, k, v = (b.op("Transpose", x, perm=[0, 2, 3, 1] if x is k else [0, 2, 1, 3]) for x in (q, k, v))
+    scores = b.op("Mul", b.op("MatMul", q, k), b.constant(np.float16(0.25), "scale"))
+    b.op("MatMul", b.op("Softmax", scores), v, out="y")
+    source = b.model({"x": ["batch", "tokens", K], "scale": []}, {"y": ["batch", 4, "tokens", 16]})
+    ready = cuda.for_kernels(load_model(mixq_onnx.quantize(source, scheme="w8a16").model))[0].to_proto()
+    feeds = [*samples(2, 9, K, dtype=np.float16), *samples(2, 9, K, dtype=np.float16, scale=np.float16(-0.1))]
+    assert error(run(source, feeds), run(ready, feeds)) < 0.03
 
 
 def test_a_session_leaves_out_a_wrong_count_of_tokens(monkeypatch, caplog):
