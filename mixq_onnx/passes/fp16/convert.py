@@ -17,7 +17,7 @@ from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.walk import all_graphs, assign, initializers, is_op, stored_names
 from mixq_onnx.passes.fp16.masks import additive_mask_inputs
 from mixq_onnx.passes.fp16.precision import BF16, FP16, FP32, Precision, choose_precisions
-from mixq_onnx.passes.fp16.ranges import Ranges
+from mixq_onnx.passes.fp16.ranges import ROOMY_MASK, Ranges, masks_needing_room
 
 _LABELS: dict[int, str] = {FP16: "fp16", BF16: "bf16", FP32: "fp32"}
 
@@ -30,12 +30,15 @@ def to_16_bits(model: Model, narrow: int, seen: Ranges) -> Model:
     editor = Editor(inline_all(model))  # Each call of a function may need other types.
     types = element_types(editor.model, editor.types)
     precisions = list(choose_precisions(editor, types, narrow, seen))
-    _Conversion(editor, precisions, {name for name in types if types[name] == FP32}, narrow).apply()
+    roomy = masks_needing_room(editor, types, seen) if narrow == FP16 else set()
+    _Conversion(editor, precisions, {name for name in types if types[name] == FP32}, narrow, roomy).apply()
     return editor.settle()
 
 
 class _Conversion:
-    def __init__(self, editor: Editor, precisions: list[Precision], floats: set[str], to: int) -> None:
+    def __init__(self, editor: Editor, precisions: list[Precision], floats: set[str], to: int, roomy: set[str]) -> None:
+        """`roomy` has the masks that stop short of the lowest number."""
+        self._roomy = roomy
         self._to, self._limits = to, ml_dtypes.finfo(dtype_of(to))
         self._mask_inputs = additive_mask_inputs(editor)
         self._editor, self._precisions, self._top = editor, precisions, editor.graph
@@ -72,13 +75,13 @@ class _Conversion:
         kept = self._defaults_to_keep()
         tensors = [tensor for name, tensor in initializers(self._top).items() if name not in kept]
         for tensor in tensors:
-            if self._wanted[tensor.name] == {self._to}:
+            if self._wanted[tensor.name] == {self._to} and tensor.name not in self._roomy:
                 self._narrow(tensor)
             elif self._to in self._wanted[tensor.name]:
                 self._add_copy(tensor.name)
         for node in self._editor.nodes("Constant"):
             if (name := node.output[0]) in self._constants:
-                if self._wanted[name] == {self._to}:
+                if self._wanted[name] == {self._to} and name not in self._roomy:
                     assign(
                         node.attribute, [helper.make_attribute("value", self._rounded(self._constants[name].read()))]
                     )
@@ -111,8 +114,9 @@ class _Conversion:
     def _add_copy(self, name: str) -> None:
         """Store a 16-bit copy of a constant that is also read in fp32. A weight gets a Cast, to be stored once."""
         array = self._constants[name].read()
-        if array.ndim < 2 or not self._fits(array):
-            self._forms[name, self._to] = self._editor.add_tensor(self._rounded(array, self._fresh(name, self._to)))
+        if array.ndim < 2 or not self._fits(array) or name in self._roomy:
+            copy = self._rounded(self._with_room(name, array), self._fresh(name, self._to))
+            self._forms[name, self._to] = self._editor.add_tensor(copy)
 
     def _convert_outputs(self, precision: Precision) -> None:
         node = precision.node
@@ -130,7 +134,7 @@ class _Conversion:
                 next(attribute for attribute in node.attribute if attribute.name == "to").i = self._to
             elif is_op(node, "ConstantOfShape"):
                 value = numpy_helper.to_array(node.attribute[0].t) if node.attribute else np.zeros(1, np.float32)
-                assign(node.attribute, [helper.make_attribute("value", self._rounded(value))])
+                assign(node.attribute, [helper.make_attribute("value", self._rounded(self._with_room(name, value)))])
 
     def _add_cast(self, name: str, element_type: int) -> None:
         self._forms[name, element_type] = self._fresh(name, element_type)
@@ -142,10 +146,14 @@ class _Conversion:
     def _cast(self, source: str, target: str, element_type: int) -> list[NodeProto]:
         b = self._editor.builder(target)
         if source in self._mask_inputs:  # The lowest float would become -inf, and a row of nothing else NaN.
+            lowest = -ROOMY_MASK if source in self._roomy else float(self._limits.min)
             is_infinite = b("Less", source, np.finfo(np.float32).min)
-            source = b("Where", is_infinite, source, b("Max", source, float(self._limits.min)))
+            source = b("Where", is_infinite, source, b("Max", source, lowest))
         b("Cast", source, outputs=[target], to=element_type)
         return b.nodes
+
+    def _with_room(self, name: str, array: np.ndarray) -> np.ndarray:
+        return np.where(np.isinf(array), array, array.clip(-ROOMY_MASK, ROOMY_MASK)) if name in self._roomy else array
 
     def _fits(self, array: np.ndarray) -> bool:
         return bool(np.all(np.isinf(array) | (np.abs(array) <= float(self._limits.max))))

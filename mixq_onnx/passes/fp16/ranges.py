@@ -21,6 +21,9 @@ Ranges = Mapping[str, Range]
 LARGE = float(np.finfo(np.float16).max) / 2
 """A value above this is near fp16's limit, since other inputs than the samples may take it further."""
 _TINY = float(np.finfo(np.float16).smallest_normal)
+ROOMY_MASK = 28672.0
+"""Two masks of minus this much, and a score, still fit fp16."""
+_LAST_STEP = 8.0  # Twice this, added to fp16's lowest number, gives -inf.
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum")
 
 
@@ -35,8 +38,8 @@ def values_to_watch(editor: Editor) -> list[str]:
 def values_out_of_range(editor: Editor, types: Mapping[str, int], seen: Ranges) -> set[str]:
     """Return the values that come near fp16's limit, or that are too small for it throughout. Masks are left out."""
     constants = dict(_constant_ranges(editor, types))
-    trails = {name: follow(editor, name, found) for name, found in constants.items() if _peak(found) > LARGE}
-    masks = [trail for trail in (*trails.values(), *additive_mask_inputs(editor).values()) if trail.is_mask]
+    trails = _trails(editor, constants)
+    masks = [trail for trail in trails.values() if trail.is_mask]
     masked = {name for trail in masks for name in trail.values}
     wide = {name for trail in trails.values() if not trail.is_mask for name in trail.values}
     wide |= {name for name, found in seen.items() if (found[1] if name in masked else _peak(found)) > LARGE}
@@ -52,9 +55,49 @@ def values_out_of_range(editor: Editor, types: Mapping[str, int], seen: Ranges) 
     return wide
 
 
+def masks_needing_room(editor: Editor, types: Mapping[str, int], seen: Ranges) -> set[str]:
+    """Return the masks that must stay above fp16's lowest number, as a score or a second mask is added to them.
+
+    The sum would be -inf, and a query that sees no key would get NaN, unless the graph looks out for that itself.
+    """
+    flow, trails = editor.flow, _trails(editor, dict(_constant_ranges(editor, types, masks_only=True)))
+    masks = {name: trail for name, trail in trails.items() if trail.is_mask}
+    masked = {name for trail in masks.values() for name in trail.values}
+
+    def needs_room(trail: Trail) -> bool:
+        readers = [node for name in trail.values for node in flow.readers[name]]
+        after = [node for softmax in readers if is_op(softmax, "Softmax") for node in flow.readers[softmax.output[0]]]
+        if any(is_op(node, "IsNaN", "Equal") for node in (*readers, *after)):
+            return False
+        sums = [node.input for node in readers if is_op(node, "Add", "Sub", "Sum")]
+        scores = [
+            found for inputs in sums for x in inputs if x not in masked for found in _ranges_behind(editor, x, seen)
+        ]
+        replaces = any(is_op(node, "Where", "Max") and set(node.input) & seen.keys() - masked for node in readers)
+        is_doubled = any(len([name for name in inputs if name in masked]) > 1 for inputs in sums)
+        overflows = is_doubled or any(low <= -_LAST_STEP for low, _ in scores)
+        return overflows and not replaces and all(_peak(found) < ROOMY_MASK / 4 for found in scores)
+
+    return {name for name, trail in masks.items() if needs_room(trail)}
+
+
+def _ranges_behind(editor: Editor, name: str, seen: Ranges) -> list[Range]:
+    """List the range of a value, or else those of the values from which it was moved."""
+    node = editor.flow.producer.get(name)
+    if name in seen or not node or not is_op(node, *MOVING, "Cast"):
+        return [seen[name]] if name in seen else []
+    return [found for source in node.input for found in _ranges_behind(editor, source, seen)]
+
+
 def has_large_product(editor: Editor, seen: Ranges) -> bool:
     """Return whether a matrix product comes near the limit. Unlike a large square, that is rare."""
     return any(_peak(seen.get(node.output[0], (0, 0))) > LARGE for node in editor.nodes(*_PRODUCTS))
+
+
+def _trails(editor: Editor, constants: Ranges) -> dict[str, Trail]:
+    """Return the trail of each large constant, and of each input that is an additive mask."""
+    large = {name: follow(editor, name, found) for name, found in constants.items() if _peak(found) > LARGE}
+    return large | additive_mask_inputs(editor)
 
 
 def _open_nodes(graph: GraphProto) -> Iterator[NodeProto]:
@@ -72,7 +115,9 @@ def _computes(node: NodeProto, types: Mapping[str, int]) -> bool:
     return not is_op(node, *MOVING, "If", "Loop", "Scan")
 
 
-def _constant_ranges(editor: Editor, types: Mapping[str, int]) -> Iterator[tuple[str, Range]]:
+def _constant_ranges(
+    editor: Editor, types: Mapping[str, int], *, masks_only: bool = False
+) -> Iterator[tuple[str, Range]]:
     """Yield the range of each stored tensor, and of each constant that is computed from others."""
     names = list(initializers(editor.graph))
     for node in editor.nodes():
@@ -81,7 +126,7 @@ def _constant_ranges(editor: Editor, types: Mapping[str, int]) -> Iterator[tuple
         elif _computes(node, types):
             names += [name for name in node.output if name in editor.constants]
     for name in names:
-        if types.get(name) == TensorProto.FLOAT:
+        if types.get(name) == TensorProto.FLOAT and (not masks_only or follow(editor, name).is_mask):
             yield name, _range_of(editor.constants[name].read())
 
 

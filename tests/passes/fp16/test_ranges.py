@@ -203,6 +203,21 @@ def test_the_lowest_float_is_kept_where_it_is_no_mask_of_scores():
     converted(source, samples(9, WIDTH, allowed=np.arange(WIDTH) > 9), 1e-6, calib=calib)
 
 
+@pytest.mark.parametrize(("shift", "masks"), [(-100, 1), (0, 2)])
+def test_a_hidden_row_stays_finite_beside_low_scores_or_a_second_mask(shift, masks):
+    b = Builder()
+    scores = b.op("Add", b.linear("x", WIDTH, WIDTH), b.number(shift))
+    for _ in range(masks):
+        scores = b.op("Add", scores, b.op("Where", "seen", b.number(0), b.number(-1e9)))
+    b.op("Softmax", scores, out="y")
+    source = b.model({"x": SHAPE, "seen": info("seen", SHAPE, bool)}, {"y": SHAPE})
+    seen = np.tri(9, WIDTH, -1, bool)
+    model = mixq_onnx.quantize(source, calib=samples(9, WIDTH, seen=seen | True), dtype="fp16").model
+    (weights,) = open_session(model).run(None, samples(9, WIDTH, seen=seen)[0])
+    np.testing.assert_allclose(weights.sum(1), 1, atol=0.01)
+    assert not weights[1:][~seen[1:]].any()
+
+
 def test_a_mask_of_the_lowest_float_leaves_attention_in_fp16():
     result = converted(padded_attention(), texts(5, 9, seed=1), calib=texts(6, 8))
     types = {
