@@ -7,6 +7,8 @@ from onnx import TensorProto
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.graph.widen import uses_type
+from mixq_onnx.passes.fp16.bf16_ops import BF16_OPSET
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.calibration.taps import out_of_reach
@@ -35,7 +37,9 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
 
 def conversion(loaded: Model, quantized: Model) -> Iterator[str]:
     if (before := opset_of(loaded.proto)) != (after := opset_of(quantized.proto)):
-        yield f"Converted from opset {before} to {after}, which the MixQ functions need."
+        for_bf16 = after == BF16_OPSET and uses_type(quantized.proto, TensorProto.BFLOAT16)
+        cause = "bf16 needs" if for_bf16 else "the MixQ functions need"
+        yield f"Converted from opset {before} to {after}, which {cause}."
     layers = quantized_nodes(quantized)
     wide = [layer.key for layer in layers if layer.tensors["column_gain"].data_type == TensorProto.FLOAT]
     if 0 < len(wide) < len(layers):
