@@ -11,12 +11,15 @@ from mixq_onnx.graph.walk import all_tensors, assign, model_graphs, model_nodes
 # The frames of Python, which the dynamo exporter records, and those of TorchScript.
 _STACK_TRACE = re.compile(r'File "[^"\n]+", line \d+|\.py\(\d+\): ')
 # Names of nodes look like paths too, so a path has to start in a usual folder or end with an extension.
-_USUAL_FOLDERS = "home|Users|root|tmp|var|usr|opt|mnt|media|srv|data|scratch|work|workspace|content|app|Volumes|private"
+_USUAL_FOLDERS = (
+    "home|Users|root|tmp|var|usr|opt|mnt|media|srv|data|scratch|work|workspaces?|content|app|Volumes|private|projects?"
+    "|nfs|gpfs|lustre|fsx|cluster|nix|kaggle|builds?|github"
+)
 _START = r"(?:file://|~)?/(?!/)|file:///|[A-Za-z]:[\\/]|\\\\(?=\w+\\)"
 _PATH = re.compile(
     rf"""(?<=["'])(?:{_START})[^"'\n]+(?=["'])|\A(?:{_START})[^"'\n]+\Z|(?<![\w/\\.:>)\]-])(?:{_START})[^\s"',;)\]]+"""
 )
-_SURELY_LOCAL = re.compile(rf"[^/]|/(?:{_USUAL_FOLDERS})/|/.+/.*\.(?!weight|bias)[a-z]{{2,11}}(?::\d+|\.)?$")
+_SURELY_LOCAL = re.compile(rf"[^/]|/(?:{_USUAL_FOLDERS})/|/[^/]+/.*\.(?!weight|bias)[a-z]{{2,11}}(?::\d+|\.)?$")
 _SAVED_PATH = re.compile(rb'("(?:_?name_or_path|\w+_file)"\s*:\s*)"(?:/|~/|[A-Za-z]:[\\/])(?:[^"\\]|\\.)*"')
 
 

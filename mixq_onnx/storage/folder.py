@@ -11,6 +11,7 @@ from mixq_onnx.graph.save import model_of
 from mixq_onnx.storage.manifest import MANIFEST, Output, Stamp, recorded_files, write_manifest
 from mixq_onnx.storage.ownership import Contents, Ownership, Replacement
 from mixq_onnx.storage.swap import Draft, clear_drafts, clear_drafts_in, drafting, files_in
+from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import (
     StrPath,
     check_outputs,
@@ -57,7 +58,11 @@ def writing_folder(
     with drafting(path, protected) as draft:
         for name, original in contents.copies.items():
             _copy(original, draft.new / name, folder / name)
-        yield draft.new
+        try:
+            yield draft.new
+        except MixQError as error:  # The draft is gone by the time that the user reads of it.
+            error.args = (str(error).replace(str(draft.new), str(folder)), *error.args[1:])
+            raise
         with naming(path, "write"):
             _commit(draft, contents, ownership, protected)
 

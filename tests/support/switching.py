@@ -5,7 +5,6 @@ import itertools
 import os
 import resource
 import sys
-from pathlib import Path
 
 from mixq_onnx import MixQError
 from mixq_onnx.graph import save
@@ -56,6 +55,6 @@ def write_until(source, out, fatal_step, signal, has_links=True):
 def write_with_room(source, out, room):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
     try:
-        write(Path(source), out)
+        write(source, out)
     except MixQError as error:
-        os._exit(2 if str(out) in str(error) else 1)
+        os._exit(2 if f"{out}/model.onnx" in str(error) else 1)
