@@ -59,6 +59,7 @@ def _turn(message: dict[str, Any], origin: str) -> Turn:
         content = "\n".join(text for text in texts if isinstance(text, str))
     if not (isinstance(role, str) and isinstance(content, str)):
         raise MixQError(f'{origin}: a message has the strings "role" and "content", or "from" and "value"')
+    role = role.strip().casefold()
     return message | {"role": _ROLES.get(role, role), "content": content}
 
 

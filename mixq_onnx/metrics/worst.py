@@ -42,7 +42,8 @@ class WorstParts:
     """Call `add_chunk` for each chunk of a sample's real rows, in order, and then `end_sample`."""
 
     def __init__(self) -> None:
-        self._samples, self._positions, self._sizes = _LowestSnr(1 / 4), _LowestSnr(1 / 4), _LowestSnr(1 / 256)
+        self._samples, self._positions = (_LowestSnr(lambda width: max(4 / width, 1 / 4)) for _ in range(2))
+        self._sizes = _LowestSnr(lambda width: max(1 / width**2, 1 / 256))
         self._recurring = _Recurring()
         self._channels: _Channels | None = None
         self._has_channels = True
@@ -110,8 +111,8 @@ class _LowestSnr:
     both less signal and more noise.
     """
 
-    def __init__(self, floor: float) -> None:
-        """`floor` is the share of the typical energy that a part of many values counts as at least."""
+    def __init__(self, floor: Callable[[float], float]) -> None:
+        """`floor` gives the share of the typical energy that a part of so many values counts as at least."""
         self._floor = floor
         self._signal, self._noise, self._places = np.empty(0), np.empty(0), list[str]()
         self._count, self._total, self._log_total, self._values = 0, 0.0, 0.0, 0
@@ -134,7 +135,7 @@ class _LowestSnr:
         floor = 0.0
         if self._count:  # The geometric mean is typical even beside a first token with 1,000 times the energy.
             typical, width = math.exp(self._log_total / self._count), self._values / self._count
-            floor = min(self._total / self._count, typical * max(4 / width, self._floor))
+            floor = min(self._total / self._count, typical * self._floor(width))
         ratios = [decibels(max(signal, floor), noise) for signal, noise in zip(self._signal, self._noise, strict=True)]
         return Worst(min(ratios), self._places[int(np.argmin(ratios))])
 
@@ -159,7 +160,7 @@ class _Recurring:
         if not len(common):
             return None
         # The floor is high, since the first token's values in a cache are next to 0, and its noise is not.
-        lowest, (count, signal, noise) = _LowestSnr(1 / 2), self._sums[:, common]
+        lowest, (count, signal, noise) = _LowestSnr(lambda width: max(4 / width, 1 / 2)), self._sums[:, common]
         names = [f"token {ordinal - 1} of each sample" if ordinal else "each last token" for ordinal in common]
         lowest.add(signal / count, noise / count, self._width, names.__getitem__)
         return lowest.result()

@@ -42,7 +42,7 @@ def tokens(feeds):
     [
         {"messages": CHAT},
         {"id": "chat one", "source": "the web", "messages": CHAT},
-        {"id": "x", "conversations": [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c"}]},
+        {"id": "x", "conversations": [{"from": "Human", "value": "a b"}, {"from": "gpt", "value": "c"}]},
         {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a b"}]}, CHAT[1]]},
         {"messages": json.dumps(CHAT)},
     ],

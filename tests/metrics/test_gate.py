@@ -45,6 +45,7 @@ def scrambled(values):
         ((1, 300, 8, 64), np.s_[0, 217], scrambled, "for sample 0, row 217"),
         ((300, 1, 384), np.s_[217], scrambled, "for sample 217"),
         ((4, 2, 256, 64), np.s_[2, 1, 77], zero, "for sample 2, row 1, position 77"),
+        ((1, 1, 256, 9), np.s_[0, 0, 77], zero, "for sample 0, position 77"),
         ((4, 2, 256, 64), np.s_[2, 1, 77], np.negative, "for sample 2, row 1, position 77"),
         ((4, 2, 256, 64), np.s_[:, :, 0], scrambled, "for token 0 of each sample"),
         ((4, 2, 256, 64), np.s_[:, :, -1], scrambled, "for each last token"),
