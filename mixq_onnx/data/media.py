@@ -95,7 +95,11 @@ def _sound(preprocess: Any, path: Path) -> Iterator[Mapping[str, Any]]:
     with reading(path, "a WAV file"), path.open("rb") as stream, soundfile.SoundFile(stream) as file:
         if not file.frames:
             raise ValueError("it has no sound")
-        for piece in file.blocks(int(seconds * file.samplerate), dtype="float32", always_2d=True):
+        step = int(seconds * file.samplerate)
+        for start in range(0, file.frames, step):
+            # A last piece of under a second starts earlier, since it may be shorter than a model's first convolution.
+            file.seek(max(min(start, file.frames - file.samplerate), 0) if start + step > file.frames else start)
+            piece = file.read(step, dtype="float32", always_2d=True)
             yield preprocess(
                 soxr.resample(piece.mean(1), file.samplerate, rate), sampling_rate=rate, return_tensors="np"
             )

@@ -44,6 +44,11 @@ def test_pictures_are_upright_resized_and_normalized(data):
     assert [sample.records[0].label for sample in feeds.samples] == ["cat", "cat"]
 
 
+def test_the_last_piece_of_a_sound_lasts_at_least_a_second(data):
+    soundfile.write(data / "a.wav", np.zeros(30 * 8000 + 80), 8000)
+    assert [feed["audio"].shape for feed in load(data, SOUNDS, WAVE)] == [(1, 240_000), (1, 8000)]
+
+
 def test_sound_becomes_mono_at_the_models_rate_and_a_long_one_is_cut(data):
     def tone(rate, seconds):
         return np.sin(2 * np.pi * 100 * np.arange(rate * seconds) / rate) / 4
