@@ -66,8 +66,7 @@ def inspect_model(
     float_embeddings: bool = False,
 ) -> Inspection:
     loaded = load_model(source)
-    prepared = prepare(loaded)
-    model = normalized(requiring(prepared, settings(prepared)))
+    model = normalized(requiring(prepare(loaded), settings(loaded)))
     quantized = {node.key: node for node in quantized_nodes(model)}
     found = find_layers(model)
     chosen = select(

@@ -46,7 +46,7 @@ def quantize(
     """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned."""
     loaded = load_model(model)
     destinations = checked_destinations(loaded, output, options, inputs)
-    original, feeds = _read_inputs(cleaned(prepare(loaded)), options, progress)
+    original, feeds = _read_inputs(loaded, options, progress)
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
     source, notes = mended(expanded.model), expanded.notes
@@ -91,10 +91,11 @@ def quantize(
     return summarize(loaded, planned, calibrated, best, files, plan_file, notes)
 
 
-def _read_inputs(model: Model, options: Options, progress: Progress) -> tuple[Model, Feeds]:
-    """Return the samples, and the model in which its settings, and whatever else the samples set, must be fed."""
+def _read_inputs(loaded: Model, options: Options, progress: Progress) -> tuple[Model, Feeds]:
+    """Return the samples, and the prepared model in which its settings, and whatever the samples set, must be fed."""
+    model = cleaned(prepare(loaded))
     feeds = options.calib(model, progress) if options.calib else Feeds((), ())
-    unset = set(settings(model)) - set(feeds.names)
+    unset = set(settings(loaded)) - set(feeds.names)
     if len(feeds):
         defaults = [replace(Input.of(v), optional=True, default=read) for v, read in model.defaults if v.name in unset]
         feeds = replace(feeds, inputs=[*feeds.inputs, *defaults])

@@ -116,7 +116,7 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     }
     if set(capabilities) == {HOPPER}:
         rewrites["Our attention over a cache"] = fuse_cached_attention
-    rewritten, matches, _ = rewrite_checked(requiring(drop_wrong_shapes(prepared), settings(prepared)), rewrites)
+    rewritten, matches, _ = rewrite_checked(requiring(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
     for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
         if kind == "padding":
             _log.warning(

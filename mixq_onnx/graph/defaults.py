@@ -1,7 +1,8 @@
 """This module handles inputs that have a default, which is an initializer of the same name.
 
 Such an input is a setting, as a LoRA adapter is, and no pass may fold it. But some exporters list every weight as an
-input. A list that covers most of a model's stored bytes is of that kind, and says nothing of what anyone means to set.
+input. A list that covers most of the initializers' bytes is of that kind, and says nothing of what anyone means
+to set.
 """
 
 from collections.abc import Collection, Iterator
@@ -9,19 +10,22 @@ from dataclasses import replace
 
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.types import static_shape
-from mixq_onnx.graph.walk import all_tensors, drop, stored_names
+from mixq_onnx.graph.walk import drop, stored_names
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.wording import counted, listed
 
-_MOST_IN_SETTINGS = 2 / 3  # of the stored bytes. Tools that edit such an export add weights that they don't list.
+_MOST_IN_SETTINGS = 2 / 3  # of those bytes. Tools that edit such an export add weights that they don't list.
 
 
 def settings(model: Model) -> list[str]:
-    """List the inputs with a default that are there to be set."""
+    """List the inputs with a default that are there to be set.
+
+    The model should be as it was loaded, since preparing it turns large Constant nodes into initializers.
+    """
     stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
     inputs = [value for value, _ in model.defaults]
     listed_bytes = sum(byte_size(stored[value.name]) for value in inputs)
-    if inputs and listed_bytes > _MOST_IN_SETTINGS * sum(map(byte_size, all_tensors(model.proto))):
+    if inputs and listed_bytes > _MOST_IN_SETTINGS * sum(map(byte_size, stored.values())):
         # An exporter lists a weight with its own shape, so an axis of free size still marks a setting.
         inputs = [v for v in inputs if v.type.tensor_type.HasField("shape") and static_shape(v.type) is None]
     return [value.name for value in inputs]

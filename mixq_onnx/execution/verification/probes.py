@@ -136,6 +136,8 @@ class Probes:
             for axis, dim in enumerate(spec.shape or ()):
                 if isinstance(dim, int) or dim in sizes:
                     size = dim if isinstance(dim, int) else sizes[dim]
+                elif spec.name in self._uses.head_sizes and axis + 1 == len(spec.shape or ()):
+                    size = self._uses.head_sizes[spec.name]
                 elif spec.name in self._lengths:
                     size = form.batch if spec.name in self._uses.last_positions and not axis else 1
                 elif "batch" in dim or (not axis and len(spec.shape or ()) > 1 and dim not in lengths):

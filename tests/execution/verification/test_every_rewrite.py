@@ -68,7 +68,12 @@ def spoil_grouped_queries(monkeypatch):
 @pytest.fixture
 def decoder(tmp_path):
     source = DECODER.write(DECODER.block(), tmp_path / "source.onnx")
-    return mixq_onnx.quantize(source, scheme="w8a16", dtype="fp16").model
+    model = onnx.load(source)
+    for value in (
+        value for value in (*model.graph.input, *model.graph.output) if value.name.endswith(("key", "value"))
+    ):
+        value.type.tensor_type.shape.dim[3].dim_param = "head_size"  # as GenAI's builder leaves it
+    return mixq_onnx.quantize(model, scheme="w8a16", dtype="fp16").model
 
 
 def test_causal_attention_over_more_keys_than_queries_comes_out_right(tmp_path):
