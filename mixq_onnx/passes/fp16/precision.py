@@ -41,7 +41,9 @@ def choose_precisions(editor: Editor, types: Mapping[str, int], narrow: int, see
     for node in editor.nodes():
         squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
         if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
-            precise |= _norm(editor, node)
+            norm, centring = _norm(editor, node), editor.made_by(node.input[0], node, "Sub")
+            # ONNX Runtime makes one node of a LayerNorm, and then refuses an fp32 input beside a 16-bit scale.
+            precise |= norm | (_scale_and_shift(editor, norm) if centring and node.input[0] in precise else set())
         elif not is_op(node, "If", "Loop", "Scan"):  # BeamSearch and its kin have no fp16 kernel on the CPU
             precise.update(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.output)
     precise.discard("")
@@ -90,6 +92,15 @@ def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int], to: i
     inputs = {index: to if found.inputs[index].variable in narrow else FP32 for index in old.inputs}
     outputs = {index: to if found.outputs[index].variable in narrow else FP32 for index in old.outputs}
     return Precision(node, inputs, outputs)
+
+
+def _scale_and_shift(editor: Editor, norm: set[str]) -> set[str]:
+    """Return the outputs of the Mul and the Add by constants that follow a norm."""
+    found = set(norm)
+    for op_type in ("Mul", "Add"):
+        readers = [node for name in found for node in editor.flow.readers[name] if is_op(node, op_type)]
+        found.update(node.output[0] for node in readers if any(name in editor.constants for name in node.input))
+    return found
 
 
 def _norm(editor: Editor, square: NodeProto) -> set[str]:

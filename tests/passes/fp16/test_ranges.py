@@ -68,6 +68,15 @@ def test_the_last_of_many_samples_counts(stage_bytes, monkeypatch):
     assert not fp32_layers(converted(b.model({"x": SHAPE}, {"y": SHAPE}), feeds[-1:], calib=feeds))
 
 
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_spelled_out_norm_of_a_large_value_loads_in_stock_onnxruntime(centred):
+    b = Builder()
+    large = b.op("Mul", b.linear("x", WIDTH, WIDTH), b.number(3e4))
+    b.linear(b.norm(large, WIDTH, 17, centred=centred), WIDTH, WIDTH, out="y")
+    source, feeds = b.model({"x": SHAPE}, {"y": SHAPE}), samples(9, WIDTH)
+    assert error(run(source, feeds), run(converted(source, feeds, calib=feeds).model, feeds)) < 0.04
+
+
 def test_without_data_made_up_inputs_show_the_ranges():
     result = converted(t5_like(), samples(9, WIDTH))
     assert fp32_layers(result) == {"wo1"}
