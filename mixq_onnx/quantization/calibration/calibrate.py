@@ -7,6 +7,7 @@ from typing import Self
 
 from mixq_onnx.data import Feeds
 from mixq_onnx.graph.model import Model
+from mixq_onnx.metrics.masks import removes_padding
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.runner import StagedRun
@@ -49,9 +50,9 @@ class Baseline:
 
     def errors(self, model: Model, run: StagedRun, first: int = 0) -> tuple[OutputMetrics, ...]:
         """Return the errors of a finished run that has the same samples from its `first` on."""
-        errors = Accumulator(model.proto.graph.output)
+        errors = Accumulator(model.proto.graph.output, proved_masks=removes_padding(model))
         for sample, feed in enumerate(self.feeds):
-            errors.add(feed, self.source.outputs(sample), run.outputs(first + sample))
+            errors.add(feed, self.source.outputs(sample), run.outputs(first + sample), self.feeds.origin(sample))
         return errors.result()
 
 
