@@ -9,8 +9,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import opset_of
-from mixq_onnx.ops import DYNAMIC
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
@@ -82,12 +81,12 @@ def inspect_model(
 
 
 def _quantized_rows(node: QuantizedNode) -> list[Row]:
-    state = f"{node.scheme} with dynamic outliers" if node.op in DYNAMIC.values() else node.scheme
+    state = f"{node.op.scheme} with dynamic outliers" if node.op.dynamic else node.op.scheme
     return [Row(key, node.op.name, state, n=n, k=node.k, outliers=node.outliers) for key, n in parts_of(node)]
 
 
 def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:
-    if attention := ATTENTION.get(layer.op_type):
+    if attention := Attention.named(layer.op_type):
         return Row(layer.key, layer.op_type, f"{FUSED_ATTENTION} in INT8" if attention.int8 else FUSED_ATTENTION)
     state = f"skipped: {choice.reason}" if isinstance(choice, Skipped) else TO_BE_QUANTIZED
     if isinstance(layer, Skipped):

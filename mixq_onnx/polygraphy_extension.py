@@ -2,8 +2,6 @@
 
 import argparse
 import atexit
-import mmap
-import re
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,7 +57,7 @@ class MixQArgs(BaseArgs):
         if "trt" in (args.runners or ()):
             # Opt-in in TensorRT 10, which would otherwise run an fp16 model's other layers in fp32.
             self.arg_groups[tool_args.TrtLoadNetworkArgs].strongly_typed = True
-            self._register_plugins()
+            self._register_plugins(op_types)
             if model.model_type == "onnx":
                 from mixq_onnx.graph.load import load_model
                 from mixq_onnx.graph.prepare import prepare
@@ -102,11 +100,12 @@ class MixQArgs(BaseArgs):
         except MixQError as error:
             G_LOGGER.warning(f"MixQ model: no shapes are taken from the saved inputs. {error}")
 
-    def _register_plugins(self) -> None:
+    def _register_plugins(self, op_types: set[str]) -> None:
+        from mixq_onnx.ops import known_op
         from mixq_onnx.plugins.tensorrt import library
 
         try:
-            library.load_plugins()
+            library.register_plugins(map(known_op, op_types))
         except MixQError as error:
             G_LOGGER.critical(str(error))
         # Only runners are asked for lines of the script, and one saved with --gen-script needs the plugins too.
@@ -148,15 +147,14 @@ def _warn_of_bodies(model: "Model") -> None:
 def _mixq_ops(path: str | None, kind: str) -> set[str]:
     if not path or kind not in ("onnx", "engine") or not Path(path).is_file() or not Path(path).stat().st_size:
         return set()
-    from mixq_onnx.graph.functions import EVERY_OP
     from mixq_onnx.graph.load import read_graph
     from mixq_onnx.graph.walk import model_nodes
+    from mixq_onnx.ops import op_of
+    from mixq_onnx.plugins.tensorrt.library import op_types_in
 
-    ours = set(EVERY_OP)
-    if kind == "engine":  # An engine names each of its plugins in plain text.
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return ours & {name.decode() for name in re.findall(rb"MixQ\w+", content)}
+    if kind == "engine":
+        return op_types_in(Path(path))
     try:
-        return ours & {node.op_type for node in model_nodes(read_graph(Path(path))[0])}
+        return {node.op_type for node in model_nodes(read_graph(Path(path))[0]) if op_of(node.op_type)}
     except MixQError:
         return set()  # Polygraphy reports a broken model itself.

@@ -106,7 +106,7 @@ class LayerComparison:
         return LayerError(
             name=layer.key,
             weight=next((tensor.name for tensor in layer.weight.tensors), ""),
-            scheme=pair.node.scheme,
+            scheme=pair.node.op.scheme,
             n=layer.n,
             k=layer.k,
             source_bytes=layer.n * layer.k * layer.dtype.itemsize,

@@ -11,7 +11,7 @@ from mixq_onnx.data.trials import Shapes, longest_trial
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import model_nodes
 from mixq_onnx.metrics.outputs import Accumulator
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.choices import announce
@@ -58,4 +58,4 @@ def _may_need_right_padding(model: Model) -> bool:
     """Return whether a model may take its mask for lengths. A file doesn't record the promise of `--right-padded`."""
     op_types = {node.op_type for node in model_nodes(model.proto)}
     is_native_export = "DequantizeLinear" in op_types and not any(map(is_mixq, op_types))
-    return is_native_export or not op_types.isdisjoint({*ATTENTION, "GroupQueryAttention"})
+    return is_native_export or "GroupQueryAttention" in op_types or any(map(Attention.named, op_types))

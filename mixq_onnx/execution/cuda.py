@@ -29,6 +29,7 @@ from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
+from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu
@@ -97,7 +98,8 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
             _log.warning("%s would be faster with its attention fused: %s", loaded.name, cure)
         nodes += stored
     options = ort.SessionOptions()
-    register_library(options, _library_for(nodes, gpu))
+    # The caller may open some other model, whose nodes must then fail, and not run as their slow functions.
+    register_library(options, _library_for(nodes, gpu, refused=every_op()))
     return options
 
 
@@ -126,8 +128,13 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
             _log.info("%s keeps ONNX Runtime's GroupQueryAttention, as %s", quantized.name, reason)
     ready = runnable(restore_defaults(rewritten) if any(match.op_type for match in matches) else prepared)
     nodes = checked_nodes(ready)
-    if len({node.spec.dtype for _, node in nodes}) > 1:  # The op library then can't tell ONNX Runtime every type.
-        _state_types(ready, {name: node.spec.dtype for proto, node in nodes for name in proto.output})
+    types = {
+        name: kind
+        for proto, node in nodes
+        for name, kind in zip(proto.output, node.op.output_types(node.spec.dtype).values(), strict=True)
+    }
+    if len({*types.values()}) > 1:  # The op library then can't tell ONNX Runtime every type.
+        _state_types(ready, types)
     return ready, [node for _, node in nodes]
 
 
@@ -184,9 +191,9 @@ def _load(model: ModelSource) -> tuple[Model, Path | None]:
     return load_model(file), library if (library := Path(model, FILE_NAME)).is_file() else None
 
 
-def _library_for(nodes: Iterable[Node], gpu: Gpu) -> Path:
+def _library_for(nodes: Iterable[Node], gpu: Gpu, refused: Iterable[Op] = ()) -> Path:
     architecture, choices = architecture_for(gpu.capability), {}
     for node in dict.fromkeys(nodes):
         check_support(gpu.capability, node.needs_fp8)
         choices[node] = {architecture: node.default_tactics(architecture, gpu.multiprocessors, node.row_bounds[-1])}
-    return op_library(choices)
+    return op_library(choices, refused)

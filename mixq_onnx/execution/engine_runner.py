@@ -23,7 +23,7 @@ class EngineRunner:
     """It builds an engine for the shapes of the feeds, and for a merged decoder one for each branch that they take."""
 
     def __init__(self, model: Model, feeds: Feeds) -> None:
-        library.load_plugins()
+        library.module()
         current_gpu()
         prepared = for_tensorrt(prepare(model))
         self._switches = [name for name in switches(prepared) if name in feeds.names]

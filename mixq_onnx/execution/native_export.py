@@ -13,15 +13,15 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.prepare import inline_all, prepare
-from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
+from mixq_onnx.graph.quantized import QuantizedNode, mixq_nodes, quantized_nodes
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.walk import all_nodes, is_op, opset_of
-from mixq_onnx.ops.attention import ATTENTION, Attention
+from mixq_onnx.ops.attention import Attention
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.normalize.expand import FOR_TENSORRT, with_dequantized_tables
 from mixq_onnx.passes.order import cleaned
-from mixq_onnx.passes.qdq.forms import FORMS
+from mixq_onnx.passes.qdq.forms import form_of
 from mixq_onnx.passes.qdq.lower import lower
 from mixq_onnx.storage.folder import graph_in_folder, writing_folder
 from mixq_onnx.storage.origins import origin_of
@@ -64,7 +64,7 @@ def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")
     for layer in layers:
-        if layer.op.name not in FORMS:
+        if layer.op.dynamic:
             raise MixQError(
                 f"{source.name}: layer '{layer.key}' finds outliers at run time, which in standard ops would take a "
                 "float copy of its weights. Quantize without --dynamic-outliers, or keep the plugin with `mixq build`."
@@ -74,7 +74,7 @@ def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
             f"{source.name} has its padding removed, which pays only with the attention plugin. "
             "Quantize without --remove-padding, or keep the plugin with `mixq build`."
         )
-    target = inline_all(raise_opset(source, max(FORMS[layer.op.name].opset for layer in layers)))
+    target = inline_all(raise_opset(source, max(form_of(layer.op).opset for layer in layers)))
     scratch, verdict = Scratch(existing_folder(output)), verifier.verdict(target, {}, ())
     if fault := verdict.fault or find_lowering_fault(target, partial(lower, scratch=scratch)):
         raise MixQError(f"{source.name} doesn't match its native form, so nothing was written: {fault}")
@@ -83,15 +83,15 @@ def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
     files = save_model(target, output, progress)
     unchecked = [UNCHECKED.format(verdict.obstacle)] if verdict.obstacle else []
     notes = (*_notes(source, target, layers), *([_COPIES] if copied else []), *expanded.notes, *unchecked)
-    return NativeExport(files, tuple(layer.scheme for layer in layers), notes)
+    return NativeExport(files, tuple(layer.op.scheme for layer in layers), notes)
 
 
 def _attention(model: Model) -> list[Attention]:
-    return [ATTENTION[node.op_type] for node in all_nodes(model.proto.graph) if node.op_type in ATTENTION]
+    return [op for _, op in mixq_nodes(model) if isinstance(op, Attention)]
 
 
 def _notes(source: Model, target: Model, layers: Sequence[QuantizedNode]) -> Iterator[str]:
-    yield from filter(None, dict.fromkeys(FORMS[layer.op.name].note for layer in layers))
+    yield from filter(None, dict.fromkeys(form_of(layer.op).note for layer in layers))
     if _attention(source):
         yield (
             "Fused attention is spelled out in fp32. "

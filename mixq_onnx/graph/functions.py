@@ -3,13 +3,8 @@
 from onnx import ModelProto
 
 from mixq_onnx.graph.walk import assign, import_domain, model_nodes, opset_of
-from mixq_onnx.ops import DOMAIN, OPS
-from mixq_onnx.ops.attention import ATTENTION
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
-from mixq_onnx.ops.schema import Op
+from mixq_onnx.ops import DOMAIN, op_of
 
-EVERY_OP: dict[str, Op] = {**OPS, **ATTENTION, **CACHED_ATTENTION}
-"""By op type."""
 _FUNCTIONS_IR_VERSION = 8
 _DEFAULT_ATTRIBUTES_IR_VERSION = 9
 
@@ -17,8 +12,8 @@ _DEFAULT_ATTRIBUTES_IR_VERSION = 9
 def define_ops(proto: ModelProto) -> None:
     """Add the function behind each MixQ op in use, also behind those of an earlier run, whose opset may have risen."""
     used = {node.op_type for node in model_nodes(proto) if node.domain == DOMAIN}
-    ours = {name: op.function(opset_of(proto)) for name, op in EVERY_OP.items() if name in used}
-    others = [f for f in proto.functions if not (f.domain == DOMAIN and f.name in EVERY_OP)]
+    ours = {name: op.function(opset_of(proto)) for name in sorted(used) if (op := op_of(name))}
+    others = [f for f in proto.functions if not (f.domain == DOMAIN and op_of(f.name))]
     assign(proto.functions, [*others, *ours.values()])
     if not ours:
         return

@@ -1,5 +1,6 @@
 """This module reads the MixQ nodes of a model back, and checks what they store."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,19 +8,11 @@ from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.model import FLOATS, Model, dtype_of
 from mixq_onnx.graph.walk import all_nodes, attributes, initializers
-from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES, Linear, Packed
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Linear, Op, Packed, op_of
 from mixq_onnx.ops.builder import is_mixq
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
-from mixq_onnx.ops.fused import UNFUSED, fusion_of
-from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.ops.linear import layer_sizes
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.support.errors import MixQError
-
-SCHEME_OF = {op.name: scheme for scheme, op in (*SCHEMES.items(), *DYNAMIC.items())}
-SCHEME_OF |= {op.name: scheme for (scheme, _), op in FUSED.items()}
-SCHEME_OF |= {rotated.name: SCHEME_OF[op.name] for op, rotated in ROTATED.items()}
-SCHEME_OF |= {counted.name: SCHEME_OF[op.name] for op, counted in COUNTED.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,15 +27,6 @@ class QuantizedNode:
     @property
     def key(self) -> str:
         return self.node.name or self.node.output[0]
-
-    @property
-    def scheme(self) -> str:
-        return SCHEME_OF[self.op.name]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it has taken in no norm, activation, Add or count of tokens."""
-        return fusion_of(self.op) == UNFUSED and not self.op.counted
 
     @property
     def n(self) -> int:
@@ -60,7 +44,7 @@ class QuantizedNode:
         return Packed({role: self.model.weights.array(tensor) for role, tensor in self.tensors.items()}, self.options)
 
 
-def change_op(node: NodeProto, op: Linear) -> None:
+def change_op(node: NodeProto, op: Op) -> None:
     """Give a MixQ node another op's type and version."""
     node.op_type = op.name
     next(attribute for attribute in node.attribute if attribute.name == "plugin_version").s = op.version.encode()
@@ -71,20 +55,23 @@ def quantized_nodes(model: Model) -> list[QuantizedNode]:
 
     A node whose tensors don't fit its op is refused, so no kernel or export can be led outside them. No weight is read.
     """
-    stored, attention = initializers(model.proto.graph), {*ATTENTION, *CACHED_ATTENTION}
-    nodes = [node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type) and node.op_type not in attention]
-    return [_checked(node, stored, model) for node in nodes]
+    stored = initializers(model.proto.graph)
+    return [_checked(node, op, stored, model) for node, op in mixq_nodes(model) if isinstance(op, Linear)]
 
 
-def _checked(node: NodeProto, stored: dict[str, TensorProto], model: Model) -> QuantizedNode:
+def mixq_nodes(model: Model) -> Iterator[tuple[NodeProto, Op]]:
+    """Yield each MixQ node of a prepared model, at any depth, with its op. One from a later release is refused."""
+    for node in (node for node in all_nodes(model.proto.graph) if is_mixq(node.op_type)):
+        if not (op := op_of(node.op_type)) or attributes(node).get("plugin_version") != op.version.encode():
+            raise MixQError(
+                f"{model.name}: '{node.name}' is a {node.op_type} of a format that this release doesn't know; "
+                "upgrade mixq-onnx"
+            )
+        yield node, op
+
+
+def _checked(node: NodeProto, op: Linear, stored: dict[str, TensorProto], model: Model) -> QuantizedNode:
     given = attributes(node)
-    version = given.get("plugin_version", b"")
-    if node.op_type not in OPS or version != OPS[node.op_type].version.encode():
-        raise MixQError(
-            f"{model.name}: layer '{node.name}' is a {node.op_type} of a format that this release doesn't know; "
-            "upgrade mixq-onnx"
-        )
-    op = OPS[node.op_type]
     tensors = {role: stored[name] for role, name in zip(op.stored, node.input[1:], strict=False) if name in stored}
     if missing := [name for name in (*op.stored, *op.options) if name not in tensors and name not in given]:
         raise MixQError(f"{model.name} is damaged: layer '{node.name}' has no stored {missing[0]}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import model_nodes
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 
 _HIDING = -100  # An additive mask hides a token with this or less. Anything milder may be a bias.
 _WEAK, _STRONG = 1, 2
@@ -36,7 +36,7 @@ def real_tokens(name: str, mask: np.ndarray, content: np.ndarray | None, *, prov
 
 def removes_padding(model: Model) -> bool:
     """Return whether a model packs its tokens, which it was made to only where the graph bore out the mask's name."""
-    ops = (ATTENTION.get(node.op_type) for node in model_nodes(model.proto))
+    ops = (Attention.named(node.op_type) for node in model_nodes(model.proto))
     return any(op and op.layout == "varlen" for op in ops)
 
 

@@ -1,53 +1,53 @@
-"""The MixQ ops. Each is defined once: what it stores, its NumPy reference and its ONNX function."""
+"""The MixQ ops. Each is defined once: what it stores, its NumPy reference and its ONNX function.
 
-from dataclasses import replace
+An op is a family, such as `Linear`, and that family's options. Its op type is spelled from them, and `op_of` reads it.
+"""
 
-from mixq_onnx.ops.activations import E4M3_ROWS, INT8_ROWS
+from collections.abc import Iterator
+
+from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.builder import DOMAIN
-from mixq_onnx.ops.dynamic import DynamicLinear
-from mixq_onnx.ops.fused import FUSIONS, FusedLinear, Fusion
-from mixq_onnx.ops.int4 import Int4Grid
-from mixq_onnx.ops.linear import Linear, Packed
-from mixq_onnx.ops.schema import FORMAT_VERSION, NAMESPACE
-from mixq_onnx.ops.weights import Fp8Grid, Int8Grid
+from mixq_onnx.ops.cached_attention import CachedAttention
+from mixq_onnx.ops.linear import Linear
+from mixq_onnx.ops.op import NAMESPACE, Op
+from mixq_onnx.ops.packed import Packed
+from mixq_onnx.ops.schema import FORMAT_VERSION
+from mixq_onnx.ops.schemes import SCHEMES
+from mixq_onnx.support.errors import MixQError
 
-SCHEMES: dict[str, Linear] = {
-    "w8a8": Linear("MixQLinearW8A8", Int8Grid, INT8_ROWS),
-    "w8a16": Linear("MixQLinearW8A16", Int8Grid, None),
-    "fp8": Linear("MixQLinearFP8", Fp8Grid, E4M3_ROWS),
-    "w4a16": Linear("MixQLinearW4A16", Int4Grid, None),
-    "w4a8": Linear("MixQLinearW4A8", Int4Grid, INT8_ROWS),
-}
-DYNAMIC: dict[str, Linear] = {
-    scheme: DynamicLinear(f"{op.name}Dynamic", op.grid, op.rows) for scheme, op in SCHEMES.items() if op.rows
-}
-"""The schemes that quantize activations, with spare slots for outliers found at run time."""
-
-FUSED: dict[tuple[str, Fusion], FusedLinear] = {
-    (scheme, fusion): FusedLinear(f"{op.name}_{fusion.name}", op.grid, op.rows, fusion)
-    for scheme, op in SCHEMES.items()
-    for fusion in FUSIONS
-}
-"""The schemes together with neighbours from the graph."""
-
-ROTATED: dict[Linear, Linear] = {
-    op: replace(op, name=f"{SCHEMES[scheme].name}Rotated{op.name.removeprefix(SCHEMES[scheme].name)}", rotated=True)
-    for scheme, op in (*SCHEMES.items(), *((scheme, op) for (scheme, _), op in FUSED.items()))
-}
-"""The rotated form of each plain and each fused op."""
+FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention]
 
 
-def rotated_if(rotated: bool, op: Linear) -> Linear:
-    """Return the rotated form of an op, or the op itself."""
-    return ROTATED[op] if rotated else op
+def op_of(op_type: str) -> Op | None:
+    """Return the op that an op type spells, or None if it is not one of this release's."""
+    return next(filter(None, (family.named(op_type) for family in FAMILIES)), None)
 
 
-COUNTED: dict[Linear, Linear] = {
-    op: replace(op, name=f"{op.name}Counted", counted=True) for ops in (SCHEMES, FUSED, ROTATED) for op in ops.values()
-}
-"""The counted form of each op but the dynamic ones, which look at all rows together."""
+def known_op(op_type: str) -> Op:
+    """Return the op that an op type spells, or refuse it."""
+    if not (op := op_of(op_type)):
+        raise MixQError(f"this release doesn't know the op {op_type}; upgrade mixq-onnx")
+    return op
 
-OPS: dict[str, Linear] = {op.name: op for ops in (SCHEMES, DYNAMIC, FUSED, ROTATED, COUNTED) for op in ops.values()}
-"""By op type."""
 
-__all__ = ["DOMAIN", "DYNAMIC", "FORMAT_VERSION", "FUSED", "NAMESPACE", "OPS", "ROTATED", "SCHEMES", "Linear", "Packed"]
+def every_op() -> Iterator[Op]:
+    """Yield each family with every combination of its options, for a runtime that isn't told which it will meet."""
+    for family in FAMILIES:
+        yield from family.variants()
+
+
+__all__ = [
+    "DOMAIN",
+    "FAMILIES",
+    "FORMAT_VERSION",
+    "NAMESPACE",
+    "SCHEMES",
+    "Attention",
+    "CachedAttention",
+    "Linear",
+    "Op",
+    "Packed",
+    "every_op",
+    "known_op",
+    "op_of",
+]

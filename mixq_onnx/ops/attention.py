@@ -13,16 +13,16 @@ anything, in qkv and in y.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS
 from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
-from mixq_onnx.ops.schema import FORMAT_VERSION, Op, Schema, Tensor
+from mixq_onnx.ops.op import Op, Spellings, switch
+from mixq_onnx.ops.schema import FORMAT_VERSION, Schema, Tensor
 
 LARGEST_HEAD = 256
 
@@ -44,7 +44,6 @@ _MASK_INPUTS = {
     "lengths": Tensor("lengths", ("B",), TensorProto.INT32),
 }
 _ATTRIBUTES = ("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float), ("causal", int)
-_NAMES = {"separate": "", "packed": "Packed", "varlen": "Varlen"}
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,25 @@ class Attention(Op):
     min_opset: ClassVar[int] = 13
     version: ClassVar[str] = FORMAT_VERSION
 
-    @cached_property
-    def name(self) -> str:  # type: ignore[override]
-        return f"MixQAttention{_NAMES[self.layout]}{(self.mask or '').title()}{'Int8' if self.int8 else ''}"
+    prefix: ClassVar[str] = "MixQAttention"
+    spellings: ClassVar[Spellings] = {
+        "layout": {"separate": "", "packed": "Packed", "varlen": "Varlen"},
+        "mask": {None: "", "bias": "Bias", "lengths": "Lengths"},
+        "int8": switch("Int8"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layout == "varlen" and (self.mask or self.int8):
+            raise ValueError("sequences that lie end to end take neither a mask nor INT8")
+        if self.mask == "lengths" and self.layout != "packed":
+            raise ValueError("only the packed layout takes lengths")
+
+    def with_count(self) -> Self | None:
+        return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
+
+    def fixed_sizes(self, options: Mapping[str, Any]) -> dict[str, int]:
+        return head_sizes(options)
 
     @property
     def schema(self) -> Schema:
@@ -96,6 +111,12 @@ class Attention(Op):
         return y.swapaxes(1, 2).reshape(batch, queries, heads * size)
 
 
+def head_sizes(options: Mapping[str, Any]) -> dict[str, int]:
+    """Return the sizes that follow from an attention node's attributes."""
+    heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
+    return {"H": heads, "Hkv": kv_heads, "D": size, "H*D": heads * size, "(H+2*Hkv)*D": (heads + 2 * kv_heads) * size}
+
+
 def split_heads(qkv: np.ndarray, options: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the q, k and v of the separate layout."""
     heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
@@ -112,10 +133,3 @@ def _rounded(q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         block_codes, block_scale = INT8_ROWS.quantize(block.reshape(*block.shape[:2], -1))
         blocks.append((block_codes * block_scale.astype(np.float64)).reshape(block.shape))
     return codes * scale.astype(np.float64), np.concatenate(blocks, axis=2)
-
-
-_MASKS: dict[Layout, tuple[Mask, ...]] = {"separate": (None, "bias"), "packed": (None, "bias", "lengths")}
-_OPS = [Attention(layout, mask, int8) for layout, masks in _MASKS.items() for mask in masks for int8 in (False, True)]
-
-ATTENTION: dict[str, Attention] = {op.name: op for op in (*_OPS, Attention("varlen"))}
-"""By op type."""

@@ -7,20 +7,21 @@ Sequence b has last_positions[b] + 1 tokens afterwards, of which the S new ones 
 is a prompt with padding on its right. Rows of a cache past a sequence's tokens may hold anything. A present tensor may
 lie in the memory of its past one, and then only the new rows are written.
 
-The rotary form first turns each query and key by the angles of its position. It pairs value i of a head with value
+The rotary form first applies RoPE to each query and key, at its position. It pairs value i of a head with value
 i + rotary_size / 2, or where `interleaved` is set, each even value with the next.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from onnx import FunctionProto, TensorProto
 
-from mixq_onnx.ops.attention import Attention, split_heads
+from mixq_onnx.ops.attention import Attention, head_sizes, split_heads
 from mixq_onnx.ops.builder import MICROSOFT, Builder, Ref
-from mixq_onnx.ops.schema import SECOND_VERSION, Op, Schema, Tensor
+from mixq_onnx.ops.op import Op, Spellings, switch
+from mixq_onnx.ops.schema import SECOND_VERSION, Schema, Tensor
 
 _PARTS = "key", "value"
 _SCHEMA = Schema(
@@ -41,8 +42,11 @@ _ROTARY = Schema(
 
 @dataclass(frozen=True)
 class CachedAttention(Op):
-    name: str
     rotary: bool
+
+    prefix: ClassVar[str] = "MixQAttentionCached"
+    spellings: ClassVar[Spellings] = {"rotary": switch("Rotary")}
+    is_plugin: ClassVar[bool] = False
     min_opset: ClassVar[int] = 13
     version: ClassVar[str] = SECOND_VERSION
 
@@ -50,29 +54,32 @@ class CachedAttention(Op):
     def schema(self) -> Schema:
         return _SCHEMA + _ROTARY if self.rotary else _SCHEMA
 
-    def function(self, opset: int) -> FunctionProto:
-        return self._function_with(self.body(opset), self.outputs, MICROSOFT)
+    def fixed_sizes(self, options: Mapping[str, Any]) -> dict[str, int]:
+        return head_sizes(options)
 
-    def body(self, opset: int) -> Builder:
-        """Return a builder with the function's only node."""
-        options = {"num_heads": Ref("heads", int), "kv_num_heads": Ref("kv_heads", int), "scale": Ref("scale", float)}
-        inputs = ["qkv", "", "", "past_key", "past_value", "last_positions", "total_length"]
-        if self.rotary:
-            inputs += ["cos", "sin"]
-            options |= {"do_rotary": 1, "rotary_interleaved": Ref("interleaved", int)}
+    def function(self, opset: int) -> FunctionProto:
         b = Builder(opset)
-        b.node("GroupQueryAttention", *inputs, outputs=self.outputs, domain=MICROSOFT, **options)
-        return b
+        self.lower(b, self.inputs)
+        b.nodes[-1].output[:] = self.outputs
+        return self._function_with(b, self.outputs, MICROSOFT)
+
+    def lower(self, b: Builder, inputs: Sequence[str]) -> Sequence[str]:
+        qkv, total_length, past_key, past_value, last_positions, *tables = inputs
+        options = {"num_heads": Ref("heads", int), "kv_num_heads": Ref("kv_heads", int), "scale": Ref("scale", float)}
+        if self.rotary:
+            options |= {"do_rotary": 1, "rotary_interleaved": Ref("interleaved", int)}
+        operands = qkv, "", "", past_key, past_value, last_positions, total_length, *tables
+        return b.several(len(self.outputs), "GroupQueryAttention", *operands, domain=MICROSOFT, **options)
 
     def reference(self, inputs: Mapping[str, np.ndarray], options: Mapping[str, float]) -> dict[str, np.ndarray]:
-        """Return every output. Turned queries and keys are rounded to the node's type, and the rest is in float64."""
+        """Return every output. RoPE's results are rounded to the node's type, and the rest is in float64."""
         q, k, v = split_heads(inputs["qkv"], options)
         tokens, past = q.shape[2], inputs["past_key"].shape[2]
         starts = np.maximum(inputs["last_positions"] + 1 - tokens, 0)
         if self.rotary:
             positions = starts[:, None, None] + np.arange(tokens)
             angles = inputs["cos"][positions], inputs["sin"][positions]
-            q, k = (_turned(part, *angles, bool(options["interleaved"])) for part in (q, k))
+            q, k = (_apply_rope(part, *angles, bool(options["interleaved"])) for part in (q, k))
         room = (0, 0), (0, 0), (0, max(inputs["total_length"].item() - past, 0)), (0, 0)
         keys, values = (np.pad(inputs[f"past_{part}"], room) for part in _PARTS)
         y = np.empty((len(q), tokens, q.shape[1] * q.shape[3]))
@@ -83,15 +90,9 @@ class CachedAttention(Op):
         return {"y": y, "present_key": keys, "present_value": values}
 
 
-def _turned(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
+def _apply_rope(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
     half = cos.shape[-1]
     first, second = np.s_[0 : 2 * half : 2, 1 : 2 * half : 2] if interleaved else np.s_[:half, half : 2 * half]
-    turned, a, b = heads.copy(), heads[..., first].astype(np.float64), heads[..., second].astype(np.float64)
-    turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
-    return turned
-
-
-PLAIN_CACHED = CachedAttention("MixQAttentionCached", rotary=False)
-ROTARY_CACHED = CachedAttention("MixQAttentionCachedRotary", rotary=True)
-CACHED_ATTENTION: dict[str, CachedAttention] = {op.name: op for op in (PLAIN_CACHED, ROTARY_CACHED)}
-"""By op type."""
+    result, a, b = heads.copy(), heads[..., first].astype(np.float64), heads[..., second].astype(np.float64)
+    result[..., first], result[..., second] = a * cos - b * sin, b * cos + a * sin
+    return result

@@ -11,11 +11,8 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder, Ref
-from mixq_onnx.ops.schema import Schema, Tensor
-from mixq_onnx.ops.weights import EVERY, Columns, Grid
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid
 
-GROUP_SIZES = (32, 64, 128)
-DEFAULT_GROUP_SIZE = 128
 TOP = 15  # the largest code
 
 
@@ -28,14 +25,33 @@ def valid_base(wanted: np.ndarray, step: np.ndarray) -> np.ndarray:
     return np.clip(np.rint(wanted), -128, 127 - TOP * step)
 
 
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Return codes [N,K] from 0 to 15 as bytes [N,K/2], with each even column in the low half."""
+    codes = np.pad(codes.astype(np.uint8), ((0, 0), (0, codes.shape[1] % 2)))
+    return np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8)
+
+
+def unpack_nibbles(weight: np.ndarray, k: int) -> np.ndarray:
+    """Return the codes [N,K] that `pack_nibbles` stored."""
+    pairs = weight.view(np.uint8)
+    return np.stack([pairs & TOP, pairs >> 4], -1).reshape(len(pairs), -1)[:, :k]
+
+
+def nibble_and_group_nodes(b: Builder) -> tuple[str, list[str]]:
+    """Add the nodes that give each weight's code and its group's two bytes, each as INT32 [K,N]."""
+    pairs = b("Mod", b("Cast", b("Transpose", "weight", perm=[1, 0]), to=TensorProto.INT32), np.int32(256))
+    nibbles = b("Concat", b("Mod", pairs, np.int32(16)), b("Div", pairs, np.int32(16)), axis=1)  # [K/2,2N]
+    k = b("Shape", "column_gain")
+    codes = b("Slice", b("Reshape", nibbles, b("Concat", [-1], b("Shape", "scale"), axis=0)), [0], k)
+    group = b("Div", b("Range", 0, b("Squeeze", k), 1), b("Constant", value_int=Ref("group_size", int)))
+    groups = b("Cast", b("Transpose", "groups", perm=[2, 1, 0]), to=TensorProto.INT32)  # [2,G,N]
+    return codes, [b("Gather", b("Gather", groups, part), group) for part in (0, 1)]
+
+
 @dataclass(frozen=True)
 class Int4Grid(Grid):
     name, limit, min_opset = "int4", 127.0, 13
-    bits, grouped = 4, True
-    weight = Tensor("weight", ("N", "K/2"), TensorProto.INT8, stored=True)
-    extras = Schema(
-        (Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),)
-    )
+    bits, grouped, affine = 4, True, True
 
     step: np.ndarray  # [N,G], from 1 to 17
     base: np.ndarray  # [N,G], from -128 to 127 - 15 * step
@@ -46,15 +62,8 @@ class Int4Grid(Grid):
     def fit(cls, units: np.ndarray, group_size: int = DEFAULT_GROUP_SIZE) -> Self:
         starts = np.arange(0, units.shape[1], group_size)
         low, high = np.minimum.reduceat(units, starts, axis=1), np.maximum.reduceat(units, starts, axis=1)
-        return cls.spanning(low, high, group_size, units.shape[1])
-
-    @classmethod
-    def spanning(cls, low: np.ndarray, high: np.ndarray, group_size: int, k: int) -> Self:
-        """The valid grid that comes closest to running from `low` to `high` in each group."""
-        if group_size not in GROUP_SIZES:
-            raise ValueError(f"a group has one of {GROUP_SIZES} columns, not {group_size}")
         step = valid_step((high - low) / TOP)
-        return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, k)
+        return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, units.shape[1])
 
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         step, base = self._by_column(columns)
@@ -62,28 +71,19 @@ class Int4Grid(Grid):
 
     def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         step, base = self._by_column(EVERY)
-        codes = np.pad(((levels - base) / step).astype(np.uint8), ((0, 0), (0, self.k % 2)))
-        # INT8 and not UINT8, which TensorRT would widen to 32 bits.
-        weight = np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8)
+        weight = pack_nibbles((levels - base) / step)
         groups = np.stack([self.step, self.base], -1).astype(np.int8, order="C")
         return {"weight": weight, "groups": groups}, {"group_size": self.group_size}
 
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
-        k, pairs = len(tensors["column_gain"]), tensors["weight"].view(np.uint8)
-        codes = np.stack([pairs & TOP, pairs >> 4], -1).reshape(len(pairs), -1)[:, :k]
+        codes = unpack_nibbles(tensors["weight"], k := len(tensors["column_gain"]))
         groups = tensors["groups"][:, np.arange(k) // int(options["group_size"])]
         return codes * groups[..., 0].astype(np.float32) + groups[..., 1]
 
     @classmethod
     def levels_body(cls, b: Builder) -> str:
-        pairs = b("Mod", b("Cast", b("Transpose", "weight", perm=[1, 0]), to=TensorProto.INT32), np.int32(256))
-        nibbles = b("Concat", b("Mod", pairs, np.int32(16)), b("Div", pairs, np.int32(16)), axis=1)  # [K/2,2N]
-        k = b("Shape", "column_gain")
-        codes = b("Slice", b("Reshape", nibbles, b("Concat", [-1], b("Shape", "scale"), axis=0)), [0], k)
-        group = b("Div", b("Range", 0, b("Squeeze", k), 1), b("Constant", value_int=Ref("group_size", int)))
-        groups = b("Cast", b("Transpose", "groups", perm=[2, 1, 0]), to=TensorProto.INT32)  # [2,G,N]
-        step, base = (b("Gather", b("Gather", groups, part), group) for part in (0, 1))
+        codes, (step, base) = nibble_and_group_nodes(b)
         return b("Cast", b("Add", b("Mul", codes, step), base), to=TensorProto.INT8)
 
     def _by_column(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:

@@ -2,20 +2,28 @@
 
 z = x * column_gain                                   0 in the outlier columns; then rotated, if the op is
 y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
+
+fusion.py has what it can do before and after that, and dynamic.py the outliers that it can find at run time.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import Rows
 from mixq_onnx.ops.builder import Builder
-from mixq_onnx.ops.rotation import rotate, rotation_body, signs
-from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, TOKENS, Op, Schema, Tensor
+from mixq_onnx.ops.dynamic import DYNAMIC_SCHEMA, spare_columns, spare_nodes
+from mixq_onnx.ops.fusion import UNFUSED, Fusion, fusions
+from mixq_onnx.ops.op import Op, Spellings, switch
+from mixq_onnx.ops.packed import Packed
+from mixq_onnx.ops.rotation import hadamard_nodes, rotate, rotation_nodes, signs
+from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, TOKENS, Schema, Tensor
+from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.ops.weights import Grid
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
@@ -33,50 +41,72 @@ def layer_sizes(n: int, k: int, outliers: int, group_size: int) -> dict[str, int
     return {"N": n, "K": k, "2K": 2 * k, "K/2": math.ceil(k / 2), "O": outliers, "G": math.ceil(k / group_size)}
 
 
-@dataclass(frozen=True)
-class Packed:
-    """What one node stores. docs/format.md gives the shapes and types."""
-
-    arrays: Mapping[str, np.ndarray]
-    """In the order of the node's inputs."""
-    options: Mapping[str, float]
-    """The attributes that only some ops have."""
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Of the node's input and output."""
-        return self.arrays["column_gain"].dtype
-
-
 Rounder = Callable[[np.ndarray, np.ndarray], tuple[Grid, np.ndarray, np.ndarray]]
 """From the weights [N,K] and the outlier weights [N,O], in units of the scale: a grid, levels and outlier weights."""
 
 
 @dataclass(frozen=True)
 class Linear(Op):
-    name: str
-    grid: type[Grid]
-    rows: Rows | None
-    """None where activations stay float."""
+    scheme: str
+    fusion: Fusion = UNFUSED
+    dynamic: bool = field(default=False, kw_only=True)
+    """Whether it has spare slots for outliers that are found at run time."""
     rotated: bool = field(default=False, kw_only=True)
     counted: bool = field(default=False, kw_only=True)
     """Whether a last input says how many of the rows are tokens. The results for the others may be anything."""
 
+    prefix: ClassVar[str] = "MixQLinear"
+    spellings: ClassVar[Spellings] = {
+        "scheme": {name: name.upper() for name in SCHEMES},
+        "dynamic": switch("Dynamic"),
+        "rotated": switch("Rotated"),
+        "fusion": {UNFUSED: "", **{fusion: f"_{fusion.name}" for fusion in fusions()}},
+        "counted": switch("Counted"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Finding outliers looks at all rows of x together, and needs each column's own weights.
+        if self.dynamic and (not self.rows or self.rotated or not self.is_plain):
+            raise ValueError("only a plain layer that rounds its activations, and isn't rotated, finds outliers")
+
+    @property
+    def grid(self) -> type[Grid]:
+        return SCHEMES[self.scheme].grid
+
+    @property
+    def rows(self) -> Rows | None:
+        """It is None where activations stay float."""
+        return SCHEMES[self.scheme].rows
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has taken in no norm, activation, Add or count of tokens."""
+        return self.fusion == UNFUSED and not self.counted
+
+    @property
+    def plain(self) -> Self:
+        """The same layer without those."""
+        return replace(self, fusion=UNFUSED, counted=False)
+
+    def with_count(self) -> Self | None:
+        return None if self.dynamic else replace(self, counted=True)
+
     @property
     def min_opset(self) -> int:
-        return self.grid.min_opset
+        return max(self.grid.min_opset, 13 if self.dynamic or self.fusion != UNFUSED else 0)
 
     @property
     def version(self) -> str:
-        return SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION
+        return max(SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION, self.fusion.prologue.version)
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
-        return self._uncounted_schema() + Schema((Tensor("count", (1,), TensorProto.INT32),) if self.counted else ())
-
-    def _uncounted_schema(self) -> Schema:
-        inputs = Tensor("x", (TOKENS, "K")), self.grid.weight, *_BESIDE_THE_WEIGHT
-        return Schema(inputs, (Tensor("y", (TOKENS, "N")),)) + self.grid.extras
+        x, levels = Tensor("x", (TOKENS, "2K" if self.fusion.prologue.is_gated else "K")), self.grid.schema()
+        inputs = x, levels.inputs[0], *_BESIDE_THE_WEIGHT, *levels.inputs[1:]
+        layer = Schema(inputs, (Tensor("y", (TOKENS, "N")),), levels.attributes)
+        count = Schema((Tensor("count", (1,), TensorProto.INT32),) if self.counted else ())
+        return layer + (DYNAMIC_SCHEMA if self.dynamic else Schema()) + self.fusion.schema + count
 
     @cached_property
     def per_channel(self) -> tuple[str, ...]:
@@ -93,11 +123,13 @@ class Linear(Op):
         gain: np.ndarray | float = 1.0,
         mean: np.ndarray | None = None,
         rounder: Rounder | None = None,
+        grid_options: Mapping[str, int] | None = None,
     ) -> Packed:
         """`weight` is [N,K] in fp32.
 
         `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights. With the `mean`
-        input, the bias takes off the error that rounding the weights gives for it.
+        input, the bias takes off the error that rounding the weights gives for it. Without a `rounder`, each weight
+        gets the nearest level of a grid with these options.
         """
         (n, k), dtype = weight.shape, np.dtype(dtype)
         column_gain = np.broadcast_to(gain * signs(k) if self.rotated else gain, k).astype(dtype)
@@ -107,7 +139,11 @@ class Linear(Op):
         scale = np.maximum(_peaks(units) / np.float32(self.grid.limit), _peaks(kept) / _LARGEST_OUTLIER)
         scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         units /= scale[:, None]
-        grid, levels, kept = (rounder or self._round_to_nearest)(units, kept / scale[:, None])
+        kept = kept / scale[:, None]
+        if rounder:
+            grid, levels, kept = rounder(units, kept)
+        else:
+            levels = (grid := self.grid.fit(units, **grid_options or {})).nearest(units)
         bias = np.zeros(n, np.float32) if bias is None else bias.astype(np.float32)
         if mean is not None:
             z = mean * column_gain.astype(np.float32)
@@ -121,7 +157,7 @@ class Linear(Op):
             "outlier_weight": kept.astype(np.float16 if dtype == np.float32 else dtype, order="C"),
             "bias": bias,
         }
-        return Packed({name: arrays[name] for name in self.stored}, options)
+        return Packed({name: arrays[name] for name in self.plain.stored}, options)
 
     def float_weight(self, packed: Packed) -> np.ndarray:
         """Return the weight [N,K] in fp32 that the stored tensors stand for."""
@@ -147,32 +183,48 @@ class Linear(Op):
         self, inputs: dict[str, np.ndarray], packed: Packed, *, weight_only: bool = False
     ) -> dict[str, np.ndarray]:
         """The reference of the whole node, from and to its values by name."""
-        return {"y": self.reference(inputs["x"], packed, weight_only=weight_only)}
+        wide = {name: array.astype(np.float64) for name, array in inputs.items()}
+        total = (wide["x"] + wide.get("addend", 0)).astype(packed.dtype)
+        transformed = self.fusion.prologue.reference(total.astype(np.float64), packed).astype(packed.dtype)
+        y = self.reference(transformed, packed, weight_only=weight_only) + wide.get("residual", 0)
+        values = {"y": y, "sum": total, "transformed": transformed}
+        return {name: values[name].astype(np.float64) for name in self.outputs}
 
     def function(self, opset: int) -> FunctionProto:
-        b = Builder(opset)
-        return self._function_of(b, self._body(b))
-
-    def _body(self, b: Builder) -> list[str]:
-        return [b.narrow(self._layer_body(b, b.fp32("x")))]
+        b, fusion, values = Builder(opset), self.fusion, {}
+        x = b.fp32("x")
+        if fusion != UNFUSED:
+            values["sum"] = b.narrow(b("Add", x, b.fp32("addend")) if fusion.addend else x)
+            values["transformed"] = b.narrow(fusion.prologue.body(b, b.fp32(values["sum"])))
+            x = b.fp32(values["transformed"])
+        y = self._layer_body(b, x)
+        values["y"] = b.narrow(b("Add", y, b.fp32("residual")) if fusion.residual else y)
+        return self._function_of(b, [values[name] for name in self.outputs])
 
     def _layer_body(self, b: Builder, x: str) -> str:
         z = b("Mul", x, b.fp32("column_gain"))
-        product = self._product_body(b, rotation_body(b, z) if self.rotated else z, self.grid.levels_body(b))
+        if self.rotated:
+            leading = b("Slice", b("Shape", z), [0], [-1])
+            z = rotation_nodes(b, z, b("Shape", "column_gain"), leading, hadamard_nodes(b))
+        product = self._product_body(b, z, self.grid.levels_body(b))
         kept = b("Transpose", b.fp32("outlier_weight"), perm=[1, 0])
         total = b("Add", product, b("MatMul", b("Gather", x, "outlier_index", axis=-1), kept))
         return b("Add", b("Mul", total, "scale"), "bias")
 
-    def _round_to_nearest(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
-        grid = self.grid.fit(units)
-        return grid, grid.nearest(units), kept
-
     def _product(self, z: np.ndarray, levels: np.ndarray, packed: Packed) -> np.ndarray:
-        codes, scale = self.rows.quantize(z) if self.rows else (z, 1.0)
-        return codes @ levels.T * scale
+        found = spare_columns(z, packed.options) if self.dynamic else np.arange(0)
+        rest = z.copy()
+        rest[..., found] = 0
+        codes, scale = self.rows.quantize(rest) if self.rows else (rest, 1.0)
+        return codes @ levels.T * scale + z[..., found] @ levels[:, found].T
 
     def _product_body(self, b: Builder, z: str, levels: str) -> str:
-        return self.rows.product(b, z, levels) if self.rows else b("MatMul", z, b.fp32(levels))
+        if not self.rows:
+            return b("MatMul", z, b.fp32(levels))
+        if not self.dynamic:
+            return self.rows.product(b, z, levels)
+        rest, spared = spare_nodes(b, z, levels)
+        return b("Add", self.rows.product(b, rest, levels), spared)
 
 
 def _peaks(weight: np.ndarray) -> np.ndarray:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from mixq_onnx.ops.builder import Builder, Ref
-from mixq_onnx.ops.linear import Packed
+from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Prologue:
     name: str
     reference: Callable[[np.ndarray, Packed], np.ndarray]
@@ -25,6 +25,19 @@ class Prologue:
     """Columns of x for each column of the layer."""
     version: str = FORMAT_VERSION
     """That of the format with which it came."""
+    kernel: str = field(kw_only=True)
+    """The name of its norm or activation in plugins/kernels/prologue.cuh."""
+
+    @property
+    def is_norm(self) -> bool:
+        return "gamma" in self.stored
+
+    @property
+    def is_gated(self) -> bool:
+        return self.width == 2
+
+    def __repr__(self) -> str:
+        return f"Prologue({self.name!r})"
 
 
 def _rms_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
@@ -79,16 +92,18 @@ def _gated(name: str, activation: Prologue, version: str) -> Prologue:
         gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
         return b("Mul", activation.body(b, gate), up)
 
-    return Prologue(name, reference, body, width=2, version=version)
+    return Prologue(name, reference, body, width=2, version=version, kernel=activation.kernel)
 
 
-PLAIN = Prologue("", lambda x, packed: x, lambda b, x: x)
-RMS_NORM = Prologue("RmsNorm", _rms_norm, _rms_norm_body, ("gamma",), ("epsilon",))
-LAYER_NORM = Prologue("LayerNorm", _layer_norm, _layer_norm_body, ("gamma", "beta"), ("epsilon",))
-GELU = Prologue("Gelu", _gelu, _gelu_body)
-GELU_TANH = Prologue("GeluTanh", _gelu_tanh, _gelu_tanh_body)
-RELU = Prologue("Relu", lambda x, packed: np.maximum(x, 0), lambda b, x: b("Relu", x), version=SECOND_VERSION)
-SILU = Prologue("Silu", _silu, lambda b, x: b("Mul", x, b("Sigmoid", x)))
+PLAIN = Prologue("", lambda x, packed: x, lambda b, x: x, kernel="PLAIN")
+RMS_NORM = Prologue("RmsNorm", _rms_norm, _rms_norm_body, ("gamma",), ("epsilon",), kernel="RMS_NORM")
+LAYER_NORM = Prologue("LayerNorm", _layer_norm, _layer_norm_body, ("gamma", "beta"), ("epsilon",), kernel="LAYER_NORM")
+GELU = Prologue("Gelu", _gelu, _gelu_body, kernel="GELU")
+GELU_TANH = Prologue("GeluTanh", _gelu_tanh, _gelu_tanh_body, kernel="GELU_TANH")
+RELU = Prologue(
+    "Relu", lambda x, packed: np.maximum(x, 0), lambda b, x: b("Relu", x), version=SECOND_VERSION, kernel="RELU"
+)
+SILU = Prologue("Silu", _silu, lambda b, x: b("Mul", x, b("Sigmoid", x)), kernel="SILU")
 """No op has it without a gate."""
 GATED = {
     SILU: _gated("SwiGlu", SILU, FORMAT_VERSION),
@@ -96,4 +111,5 @@ GATED = {
     GELU_TANH: _gated("GeGluTanh", GELU_TANH, SECOND_VERSION),
 }
 """The gated form of each activation that has one."""
+NORMS = (RMS_NORM, LAYER_NORM)
 ACTIVATIONS = (GELU, GELU_TANH, RELU, *GATED.values())

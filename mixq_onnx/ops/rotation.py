@@ -1,7 +1,7 @@
-"""Turning each whole block of 64 columns by a Hadamard matrix, after QuaRot (Ashkboos et al., 2024).
+"""Rotating each whole block of 64 columns by a Hadamard matrix, after QuaRot (Ashkboos et al., 2024).
 
 That spreads a large value over its block, so that rounding loses less. The matrix is its own inverse. So a product is
-unchanged where both of its operands are turned. The last K % 64 columns stay as they are.
+unchanged where both of its operands are rotated. The last K % 64 columns stay as they are.
 """
 
 import numpy as np
@@ -24,38 +24,39 @@ def signs(k: int) -> np.ndarray:
 
 
 def rotate(values: np.ndarray) -> np.ndarray:
-    """Return fp32 or fp64 values with their last axis turned."""
+    """Return fp32 or fp64 values with their last axis rotated."""
     whole = values.shape[-1] // BLOCK * BLOCK
     head = values[..., :whole]
-    turned = (head.reshape(-1, BLOCK) @ HADAMARD).reshape(head.shape)
-    return turned if whole == values.shape[-1] else np.concatenate([turned, values[..., whole:]], -1)
+    rotated = (head.reshape(-1, BLOCK) @ HADAMARD).reshape(head.shape)
+    return rotated if whole == values.shape[-1] else np.concatenate([rotated, values[..., whole:]], -1)
 
 
 def block_means(energy: np.ndarray) -> np.ndarray:
-    """Return the energy that independent columns have once they are turned."""
+    """Return the energy that independent columns have once they are rotated."""
     whole = len(energy) // BLOCK * BLOCK
     return np.concatenate([energy[:whole].reshape(-1, BLOCK).mean(1).repeat(BLOCK), energy[whole:]])
 
 
-def rotation_nodes(b: Builder, z: str, k: int, leading: str, matrix: str) -> str:
-    """Add the nodes for `rotate`, for `k` columns. `leading` holds the other dimensions, and `matrix` is HADAMARD."""
-    whole = k // BLOCK * BLOCK
-    head = b("Slice", z, [0], [whole], [-1]) if whole < k else z
-    in_blocks = b("Reshape", head, b("Concat", leading, [whole // BLOCK, BLOCK], axis=0))
-    turned = b("Reshape", b("MatMul", in_blocks, matrix), b("Concat", leading, [whole], axis=0))
-    return b("Concat", turned, b("Slice", z, [whole], [k], [-1]), axis=-1) if whole < k else turned
+def rotation_nodes(b: Builder, z: str, k: int | str, leading: str, matrix: str) -> str:
+    """Add the nodes for `rotate`. `leading` holds the other dimensions of z, and `matrix` is HADAMARD.
+
+    `k` is the number of columns, or in an op's function, which serves layers of every width, a vector that holds it.
+    """
+    blocks: str | list[int]
+    whole: str | list[int]
+    end: str | list[int]
+    if isinstance(k, str):
+        blocks, end, has_rest = b("Div", k, BLOCK), k, True
+        whole = b("Mul", blocks, BLOCK)
+    else:
+        blocks, whole, end, has_rest = [k // BLOCK], [k // BLOCK * BLOCK], [k], k % BLOCK > 0
+    head = b("Slice", z, [0], whole, [-1]) if has_rest else z
+    in_blocks = b("Reshape", head, b("Concat", leading, blocks, [BLOCK], axis=0))
+    rotated = b("Reshape", b("MatMul", in_blocks, matrix), b("Concat", leading, whole, axis=0))
+    return b("Concat", rotated, b("Slice", z, whole, end, [-1]), axis=-1) if has_rest else rotated
 
 
-def rotation_body(b: Builder, z: str) -> str:
-    """Add the nodes for `rotate` to an op's function, which serves layers of every width."""
-    k = b("Shape", "column_gain")
-    blocks = b("Div", k, BLOCK)
-    whole = b("Mul", blocks, BLOCK)
-    head = b("Slice", z, [0], whole, [-1])
-    shape = b("Shape", head)
-    in_blocks = b("Reshape", head, b("Concat", b("Slice", shape, [0], [-1]), blocks, [BLOCK], axis=0))
-    # The matrix is the Kronecker product of two small ones, which keeps each function's constants short.
+def hadamard_nodes(b: Builder) -> str:
+    """Add HADAMARD as the Kronecker product of two small matrices, which keeps each function's constants short."""
     eight = np.sign(HADAMARD[:8, :8])
-    matrix = b("Reshape", b("Mul", eight.reshape(8, 1, 8, 1), eight.reshape(1, 8, 1, 8) / 8), [BLOCK, BLOCK])
-    turned = b("Reshape", b("MatMul", in_blocks, matrix), shape)
-    return b("Concat", turned, b("Slice", z, whole, k, [-1]), axis=-1)
+    return b("Reshape", b("Mul", eight.reshape(8, 1, 8, 1), eight.reshape(1, 8, 1, 8) / 8), [BLOCK, BLOCK])

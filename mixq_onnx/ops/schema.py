@@ -1,17 +1,11 @@
 """The one description of a MixQ op's inputs, outputs and attributes, which everything else reads."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-from onnx import FunctionProto, TensorProto, helper
+from onnx import TensorProto
 
-from mixq_onnx.ops.builder import DOMAIN, Builder
-
-NAMESPACE = ""
 FORMAT_VERSION = "1"
 """Each op keeps the version of the format that it came with. This is the first."""
 SECOND_VERSION = "2"
@@ -42,6 +36,13 @@ class Tensor:
     def shape_for(self, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
 
+    def axes_of(self, dims: Sequence[Any]) -> dict[str | int, Sequence[Any]]:
+        """Return the dimensions that each of its axes has in a value's shape, or none if the rank doesn't fit."""
+        spare = len(dims) - len(self.shape)
+        if self.shape[0] == TOKENS and spare >= -1:
+            return {TOKENS: dims[: spare + 1], **{axis: [dims[spare + i]] for i, axis in enumerate(self.shape) if i}}
+        return {} if spare else {axis: [dim] for axis, dim in zip(self.shape, dims, strict=True)}
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -52,75 +53,3 @@ class Schema:
 
     def __add__(self, other: "Schema") -> "Schema":
         return Schema(self.inputs + other.inputs, self.outputs + other.outputs, self.attributes + other.attributes)
-
-
-class Op(ABC):
-    """A subclass gives the schema, and defines the op twice: by a NumPy reference and by an ONNX function."""
-
-    name: str
-
-    @property
-    @abstractmethod
-    def schema(self) -> Schema: ...
-
-    @property
-    @abstractmethod
-    def version(self) -> str:
-        """That of the format with which the op came."""
-
-    @property
-    @abstractmethod
-    def min_opset(self) -> int: ...
-
-    @abstractmethod
-    def function(self, opset: int) -> FunctionProto: ...
-
-    def _function_of(self, b: Builder, results: Iterable[str]) -> FunctionProto:
-        """Return the function whose nodes are the builder's, and whose outputs are copies of the results."""
-        # Concat only copies. ONNX Runtime would merge a final Cast into a spelled-out LayerNorm, and then fail to load.
-        return self._function_with(b, [b("Concat", value, axis=0) for value in results])
-
-    def _function_with(self, b: Builder, outputs: Sequence[str], *domains: str) -> FunctionProto:
-        """Return the function with these very outputs, whose nodes may also be of these domains."""
-        opsets = [helper.make_opsetid("", b.opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
-        attributes = ["plugin_namespace", "plugin_version", "dtype", *self.options]
-        return helper.make_function(DOMAIN, self.name, self.inputs, outputs, b.nodes, opsets, attributes)
-
-    @cached_property
-    def tensors(self) -> dict[str, Tensor]:
-        """The inputs, and then the outputs."""
-        return {tensor.name: tensor for tensor in (*self.schema.inputs, *self.schema.outputs)}
-
-    @cached_property
-    def inputs(self) -> tuple[str, ...]:
-        return tuple(tensor.name for tensor in self.schema.inputs)
-
-    @cached_property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(tensor.name for tensor in self.schema.outputs)
-
-    @cached_property
-    def stored(self) -> tuple[str, ...]:
-        return tuple(tensor.name for tensor in self.schema.inputs if tensor.stored)
-
-    @cached_property
-    def takes_length(self) -> bool:
-        """Whether it has an input that is a length, which is then its second."""
-        return any(tensor.is_length for tensor in self.schema.inputs)
-
-    @cached_property
-    def options(self) -> dict[str, type[int] | type[float]]:
-        """The type of each of the schema's attributes."""
-        return dict(self.schema.attributes)
-
-    def input_types(self, dtype: int) -> dict[str, int]:
-        return {tensor.name: tensor.type_in(dtype) for tensor in self.schema.inputs}
-
-    def attributes(self, options: Mapping[str, float], dtype: np.dtype) -> dict[str, Any]:
-        """Return every attribute of a node."""
-        return {
-            "plugin_namespace": NAMESPACE,
-            "plugin_version": self.version,
-            "dtype": helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
-            **{name: kind(options[name]) for name, kind in self.options.items()},
-        }

@@ -1,4 +1,8 @@
-"""The values that a weight may take: its grid. A weight is a level of the grid times its output channel's scale."""
+"""A weight format, or grid: the values that a weight may take. A weight is a level times its output channel's scale.
+
+A format is described here alone. Rounding, packing, planning, the launches and the native export all ask it, and its
+kernel side is plugins/kernels/weights_NAME.cuh.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,7 +11,7 @@ from typing import ClassVar, Self
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from mixq_onnx.ops.activations import E4M3_ROWS
 from mixq_onnx.ops.builder import Builder
@@ -15,6 +19,11 @@ from mixq_onnx.ops.schema import Schema, Tensor
 
 Columns = slice | np.ndarray
 EVERY = slice(None)
+GROUP_SIZES = (32, 64, 128)
+"""The columns that a group can have."""
+DEFAULT_GROUP_SIZE = 128
+
+_GROUPS = Schema((Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),))
 
 
 @dataclass(frozen=True)
@@ -22,14 +31,33 @@ class Grid(ABC):
     """Fitted to one layer. Every method takes weights in units of their channel's scale."""
 
     name: ClassVar[str]
-    bits: ClassVar[int] = 8
-    grouped: ClassVar[bool] = False
     limit: ClassVar[float]
     """The level that a channel's largest weight gets."""
     min_opset: ClassVar[int]
-    weight: ClassVar[Tensor] = Tensor("weight", ("N", "K"), TensorProto.INT8, stored=True)
-    extras: ClassVar[Schema] = Schema()
-    """What else a layer needs to give its levels."""
+    bits: ClassVar[int] = 8
+    """Those of one stored weight. Two weights of 4 bits share a byte."""
+    level_type: ClassVar[type] = np.int8
+    """The 8-bit type that holds every level exactly."""
+    grouped: ClassVar[bool] = False
+    """Whether each group of columns has 16 bits of its own, in `groups`. `fit` then takes a `group_size`."""
+    affine: ClassVar[bool] = False
+    """Whether it is an `Int4Grid`, whose base and step can be searched for, and written as a DequantizeLinear."""
+
+    @classmethod
+    def schema(cls) -> Schema:
+        """Return what a layer stores for its levels. The first tensor is the weight."""
+        if cls.bits == 4:  # INT8 and not UINT8, which TensorRT would widen to 32 bits.
+            weight = Tensor("weight", ("N", "K/2"), TensorProto.INT8, stored=True)
+        else:
+            weight = Tensor(
+                "weight", ("N", "K"), helper.np_dtype_to_tensor_dtype(np.dtype(cls.level_type)), stored=True
+            )
+        return Schema((weight,)) + (_GROUPS if cls.grouped else Schema())
+
+    @classmethod
+    def is_fp8(cls) -> bool:
+        """Return whether its levels are FP8, which a GPU before Ada can't convert or multiply."""
+        return cls.level_type is ml_dtypes.float8_e4m3fn
 
     @classmethod
     def fit(cls, units: np.ndarray) -> Self:
@@ -39,9 +67,9 @@ class Grid(ABC):
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         """The nearest levels, as fp32, to some of the layer's columns."""
 
-    @abstractmethod
     def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         """The tensors, `weight` among them, and the attributes that hold [N,K] levels."""
+        return {"weight": levels.astype(self.level_type, order="C")}, {}
 
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
@@ -61,19 +89,13 @@ class Int8Grid(Grid):
         levels = np.rint(units)
         return np.clip(levels, -self.limit, self.limit, out=levels)
 
-    def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-        return {"weight": levels.astype(np.int8, order="C")}, {}
-
 
 class Fp8Grid(Grid):
     name, limit, min_opset = "e4m3", 448.0, 19
-    weight = Tensor("weight", ("N", "K"), TensorProto.FLOAT8E4M3FN, stored=True)
+    level_type = ml_dtypes.float8_e4m3fn
 
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         return E4M3_ROWS.round(units)
-
-    def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-        return {"weight": levels.astype(ml_dtypes.float8_e4m3fn, order="C")}, {}
 
     @classmethod
     def levels_body(cls, b: Builder) -> str:

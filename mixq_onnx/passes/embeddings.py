@@ -15,7 +15,7 @@ from mixq_onnx.graph.model import FLOATS
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.rounding import MOVING
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.ops.rotation import HADAMARD, rotation_nodes
 from mixq_onnx.ops.weights import Int8Grid
@@ -131,7 +131,7 @@ def _check_use(editor: Editor, lookups: Sequence[NodeProto]) -> None:
 
 
 def _attention_bias(node: NodeProto) -> str | None:
-    if op := ATTENTION.get(node.op_type):
+    if op := Attention.named(node.op_type):
         return dict(zip(op.inputs, node.input, strict=False)).get("bias")
     return dict(enumerate(node.input)).get(_BIAS_INPUTS.get((node.domain, node.op_type), -1))
 

@@ -6,13 +6,13 @@ from typing import Literal
 
 from mixq_onnx.data.feeds import Feeds
 from mixq_onnx.graph.model import Model
-from mixq_onnx.ops import DYNAMIC
+from mixq_onnx.ops import SCHEMES
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.quantization.budget import Budget
 from mixq_onnx.quantization.converted_source import DTYPES
 from mixq_onnx.quantization.planning.choice import Choice, Outliers, is_count
 from mixq_onnx.quantization.planning.plan import EFFORTS
-from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEMES
+from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEMES, gains_by_rotation
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
@@ -94,7 +94,7 @@ class Options:
         if self.rotate is not None or self.dynamic_outliers:
             return choices
         # In a mix, float activations are the way out for input unlike the samples, which rotating would spread.
-        pays = [choice.traits.gains_by_rotation and bool(choice.op.rows or len(choices) == 1) for choice in choices]
+        pays = [gains_by_rotation(choice.op) and bool(choice.op.rows or len(choices) == 1) for choice in choices]
         return [replace(choice, rotate=rotate) for choice, rotate in zip(choices, pays, strict=True)]
 
     @property
@@ -120,7 +120,6 @@ class Options:
             raise MixQError(f"--effort is {' or '.join(EFFORTS)}, not {self.effort!r}")
         if not any(allowed.grouped for allowed in self.allowed) and self.group_size:  # `allowed` checks the budget.
             raise MixQError(f"--group-size applies only to the 4-bit schemes, not to {choice.scheme}")
-        if self.dynamic_outliers and choice.scheme not in DYNAMIC:
-            raise MixQError(
-                f"--dynamic-outliers applies only to {', '.join(DYNAMIC)}: {choice.scheme} keeps activations in float"
-            )
+        if self.dynamic_outliers and not SCHEMES[choice.scheme].rows:
+            others = ", ".join(name for name, scheme in SCHEMES.items() if scheme.rows)
+            raise MixQError(f"--dynamic-outliers applies only to {others}: {choice.scheme} keeps activations in float")

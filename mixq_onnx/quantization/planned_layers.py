@@ -48,7 +48,7 @@ def plan_layers(source: Model, options: Options) -> PlannedLayers:
         heads = {layer.key: options.for_head for layer in chosen if layer.is_head and not options.quantize_head}
         choices = {layer.key: heads.get(layer.key, options.allowed[0]) for layer in chosen}
         int8_embeddings = not (options.float_embeddings or options.include)
-        plan = Plan(choices, options.effort or EFFORTS[0], bool(options.budget), int8_embeddings, refined_rounding=True)
+        plan = Plan(choices, options.effort or EFFORTS[0], bool(options.budget), int8_embeddings)
     else:
         plan, heads = load_plan(Path(options.plan), candidates, source.name), {}
         found = plan.select(found)
@@ -72,5 +72,5 @@ def _check_data(plan: Plan, budget: Budget | None, *, has_samples: bool, has_sta
         if needs_data and not (has_samples or has_statistics):
             raise MixQError(
                 f"calibrating {choice.scheme} needs samples of real input: pass --calib DATA, or --stats FILE. "
-                f"--scheme {choice.traits.weight_only} needs none."
+                f"--scheme {choice.weight_only().scheme} needs none."
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from mixq_onnx.metrics.outputs import OutputMetrics
-from mixq_onnx.ops.int4 import GROUP_SIZES
+from mixq_onnx.ops.weights import GROUP_SIZES
 from mixq_onnx.quantization.budget import Budget
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.statistics import ColumnStats

@@ -27,7 +27,7 @@ from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.columns import rank_by_input
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
 from mixq_onnx.quantization.planning.plan import Plan
-from mixq_onnx.quantization.planning.recipes import HighEffort
+from mixq_onnx.quantization.planning.recipes import Sensitivities
 from mixq_onnx.support.progress import tracked
 
 _NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
@@ -44,7 +44,7 @@ class _Probe:
     noisy: np.ndarray  # [K], 0 or 1
 
 
-def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> HighEffort | None:
+def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> Sensitivities | None:
     """Return what high effort adds to planning, if the plan asks for it."""
 
     def by_layer() -> dict[str, float]:
@@ -54,7 +54,7 @@ def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> Hi
         found = sensitivities(calibrated, body, output_error)
         return {layer.key: value for group, value in found.items() for layer in group}
 
-    return HighEffort(plan.refined_rounding, by_layer) if plan.high_effort else None
+    return by_layer if plan.high_effort else None
 
 
 def sensitivities(

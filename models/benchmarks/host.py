@@ -14,9 +14,9 @@ from onnx import TensorProto
 
 from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, reloaded
 from mixq_onnx.models.benchmarks.report import Row
-from mixq_onnx.ops import FUSED, SCHEMES
+from mixq_onnx.ops import Linear
 from mixq_onnx.ops.attention import Attention
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import RMS_NORM
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
@@ -38,7 +38,7 @@ _ALIGNMENT = 256
 
 
 def _cases(m: int) -> Iterator[tuple[str, Node, dict[str, np.ndarray]]]:
-    for name, op in {"linear": SCHEMES["w8a8"], "fused": FUSED["w8a8", Fusion(RMS_NORM, True, "sum")]}.items():
+    for name, op in {"linear": Linear("w8a8"), "fused": Linear("w8a8", Fusion(RMS_NORM, True, "sum"))}.items():
         case = random_case(op, _WIDTH, _WIDTH, 128)
         yield name, LinearNode.packed(op, case.packed), {**case.packed.arrays, **case.feed(1, m)}
     spec = AttentionSpec(Attention("packed").name, TensorProto.FLOAT16, _HEADS, _HEADS, _WIDTH // _HEADS, 0.125, 0)

@@ -8,20 +8,19 @@ from onnx import TensorProto
 
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.graph.quantized import SCHEME_OF
 from mixq_onnx.models.benchmarks.humming_peer import HummingPeer
 from mixq_onnx.models.benchmarks.layers import LayerCopies
 from mixq_onnx.models.benchmarks.report import TOKENS, Row, band_of
 from mixq_onnx.models.benchmarks.tensors import compile_ahead
 from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
-from mixq_onnx.ops import DYNAMIC, SCHEMES, rotated_if
+from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import OLDEST_WITH_FP8
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.quantization.planning.schemes import TRAITS
+from mixq_onnx.quantization.planning.schemes import gains_by_rotation
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, tracked
 
@@ -37,9 +36,12 @@ def suite_layers(only: Sequence[str] = ()) -> Layers:
     def spec(op_type: str, shape: tuple[int, int], outliers: int) -> LayerSpec:
         return LayerSpec(op_type, TensorProto.FLOAT16, *shape, outliers)
 
-    defaults = {name: rotated_if(TRAITS[name].gains_by_rotation, op) for name, op in SCHEMES.items()}
+    defaults = {name: Linear(name, rotated=gains_by_rotation(Linear(name))) for name in SCHEMES}
     named = [(name, spec(op.name, s, _OUTLIERS * (name != "fp8"))) for s in _LARGE for name, op in defaults.items()]
-    named += [("dynamic", replace(spec(DYNAMIC["w8a8"].name, s, _OUTLIERS), spare_slots=SPARE_SLOTS)) for s in _LARGE]
+    named += [
+        ("dynamic", replace(spec(Linear("w8a8", dynamic=True).name, s, _OUTLIERS), spare_slots=SPARE_SLOTS))
+        for s in _LARGE
+    ]
     named += [("small", spec(defaults["w8a8"].name, s, _SMALL_OUTLIERS)) for s in _SMALL]
     known = list(dict.fromkeys(name for name, _ in named))
     if unknown := set(only) - set(known):
@@ -53,9 +55,7 @@ def model_layers(model: ModelSource) -> Layers:
     loaded, named = prepare(load_model(model)), []
     for _, node in checked_nodes(loaded):
         if isinstance(node, LinearNode):
-            scheme = SCHEME_OF[node.op.name]
-            op = DYNAMIC[scheme] if node.spec.spare_slots else rotated_if(node.op.rotated, SCHEMES[scheme])
-            named.append((scheme, replace(node.spec, op_type=op.name, epsilon=0.0)))
+            named.append((node.op.scheme, replace(node.spec, op_type=node.op.plain.name, epsilon=0.0)))
     if not named:
         raise MixQError(f"{loaded.name} has no quantized linear layers to time")
     return _by_shape(list(dict.fromkeys(named)))
@@ -84,7 +84,7 @@ def rows(layers: Layers, progress: Progress) -> Iterator[Row]:
 
 
 def _not_rotated(spec: LayerSpec) -> LayerSpec:
-    return replace(spec, op_type=SCHEMES[SCHEME_OF[spec.op_type]].name) if spec.op.rotated else spec
+    return replace(spec, op_type=replace(spec.op, rotated=False).name)
 
 
 class _Peers:

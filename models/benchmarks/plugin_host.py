@@ -8,28 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.ops import NAMESPACE
-from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
+from mixq_onnx.ops import NAMESPACE, known_op
 from mixq_onnx.plugins.launch.resident import Placed
 from mixq_onnx.plugins.tensorrt import library
 
 
 def description(shape: tuple[int, ...]) -> Any:
-    trt = library.load_plugins()
+    trt = library.module()
     tensor = trt.PluginTensorDesc()
     tensor.dims = trt.Dims(shape)
     return tensor
 
 
 def _creator(op_type: str, version: str) -> Any:
-    return library.load_plugins().get_plugin_registry().get_creator(op_type, version, NAMESPACE)
+    return library.register_plugins([known_op(op_type)]).get_plugin_registry().get_creator(op_type, version, NAMESPACE)
 
 
 def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[int, ...]]) -> tuple[Any, int]:
     """The plugin as the builder has it, and the workspace that it asks for."""
     trt, creator = (
-        library.load_plugins(),
-        _creator(op_type, attributes.get("plugin_version", PLUGIN_TYPES[op_type].ops[op_type].version)),
+        library.module(),
+        _creator(op_type, attributes.get("plugin_version", known_op(op_type).version)),
     )
     kinds = {field.name: field.type for field in creator.field_names}
     values = {
@@ -47,7 +46,7 @@ def configured(op_type: str, attributes: Mapping[str, Any], largest: list[tuple[
 
 def deserialized(plugin: Any) -> Any:
     """Return the plugin as a loaded engine has it, made from a copy of its serialized fields."""
-    trt = library.load_plugins()
+    trt = library.module()
     stored = {field.name: (field.data.tobytes(), field.type) for field in plugin.get_fields_to_serialize()}
     arrays = {name: np.frombuffer(content, np.uint8) for name, (content, _) in stored.items()}
     fields = [trt.PluginField(name, arrays[name], kind) for name, (_, kind) in stored.items()]

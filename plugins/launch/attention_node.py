@@ -1,9 +1,7 @@
 """The attention ops as nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.plugins.launch.attention import (
     WHOLE_BIAS,
     HopperAttention,
@@ -21,15 +19,8 @@ MOST_ROWS = 2**30  # tiles and their rows are counted in 32 bits
 
 class AttentionNode(Node):
     spec: AttentionSpec
-    spec_type, tactic_types, ops = AttentionSpec, (HopperAttention, PortableAttention, StreamingAttention), ATTENTION
+    spec_type, tactic_types = AttentionSpec, (HopperAttention, PortableAttention, StreamingAttention)
     row_bounds = (16, 128, 256, 384, 512, 1024)
-
-    @classmethod
-    def output_shapes(
-        cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence], constant: Callable[[int], Any]
-    ) -> list[list]:
-        tokens = [shapes["q"][0], shapes["q"][2]] if "q" in shapes else list(shapes["qkv"])[:-1]
-        return [[*tokens, constant(options["heads"] * options["head_size"])]]
 
     def size(self, shapes: Shapes) -> Size:
         if self.op.layout == "separate":
@@ -43,8 +34,7 @@ class AttentionNode(Node):
         spec, (batch, queries, keys, bias) = self.spec, size
         sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries}
         sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in zip(list(sizes), bias, strict=True)}
-        sizes |= {"Hkv": spec.kv_heads, "Sk": keys, "D": spec.head_size, "(H+2*Hkv)*D": spec.packed_width}
-        return sizes | {"B+1": maximum(batch, where(queries, 1)) + 1}
+        return {**sizes, **self.op.fixed_sizes(vars(spec)), "Sk": keys, "B+1": maximum(batch, where(queries, 1)) + 1}
 
     def excess(self, size: Size) -> tuple[Value, str]:
         queries = size.queries + size.batch if self.op.layout == "varlen" else size.queries * size.batch

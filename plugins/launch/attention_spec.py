@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from mixq_onnx.ops.attention import ATTENTION, LARGEST_HEAD, Attention
+from mixq_onnx.ops.attention import LARGEST_HEAD, Attention
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
 
 @dataclass(frozen=True)
-class AttentionSpec(Spec):
+class AttentionSpec(Spec[Attention]):
     heads: int
     kv_heads: int
     head_size: int
@@ -25,10 +25,6 @@ class AttentionSpec(Spec):
             raise MixQError(f"a {self.op_type} takes heads of up to {LARGEST_HEAD} values, not {self.head_size}")
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
             raise MixQError(f"the {self.heads} heads of a {self.op_type} can't share {self.kv_heads} KV heads")
-
-    @property
-    def op(self) -> Attention:
-        return ATTENTION[self.op_type]
 
     @property
     def group(self) -> int:

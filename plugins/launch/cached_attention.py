@@ -1,11 +1,11 @@
 """The cached attention ops as nodes: a launch of attention_cache.cu, and then attention over the cache."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.attention import Attention
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.attention_node import MOST_ROWS, AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
@@ -21,7 +21,7 @@ _THREADS, _BLOCKS_ON_AN_SM = 256, 8
 
 
 @dataclass(frozen=True)
-class CachedSpec(Spec):
+class CachedSpec(Spec[CachedAttention]):
     heads: int
     kv_heads: int
     head_size: int
@@ -32,7 +32,9 @@ class CachedSpec(Spec):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.head_size % 8 or self.rotary_size % 16 or not 0 <= self.rotary_size <= self.head_size:
-            raise MixQError(f"a {self.op_type} can't turn {self.rotary_size} values in heads of {self.head_size}")
+            raise MixQError(
+                f"a {self.op_type} can't apply RoPE to {self.rotary_size} values in heads of {self.head_size}"
+            )
 
 
 class _OverACache(AttentionSpec):
@@ -54,16 +56,8 @@ class CachedSize(NamedTuple):
 
 class CachedAttentionNode(Node):
     spec: CachedSpec
-    spec_type, tactic_types, ops = CachedSpec, AttentionNode.tactic_types, CACHED_ATTENTION
+    spec_type, tactic_types = CachedSpec, AttentionNode.tactic_types
     row_bounds = AttentionNode.row_bounds
-
-    @classmethod
-    def output_shapes(
-        cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence], constant: Callable[[int], Any]
-    ) -> list[list]:
-        batch, kv_heads, past, head_size = shapes["past_key"]
-        present = [batch, kv_heads, maximum(past, shapes["total_length"][0]), head_size]
-        return [[*shapes["qkv"][:2], constant(options["heads"] * options["head_size"])], present, present]
 
     @property
     def _attention(self) -> AttentionNode:

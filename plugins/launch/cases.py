@@ -7,9 +7,8 @@ from numpy.typing import DTypeLike
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.dynamic import with_spare_slots
-from mixq_onnx.ops.fused import UNFUSED, fusion_of
-from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, Int4Grid
-from mixq_onnx.ops.weights import Grid
+from mixq_onnx.ops.fusion import UNFUSED
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE
 
 THRESHOLD = 6.0
 """That of outliers found at run time, which normal values stay below."""
@@ -25,7 +24,7 @@ class Case:
     def inputs(self, *rows: int, unseen: int = 0, seed: int = 1) -> np.ndarray:
         """Normal values, 20 times larger in the outlier columns and 100 times in `unseen` other ones."""
         random, k = np.random.default_rng(seed), self.weight.shape[1]
-        x = random.standard_normal((*rows, k * fusion_of(self.op).prologue.width), np.float32)
+        x = random.standard_normal((*rows, k * self.op.fusion.prologue.width), np.float32)
         x[..., self.packed.arrays["outlier_index"]] *= 20
         others = np.flatnonzero(self.packed.arrays["column_gain"])
         x[..., random.permutation(others)[:unseen]] *= 100
@@ -43,7 +42,7 @@ class Case:
         op, dtype = self.op, self.packed.dtype
         tolerance = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 2e-3}[dtype.name]
         if op.rows and not weight_only:
-            inexact = fusion_of(op) != UNFUSED or op.rotated  # The last bit of z can move a code to its neighbour.
+            inexact = op.fusion != UNFUSED or op.rotated  # The last bit of z can move a code to its neighbour.
             tolerance += {"int8": 4e-3 * inexact, "e4m3": 4e-3 + 2e-2 * inexact}[op.rows.name]
             tolerance += 2e-3 * (op.rotated and dtype == np.float16)  # It is rounded at each step.
         return tolerance
@@ -60,16 +59,9 @@ def random_case(
     random = np.random.default_rng(0)
     weight, bias = random.standard_normal((n, k), np.float32) * 0.02, random.standard_normal(n, np.float32) * 0.1
     columns = np.sort(random.permutation(k)[:outliers])
-
-    def in_groups(units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
-        grid = Int4Grid.fit(units, group_size)
-        return grid, grid.nearest(units), kept
-
-    gain, rounder = random.uniform(0.7, 1, k), in_groups if op.grid is Int4Grid else None
-    packed = Linear(op.name, op.grid, op.rows, rotated=op.rotated).pack(
-        weight, bias, columns, np.dtype(dtype), gain=gain, rounder=rounder
-    )
-    prologue = fusion_of(op).prologue
+    gain, options = random.uniform(0.7, 1, k), {"group_size": group_size} if op.grid.grouped else {}
+    packed = op.pack(weight, bias, columns, np.dtype(dtype), gain=gain, grid_options=options)
+    prologue = op.fusion.prologue
     arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in prologue.stored}
     packed = Packed({**packed.arrays, **arrays}, {**packed.options, **dict.fromkeys(prologue.options, 2.0**-10)})
-    return Case(op, with_spare_slots(packed, THRESHOLD) if "threshold" in op.options else packed, weight, bias)
+    return Case(op, with_spare_slots(packed, THRESHOLD) if op.dynamic else packed, weight, bias)

@@ -73,7 +73,7 @@ class Decode:
 
     def _group_bytes(self, spec: LayerSpec) -> int:
         """0 where the groups are too many to keep in shared memory."""
-        size = round_up(2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.packs_nibbles, 16)
+        size = round_up(2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.op.grid.grouped, 16)
         return size if size <= _MOST_GROUP_BYTES else 0
 
     def _kept_bytes(self, spec: LayerSpec) -> int:

@@ -6,12 +6,12 @@ from typing import Self
 
 from onnx import helper
 
-from mixq_onnx.ops import OPS, Linear, Packed
-from mixq_onnx.ops.fused import Fusion, fusion_of
-from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.ops import Linear, Packed
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.ops.schema import TOKENS
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
@@ -20,7 +20,7 @@ _CHEAPER_THAN_A_LAUNCH = 160_000_000
 
 
 @dataclass(frozen=True)
-class LayerSpec(Spec):
+class LayerSpec(Spec[Linear]):
     n: int
     k: int
     outliers: int
@@ -41,12 +41,8 @@ class LayerSpec(Spec):
         return cls(op.name, helper.np_dtype_to_tensor_dtype(packed.dtype), n, k, outliers, **options)
 
     @property
-    def op(self) -> Linear:
-        return OPS[self.op_type]
-
-    @property
     def fusion(self) -> Fusion:
-        return fusion_of(self.op)
+        return self.op.fusion
 
     @property
     def code_bytes(self) -> int:
@@ -55,7 +51,7 @@ class LayerSpec(Spec):
 
     @property
     def packs_nibbles(self) -> bool:
-        return self.op.grid.name == "int4"
+        return self.op.grid.bits == 4
 
     @property
     def group_shift(self) -> int:

@@ -1,11 +1,11 @@
 """The linear ops as nodes. Their size is M, the number of tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import mul
 from typing import Any, Self
 
-from mixq_onnx.ops import OPS, Linear, Packed
+from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch import tactics, workspace
 from mixq_onnx.plugins.launch.decode import Decode
@@ -20,7 +20,7 @@ _MOST_ROWS = 2**31 - 2**24  # a grid's size and a tile's coordinates are 32-bit
 
 class LinearNode(Node):
     spec: LayerSpec
-    spec_type, tactic_types, ops = LayerSpec, (Decode, Hopper, Mixed, Portable), OPS
+    spec_type, tactic_types = LayerSpec, (Decode, Hopper, Mixed, Portable)
     row_bounds = (2, *(2**power for power in range(3, 15)))
 
     @classmethod
@@ -32,13 +32,6 @@ class LinearNode(Node):
     @classmethod
     def packed(cls, op: Linear, packed: Packed) -> Self:
         return cls(LayerSpec.of(op, packed))
-
-    @classmethod
-    def output_shapes(
-        cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence], constant: Callable[[int], Any]
-    ) -> list[list]:
-        leading = list(shapes["x"])[:-1]
-        return [[*leading, shapes["scale" if name == "y" else "column_gain"][0]] for name in cls.ops[op_type].outputs]
 
     def size(self, shapes: Shapes) -> Value:
         *leading, _ = shapes["x"]
@@ -65,4 +58,4 @@ class LinearNode(Node):
 
     @property
     def needs_fp8(self) -> bool:
-        return self.spec.op.grid.name == "e4m3"
+        return self.spec.op.grid.is_fp8()

@@ -1,8 +1,8 @@
 """What a program, a plugin and the tuner ask of a MixQ node, whatever its op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 from mixq_onnx.ops.schema import TOKENS
@@ -43,7 +43,6 @@ class Node(ABC):
     spec: Any
     spec_type: ClassVar[type]
     tactic_types: ClassVar[tuple[type, ...]]
-    ops: ClassVar[Mapping[str, Any]]
     row_bounds: ClassVar[tuple[int, ...]]
 
     @classmethod
@@ -51,16 +50,9 @@ class Node(ABC):
         """`options` are the node's attributes, `dtype` among them. A node with stored tensors reads `shapes` too."""
         return cls(cls.spec_type(op_type, **options))
 
-    @classmethod
-    @abstractmethod
-    def output_shapes(
-        cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence], constant: Callable[[int], Any]
-    ) -> list[list]:
-        """Return each output's shape. A dimension is a Value, or a TensorRT expression, which `constant` makes."""
-
     @property
     def op(self) -> Any:
-        return self.ops[self.spec.op_type]
+        return self.spec.op
 
     @property
     def varying(self) -> tuple[str, ...]:
@@ -104,8 +96,12 @@ class Node(ABC):
         return False
 
     def outputs_for(self, shapes: Shapes) -> dict[str, tuple[Any, ...]]:
-        dims = self.output_shapes(self.op.name, asdict(self.spec), shapes, int)
-        return dict(zip(self.op.outputs, map(tuple, dims), strict=True))
+        """Return each output's shape, for inputs of these shapes."""
+        sizes, leading, found = self.named_sizes(self.size(shapes)), shapes[self.op.inputs[0]][:-1], {}
+        for tensor in self.op.schema.outputs:
+            dims = tensor.shape_for(sizes)
+            found[tensor.name] = (*leading, *dims[1:]) if tensor.shape[0] == TOKENS else dims
+        return found
 
     def workspace_bytes(self, size: Any) -> Any:
         """Return a number of bytes that is enough for any smaller size too, at any address."""

@@ -1,10 +1,17 @@
-"""Every kind of node that has kernels."""
+"""The kind of node that launches each family of ops."""
 
+from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
 
-PLUGIN_TYPES: dict[str, type[Node]] = {name: kind for kind in (LinearNode, AttentionNode) for name in kind.ops}
-"""Those that are TensorRT plugins too, by op type."""
-NODE_TYPES = PLUGIN_TYPES | dict.fromkeys(CachedAttentionNode.ops, CachedAttentionNode)
+_KINDS: dict[type[Op], type[Node]] = {
+    Linear: LinearNode,
+    Attention: AttentionNode,
+    CachedAttention: CachedAttentionNode,
+}
+
+
+def node_kind(op: Op) -> type[Node]:
+    return _KINDS[type(op)]

@@ -1,6 +1,5 @@
 """Launches of prepare.cu and detect.cu."""
 
-from mixq_onnx.ops import prologues
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, fields, nested
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up
@@ -8,10 +7,6 @@ from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import kept_pitch
 
-_PROLOGUES = {
-    getattr(prologues, name): name for name in ("PLAIN", "RMS_NORM", "LAYER_NORM", "GELU", "GELU_TANH", "RELU", "SILU")
-}
-_PROLOGUES |= {gated: _PROLOGUES[activation] for activation, gated in prologues.GATED.items()}
 _MOST_ROOM_BYTES = 64 * 1024
 _OVER_HALF_AN_SM = 116 * 1024  # of Hopper's shared memory
 _SMALL_WEIGHT_BYTES = 4 << 20  # Asking for more ahead of time would hold up the loads of the tokens.
@@ -21,8 +16,8 @@ def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, ob
     """Return the macros of token.cuh, for so many teams of so many threads."""
     shape = {"WIDTH": spec.k, "ALIGNED": spec.aligned, "THREADS": threads, "CHUNKS": ceil_div(spec.k, 8 * threads)}
     return {
-        "PROLOGUE": _PROLOGUES[spec.fusion.prologue],
-        "GATED": spec.fusion.prologue.width == 2,
+        "PROLOGUE": spec.fusion.prologue.kernel,
+        "GATED": spec.fusion.prologue.is_gated,
         "ADD": spec.fusion.addend,
         "ROTATED": spec.op.rotated,
         "TEAMS": teams,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.plugins.launch.driver import Buffer, Stream
 from mixq_onnx.plugins.launch.node import Node, Tactic
 from mixq_onnx.plugins.launch.program import Program
@@ -24,7 +25,7 @@ class Placed:
     """The node's inputs, then its outputs."""
     workspace: Buffer
     output_shapes: dict[str, tuple[int, ...]]
-    dtype: np.dtype
+    output_types: dict[str, np.dtype]
 
     def launch(self, program: Program, stream: Stream, replacing: Mapping[str, Buffer] | None = None) -> None:
         addresses = tuple(buffer.address for buffer in {**self.buffers, **(replacing or {})}.values())
@@ -37,11 +38,13 @@ class Placed:
 
     def read_rows(self, name: str, rows: Iterable[int]) -> np.ndarray:
         """Return some rows of an output, taken as a matrix."""
-        buffer, width = self.buffers[name], self.output_shapes[name][-1]
-        return np.stack([buffer.read((width,), self.dtype, int(row) * width * self.dtype.itemsize) for row in rows])
+        buffer, width, dtype = self.buffers[name], self.output_shapes[name][-1], self.output_types[name]
+        return np.stack([buffer.read((width,), dtype, int(row) * width * dtype.itemsize) for row in rows])
 
     def outputs(self) -> dict[str, np.ndarray]:
-        return {name: self.buffers[name].read(shape, self.dtype) for name, shape in self.output_shapes.items()}
+        return {
+            name: self.buffers[name].read(shape, self.output_types[name]) for name, shape in self.output_shapes.items()
+        }
 
 
 class Resident:
@@ -53,11 +56,12 @@ class Resident:
         """Copy a feed to the GPU, beside poisoned outputs and a poisoned workspace."""
         node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
         shapes |= {tensor.name: (feed[tensor.name].item(),) for tensor in node.op.schema.inputs if tensor.is_length}
-        size, dtype, output_shapes = node.size(shapes), node.spec.numpy_type, node.outputs_for(shapes)
-        outputs = {name: Buffer(math.prod(shape) * dtype.itemsize) for name, shape in output_shapes.items()}
+        size, output_shapes = node.size(shapes), node.outputs_for(shapes)
+        types = {name: dtype_of(kind) for name, kind in node.op.output_types(node.spec.dtype).items()}
+        outputs = {name: Buffer(math.prod(shape) * types[name].itemsize) for name, shape in output_shapes.items()}
         workspace = Buffer(node.workspace_bytes(size))
         inputs = {name: self.stored.get(name) or Buffer.of(feed[name]) for name in node.op.inputs}
-        placed = Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, dtype)
+        placed = Placed(node.rows(size), shapes, inputs | outputs, workspace, output_shapes, types)
         placed.poison()
         return placed
 

@@ -5,15 +5,15 @@ a string starts with its length. A bundle always travels with the core that read
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mixq_onnx.ops import Op
 from mixq_onnx.plugins.launch.arguments import Field, Kind, TensorMap
 from mixq_onnx.plugins.launch.compiler import HOPPER, capabilities_of, compile_all
 from mixq_onnx.plugins.launch.description import Launch
 from mixq_onnx.plugins.launch.expressions import ROWS, Code, Value
 from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
-from mixq_onnx.plugins.launch.nodes import NODE_TYPES
 
 VERSION = 1
 
@@ -21,8 +21,13 @@ Choices = Mapping[Node, Mapping[int, Tactics]]
 """For each node, its tactics by architecture."""
 
 
-def bundle(choices: Choices, name: str = "", compiled: Mapping[str, bytes] | None = None) -> bytes:
-    """Return the bundle of these nodes. `compiled` has kernels by digest, and any others are compiled now."""
+def bundle(
+    choices: Choices, name: str = "", compiled: Mapping[str, bytes] | None = None, refused: Iterable[Op] = ()
+) -> bytes:
+    """Return the bundle of these nodes. `compiled` has kernels by digest, and any others are compiled now.
+
+    It names the nodes' ops, and also the `refused` ones, for which it need have no table.
+    """
     images, digests = dict(compiled or {}), list[str]()
     for architecture in sorted({architecture for tactics in choices.values() for architecture in tactics}):
         needed = {
@@ -33,15 +38,19 @@ def bundle(choices: Choices, name: str = "", compiled: Mapping[str, bytes] | Non
         images |= compile_all((source for digest, source in needed.items() if digest not in images), architecture)
         digests += needed
     numbers = {digest: number for number, digest in enumerate(digests)}
-    every_op = (kind.ops[name] for name, kind in NODE_TYPES.items())
-    ops = [(op.name, op.version, len(op.outputs), op.takes_length) for op in every_op]
+    named = dict.fromkeys([*(node.op for node in choices), *refused])
+    ops = [(op.name, op.version, len(op.outputs), op.takes_length, _share_a_type(op)) for op in named]
     tables = [_table(node, tactics, numbers) for node, tactics in choices.items()]
     return _words((VERSION, name, ops, [images[digest] for digest in digests], tables))
 
 
+def _share_a_type(op: Op) -> bool:
+    return len({tensor.element_type for tensor in op.schema.outputs}) == 1
+
+
 def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]) -> tuple:
     spec, size, code = node.spec, node.any_size(), Code()
-    shapes, types = node.input_shapes(size), node.op.input_types(spec.dtype)
+    shapes, types = node.input_shapes(size), node.op.input_types(spec.dtype) | node.op.output_types(spec.dtype)
 
     def tensor(name: str, element_type: int, shape: tuple[Value, ...]) -> tuple:
         has_rows = shape[0] is ROWS
@@ -50,7 +59,7 @@ def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]
     values = [(name, kind is float, getattr(spec, name)) for name, kind in {"dtype": int, **node.op.options}.items()]
     attributes = [(name, is_float, _float_bits(value) if is_float else value) for name, is_float, value in values]
     inputs = [tensor(name, types[name], shape) for name, shape in shapes.items()]
-    outputs = [tensor(name, spec.dtype, shape) for name, shape in node.outputs_for(shapes).items()]
+    outputs = [tensor(name, types[name], shape) for name, shape in node.outputs_for(shapes).items()]
     excess, limit = node.excess(size)
     registers = tuple(map(code.register, (node.rows(size), node.workspace_bytes(size), excess)))
     bounds = [

@@ -47,7 +47,7 @@ def _chunks(spec: LayerSpec, m: int) -> int:
     """Return how many times 8 values of a token one thread of the quantizing launch takes."""
     if m <= 512:  # Few tokens are soonest done by many threads each.
         return 1 if 512 < spec.k <= 4096 else 2
-    choices = (3, 2) if "gamma" in spec.fusion.prologue.stored else (3, 4, 2)
+    choices = (3, 2) if spec.fusion.prologue.is_norm else (3, 4, 2)
     return min(choices, key=lambda chunks: round_up(spec.k, 8 * team_size(spec, chunks)))  # the fewest idle threads
 
 
@@ -57,7 +57,7 @@ def _teams(spec: LayerSpec, m: int, chunks: int) -> int:
         return 0
     size, prologue = team_size(spec, chunks), spec.fusion.prologue
     # A thread holds its part of this token and the next, of the gains and any other operand, and of z in fp32.
-    arrays = 3 + (spec.fusion.addend or prologue.width == 2) + len(prologue.stored)
+    arrays = 3 + (spec.fusion.addend or prologue.is_gated) + len(prologue.stored)
     registers = (28 if prologue.stored else 16) + ceil_div(spec.k, 8 * size) * (8 + 2 * spec.item_bytes * arrays)
     threads = min(_REGISTERS // round_up(registers, 8) // 128 * 128, 1024)
     return min(threads // size, 32 if size == 32 else _MOST_BARRIERS)

@@ -1,8 +1,10 @@
 """The op library that ONNX Runtime loads, with one model's kernels inside it."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
+from mixq_onnx.ops import Op
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.plugins.launch.table import Choices, bundle
 from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
@@ -16,6 +18,9 @@ def loadable_copy(file: Path) -> Path:
     return disk_cache.cached_file(f"libraries/{hashlib.sha256(content).hexdigest()[:32]}.so", lambda: content)
 
 
-def op_library(choices: Choices) -> Path:
-    """Return the library for these nodes and tactics. It is compiled once, and then comes from the cache."""
-    return shared_library(PLUGINS / "onnxruntime" / "ops.cc", bundle(choices))
+def op_library(choices: Choices, refused: Iterable[Op] = ()) -> Path:
+    """Return the library for these nodes and tactics. It is compiled once, and then comes from the cache.
+
+    It registers the nodes' ops, and also the `refused` ones, so that a node of theirs is an error.
+    """
+    return shared_library(PLUGINS / "onnxruntime" / "ops.cc", bundle(choices, refused=refused))

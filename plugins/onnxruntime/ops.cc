@@ -239,8 +239,7 @@ class Inference {
     for (size_t i = 0; i < known; i++) {
       const Owned<ort::TensorInfo> output(runtime_.get<ort::TensorInfo*>(runtime_.CreateTensorTypeAndShapeInfo),
                                           runtime_.ReleaseTensorTypeAndShapeInfo);
-      const auto type = runtime_.get<ort::ElementType>(runtime_.GetTensorElementType, inputs_[0]);
-      runtime_.check(runtime_.SetTensorElementType(output.get(), type));
+      runtime_.check(runtime_.SetTensorElementType(output.get(), ort::ElementType(tables[0]->outputs[i].type)));
       set_shape(output.get(), origins(*tables[0], tables[0]->outputs[i], shapes_[0].rank));
       runtime_.check(runtime_.ShapeInferContext_SetOutputTypeShape(context_, i, output.get()));
     }
@@ -287,12 +286,13 @@ class Inference {
   std::vector<Shape> shapes_;
 };
 
-// Returns the float type that all of an op's tables have, if they agree. ONNX Runtime can be told of no type without a
-// shape, so this is how it types the output of a node whose input has an unknown rank.
+// Returns the type that the outputs of all of an op's tables have, if they agree. ONNX Runtime can be told of no type
+// without a shape, so this is how it types the output of a node whose input has an unknown rank.
 ort::ElementType common_type(const Op& op) {
   std::set<int64_t> types;
   for (const Table& table : linked_kernels().bundle.tables)
-    if (table.op == op.name) types.insert(table.outputs[0].type);
+    if (table.op == op.name)
+      for (const Tensor& output : table.outputs) types.insert(output.type);
   return types.size() == 1 ? ort::ElementType(*types.begin()) : ort::kAnyType;
 }
 
@@ -314,7 +314,8 @@ struct Definition : ort::CustomOp {
     GetInputMemoryType = [](auto* self, size_t i) {
       return of(self).op.takes_length && i == kLengthInput ? ort::kHostInput : ort::kProvidersMemory;
     };
-    GetVariadicInputMinArity = GetVariadicOutputMinArity = GetVariadicOutputHomogeneity = [](auto*) { return 1; };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](auto*) { return 1; };
+    GetVariadicOutputHomogeneity = [](auto* self) { return int(of(self).op.outputs_share_a_type); };
     GetVariadicInputHomogeneity = [](auto*) { return 0; };
     CreateKernelV2 = [](auto* self, const void*, const ort::KernelInfo* info, void** kernel) {
       return of(self).runtime.guarded([&] { *kernel = new Kernel(of(self).runtime, of(self).op, info); });
@@ -336,7 +337,7 @@ struct Definition : ort::CustomOp {
   const Op& op;
 };
 
-// Every MixQ op is defined, also those with no table here: such a node must fail, and not run as its slow function.
+// The ops of the bundle are defined. A node of one that has no table here fails, and doesn't run as its slow function.
 struct Registration {
   explicit Registration(const Runtime& given)
       : runtime(given), domain(runtime.get<ort::Domain*>(runtime.CreateCustomOpDomain, kDomain)) {

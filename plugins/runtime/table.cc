@@ -170,7 +170,7 @@ Bundle::Bundle(std::string_view bytes) {
   Reader in(bytes);
   if (in.word() != kVersion) throw Error("the MixQ launch tables are of another version; build them again");
   name = in.text();
-  ops = in.list([&] { return Op{in.text(), in.text(), in.below(kMostTensors), in.word() != 0}; });
+  ops = in.list([&] { return Op{in.text(), in.text(), in.below(kMostTensors), in.word() != 0, in.word() != 0}; });
   images = in.list([&] { return in.bytes(); });
   tables = in.list([&] { return read_table(in, images.size()); });
   require(in.finished());

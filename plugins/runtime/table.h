@@ -135,6 +135,7 @@ struct Op {
   size_t outputs;
   // Whether its second input is one int32 on the host. A call passes that as a vector of this length, at address 0.
   bool takes_length;
+  bool outputs_share_a_type;
 };
 
 struct Bundle {
@@ -142,7 +143,7 @@ struct Bundle {
   explicit Bundle(std::string_view bytes);
 
   std::string name;
-  std::vector<Op> ops;                   // every MixQ op, also those that have no table here
+  std::vector<Op> ops;                   // those of the tables, and any whose nodes are to be refused
   std::vector<std::string_view> images;  // cubins or PTX
   std::vector<Table> tables;
 };

@@ -15,6 +15,7 @@ from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, hol
 from mixq_onnx.graph.defaults import requiring
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, dtype_of
+from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.graph.types import static_shape
 from mixq_onnx.graph.walk import all_nodes, initializers, is_op
@@ -80,7 +81,7 @@ def build_engine(
     kept, by_value = {value.name for value in prepared.inputs}, shape_tensors(prepared)
     unused = {value.name for value in model.inputs} - kept
     profile = profile_for(model.inputs, given, model.name, by_value, unused)
-    trt, log = library.load_plugins(), library.log()
+    trt, log = library.register_plugins(node.op for node in nodes.values()), library.log()
     from mixq_onnx.plugins.tensorrt.plugin import building
 
     targets = replace(library.DEFAULT_TARGETS, capabilities=tuple(architectures), tune=tune)
@@ -130,7 +131,7 @@ def shape_tensors(prepared: Model) -> list[str]:
     shapes = (static_shape(v.type) for v in prepared.inputs if v.type.tensor_type.elem_type in _SHAPE_TYPES)
     if not any(shape is not None and math.prod(shape) <= _MOST_SHAPE_VALUES for shape in shapes):
         return []
-    trt = library.load_plugins()
+    trt = library.register_plugins(op for _, op in mixq_nodes(prepared))
     from mixq_onnx.plugins.tensorrt.plugin import building
 
     library.log().errors.clear()

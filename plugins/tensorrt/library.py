@@ -2,7 +2,10 @@
 
 import ctypes
 import logging
+import mmap
+import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,9 +14,11 @@ from typing import Any
 from onnx import TensorProto
 from polygraphy import config
 
+from mixq_onnx.ops import Op, every_op, known_op, op_of
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.launch.toolchain import alias_library
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import StrPath, naming
 
 _RTX = "tensorrt_rtx"
 _TYPE_NAMES: dict[int, str] = {
@@ -51,16 +56,34 @@ def data_type(onnx_type: int) -> Any:
     return getattr(module().DataType, _TYPE_NAMES[onnx_type])
 
 
-@cache
-def load_plugins() -> Any:
-    """Register the plugins, which must happen before a MixQ model is parsed or its engine loaded. Returns TensorRT."""
+def load_plugins(*files: StrPath) -> Any:
+    """Register the plugins that these engines or quantized models use, and return the installed TensorRT.
+
+    This must happen before TensorRT loads or parses them. With no file it registers every plugin that there can be.
+    """
+    return register_plugins({known_op(name) for file in files for name in op_types_in(file)} if files else every_op())
+
+
+def register_plugins(ops: Iterable[Op]) -> Any:
+    """Register the plugins of these ops, and return the installed TensorRT."""
     trt = module()
     from mixq_onnx.plugins.tensorrt.plugin import register
 
     if is_rtx() and sys.platform == "linux":
         _alias_rtx_library(trt.__version__.split(".")[0])
-    register()
+    for op in ops:
+        if op.is_plugin:
+            register(op)
     return trt
+
+
+def op_types_in(file: StrPath) -> set[str]:
+    """Return the MixQ op types in an engine or an ONNX file. Both spell them in plain text."""
+    with naming(file, "read"), open(file, "rb") as stream:
+        if not stream.peek(1):
+            raise MixQError(f"{file} is empty")
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return set(filter(op_of, (word.decode() for word in re.findall(rb"MixQ\w+", content))))
 
 
 @cache
@@ -82,6 +105,7 @@ def log() -> Any:
     return Log()
 
 
+@cache
 def _alias_rtx_library(major: str) -> None:
     """Give TensorRT-RTX's library the name by which its parser opens it.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mixq_onnx.ops import NAMESPACE
+from mixq_onnx.ops import NAMESPACE, Op, known_op
 from mixq_onnx.plugins.launch.node import Node
-from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
+from mixq_onnx.plugins.launch.nodes import node_kind
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.tensorrt import library
@@ -31,7 +31,7 @@ class BuildContext:
 
 
 _contexts = [BuildContext()]
-_creators: list["Creator"] = []  # the registry doesn't keep them alive
+_creators: dict[tuple[Op, str], "Creator"] = {}  # the registry doesn't keep them alive
 
 
 @contextmanager
@@ -47,10 +47,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def __init__(self, op_type: str, version: str, options: Mapping[str, Any], state: State | None = None) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
-        self._kind, self.options, self._context = PLUGIN_TYPES[op_type], options, _contexts[-1]
-        self._op = self._kind.ops[op_type]
-        self._types = [*map(library.data_type, self._op.input_types(options["dtype"]).values())]
-        self._types += [library.data_type(options["dtype"])] * len(self._op.outputs)
+        self._op, self.options, self._context = known_op(op_type), options, _contexts[-1]
+        self._kind, types = node_kind(self._op), self._op.input_types(options["dtype"])
+        self._types = [*map(library.data_type, (types | self._op.output_types(options["dtype"])).values())]
         self._has_scratch = version == SCRATCH_VERSION
         if self._has_scratch:
             self._types.append(trt.DataType.INT32)
@@ -79,7 +78,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
         shapes = {name: [dims[i] for i in range(len(dims))] for name, dims in zip(self._op.inputs, inputs, strict=True)}
-        results, outputs = self._kind.output_shapes(self.plugin_name, self.options, shapes, builder.constant), []
+        results, outputs = [*self._op.output_shapes(shapes, self.options, builder.constant).values()], []
         if self._has_scratch:
             fixed = {name: [*map(_constant_or_unknown, shape)] for name, shape in shapes.items()}
             with self._reporting():
@@ -170,13 +169,13 @@ def _constant_or_unknown(dimension: Any) -> int:
 
 
 class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
-    def __init__(self, op_type: str, version: str) -> None:
+    def __init__(self, op: Op, version: str) -> None:
         trt.IPluginCreatorV3One.__init__(self)
-        self.name, self.plugin_version, self.plugin_namespace = op_type, version, NAMESPACE
-        self._names = ("dtype", *PLUGIN_TYPES[op_type].ops[op_type].options)
-        floats = PLUGIN_TYPES[op_type].ops[op_type].options
+        self.name, self.plugin_version, self.plugin_namespace = op.name, version, NAMESPACE
+        self._names = ("dtype", *op.options)
         kinds = (
-            trt.PluginFieldType.FLOAT32 if floats.get(n) is float else trt.PluginFieldType.INT64 for n in self._names
+            trt.PluginFieldType.FLOAT32 if op.options.get(n) is float else trt.PluginFieldType.INT64
+            for n in self._names
         )
         fields = [trt.PluginField(name, np.empty(0), kind) for name, kind in zip(self._names, kinds, strict=True)]
         self.field_names = trt.PluginFieldCollection(fields)
@@ -190,11 +189,11 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
         return Plugin(self.name, self.plugin_version, {name: given[name].item() for name in self._names})
 
 
-def register() -> None:
-    forms = [
-        (name, version) for name, kind in PLUGIN_TYPES.items() for version in (kind.ops[name].version, SCRATCH_VERSION)
-    ]
-    for op_type, version in forms:
-        _creators.append(Creator(op_type, version))
-        if not trt.get_plugin_registry().register_creator(_creators[-1], NAMESPACE):
-            raise MixQError(f"TensorRT already has another plugin named {op_type}")
+def register(op: Op) -> None:
+    """Give TensorRT the op's creators, with a workspace and with a scratch output, unless it has them already."""
+    for version in (op.version, SCRATCH_VERSION):
+        if (op, version) not in _creators:
+            creator = Creator(op, version)
+            if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
+                raise MixQError(f"TensorRT already has another plugin named {op.name}")
+            _creators[op, version] = creator

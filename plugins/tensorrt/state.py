@@ -12,10 +12,11 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+from mixq_onnx.ops import known_op
 from mixq_onnx.plugins.launch.compiler import architecture_for, compile_all
 from mixq_onnx.plugins.launch.driver import current_context, current_gpu
 from mixq_onnx.plugins.launch.node import Node, Tactics
-from mixq_onnx.plugins.launch.nodes import PLUGIN_TYPES
+from mixq_onnx.plugins.launch.nodes import node_kind
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.source import kernel_version
 from mixq_onnx.plugins.launch.targets import Targets
@@ -60,7 +61,7 @@ class State:
         self._described: dict[str, Any] = json.loads(self._cubins.pop("node.json"))
         if self._described["version"] > _VERSION:
             raise MixQError("the engine was built by a later mixq-onnx; upgrade, or build it again")
-        kind = PLUGIN_TYPES[self._described["spec"]["op_type"]]
+        kind = node_kind(known_op(self._described["spec"]["op_type"]))
         self.node = kind(kind.spec_type(**self._described["spec"]))
 
     def tactics(self, architecture: int, multiprocessors: int) -> Tactics:

@@ -6,10 +6,10 @@ import onnx
 import pytest
 from support.command import run_mixq
 from support.graphs import Builder, K, N, samples, small_decoder
-from support.layers import node_model
+from support.layers import DYNAMIC_OPS, node_model
 
 import mixq_onnx
-from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.plugins.launch.cases import random_case
 
 
@@ -69,11 +69,11 @@ def test_a_fused_model_shows_each_layer_and_its_attention(inspect, tmp_path):
         mixq_onnx.quantize(result.model, calib=tmp_path / "calib")
 
 
-@pytest.mark.parametrize(("ops", "suffix"), [(SCHEMES, ""), (DYNAMIC, " with dynamic outliers")])
+@pytest.mark.parametrize(("ops", "suffix"), [([*map(Linear, SCHEMES)], ""), (DYNAMIC_OPS, " with dynamic outliers")])
 def test_every_op(inspect, ops, suffix):
-    for scheme, op in ops.items():
+    for op in ops:
         model = node_model(op, random_case(op, 7, 33, 2).packed)
-        assert inspect(model).rows["fc"] == [op.name, scheme + suffix, "7", "33", "2"]
+        assert inspect(model).rows["fc"] == [op.name, op.scheme + suffix, "7", "33", "2"]
 
 
 def set_version(model):
@@ -90,7 +90,7 @@ def set_version(model):
     ],
 )
 def test_a_newer_or_damaged_node_exits_with_2(inspect, damage, cause):
-    damage(model := node_model(SCHEMES["w8a8"], random_case(SCHEMES["w8a8"], 7, 33, 2).packed))
+    damage(model := node_model(Linear("w8a8"), random_case(Linear("w8a8"), 7, 33, 2).packed))
     done = inspect(model)
     assert (done.code, cause in done.err, "m.onnx" in done.err) == (2, True, True)
 

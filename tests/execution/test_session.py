@@ -23,16 +23,15 @@ from mixq_onnx.models.benchmarks.model import without_padding
 from mixq_onnx.models.benchmarks.sessions import bound
 from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
-from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention, Linear
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import used_bytes
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
 pytestmark = needs_gpu
 
-W8A8 = SCHEMES["w8a8"]
-LINEAR_OPS = [*SCHEMES.values(), *DYNAMIC.values(), *FUSED.values()]
+W8A8 = Linear("w8a8")
+LINEAR_OPS = [op for op in Linear.variants() if not op.rotated and not op.counted]
 SQUARE = random_case(W8A8, 256, 256, 16)
 
 
@@ -64,7 +63,7 @@ def test_other_float_types(dtype):
         check(session, case, case.feed(1, rows))
 
 
-@pytest.mark.parametrize("op", ATTENTION.values(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", Attention.variants(), ids=lambda op: op.name)
 def test_every_attention_op(op):
     node, feed = attention_case(op, 3, 150, 150, causal=1)
     (y,) = mixq_onnx.session(model_of(node, feed)).run(None, feed)

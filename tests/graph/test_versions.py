@@ -9,9 +9,9 @@ from support.graphs import Builder, K, N, chain, check, error, info, run, sample
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.walk import assign, opset_of
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import Linear
 
-NEEDED = SCHEMES["w8a8"].min_opset
+NEEDED = Linear("w8a8").min_opset
 
 
 def newest_opset():

@@ -4,9 +4,9 @@ import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from mixq_onnx.ops import DOMAIN
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import DOMAIN, Attention
 
+NAMES = [op.name for op in Attention.variants()]
 OPTIONS = {"heads": 4, "kv_heads": 2, "head_size": 5, "scale": 0.4, "causal": 0}
 
 
@@ -44,15 +44,15 @@ def run_function(op, inputs, options, opset=13):
 
 def test_the_names_and_inputs():
     masked = ["", "Bias", "Packed", "PackedBias", "PackedLengths"]
-    assert set(ATTENTION) == {f"MixQAttention{a}{b}" for a in masked for b in ("", "Int8")} | {"MixQAttentionVarlen"}
-    assert ATTENTION["MixQAttentionBiasInt8"].inputs == ("q", "k", "v", "bias")
-    assert ATTENTION["MixQAttentionPackedLengths"].inputs == ("qkv", "lengths")
+    assert set(NAMES) == {f"MixQAttention{a}{b}" for a in masked for b in ("", "Int8")} | {"MixQAttentionVarlen"}
+    assert Attention.named("MixQAttentionBiasInt8").inputs == ("q", "k", "v", "bias")
+    assert Attention.named("MixQAttentionPackedLengths").inputs == ("qkv", "lengths")
 
 
 @pytest.mark.parametrize(("opset", "dtype", "causal"), [(13, np.float32, 0), (21, np.float32, 1), (18, np.float16, 1)])
-@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_function_computes_the_reference(name, opset, dtype, causal):
-    op, options = ATTENTION[name], OPTIONS | {"causal": causal}
+    op, options = Attention.named(name), OPTIONS | {"causal": causal}
     inputs = inputs_of(op, dtype)
     y = run_function(op, inputs, options, opset)
     assert y.dtype == dtype
@@ -62,13 +62,13 @@ def test_the_function_computes_the_reference(name, opset, dtype, causal):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 64), (1, 65), (7, 3)])
 @pytest.mark.parametrize("name", ["MixQAttention", "MixQAttentionBiasInt8"])
 def test_the_function_at_edge_lengths(name, queries, keys):
-    op, options = ATTENTION[name], OPTIONS | {"causal": 1}
+    op, options = Attention.named(name), OPTIONS | {"causal": 1}
     inputs = inputs_of(op, np.float32, queries, keys)
     np.testing.assert_allclose(run_function(op, inputs, options), op.reference(inputs, options), atol=1e-5)
 
 
 def test_the_reference_is_softmax_over_the_visible_keys():
-    op = ATTENTION["MixQAttention"]
+    op = Attention.named("MixQAttention")
     inputs = inputs_of(op, np.float64, queries=3, keys=5)
     y = op.reference(inputs, OPTIONS | {"causal": 1}).reshape(3, 3, 4, 5)
     for batch, query, head in np.ndindex(3, 3, 4):
@@ -78,7 +78,7 @@ def test_the_reference_is_softmax_over_the_visible_keys():
 
 
 def test_hidden_rows_are_zero_and_rows_of_the_lowest_value_are_uniform():
-    op = ATTENTION["MixQAttentionBias"]
+    op = Attention.named("MixQAttentionBias")
     inputs = inputs_of(op, np.float32)
     y = op.reference(inputs, OPTIONS)
     assert not y[0, 0].any()
@@ -86,16 +86,18 @@ def test_hidden_rows_are_zero_and_rows_of_the_lowest_value_are_uniform():
 
 
 def test_varlen_is_packed_attention_without_the_padding():
-    op = ATTENTION["MixQAttentionPackedLengths"]
+    op = Attention.named("MixQAttentionPackedLengths")
     padded = inputs_of(op, np.float32)
     real = np.arange(70) < padded["lengths"][:, None]
     inputs = {"qkv": padded["qkv"][real], "offsets": np.cumsum([0, *padded["lengths"]])}
-    y = ATTENTION["MixQAttentionVarlen"].reference(inputs, OPTIONS)
+    y = Attention.named("MixQAttentionVarlen").reference(inputs, OPTIONS)
     np.testing.assert_allclose(y, op.reference(padded, OPTIONS)[real])
 
 
 def test_int8_is_not_hurt_by_what_all_keys_share():
-    inputs = inputs_of(ATTENTION["MixQAttention"], np.float32)
+    inputs = inputs_of(Attention.named("MixQAttention"), np.float32)
     inputs["k"] += 100
-    exact, rounded = (ATTENTION[name].reference(inputs, OPTIONS) for name in ("MixQAttention", "MixQAttentionInt8"))
+    exact, rounded = (
+        Attention.named(name).reference(inputs, OPTIONS) for name in ("MixQAttention", "MixQAttentionInt8")
+    )
     assert 1e-4 < np.abs(rounded - exact).max() < 2e-2

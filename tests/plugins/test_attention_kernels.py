@@ -8,7 +8,7 @@ import pytest
 from support.attention_cases import attention_case
 from support.gpu import every_tactic, needs_gpu
 
-from mixq_onnx.ops.attention import ATTENTION, Attention
+from mixq_onnx.ops.attention import Attention
 from mixq_onnx.plugins.launch.resident import Resident
 
 pytestmark = needs_gpu
@@ -28,7 +28,7 @@ def check(node, feed):
 
 
 @pytest.mark.parametrize("causal", [0, 1])
-@pytest.mark.parametrize("op", ATTENTION.values(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", Attention.variants(), ids=lambda op: op.name)
 def test_every_op_on_edge_lengths(op, causal):
     for batch, length in [(1, 1), (3, 17), (2, 128), (4, 193), (2, 700), (0, 5), (2, 0)]:
         check(*attention_case(op, batch, length, length, causal=causal))
@@ -42,7 +42,7 @@ def test_head_sizes_and_types(head_size, dtype, int8):
 
 
 @pytest.mark.parametrize("causal", [0, 1])
-@pytest.mark.parametrize("op", [op for op in ATTENTION.values() if op.layout == "separate"], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.layout == "separate"], ids=lambda op: op.name)
 def test_cross_attention_and_few_tokens_over_a_long_cache(op, causal):
     for queries, keys in [(1, 5000), (5, 1025), (1, 3), (150, 40), (40, 333), (3, 0)]:
         check(*attention_case(op, 2, queries, keys, causal=causal))

@@ -20,9 +20,9 @@ from mixq_onnx.graph.branches import switches, take_branches
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.ops import FUSED, NAMESPACE, SCHEMES
+from mixq_onnx.ops import NAMESPACE, Linear
 from mixq_onnx.ops.attention import Attention
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -137,12 +137,12 @@ def test_passing_outputs_through_the_if_as_vectors_changes_no_answer():
 
 
 def test_a_loop_builds(plugin):
-    model = in_control_flow(random_case(SCHEMES["w8a8"], 64, 64, 8))
+    model = in_control_flow(random_case(Linear("w8a8"), 64, 64, 8))
     assert mixq_onnx.build(model, **OPTIONS | {"shapes": "x:1x1x64:2x8x64:4x50x64"}).plugin_layers == 2
 
 
 def linear_case(*rows):
-    case = random_case(FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")], 64, 128, 8)
+    case = random_case(Linear("w8a8", Fusion(LAYER_NORM, True, "sum")), 64, 128, 8)
     return LinearNode.packed(case.op, case.packed), case.packed.arrays | case.feed(*rows)
 
 

@@ -17,7 +17,7 @@ from support.layers import node_model
 import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.models.catalog import CALIBRATION, MINILM, write_model
-from mixq_onnx.ops import DYNAMIC, SCHEMES
+from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.plugins.launch import checks
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import why_no_gpu
@@ -35,8 +35,8 @@ def python_plugin(monkeypatch):
     monkeypatch.setattr(native, "_SYSTEM_FOLDERS", ())
 
 
-def layer(scheme="w8a8", dtype=np.float16, ops=SCHEMES, outliers=8):
-    case = random_case(ops[scheme], 64, 64, outliers, dtype)
+def layer(scheme="w8a8", dtype=np.float16, dynamic=False, outliers=8):
+    case = random_case(Linear(scheme, dynamic=dynamic), 64, 64, outliers, dtype)
     return node_model(case.op, case.packed)
 
 
@@ -69,11 +69,11 @@ def test_gpt2(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dtype", "ops"),
-    [*((scheme, np.float16, SCHEMES) for scheme in SCHEMES), ("w8a8", np.float32, SCHEMES), ("w4a8", BF16, DYNAMIC)],
+    ("scheme", "dtype", "dynamic"),
+    [*((scheme, np.float16, False) for scheme in SCHEMES), ("w8a8", np.float32, False), ("w4a8", BF16, True)],
 )
-def test_every_scheme_and_type(scheme, dtype, ops):
-    assert build(layer(scheme, dtype, ops)).plugin_layers == 1
+def test_every_scheme_and_type(scheme, dtype, dynamic):
+    assert build(layer(scheme, dtype, dynamic)).plugin_layers == 1
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="with a GPU, that GPU is the default")

@@ -4,9 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident, skip_unless
+from support.layers import DYNAMIC_OPS
 
-from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, ROTATED, SCHEMES
-from mixq_onnx.ops.fused import FUSIONS, Fusion
+from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops.fusion import Fusion, fusions
 from mixq_onnx.ops.prologues import GATED, GELU_TANH, LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
@@ -33,7 +34,9 @@ def check(case, rows, tactic=None, unseen=0):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("op", [*SCHEMES.values(), *map(ROTATED.get, SCHEMES.values())], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [*map(Linear, SCHEMES), *(Linear(name, rotated=True) for name in SCHEMES)], ids=lambda op: op.name
+)
 def test_every_scheme_on_edge_shapes(op, shape, dtype):
     case = random_case(op, *shape, dtype, group_size=64)
     for rows in [(), (0,), (2,), (5,), (3, 5), (17,), (2, 129)]:
@@ -44,7 +47,7 @@ def test_every_scheme_on_edge_shapes(op, shape, dtype):
 @pytest.mark.parametrize("group_size", [32, 128])
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a8"])
 def test_group_sizes(scheme, group_size):
-    case = random_case(SCHEMES[scheme], 96, 576, 16, group_size=group_size)
+    case = random_case(Linear(scheme), 96, 576, 16, group_size=group_size)
     for m in (2, 64, 257):
         check(case, (m,))
 
@@ -53,7 +56,7 @@ def test_group_sizes(scheme, group_size):
 @pytest.mark.parametrize(("n", "k"), [(1096, 2336), (7004, 1280)])
 @pytest.mark.parametrize("m", LinearNode.row_bounds[:8])
 def test_every_candidate_tactic(scheme, m, n, k):
-    case, gpu = random_case(SCHEMES[scheme], n, k, 72), current_gpu()
+    case, gpu = random_case(Linear(scheme), n, k, 72), current_gpu()
     node = resident(case).node
     for tactic in {tactic for arch in (80, gpu.capability) for tactic in node.candidates(m, arch, gpu.multiprocessors)}:
         check(case, (max(m - 3, 2),), tactic)
@@ -65,7 +68,7 @@ def test_every_candidate_tactic(scheme, m, n, k):
 )
 def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, k):
     skip_unless(90, exactly=True)
-    check(random_case(SCHEMES["w8a8"], 4104, k, 8), (2700,), tactic)
+    check(random_case(Linear("w8a8"), 4104, k, 8), (2700,), tactic)
 
 
 @pytest.mark.parametrize("k", [32, 384, 2080])
@@ -84,7 +87,7 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
 )
 def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
     skip_unless(90, exactly=True)
-    check(random_case(SCHEMES[scheme], 4102 if k == 384 else 4104, k, 24, group_size=32), (1300,), tactic)
+    check(random_case(Linear(scheme), 4102 if k == 384 else 4104, k, 24, group_size=32), (1300,), tactic)
 
 
 @pytest.mark.parametrize("count", [0, 1, 300, 700, -1, 2**30])
@@ -101,7 +104,7 @@ def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
 )
 def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(scheme, tactic, count):
     skip_unless(*((80,) if isinstance(tactic, Portable) else (90, True)))
-    case, tokens = random_case(COUNTED[SCHEMES[scheme]], 520, 384, 16), count if 0 <= count <= 700 else 700
+    case, tokens = random_case(Linear(scheme, counted=True), 520, 384, 16), count if 0 <= count <= 700 else 700
     x = case.inputs(700)
     x[tokens:] = np.nan
     layer = resident(case)
@@ -113,18 +116,18 @@ def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(sche
 
 
 def test_groups_and_outliers_too_many_for_shared_memory():
-    check(random_case(SCHEMES["w4a16"], 100, 9000, 700, group_size=32), (13,), Decode(16, 2, 2, 2))
+    check(random_case(Linear("w4a16"), 100, 9000, 700, group_size=32), (13,), Decode(16, 2, 2, 2))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 def test_the_smallest_buffers_through_the_copy_engine(scheme, dtype):
     skip_unless(90, exactly=True)
-    check(random_case(SCHEMES[scheme], 40, 1280, 21, dtype), (3,), Decode(2, 1, 1, 2, copy_engine=True))
+    check(random_case(Linear(scheme), 40, 1280, 21, dtype), (3,), Decode(2, 1, 1, 2, copy_engine=True))
 
 
 def test_a_row_too_long_for_registers():
-    case = random_case(SCHEMES["w8a8"], 24, 70000, 16)
+    case = random_case(Linear("w8a8"), 24, 70000, 16)
     check(case, (3,))
     check(case, (130,))
 
@@ -133,9 +136,9 @@ def test_a_row_too_long_for_registers():
 @pytest.mark.parametrize(
     "op",
     [
-        DYNAMIC["w8a8"],
-        ROTATED[FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]],
-        ROTATED[FUSED["w8a8", Fusion(GATED[GELU_TANH], residual=True)]],
+        Linear("w8a8", dynamic=True),
+        Linear("w8a8", Fusion(LAYER_NORM, True, "sum"), rotated=True),
+        Linear("w8a8", Fusion(GATED[GELU_TANH], residual=True), rotated=True),
     ],
     ids=lambda op: op.name,
 )
@@ -149,9 +152,9 @@ def test_teams_that_go_through_several_tokens(op, k, outliers):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(256, 2048, 16), (77, 333, 5), (8, 3, 0)], ids=str)
-@pytest.mark.parametrize("scheme", DYNAMIC)
-def test_outliers_found_at_run_time(scheme, shape, dtype):
-    case = random_case(DYNAMIC[scheme], *shape, dtype)
+@pytest.mark.parametrize("op", DYNAMIC_OPS, ids=lambda op: op.name)
+def test_outliers_found_at_run_time(op, shape, dtype):
+    case = random_case(op, *shape, dtype)
     for unseen in (0, 3, 40):
         check(case, (270,), unseen=unseen)
 
@@ -165,10 +168,9 @@ def test_outliers_found_at_run_time(scheme, shape, dtype):
         ("w4a16", False, (200, 576, 16), ml_dtypes.bfloat16),
     ],
 )
-@pytest.mark.parametrize("fusion", FUSIONS, ids=lambda fusion: fusion.name)
+@pytest.mark.parametrize("fusion", fusions(), ids=lambda fusion: fusion.name)
 def test_fused_neighbours(fusion, scheme, rotated, shape, dtype):
-    op = FUSED[scheme, fusion]
-    case = random_case(ROTATED[op] if rotated else op, *shape, dtype)
+    case = random_case(Linear(scheme, fusion, rotated=rotated), *shape, dtype)
     check(case, (1, 2))
     check(case, (1, 7))
     check(case, (2, 129))
@@ -177,7 +179,7 @@ def test_fused_neighbours(fusion, scheme, rotated, shape, dtype):
 
 @pytest.mark.parametrize("m", [2, 4, 260])
 @pytest.mark.parametrize(("dtype", "gain"), [(np.float16, 500), (np.float16, 1e-4), (np.float32, 1e28)])
-@pytest.mark.parametrize("op", [SCHEMES["w8a8"], ROTATED[SCHEMES["w8a8"]]], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [Linear("w8a8"), Linear("w8a8", rotated=True)], ids=lambda op: op.name)
 def test_extreme_and_vanishing_tokens(op, dtype, gain, m):
     case = random_case(op, 64, 256, 8, dtype)
     feed = {"x": (case.inputs(m).astype(np.float64) * gain).astype(dtype)}
@@ -188,7 +190,7 @@ def test_extreme_and_vanishing_tokens(op, dtype, gain, m):
 @pytest.mark.parametrize("m", [2, 4, 260])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
-    case = random_case(SCHEMES["w8a8"], 64, 256, 0)
+    case = random_case(Linear("w8a8"), 64, 256, 0)
     x = case.inputs(m)
     x[1, 100] = value
     finite = np.isfinite(resident(case).run({"x": x})["y"])
@@ -196,7 +198,7 @@ def test_a_bad_token_spoils_its_own_row_and_no_other(value, m):
     assert np.delete(finite, 1, axis=0).all()
 
 
-@pytest.mark.parametrize("op", [SCHEMES["w8a8"], DYNAMIC["w8a8"]], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [Linear("w8a8"), Linear("w8a8", dynamic=True)], ids=lambda op: op.name)
 @pytest.mark.parametrize("m", [5, 300])
 def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
     case, stream = random_case(op, 256, 512, 16), Stream()
@@ -215,7 +217,7 @@ def test_a_captured_graph_follows_its_input_and_never_writes_to_it(op, m):
 
 @pytest.mark.parametrize("m", [5, 300])
 def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
-    case, stream = random_case(SCHEMES["w8a8"], 2048, 2048, 16), Stream()
+    case, stream = random_case(Linear("w8a8"), 2048, 2048, 16), Stream()
     layer, feed = resident(case), case.feed(m)
     placed, program = layer.place(feed), Program.for_rows(layer.node, m)
     chain = [{}, {"x": placed.buffers["y"], "y": placed.buffers["x"]}] * 4 + [{}]
@@ -229,7 +231,7 @@ def test_overlapping_launches_wait_for_their_input_and_their_workspace(m):
 
 @pytest.mark.parametrize("m", [2, 16, 300])
 def test_stored_tensors_that_are_not_settled_may_come_from_the_launch_before(m):
-    writer, reader = random_case(SCHEMES["w8a8"], 1024, 8192, 0), random_case(SCHEMES["w8a8"], 256, 1024, 16)
+    writer, reader = random_case(Linear("w8a8"), 1024, 8192, 0), random_case(Linear("w8a8"), 256, 1024, 16)
     first, second, stream = resident(writer), resident(reader), Stream()
     before, placed = first.place(writer.feed(1)), second.place(feed := reader.feed(m))
     programs = (
@@ -244,7 +246,7 @@ def test_stored_tensors_that_are_not_settled_may_come_from_the_launch_before(m):
     np.testing.assert_array_equal(placed.outputs()["y"], settled["y"])
 
 
-@pytest.mark.parametrize("op", [SCHEMES["w8a8"], SCHEMES["w4a16"], DYNAMIC["w8a8"]], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [Linear("w8a8"), Linear("w4a16"), Linear("w8a8", dynamic=True)], ids=lambda op: op.name)
 @pytest.mark.parametrize("m", [5, 300])
 def test_made_up_outlier_columns_are_never_read_outside_a_row(op, m):
     case = random_case(op, 64, 256, 8)
@@ -255,7 +257,7 @@ def test_made_up_outlier_columns_are_never_read_outside_a_row(op, m):
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_offsets_past_32_bits(portable):
-    case, m, tail, stream = random_case(SCHEMES["w8a8"], 4096, 4096, 8), 2**20 + 200, 200, Stream()
+    case, m, tail, stream = random_case(Linear("w8a8"), 4096, 4096, 8), 2**20 + 200, 200, Stream()
     if call(cu.cuMemGetInfo)[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
     layer, feed = resident(case), case.feed(tail)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident, skip_unless
 
-from mixq_onnx.ops import COUNTED, FUSED, ROTATED, SCHEMES
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops import Linear
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import GATED, GELU, SILU
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import Graph, Stream
@@ -34,10 +34,10 @@ def _on_hopper():
 @pytest.mark.parametrize(
     "op",
     [
-        SCHEMES["w4a16"],
-        ROTATED[SCHEMES["w8a16"]],
-        ROTATED[FUSED["w4a16", Fusion(GELU)]],
-        FUSED["w8a16", Fusion(GATED[SILU], residual=True)],
+        Linear("w4a16"),
+        Linear("w8a16", rotated=True),
+        Linear("w4a16", Fusion(GELU), rotated=True),
+        Linear("w8a16", Fusion(GATED[SILU], residual=True)),
     ],
     ids=lambda op: op.name,
 )
@@ -53,7 +53,7 @@ def test_every_token_is_the_same(op, shape, dtype):
 
 @pytest.mark.parametrize("count", [0, 700, 1300, -1])
 def test_a_counted_layer_waits_for_its_tokens_and_no_others(count):
-    case, tokens = random_case(COUNTED[SCHEMES["w8a16"]], 520, 384, 16), count if count >= 0 else 2000
+    case, tokens = random_case(Linear("w8a16", counted=True), 520, 384, 16), count if count >= 0 else 2000
     x = case.inputs(2000)
     x[tokens:] = np.nan
     y = resident(case).run({"x": x, "count": np.array([count], np.int32)}, LATE)["y"]
@@ -61,7 +61,7 @@ def test_a_counted_layer_waits_for_its_tokens_and_no_others(count):
 
 
 def test_chains_of_layers_on_two_streams_share_the_gpu_and_each_reuse_their_workspace():
-    case, m = random_case(SCHEMES["w8a16"], 1024, 1024, 16), 5000
+    case, m = random_case(Linear("w8a16"), 1024, 1024, 16), 5000
     layer, feed, streams = resident(case), case.feed(m), (Stream(), Stream())
     program, both = Program.for_rows(layer.node, m, LATE), (layer.place(feed), layer.place(feed))
 
@@ -82,7 +82,7 @@ def test_chains_of_layers_on_two_streams_share_the_gpu_and_each_reuse_their_work
 
 
 def test_made_up_outlier_columns_are_never_read_outside_a_row():
-    case = random_case(SCHEMES["w4a16"], 64, 256, 8)
+    case = random_case(Linear("w4a16"), 64, 256, 8)
     wild = np.array([-1, 256, 2**31 - 1, -(2**31), 10**6, -(10**6), 257, 2**30], np.int32)
     layer = Resident(LinearNode.packed(case.op, case.packed), {**case.packed.arrays, "outlier_index": wild})
     feed = case.feed(1300)

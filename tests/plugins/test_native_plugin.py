@@ -23,9 +23,9 @@ from support.layers import node_model
 from support.native import HERE, compiled, default_choices, write_headers
 
 import mixq_onnx
-from mixq_onnx.ops import DYNAMIC, FORMAT_VERSION, FUSED, SCHEMES
+from mixq_onnx.ops import FORMAT_VERSION, Linear
 from mixq_onnx.ops.attention import Attention
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import architecture_for
@@ -76,7 +76,7 @@ def test_a_decoder_builds_with_the_library_inside_its_engine(tmp_path, capsys):
 @needs_builder
 def test_a_library_that_was_not_embedded_is_written_beside_the_engine(tmp_path, monkeypatch):
     monkeypatch.setattr(builder, "_embeds", lambda *_: False)
-    case = random_case(DYNAMIC["w8a8"], 64, 64, 8)
+    case = random_case(Linear("w8a8", dynamic=True), 64, 64, 8)
     model, shape = node_model(case.op, case.packed), "x:1x1x64:1x2x64:2x50x64"
     engine = mixq_onnx.build(model, tmp_path / "a.engine", shapes=shape, architectures=[89], tune=False)
     assert (engine.plugin, engine.plugin_file) == ("c++", tmp_path / "a.engine.plugin.so")
@@ -86,7 +86,7 @@ def test_a_library_that_was_not_embedded_is_written_beside_the_engine(tmp_path, 
 @needs_builder
 def test_deserializing_leaves_no_copy_of_the_library(tmp_path):
     """TensorRT loads the library before it needs a GPU. A process of its own also shows that the exit is clean."""
-    case = random_case(DYNAMIC["w8a8"], 64, 64, 8)
+    case = random_case(Linear("w8a8", dynamic=True), 64, 64, 8)
     model, shape = node_model(case.op, case.packed), "x:1x1x64:1x2x64:2x50x64"
     engine = mixq_onnx.build(model, tmp_path / "a.engine", shapes=shape, architectures=[89], tune=False)
     done = subprocess.run([sys.executable, "-c", DESERIALIZE, engine.file], capture_output=True, text=True)
@@ -102,7 +102,7 @@ def version_like_the_headers():
 
 @cache
 def small_library():
-    case = random_case(SCHEMES["w8a8"], 64, 64, 8)
+    case = random_case(Linear("w8a8"), 64, 64, 8)
     node = LinearNode.packed(case.op, case.packed)
     return native.plugin_library({node: {89: node.default_tactics(89, 100, 1)}}, HEADERS)[0]
 
@@ -149,7 +149,7 @@ def enqueued(layer, stored, feed, others=(), version=FORMAT_VERSION):
     )
     arrays = [(stored | feed)[name] for name in node.op.inputs]
     arrays = [array if array.size else np.zeros((), array.dtype) for array in arrays]  # as in an engine
-    arrays += [np.empty(shape, placed.dtype) for shape in placed.output_shapes.values()]
+    arrays += [np.empty(shape, placed.output_types[name]) for name, shape in placed.output_shapes.items()]
     buffers, workspace = [*placed.buffers.values()], placed.workspace
     if version == SCRATCH_VERSION:
         arrays.append(np.empty(max(workspace.size // 4, 1), np.int32))
@@ -166,7 +166,9 @@ def enqueued(layer, stored, feed, others=(), version=FORMAT_VERSION):
 @needs_gpu
 @pytest.mark.parametrize("outliers", [0, 16])
 @pytest.mark.parametrize(
-    "op", [SCHEMES["w8a8"], DYNAMIC["w4a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]], ids=lambda op: op.name
+    "op",
+    [Linear("w8a8"), Linear("w4a8", dynamic=True), Linear("w8a8", Fusion(LAYER_NORM, True, "sum"))],
+    ids=lambda op: op.name,
 )
 def test_enqueue_of_a_layer(op, outliers):
     case, other = (random_case(op, n, 320, outliers) for n in (200, 64))
@@ -180,7 +182,7 @@ def test_enqueue_of_a_layer(op, outliers):
 
 @needs_gpu
 def test_enqueue_with_a_scratch_output():
-    case = random_case(FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")], 200, 320, 16)
+    case = random_case(Linear("w8a8", Fusion(LAYER_NORM, True, "sum")), 200, 320, 16)
     for rows in (2, 270):
         feed = case.feed(rows)
         step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, version=SCRATCH_VERSION)

@@ -26,7 +26,7 @@ import mixq_onnx
 from mixq_onnx.execution.cuda import for_kernels, open_on_gpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.save import save_model
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import Linear
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import architecture_for
 from mixq_onnx.plugins.launch.driver import current_gpu
@@ -62,7 +62,7 @@ def run_host(tmp_path_factory):
     """Return a function that runs some built models in a process with the given packages."""
     work, folder, nodes = tmp_path_factory.mktemp("decoder"), tmp_path_factory.mktemp("built"), []
     mixq_onnx.quantize(small_decoder(work), work / "quantized.onnx", calib=work / "calib", dtype="fp16")
-    layer, (cached, cached_feed) = random_case(SCHEMES["w4a8"], 64, 64, 8), cached_case(1, [8, 3], past=7)
+    layer, (cached, cached_feed) = random_case(Linear("w4a8"), 64, 64, 8), cached_case(1, [8, 3], past=7)
     tokens = np.load(next((work / "calib").glob("*.npz")))
     models = {
         "decoder": (work / "quantized.onnx", {name: np.repeat(tokens[name], 50, axis=0) for name in tokens}),
@@ -124,7 +124,7 @@ def test_a_later_type_keeps_its_ir_version():
 @needs_gpu
 def test_the_ways_of_the_oldest_release_work_on_a_gpu():
     """That release gives neither the GPU's number nor memory for a stream."""
-    case = random_case(SCHEMES["w8a8"], 200, 320, 16)
+    case = random_case(Linear("w8a8"), 200, 320, 16)
     choices = default_choices([LinearNode.packed(case.op, case.packed)], architecture_for(current_gpu().capability))
     library = shared_library(PLUGINS / "onnxruntime/ops.cc", bundle(choices), flags=["-DMIXQ_NEWEST_RELEASE=17"])
     session = open_on_gpu(load_model(node_model(case.op, case.packed)), library=library)

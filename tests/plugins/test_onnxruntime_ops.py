@@ -15,15 +15,15 @@ from support.flows import in_control_flow
 from support.layers import node_model
 from support.native import compiled, default_choices, fake_driver, hollow_bundle
 
-from mixq_onnx.ops import FUSED, SCHEMES
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops import Linear, every_op
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
 
-NARROW, SQUARE = (random_case(SCHEMES["w8a8"], n, 64, 8) for n in (48, 64))
-TWO_OUTPUTS = random_case(FUSED["w4a16", Fusion(LAYER_NORM, True, "sum")], 40, 64, 0, np.float32)
+NARROW, SQUARE = (random_case(Linear("w8a8"), n, 64, 8) for n in (48, 64))
+TWO_OUTPUTS = random_case(Linear("w4a16", Fusion(LAYER_NORM, True, "sum")), 40, 64, 0, np.float32)
 CACHED, CACHED_FEED = cached_case(1, [8, 3], past=7)
 HEADERS = os.environ.get("MIXQ_ONNXRUNTIME_INCLUDE")
 
@@ -33,7 +33,7 @@ def library():
     layers = [LinearNode.packed(case.op, case.packed) for case in (NARROW, SQUARE, TWO_OUTPUTS)]
     choices = default_choices([*layers, CACHED])
     flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
-    return shared_library(PLUGINS / "onnxruntime/ops.cc", hollow_bundle(choices), flags=flags)
+    return shared_library(PLUGINS / "onnxruntime/ops.cc", hollow_bundle(choices, refused=every_op()), flags=flags)
 
 
 def opened(model, capability=90):
@@ -130,7 +130,7 @@ def test_nodes_inside_if_and_loop():
 
 @pytest.mark.parametrize(
     "case",
-    [random_case(SCHEMES["w8a8"], 56, 64, 8), random_case(SCHEMES["w8a16"], 48, 64, 8)],
+    [random_case(Linear("w8a8"), 56, 64, 8), random_case(Linear("w8a16"), 48, 64, 8)],
     ids=["shape", "op"],
 )
 def test_a_node_without_a_kernel_fails_and_never_runs_as_its_function(case):

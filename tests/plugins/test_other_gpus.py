@@ -10,9 +10,9 @@ from support.native import fake_driver, hollow_bundle
 
 import mixq_onnx
 from mixq_onnx import MixQError
-from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
+from mixq_onnx.ops import Linear
 from mixq_onnx.ops.attention import Attention
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch import core, targets
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
@@ -107,7 +107,7 @@ def test_a_summary_names_a_gpu_that_nvrtc_does_not_know():
 @needs_gpu
 @pytest.mark.parametrize(
     "op",
-    [SCHEMES["w8a8"], SCHEMES["fp8"], DYNAMIC["w4a8"], FUSED["w4a16", Fusion(LAYER_NORM, True, "sum")]],
+    [Linear("w8a8"), Linear("fp8"), Linear("w4a8", dynamic=True), Linear("w4a16", Fusion(LAYER_NORM, True, "sum"))],
     ids=lambda op: op.name,
 )
 def test_a_folder_for_the_oldest_gpu_alone_runs_on_this_one(op, tmp_path):

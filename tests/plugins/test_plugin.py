@@ -17,8 +17,8 @@ from support.gpu import assert_matches, needs_gpu, resident
 
 from mixq_onnx import MixQError
 from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, description, deserialized, reloaded
-from mixq_onnx.ops import DYNAMIC, FUSED, SCHEMES
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch import compiler
 from mixq_onnx.plugins.launch.cases import random_case
@@ -31,7 +31,7 @@ from mixq_onnx.plugins.tensorrt import execution, library, state
 from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.plugins.tensorrt.state import State, make_state
 
-OPS = [*SCHEMES.values(), DYNAMIC["w8a8"], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]]
+OPS = [*map(Linear, SCHEMES), Linear("w8a8", dynamic=True), Linear("w8a8", Fusion(LAYER_NORM, True, "sum"))]
 
 
 def shapes_of(case, feed):
@@ -65,7 +65,7 @@ def enqueued(plugin, workspace_bytes, case, feed, scratch=False):
 
 
 def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_launch():
-    case = random_case(DYNAMIC["w8a8"], 64, 128, 8)
+    case = random_case(Linear("w8a8", dynamic=True), 64, 128, 8)
     (field,) = built(case, 2, 12, targets=Targets((86,)))[0].get_fields_to_serialize()
     content = field.data.tobytes()
     stored, node = State(content), LinearNode.packed(case.op, case.packed)
@@ -78,7 +78,7 @@ def test_the_serialized_fields_hold_the_node_and_every_kernel_that_its_tactics_l
 
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX: the lean runtime has no tensor formats")
 def test_a_plugin_takes_only_its_own_types_and_keeps_its_options_through_an_engine():
-    case, trt = random_case(DYNAMIC["w4a8"], 64, 128, 8), library.load_plugins()
+    case, trt = random_case(Linear("w4a8", dynamic=True), 64, 128, 8), library.load_plugins()
     plugin = built(case, 2, targets=Targets((80,)))[0]
     tensors = [trt.DynamicPluginTensorDesc() for _ in (*case.op.inputs, "y")]
 
@@ -95,7 +95,7 @@ def test_a_plugin_takes_only_its_own_types_and_keeps_its_options_through_an_engi
 
 
 def test_the_form_with_a_scratch_output_asks_for_no_workspace_and_stays_so_through_an_engine():
-    case = random_case(SCHEMES["w8a8"], 64, 128, 8)
+    case = random_case(Linear("w8a8"), 64, 128, 8)
     plugin, workspace_bytes = built(case, 30, targets=Targets((80,)), plugin_version=SCRATCH_VERSION)
     assert (workspace_bytes, plugin.clone().num_outputs, deserialized(plugin).num_outputs) == (0, 2, 2)
 
@@ -108,7 +108,7 @@ def rewritten(content, **changes):
 
 
 def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_refused():
-    case = random_case(SCHEMES["w8a8"], 64, 128, 8)
+    case = random_case(Linear("w8a8"), 64, 128, 8)
     node = LinearNode.packed(case.op, case.packed)
     content = make_state(node, 8, Targets((80,)))
     older = State(rewritten(content, kernel_version="older", tactics={"80": [[8, "Gone", {}]]}))
@@ -120,7 +120,7 @@ def test_an_engine_of_another_release_gets_todays_tactics_and_a_later_format_is_
 
 
 def test_a_plugins_kernels_never_read_stored_tensors_early(monkeypatch):
-    case, options = random_case(SCHEMES["w8a8"], 64, 128, 8), {}
+    case, options = random_case(Linear("w8a8"), 64, 128, 8), {}
     stored = State(make_state(LinearNode.packed(case.op, case.packed), 8, Targets((80,))))
     monkeypatch.setattr(state, "current_gpu", lambda: Gpu("A100", 80, 108))
     monkeypatch.setattr(state, "current_context", lambda: 0)
@@ -157,7 +157,7 @@ def test_enqueue_with_a_scratch_output(op):
 @needs_gpu
 def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path))
-    case, timed, fastest = random_case(SCHEMES["w8a8"], 2048, 2048, 16), [], Tuner.find_fastest
+    case, timed, fastest = random_case(Linear("w8a8"), 2048, 2048, 16), [], Tuner.find_fastest
     monkeypatch.setattr(
         Tuner, "find_fastest", lambda tuner, rows, options: timed.append(rows) or fastest(tuner, rows, options)
     )
@@ -187,7 +187,7 @@ def test_tuning_is_cached_and_loading_neither_tunes_nor_compiles(monkeypatch, tm
 
 @needs_gpu
 def test_layers_of_one_shape_share_their_kernels_until_the_last_is_destroyed():
-    plugin, _ = built(random_case(SCHEMES["w8a8"], 72, 128, 8), 8)
+    plugin, _ = built(random_case(Linear("w8a8"), 72, 128, 8), 8)
     first, second = reloaded(plugin), reloaded(plugin)
     program = weakref.ref(first._program)
     first.destroy()
@@ -198,7 +198,7 @@ def test_layers_of_one_shape_share_their_kernels_until_the_last_is_destroyed():
 
 @needs_gpu
 def test_two_contexts_on_two_streams_at_once():
-    case = random_case(SCHEMES["w8a8"], 1024, 1024, 16)
+    case = random_case(Linear("w8a8"), 1024, 1024, 16)
     plugin, _ = built(case, 600)
     contexts = [(reloaded(plugin), case.feed(rows)) for rows in (600, 333)]
 
@@ -265,7 +265,7 @@ class OnePluginEngine:
 def test_the_runner_has_one_context_replays_repeated_shapes_and_keeps_the_runtime_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "is_rtx", lambda: True)
     monkeypatch.setattr(execution, "_cache_name", lambda: str(tmp_path / "cache"))
-    case, events = random_case(SCHEMES["w8a8"], 64, 128, 8), []
+    case, events = random_case(Linear("w8a8"), 64, 128, 8), []
     stand_in = OnePluginEngine(case, built(case, 40)[0], events)
     engine = execution.GraphedEngine(stand_in)
     for seed, rows in enumerate([40, 40, 40, 40, 3, 3, 3, 40]):

@@ -6,7 +6,7 @@ import pytest
 from support.todays_layers import MODELS, block_of, layer, other_forms, tactics_of
 
 from mixq_onnx import MixQError
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import Linear
 from mixq_onnx.plugins.launch.attention import HopperAttention, StreamingAttention
 from mixq_onnx.plugins.launch.compiler import compile_with_log
 from mixq_onnx.plugins.launch.decode import Decode
@@ -14,7 +14,7 @@ from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.source import Source
 
-WIDE = layer(SCHEMES["w4a16"], 3584, 3584)
+WIDE = layer(Linear("w4a16"), 3584, 3584)
 
 
 @pytest.mark.parametrize(

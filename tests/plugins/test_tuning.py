@@ -9,13 +9,13 @@ from support.gpu import needs_gpu, skip_unless
 from support.todays_layers import layer
 
 from mixq_onnx import MixQError
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import Linear
 from mixq_onnx.plugins.launch.product import Portable
 from mixq_onnx.plugins.launch.tuning import Tuner
 
 pytestmark = needs_gpu
 
-NODE = layer(SCHEMES["w8a8"], 2048, 2048)
+NODE = layer(Linear("w8a8"), 2048, 2048)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from support.graphs import Builder, error, info, run
 
 import mixq_onnx
 from mixq_onnx.graph.walk import all_nodes, attributes
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 
 HEADS, SIZE = 4, 8
 WIDTH = HEADS * SIZE
@@ -108,7 +108,7 @@ def feed(mask=MASK, dtype=np.float32, seed=1, **shapes):
 
 
 def attention_nodes(model):
-    return [node for node in all_nodes(model.graph) if node.op_type in ATTENTION]
+    return [node for node in all_nodes(model.graph) if Attention.named(node.op_type)]
 
 
 def fused(source, feeds=None, tolerance=1e-5, where=..., **options):

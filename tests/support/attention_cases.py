@@ -6,8 +6,8 @@ import numpy as np
 from onnx import helper
 from support.graphs import info
 
+from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.builder import DOMAIN, MICROSOFT
-from mixq_onnx.ops.cached_attention import PLAIN_CACHED, ROTARY_CACHED
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
@@ -37,7 +37,7 @@ def cached_case(
     tokens, lengths, past, *, heads=6, kv_heads=2, head_size=64, rotary_size=32, interleaved=0, dtype=np.float16
 ):
     """`lengths` count each sequence's old and new tokens. The rows of the cache after the old ones hold NaN."""
-    random, op = np.random.default_rng(0), ROTARY_CACHED if rotary_size else PLAIN_CACHED
+    random, op = np.random.default_rng(0), CachedAttention(rotary=rotary_size > 0)
     element_type, total = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), max([tokens, *lengths])
     spec = CachedSpec(
         op.name, element_type, heads, kv_heads, head_size, 0.9 * head_size**-0.5, rotary_size, interleaved

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from mixq_onnx.ops import DOMAIN
+from mixq_onnx.ops import DOMAIN, Linear
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
 
@@ -29,3 +29,7 @@ def node_model(op, packed, shape=("batch", "rows"), opset=None):
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual.astype(np.float64) - expected) / max(np.linalg.norm(expected), 1e-300)
+
+
+DYNAMIC_OPS = [op for op in Linear.variants() if op.dynamic]
+PLAIN_OPS = [op for op in Linear.variants() if op.is_plain]

@@ -61,7 +61,7 @@ def default_choices(nodes, architecture=90):
     return {node: {architecture: node.default_tactics(architecture, 132, node.row_bounds[-1])} for node in nodes}
 
 
-def hollow_bundle(choices, name=""):
+def hollow_bundle(choices, name="", refused=()):
     """Return a bundle whose kernels hold only their architecture's number, which saves compiling them."""
     digests = {
         source.digest(architecture): b"%04d" % architecture + b"hollow"
@@ -69,4 +69,4 @@ def hollow_bundle(choices, name=""):
         for architecture, tactics in variants.items()
         for source in node.sources(tactics.values())
     }
-    return bundle(choices, name, digests)
+    return bundle(choices, name, digests, refused)

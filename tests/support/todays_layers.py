@@ -2,12 +2,12 @@
 
 from onnx import TensorProto
 
-from mixq_onnx.ops import COUNTED, DYNAMIC, FUSED, SCHEMES, rotated_if
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops.fusion import UNFUSED, Fusion
 from mixq_onnx.ops.prologues import GATED, GELU, LAYER_NORM, RMS_NORM, SILU
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.quantization.planning.schemes import TRAITS
+from mixq_onnx.quantization.planning.schemes import gains_by_rotation
 
 MULTIPROCESSORS = (114, 132)  # An H100 has one or the other.
 # The hidden width, that of Q, that of Q, K and V together, and the MLP's.
@@ -35,9 +35,9 @@ def block_of(model, scheme):
         norm, activation, up = Fusion(RMS_NORM, True, "sum"), Fusion(GATED[SILU]), 2 * inner
     else:
         norm, activation, up = Fusion(LAYER_NORM, True, "transformed"), Fusion(GELU), inner
-    layers = (norm, merged, hidden), (None, hidden, queries), (norm, up, hidden), (activation, hidden, inner)
-    ops = [(FUSED[scheme, fusion] if fusion else SCHEMES[scheme], n, k) for fusion, n, k in layers]
-    return [layer(rotated_if(TRAITS[scheme].gains_by_rotation, op), n, k) for op, n, k in ops]
+    layers = (norm, merged, hidden), (UNFUSED, hidden, queries), (norm, up, hidden), (activation, hidden, inner)
+    rotated = gains_by_rotation(Linear(scheme))
+    return [layer(Linear(scheme, fusion, rotated=rotated), n, k) for fusion, n, k in layers]
 
 
 def layer(op, n, k, dtype=TensorProto.FLOAT16):
@@ -49,10 +49,10 @@ def layer(op, n, k, dtype=TensorProto.FLOAT16):
 def other_forms():
     """Return layers of the types and ops that the blocks above don't have."""
     return [
-        *(layer(op, 3584, 2048, TensorProto.BFLOAT16) for op in SCHEMES.values()),
-        *(layer(SCHEMES[scheme], 768, 768, TensorProto.FLOAT) for scheme in ("w8a8", "w4a16")),
-        *(layer(COUNTED[SCHEMES[scheme]], 4096, 2048) for scheme in ("w8a8", "w4a16")),
-        layer(DYNAMIC["w8a8"], 4096, 4096),
+        *(layer(op, 3584, 2048, TensorProto.BFLOAT16) for op in map(Linear, SCHEMES)),
+        *(layer(Linear(scheme), 768, 768, TensorProto.FLOAT) for scheme in ("w8a8", "w4a16")),
+        *(layer(Linear(scheme, counted=True), 4096, 2048) for scheme in ("w8a8", "w4a16")),
+        layer(Linear("w8a8", dynamic=True), 4096, 4096),
     ]
 
 

@@ -20,7 +20,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import attributes, stored_names
 from mixq_onnx.graph.widen import widen
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
@@ -83,8 +83,8 @@ class FloatForms:
                 self._quantized_layer(b, store, quantized[output], replaced.get(quantized[output].key))
             elif node.domain == MICROSOFT and (layer := self._hidden.get(node.name or output)):
                 self._float_layer(b, store, node, *_layer_inside(editor, node, layer))
-            elif node.op_type in ATTENTION:
-                node.op_type = replace(ATTENTION[node.op_type], int8=False).name
+            elif attention := Attention.named(node.op_type):
+                node.op_type = replace(attention, int8=False).name
             if b.nodes:
                 editor.replace(node, b.nodes)
         editor.remove_inputs({*stored_names(editor.graph)})  # or an unused weight would stay, as an input's default

@@ -13,8 +13,8 @@ from mixq_onnx.graph.flow import Flow
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.types import declared_dims
 from mixq_onnx.graph.walk import RESHAPES, all_nodes, attributes, is_op
+from mixq_onnx.ops import op_of
 from mixq_onnx.ops.builder import MICROSOFT
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 
 _CACHE = "past_key", "past_value"
 _OPERANDS = {
@@ -42,8 +42,8 @@ class InputUses:
         found |= dict.fromkeys(_CACHE, uses.caches)
         for node in all_nodes(model.proto.graph):
             operands = _OPERANDS.get(node.op_type, {}) if node.domain == MICROSOFT else {}
-            if node.op_type in CACHED_ATTENTION:
-                operands = dict(enumerate(CACHED_ATTENTION[node.op_type].inputs))
+            if op := op_of(node.op_type):
+                operands = dict(enumerate(op.inputs))
             for position, name in enumerate(node.input):
                 if name and (operand := operands.get(position)) in found:
                     found[operand].add(name := _origin(editor.flow, name))

@@ -18,7 +18,6 @@ from mixq_onnx.execution.verification.probes import Probe, Probes
 from mixq_onnx.graph.model import Model, hollow
 from mixq_onnx.graph.walk import all_nodes, is_op
 from mixq_onnx.graph.widen import uses_type, widen
-from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.linear.layer import Layer
@@ -168,7 +167,7 @@ class Verifier:
         whether the mask is as low as fp32 can go: fp16 isn't, and runtimes disagree on that for an Attention op.
         ONNX Runtime's own kernels disagree on what such a query sees in a GroupQueryAttention with a window.
         """
-        layouts = {ATTENTION[block.op_type].layout for block in blocks if block.op_type}
+        layouts = {block.op.layout for block in blocks if block.op}
         has_op = any(is_op(node, "Attention") for node in all_nodes(self._source.proto.graph))
         return "varlen" in layouts or precision == _FP16 or (bool(layouts) and has_op) or self._uses.counts_tokens
 

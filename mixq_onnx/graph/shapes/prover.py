@@ -16,10 +16,8 @@ from mixq_onnx.graph.shapes.sizes import Dim, Sizes
 from mixq_onnx.graph.shapes.vectors import TYPES, Integers
 from mixq_onnx.graph.types import declared_dims, rank
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
-from mixq_onnx.ops import OPS
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Op, op_of
 from mixq_onnx.ops.builder import MICROSOFT
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Min", "Max", "Where", "And", "Or", "Xor"),
@@ -104,6 +102,9 @@ class Shapes:
         if not inputs or not node.output or any(subgraphs(node)):
             return
         self.integers.visit(node, None if inputs[0].stem else inputs[0].dims)
+        if op := op_of(node.op_type):
+            self._ask(op, node)
+            return
         if shape := self._by_rows(node, inputs):
             self[node.output[0]] = shape
             return
@@ -113,22 +114,30 @@ class Shapes:
             gaps = spare or [self.sizes.symbol((name, axis)) for axis in range(len(dims))]
             self[name] = Shape(tuple(gap if dim is None else dim for dim, gap in zip(dims, gaps, strict=True)))
 
+    def _ask(self, op: Op, node: NodeProto) -> None:
+        """Take a MixQ node's shapes from its op. An output with its first input's rows needs no rank."""
+        given, options = {role: self[name] for role, name in zip(op.inputs, node.input, strict=False)}, attributes(node)
+        if len(given) < len(op.inputs) or op.options.keys() - options.keys():
+            return  # Whatever reads a damaged node's parts refuses it.
+        first, first_axes = given[op.inputs[0]], op.schema.inputs[0].shape
+        found = op.output_shapes({role: shape.dims for role, shape in given.items() if not shape.stem}, options)
+        for tensor, name in zip(op.schema.outputs, node.output, strict=False):
+            dims = found[tensor.name]
+            if tensor.shape == first_axes:
+                self[name] = first
+            elif None not in dims:
+                self[name] = Shape(tuple(dims))
+            elif dims[-1] is not None:
+                self[name] = (first if tensor.shape[:-1] == first_axes[:-1] else self._declared(name)).with_width(
+                    dims[-1]
+                )
+
     def _by_rows(self, node: NodeProto, inputs: list[Shape]) -> Shape | None:
         """Apply the rules that need no rank."""
         if is_op(node, *_PRESERVING):
             return inputs[0]
         if is_op(node, *_BROADCASTING):
             return self._broadcast(inputs, node.output[0])
-        if node.op_type in OPS and len(inputs) > 1 and inputs[1].dims:
-            for name in node.output[1:]:
-                self[name] = inputs[0]
-            return inputs[0].with_width(inputs[1].dims[0])
-        if (op := ATTENTION.get(node.op_type)) or node.op_type in CACHED_ATTENTION:
-            q, options = inputs[0], attributes(node)
-            if op and op.layout == "separate":  # [batch, heads, queries, head size]
-                q = self._declared(node.output[0]) if q.stem else Shape((*q.dims[:1], *q.dims[2:]))
-            width = options.get("heads", 0) * options.get("head_size", 0)
-            return q.with_width(width) if width > 0 else None
         if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
         if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):

@@ -11,8 +11,7 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
-from mixq_onnx.ops import OPS
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention, op_of
 from mixq_onnx.ops.builder import MICROSOFT
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.indexing import coordinate_axes, counted_axes
@@ -114,9 +113,10 @@ def _axis_map(editor: Editor, node: NodeProto, index: int, rank: int, new_rank: 
         return {} if index else all_but()
     if is_op(node, *POINTWISE):
         return all_but()
-    if node.op_type in OPS or (node.domain == MICROSOFT and node.op_type in _ROW_OPS_OF_ONNX_RUNTIME):
+    by_token = (op := op_of(node.op_type)) and op.token_inputs
+    if by_token or (node.domain == MICROSOFT and node.op_type in _ROW_OPS_OF_ONNX_RUNTIME):
         return all_but(-1)
-    if node.op_type in ATTENTION or is_op(node, "Attention"):
+    if Attention.named(node.op_type) or is_op(node, "Attention"):
         return _through_attention(node, index, rank, new_rank)
     if is_op(node, "MatMul", "MatMulInteger") and index < 2:
         if editor.shapes.rank(node.input[1 - index]) == 1:
@@ -174,7 +174,7 @@ def _through_attention(node: NodeProto, index: int, rank: int, new_rank: int) ->
     """The batch is carried from every input. The tokens are carried from the queries."""
     if index:
         return {0: 0} if rank > 2 else {}
-    if node.op_type in ATTENTION and rank == 4:
+    if Attention.named(node.op_type) and rank == 4:
         return {0: 0, 2: 1}
     return {axis: axis for axis in range(min(rank, new_rank) - 1)}
 

@@ -9,7 +9,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS, Model
 from mixq_onnx.graph.shapes.prover import Namesakes
 from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.passes.attention.axes import Place, carried, whole_axis
 
 Root = tuple[str, int]
@@ -84,7 +84,7 @@ class Origins:
         """Join the mask's last axis to the keys', which an attention op lines up where its output doesn't show it."""
         if is_op(node, "Attention") and any(node.input[3:4]) and not any(node.input[4:5]):
             keys, mask = node.input[1], node.input[3]
-        elif node.op_type in ATTENTION and ATTENTION[node.op_type].mask == "bias":
+        elif (op := Attention.named(node.op_type)) and op.mask == "bias":
             keys, mask = node.input[-2:]
         else:
             return

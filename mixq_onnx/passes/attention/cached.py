@@ -6,9 +6,9 @@ from onnx import NodeProto
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.schemas import element_types
+from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.attention import LARGEST_HEAD
 from mixq_onnx.ops.builder import MICROSOFT
-from mixq_onnx.ops.cached_attention import PLAIN_CACHED, ROTARY_CACHED
 from mixq_onnx.passes.attention.projections import Projections
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.normalize.call import Call
@@ -51,7 +51,7 @@ def _nodes_for(editor: Editor, call: Call, key: str, projections: Projections) -
     if size % _UNIT or turned % (2 * _UNIT) or not turned <= size <= LARGEST_HEAD:
         raise Declined(f"it has heads of {size} values, and turns {turned} of them")
 
-    op, b = ROTARY_CACHED if turned else PLAIN_CACHED, editor.builder(key)
+    op, b = CachedAttention(rotary=turned > 0), editor.builder(key)
     qkv = (projections.before_split([q, k, v]) or b("Concat", q, k, v, axis=-1)) if k else q
     vector = last if call.shapes.rank(last) == 1 else b("Reshape", last, [-1])
     sizes = {"heads": given.heads, "kv_heads": given.kv_heads, "head_size": size, "rotary_size": turned}

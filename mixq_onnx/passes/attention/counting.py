@@ -12,9 +12,9 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import change_op
 from mixq_onnx.graph.walk import is_op
-from mixq_onnx.ops import COUNTED, OPS
+from mixq_onnx.ops import Op, op_of
 from mixq_onnx.passes.attention.axes import POINTWISE
-from mixq_onnx.passes.attention.padding import CUT_TO_REAL_TOKENS, VARLEN
+from mixq_onnx.passes.attention.padding import CUT_TO_REAL_TOKENS
 from mixq_onnx.passes.attention.rowwise import ALONG_A_ROW
 from mixq_onnx.passes.base import Declined, Match
 
@@ -23,17 +23,17 @@ def count_on_gpu(editor: Editor) -> Iterator[Match]:
     for cut in editor.nodes("Slice"):
         if cut.doc_string == CUT_TO_REAL_TOKENS and (end := editor.made_by(cut.input[2], cut, "Cast")):
             try:
-                for layer in _layers_after(editor, cut):
-                    change_op(layer, COUNTED[OPS[layer.op_type]])
-                    layer.input.append(end.input[0])
+                for node, counted in _nodes_to_count(editor, cut):
+                    change_op(node, counted)
+                    node.input.append(end.input[0])
                 editor.reroute(cut.output[0], cut.input[0])
                 yield Match(cut.name, "Identity", kind="padding")
             except Declined as reason:
                 yield Match(cut.name, None, str(reason), kind="padding")
 
 
-def _layers_after(editor: Editor, cut: NodeProto) -> list[NodeProto]:
-    """Return the layers that read packed tokens, or decline if any other costly node does."""
+def _nodes_to_count(editor: Editor, cut: NodeProto) -> list[tuple[NodeProto, Op]]:
+    """Return the readers of packed tokens that need the count, with their new ops. Decline if one can't take it."""
     nodes = {node.output[0]: node for node in editor.flow.readers[cut.output[0]]}
     values = list(nodes)
     for value in values:
@@ -42,9 +42,12 @@ def _layers_after(editor: Editor, cut: NodeProto) -> list[NodeProto]:
         for node in editor.flow.readers[value]:
             if is_op(node, "Pad") or node.output[0] in nodes:  # Unpacking starts with a Pad.
                 continue
-            skips_rows = OPS.get(node.op_type) in COUNTED or node.op_type == VARLEN.name
-            if not (skips_rows or is_op(node, "ReduceMean", *POINTWISE, *ALONG_A_ROW)):
+            if not (_with_count(node) or is_op(node, "ReduceMean", *POINTWISE, *ALONG_A_ROW)):
                 raise Declined(f"a {node.op_type} would otherwise work on the padding too")
             nodes[node.output[0]] = node
             values += filter(None, node.output)
-    return [node for node in nodes.values() if node.op_type in OPS]
+    return [(node, op) for node in nodes.values() if (op := _with_count(node)) and op.name != node.op_type]
+
+
+def _with_count(node: NodeProto) -> Op | None:
+    return op.with_count() if (op := op_of(node.op_type)) else None

@@ -12,7 +12,6 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.shapes.vectors import TYPES
 from mixq_onnx.graph.walk import all_nodes, drop, is_op
-from mixq_onnx.ops.attention import ATTENTION
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block, Unproved
@@ -79,7 +78,7 @@ def _fused(
             blocks[index] = replace(blocks[index], reason=str(declined))
     for index, (block, mask) in ready.items():  # only now, since lowering renames values
         lowered[index] = lowering.lower(block, mask)
-        blocks[index] = replace(blocks[index], op_type=lowered[index].op_type, padding=mask.padding)
+        blocks[index] = replace(blocks[index], op_type=lowered[index].op.name, padding=mask.padding)
     return blocks, lowered
 
 
@@ -97,7 +96,7 @@ def _without_padding(editor: Editor, model: Model, options: AttentionOptions) ->
         declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept})
         kept |= declined
         again = (lowered[index] for index in declined)
-        if not any(block.mask.padding and ATTENTION[block.op_type].layout == "packed" for block in again):
+        if not any(block.mask.padding and block.op.layout == "packed" for block in again):
             break
     for index in lowered:
         change = {"reason": str(kept[index])} if index in kept else {"op_type": VARLEN.name}

@@ -18,7 +18,7 @@ from mixq_onnx.passes.base import Declined
 
 
 class Lowered(NamedTuple):
-    op_type: str
+    op: Attention
     output: str
     mask: Mask
 
@@ -52,4 +52,4 @@ class Lowering:
             self._editor.release(name)
         for name, value in values.items():
             self._writer.define(name, value, block.node)
-        return Lowered(op.name, self._writer.write(y, block.node), mask)
+        return Lowered(op, self._writer.write(y, block.node), mask)

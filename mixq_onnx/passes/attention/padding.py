@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import all_graphs, is_op
-from mixq_onnx.ops.attention import ATTENTION, Attention
+from mixq_onnx.ops.attention import Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Unproved
 from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
@@ -77,7 +77,7 @@ class Padding:
             for name in inputs:
                 packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
             node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]
-            if node.op_type in ATTENTION:
+            if Attention.named(node.op_type):
                 node.op_type, node.input[1] = VARLEN.name, writer.write(offsets, node)
             rows.adapt(node)
             for name, value in outputs.items():
@@ -118,4 +118,4 @@ def _indices(real: Expression) -> tuple[Step, Step, Step]:
 
 
 def is_packed(node: NodeProto) -> bool:
-    return node.op_type in ATTENTION and ATTENTION[node.op_type].layout == "packed"
+    return (op := Attention.named(node.op_type)) is not None and op.layout == "packed"

@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS, dtype_of
 from mixq_onnx.graph.walk import attributes, is_op, subgraphs
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.passes.attention.axes import COPYING, Place, carried, reduced_axes, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Unproved
@@ -138,7 +138,7 @@ class Leaks:
     def _after(self, node: NodeProto, output: str, known: dict[int, _Fact]) -> _Fact | None:
         """Return the fact of a node's output, or None if it is the source's and tells nothing of the mask."""
         wrong = [index for index, fact in known.items() if fact.differs]
-        if wrong and (node.op_type in ATTENTION or is_op(node, "Attention")):
+        if wrong and (Attention.named(node.op_type) or is_op(node, "Attention")):
             return self._after_attention(node, output, known, wrong)
         if wrong and self._leaves_out_padding(node, known, wrong):
             return None
@@ -250,7 +250,7 @@ class Leaks:
 
     def _after_attention(self, node: NodeProto, output: str, known: dict[int, _Fact], wrong: list[int]) -> _Fact | None:
         """Wrong keys must be hidden by the bias. Wrong queries give wrong rows."""
-        editor, op = self._editor, ATTENTION.get(node.op_type)
+        editor, op = self._editor, Attention.named(node.op_type)
         if not op or op.layout == "varlen" or not all(editor.shapes.rank(name) for name in node.input):
             raise Declined(_NOT_HIDDEN)
         operands = 3 if op.layout == "separate" else 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_nodes
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import NO_WEIGHT
@@ -22,6 +22,10 @@ class AttentionBlock(Match):
     kind: str = field(default="attention", kw_only=True, repr=False)
     padding: PaddingMask | None = field(default=None, repr=False, compare=False)
     """The input that its mask was proved to repeat."""
+
+    @property
+    def op(self) -> Attention | None:
+        return Attention.named(self.op_type) if self.op_type else None
 
 
 def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
@@ -40,7 +44,7 @@ def summary(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
 def attention_notes(blocks: Sequence[AttentionBlock]) -> Iterator[str]:
     if not blocks:
         yield "Found no attention block to fuse."
-    if any(ATTENTION[block.op_type].layout == "varlen" for block in blocks if block.op_type):
+    if any(block.op and block.op.layout == "varlen" for block in blocks):
         yield "Padding is removed: what is computed for padded positions no longer matches the source."
 
 

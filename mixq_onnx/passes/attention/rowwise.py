@@ -5,8 +5,7 @@ from onnx import NodeProto, helper
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import RESHAPES, assign, attributes, is_op
-from mixq_onnx.ops import OPS
-from mixq_onnx.ops.schema import TOKENS
+from mixq_onnx.ops import op_of
 from mixq_onnx.passes.attention.axes import POINTWISE
 
 ALONG_A_ROW = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
@@ -29,11 +28,8 @@ class RowWise:
         shapes, inputs = self._editor.shapes, [name for name in node.input if name]
         if not inputs or not all(self._has_tokens(name) for name in node.output if name):
             return []
-        if node.op_type in OPS:
-            op = OPS[node.op_type]
-            tokens = [
-                name for role, name in zip(op.inputs, node.input, strict=True) if op.tensors[role].shape[0] == TOKENS
-            ]
+        if op := op_of(node.op_type):
+            tokens = [name for role, name in zip(op.inputs, node.input, strict=True) if role in op.token_inputs]
         elif is_op(node, "MatMul", "Gemm"):
             fits = shapes.rank(inputs[1]) == 2 and all(map(self._is_shared, inputs[2:]))
             tokens = inputs[:1] if fits and not attributes(node).get("transA") and inputs[0] not in inputs[1:] else []

@@ -10,7 +10,7 @@ from numpy.polynomial import polynomial
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import GATED, GELU, GELU_TANH, PLAIN, RELU, SILU, Prologue
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer
@@ -29,7 +29,7 @@ def fuse_activations(editor: Editor) -> Iterator[Match]:
 
 def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
     terms, result = Terms(editor, layer), layer.node.input[0]
-    if fusion_of(layer.op).prologue != PLAIN:
+    if layer.op.fusion.prologue != PLAIN:
         return False
     number, factors = terms.factors(result)
     alone = _activation(terms, number, factors)
@@ -47,7 +47,7 @@ def _fuse_activation(editor: Editor, layer: QuantizedNode) -> bool:
     if editor.is_needed(result, [layer.node]):
         raise Declined("other nodes need its result too")
     check_fusable(layer, Fusion(prologue))
-    if prologue.width == 1:
+    if not prologue.is_gated:
         editor.stand_in(result, x)
     editor.freeze(region.inputs)
     convert(editor, layer, Fusion(prologue), {"x": x})

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
-from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.passes.linear.merged_layers import parts_of
 
@@ -20,8 +19,8 @@ class Fusions:
     @classmethod
     def of(cls, model: Model) -> "Fusions":
         nodes = quantized_nodes(model)
-        fusions = [fusion_of(node.op) for node in nodes]
+        fusions = [node.op.fusion for node in nodes]
         prologues = [fusion.prologue for fusion in fusions if fusion.prologue != PLAIN]
-        norms = len([prologue for prologue in prologues if "gamma" in prologue.stored])
+        norms = len([prologue for prologue in prologues if prologue.is_norm])
         additions = len([add for fusion in fusions for add in (fusion.addend, fusion.residual) if add])
         return cls(sum(len(parts_of(node)) for node in nodes), len(nodes), norms, len(prologues) - norms, additions)

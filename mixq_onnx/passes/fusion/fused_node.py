@@ -8,8 +8,7 @@ from onnx import NodeProto, helper
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode, change_op
 from mixq_onnx.graph.walk import is_op
-from mixq_onnx.ops import DYNAMIC, FUSED, rotated_if
-from mixq_onnx.ops.fused import FUSIONS, UNFUSED, Fusion, fusion_of
+from mixq_onnx.ops.fusion import UNFUSED, Fusion, fusions
 from mixq_onnx.passes.base import Declined, Match
 
 
@@ -25,9 +24,9 @@ def each_layer(editor: Editor, kind: str, rewrite: Callable[[Editor, QuantizedNo
 
 def check_fusable(layer: QuantizedNode, fusion: Fusion) -> None:
     """Decline unless an op does this fusion, together with all that the layer does already."""
-    if layer.op in DYNAMIC.values():
+    if layer.op.dynamic:
         raise Declined("the layer finds outliers at run time, which no fused op does")
-    if fusion not in FUSIONS or fusion_of(layer.op) not in (UNFUSED, replace(fusion, residual=False)):
+    if fusion not in fusions() or layer.op.fusion not in (UNFUSED, replace(fusion, residual=False)):
         raise Declined("no fused op does it together with what the layer has already taken in")
 
 
@@ -38,7 +37,7 @@ def is_residual(editor: Editor, add: NodeProto) -> bool:
 
 def convert(editor: Editor, layer: QuantizedNode, fusion: Fusion, values: Mapping[str, str], **options: float) -> None:
     """Make the layer the fused op. `values` names its new or changed inputs and outputs."""
-    node, op = layer.node, rotated_if(layer.op.rotated, FUSED[layer.scheme, fusion])
+    node, op = layer.node, replace(layer.op, fusion=fusion)
     names = {**dict(zip(layer.op.inputs, node.input, strict=True)), "y": node.output[0], **values}
     change_op(node, op)
     node.attribute.extend(helper.make_attribute(name, value) for name, value in options.items())

@@ -8,7 +8,6 @@ import numpy as np
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.ops import DYNAMIC
 from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.fusion.activations import gated_activation
 from mixq_onnx.passes.fusion.terms import Terms
@@ -41,9 +40,9 @@ def merge_layers(editor: Editor) -> Iterator[Match]:
 
 def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     """A gate and its up projection come alone and in that order, so that the next layer takes their output whole."""
-    layers = {layer.node.output[0]: layer for layer in every if layer.is_plain and len(parts_of(layer)) == 1}
+    layers = {layer.node.output[0]: layer for layer in every if layer.op.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
-    for down in (layer for layer in every if layer.op not in DYNAMIC.values()):
+    for down in (layer for layer in every if not layer.op.dynamic):
         terms = Terms(editor, down)
         if gated := gated_activation(terms):
             gate, up = map(terms.origin, gated[1])

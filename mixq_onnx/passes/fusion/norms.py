@@ -11,7 +11,7 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.fused import Fusion, fusion_of
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM, PLAIN, RMS_NORM
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer, is_residual
@@ -42,7 +42,7 @@ def fuse_norms(editor: Editor) -> Iterator[Match]:
 
 def _fuse_norm(unreached: dict[str, str], editor: Editor, layer: QuantizedNode) -> bool:
     terms = Terms(editor, layer)
-    if fusion_of(layer.op).prologue != PLAIN or not (norm := _scaled(terms, layer.node.input[0], unreached)):
+    if layer.op.fusion.prologue != PLAIN or not (norm := _scaled(terms, layer.node.input[0], unreached)):
         return False
     region = terms.region(norm.x)
     with np.errstate(over="ignore"):

@@ -16,7 +16,7 @@ def drop_reshapes(editor: Editor) -> Iterator[Match]:
 def _drop_reshapes(editor: Editor, layer: QuantizedNode) -> bool:
     node, shapes = layer.node, editor.shapes
     before, after = editor.made_by(node.input[0], node, "Reshape", "Flatten"), editor.flow.only_reader(node.output[0])
-    if not (before and after and is_op(after, "Reshape") and layer.is_plain):
+    if not (before and after and is_op(after, "Reshape") and layer.op.is_plain):
         return False
     x, y = before.input[0], after.output[0]
     if not shapes.same_rows(x, y) or (shapes.width(x), shapes.width(y)) != (layer.k, layer.n):

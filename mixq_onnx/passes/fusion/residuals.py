@@ -6,7 +6,6 @@ from dataclasses import replace
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import is_op
-from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.fusion.fused_node import check_fusable, convert, each_layer, is_residual
 
@@ -16,7 +15,7 @@ def fuse_residuals(editor: Editor) -> Iterator[Match]:
 
 
 def _fuse_residual(editor: Editor, layer: QuantizedNode) -> bool:
-    add, before = editor.flow.only_reader(y := layer.node.output[0]), fusion_of(layer.op)
+    add, before = editor.flow.only_reader(y := layer.node.output[0]), layer.op.fusion
     if not add or not is_op(add, "Add") or before.residual or any(name in editor.constants for name in add.input):
         return False
     if add.output[0] not in editor.flow.producer:  # The layer behind its other operand has taken it.

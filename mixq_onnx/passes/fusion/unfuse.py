@@ -9,19 +9,17 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.ops import SCHEMES, rotated_if
-from mixq_onnx.ops.fused import fusion_of
 from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.passes.linear.merged_layers import parts_of, sliced
 
 
 def unfuse(model: Model) -> Model:
     """Return a prepared model with a plain node for each layer, named by its key, and standard ops around it."""
-    if all(layer.is_plain and len(parts_of(layer)) == 1 for layer in quantized_nodes(model)):
+    if all(layer.op.is_plain and len(parts_of(layer)) == 1 for layer in quantized_nodes(model)):
         return model
     editor = Editor(model)
     for layer in editor.layers():
-        if not layer.is_plain:
+        if not layer.op.is_plain:
             _spell_out_neighbours(editor, layer)
     editor.settle()
     slices: dict[tuple[str, int], str] = {}
@@ -32,7 +30,7 @@ def unfuse(model: Model) -> Model:
 
 
 def _spell_out_neighbours(editor: Editor, layer: QuantizedNode) -> None:
-    fusion, op, old = fusion_of(layer.op), rotated_if(layer.op.rotated, SCHEMES[layer.scheme]), layer.node
+    fusion, op, old = layer.op.fusion, layer.op.plain, layer.node
     values = dict(zip((*layer.op.inputs, *layer.op.outputs), (*old.input, *old.output), strict=True))
     b, x = editor.builder(layer.key), "x"
     if fusion.addend:

@@ -10,10 +10,9 @@ from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, byte_size, dtype_of
-from mixq_onnx.graph.quantized import SCHEME_OF
 from mixq_onnx.ops import Linear, Packed
-from mixq_onnx.ops.int4 import DEFAULT_GROUP_SIZE
 from mixq_onnx.ops.linear import layer_sizes
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.support.scratch import Scratch
 
@@ -49,7 +48,7 @@ def replace_layers(model: Model, layers: Iterable[PackedLayer], scratch: Scratch
         stored = [editor.store_weight(f"{layer.key}.{role}", x, scratch) for role, x in item.packed.arrays.items()]
         added = editor.graph.initializer[before:]
         size, shared = sum(map(byte_size, added)), all(tensor.name != stored[0] for tensor in added)
-        replaced.append(QuantizedLayer(layer.key, SCHEME_OF[op.name], layer.n, layer.k, item.outliers, size, shared))
+        replaced.append(QuantizedLayer(layer.key, op.scheme, layer.n, layer.k, item.outliers, size, shared))
         _replace_layer(editor, layer, op.name, stored, op.attributes(item.packed.options, item.packed.dtype))
         folded |= {tensor.name for constant in (layer.weight, layer.bias) if constant for tensor in constant.tensors}
     editor.remove_inputs(folded)  # A feed that overrode them would no longer reach the layer.

@@ -1,11 +1,8 @@
 """These rules expand RotaryEmbedding and GroupQueryAttention. Only TensorRT needs them: ONNX Runtime's are faster."""
 
-from dataclasses import replace
-
 from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
 from mixq_onnx.passes.normalize.call import Call, size_of
@@ -58,14 +55,6 @@ def group_query_attention(b: Builder, call: Call) -> list[str]:
     k, v = (b("Gather", cache, shared, axis=1) if op.kv_heads < op.heads else cache for cache in present)
     y = attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap)
     return [merged(b, y, widths[0]), *present]
-
-
-def cached_attention(b: Builder, call: Call) -> list[str]:
-    """Expand the GroupQueryAttention that a model built for ONNX Runtime has as a MixQ node."""
-    op = CACHED_ATTENTION[call.node.op_type]
-    body = op.body(b.opset)
-    body.bind(dict(zip(op.inputs, call.node.input, strict=True)), call.node)
-    return group_query_attention(b, replace(call, node=body.nodes[0]))
 
 
 def _appended(b: Builder, call: Call, op: GroupedQuery, past: str, new: str, starts: str, positions: str) -> str:

@@ -14,8 +14,8 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.walk import all_nodes, assign, is_op
+from mixq_onnx.ops import op_of
 from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder
-from mixq_onnx.ops.cached_attention import CACHED_ATTENTION
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.normalize import attention, decoding, simple
@@ -28,6 +28,15 @@ _OPSET = 17  # for LayerNormalization
 
 Rules = Mapping[tuple[str, str], Rule]
 """By domain and op type."""
+
+_NO_PLUGIN = DOMAIN, "any MixQ op that is no TensorRT plugin"
+
+
+def _lower(b: Builder, call: Call) -> list[str]:
+    op = op_of(call.node.op_type)
+    assert op
+    return list(op.lower(b, call.node.input))
+
 
 FOR_QUANTIZING: Rules = {
     (MICROSOFT, "SkipLayerNormalization"): simple.skip_layer_norm,
@@ -48,13 +57,13 @@ FOR_TENSORRT: Rules = {
     ("", "SimplifiedLayerNormalization"): simple.rms_norm,
     (MICROSOFT, "RotaryEmbedding"): decoding.rotary_embedding,
     (MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention,
-    **{(DOMAIN, name): decoding.cached_attention for name in CACHED_ATTENTION},
+    _NO_PLUGIN: _lower,
 }
 
 
 def expand(model: Model, rules: Rules) -> Outcome[Match]:
     """Expand every node of a prepared model that a rule can expand."""
-    if not any((node.domain, node.op_type) in rules for node in all_nodes(model.proto.graph)):
+    if not any(_kind(node) in rules for node in all_nodes(model.proto.graph)):
         return Outcome(model)
     return run_passes(model, raise_opset(model, _OPSET), [partial(expand_ops, rules=rules)])
 
@@ -94,15 +103,20 @@ def with_dequantized_tables(model: Model) -> Model:
     return changed
 
 
+def _kind(node: NodeProto) -> tuple[str, str]:
+    """Return the key of a node's rule."""
+    return _NO_PLUGIN if (op := op_of(node.op_type)) and not op.is_plugin else (node.domain, node.op_type)
+
+
 def _expand_once(editor: Editor, rules: Rules) -> Iterator[Match]:
-    if not (found := [node for node in editor.nodes() if (node.domain, node.op_type) in rules]):
+    if not (found := [node for node in editor.nodes() if _kind(node) in rules]):
         return
     call = Call(found[0], editor.shapes, element_types(editor.model, editor.types))
     needed = {*editor.flow.readers, *editor.flow.graph_outputs} - {""}
     for node in found:
         key = node.name or node.output[0]
         try:
-            results = rules[node.domain, node.op_type](b := editor.builder(key), replace(call, node=node))
+            results = rules[_kind(node)](b := editor.builder(key), replace(call, node=node))
             outputs = {outer: inner for outer, inner in zip_longest(node.output, results) if outer in needed}
             if missing := [name for name, inner in outputs.items() if not inner]:
                 raise Declined(f"its output '{missing[0]}' is used")

@@ -4,16 +4,16 @@ Every form keeps the node's levels and rounds activations to the same codes, so 
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from mixq_onnx.ops import ROTATED, SCHEMES, Linear, Packed
+from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.activations import SMALLEST_PEAK
 from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.int4 import unpack_nibbles
 from mixq_onnx.ops.rotation import BLOCK, HADAMARD, rotation_nodes
 
 Arrays = dict[str, np.ndarray]
@@ -48,6 +48,10 @@ class Form(ABC):
             return b("Concat", y, axis=0)  # as in the op's function, a Cast must not come last
         return b("Add", y, b("MatMul", b("Gather", "x", "outlier_index", axis=-1), "outlier_weight"))
 
+    def _levels(self, packed: Packed) -> np.ndarray:
+        """Return the levels [K,N], a byte each."""
+        return self.op.grid.levels(packed.arrays, packed.options).astype(self.op.grid.level_type).T
+
     def _rotated(self, b: Builder, z: str, packed: Packed, dtype: np.dtype) -> str:
         """Add the op's rotation, if it has one. Unlike the op's function, this states every size that it can."""
         k = len(packed.arrays["column_gain"])
@@ -68,11 +72,8 @@ class Form(ABC):
 class _PerToken(Form):
     """Q/DQ takes only constant scales, so each token's own scale is divided out before and multiplied in after."""
 
-    codes: ClassVar[type] = np.int8
-
     def _weights(self, packed: Packed) -> Arrays:
-        levels = self.op.grid.levels(packed.arrays, packed.options)
-        return {"weight": levels.astype(self.codes).T, "scale": packed.arrays["scale"]}
+        return {"weight": self._levels(packed), "scale": packed.arrays["scale"]}
 
     def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         assert self.op.rows
@@ -89,19 +90,17 @@ class _PerToken(Form):
 
 
 class _PerTokenFp8(_PerToken):
-    codes = ml_dtypes.float8_e4m3fn
-
     def _rounded(self, b: Builder, scaled: str) -> str:
-        zero: np.ndarray = np.zeros((), self.codes)
+        zero: np.ndarray = np.zeros((), self.op.grid.level_type)
         return b("DequantizeLinear", b("QuantizeLinear", scaled, 1.0, zero), 1.0, zero)
 
 
-class _Int8Weights(Form):
+class _ByteWeights(Form):
     """The product runs in the model's type, so DequantizeLinear gets only the part of the scale that is exact in it."""
 
     def _weights(self, packed: Packed) -> Arrays:
         power, rest = _split(packed.arrays["scale"])
-        return {"weight": packed.arrays["weight"].T, "power": power.astype(packed.dtype), "scale": rest}
+        return {"weight": self._levels(packed), "power": power.astype(packed.dtype), "scale": rest}
 
     def _product(self, b: Builder, packed: Packed, nested: bool) -> str:
         product = b(
@@ -120,8 +119,7 @@ class _Int4Weights(Form):
 
     def _weights(self, packed: Packed) -> Arrays:
         power, rest = _split(packed.arrays["scale"])
-        pairs = packed.arrays["weight"].view(np.uint8).T
-        codes = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1, pairs.shape[1])[: len(packed.arrays["column_gain"])]
+        codes = unpack_nibbles(packed.arrays["weight"], len(packed.arrays["column_gain"])).T
         codes = np.pad(codes.view(np.int8) - np.int8(_INT4_ZERO), ((0, _padding(packed)), (0, 0)))
         step, base = packed.arrays["groups"].astype(np.float32).T  # [G,N] each
         return {
@@ -159,15 +157,13 @@ def _padding(packed: Packed) -> int:
     return -len(packed.arrays["column_gain"]) % int(packed.options["group_size"])
 
 
-FORMS: dict[str, Form] = {
-    form.op.name: form
-    for form in (
-        _PerToken(SCHEMES["w8a8"], 21),
-        _PerTokenFp8(SCHEMES["fp8"], 19),
-        _PerToken(SCHEMES["w4a8"], 21, "TensorRT has no INT8 by INT4 product, so w4a8 weights take 8 bits each."),
-        _Int8Weights(SCHEMES["w8a16"], 19),
-        _Int4Weights(SCHEMES["w4a16"], 21),
-    )
-}
-"""By op type. The ops that find outliers at run time have none."""
-FORMS |= {ROTATED[form.op].name: replace(form, op=ROTATED[form.op]) for form in FORMS.values()}
+def form_of(op: Linear) -> Form:
+    """Return the form of a plain op that finds no outliers at run time. It follows from the weight format."""
+    grid = op.grid
+    if grid.affine and not op.rows:
+        return _Int4Weights(op, 21)
+    why = "TensorRT has no INT8 by INT4 product" if grid.affine else f"TensorRT has no {grid.name} weights"
+    note = f"{why}, so {op.scheme} weights take 8 bits each." if grid.bits < 8 else ""
+    if not op.rows:
+        return _ByteWeights(op, 19, note)
+    return _PerTokenFp8(op, 19, note) if grid.is_fp8() else _PerToken(op, 21, note)

@@ -9,7 +9,7 @@ from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import all_nodes, assign, defined, is_op
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
-from mixq_onnx.passes.qdq.forms import FORMS
+from mixq_onnx.passes.qdq.forms import form_of
 from mixq_onnx.support.progress import Progress, silent, tracked
 from mixq_onnx.support.scratch import Scratch
 
@@ -38,7 +38,7 @@ def _without_functions(model: Model) -> Model:
 
 
 def _nodes(editor: Editor, layer: QuantizedNode, nested: bool, scratch: Scratch) -> list[NodeProto]:
-    form, packed, b = FORMS[layer.op.name], layer.read(), editor.builder(layer.key)
+    form, packed, b = form_of(layer.op), layer.read(), editor.builder(layer.key)
     values = {"x": layer.node.input[0], form.nodes(b, packed, nested=nested): layer.node.output[0]}
     read = {name for node in b.nodes for name in node.input}
     for role, array in form.arrays(packed).items():

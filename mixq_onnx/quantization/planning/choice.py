@@ -1,14 +1,14 @@
 """This module defines what is asked for one layer, by flags or in a plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, TypeGuard
 
-from mixq_onnx.ops import DYNAMIC, SCHEMES, Linear, rotated_if
-from mixq_onnx.ops.int4 import GROUP_SIZES
+from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops.weights import GROUP_SIZES
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, TRAITS, Traits
+from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, weight_only_scheme
 from mixq_onnx.support.errors import MixQError
 
 Outliers = int | Literal["auto"]
@@ -28,23 +28,20 @@ class Choice:
 
     @property
     def op(self) -> Linear:
-        return DYNAMIC[self.scheme] if self.dynamic_outliers else rotated_if(self.rotate, SCHEMES[self.scheme])
-
-    @property
-    def traits(self) -> Traits:
-        return TRAITS[self.scheme]
+        return Linear(self.scheme, dynamic=self.dynamic_outliers, rotated=self.rotate)
 
     @property
     def grouped(self) -> bool:
-        return "group_size" in SCHEMES[self.scheme].options
+        return SCHEMES[self.scheme].grid.grouped
 
     def in_scheme(self, scheme: str) -> "Choice":
         """Return the choice in another scheme, with only the options that this scheme has."""
-        other = Choice(scheme, self.outliers, None, self.dynamic_outliers and scheme in DYNAMIC, self.rotate)
-        return replace(other, group_size=self.group_size) if other.grouped else other
+        grid, rows = SCHEMES[scheme]
+        group_size, dynamic = self.group_size if grid.grouped else None, self.dynamic_outliers and rows is not None
+        return Choice(scheme, self.outliers, group_size, dynamic, self.rotate)
 
     def weight_only(self) -> "Choice":
-        return self.in_scheme(self.traits.weight_only)
+        return self.in_scheme(weight_only_scheme(Linear(self.scheme)))
 
     def grid_options(self, k: int) -> dict[str, int]:
         default = GROUP_SIZES[-1] if k >= _LARGE_MODEL_K else GROUP_SIZES[0]
@@ -52,8 +49,8 @@ class Choice:
 
     def stored_bits(self, layer: Layer, outliers: int) -> int:
         """Count the bits of the weights, groups, outlier columns and their indices, scales, bias and gain."""
-        size = self.grid_options(layer.k).get("group_size")
-        channel = 8 * -(-self.traits.bits * layer.k // 8) + (16 * -(-layer.k // size) if size else 0)
+        size, bits = self.grid_options(layer.k).get("group_size"), SCHEMES[self.scheme].grid.bits
+        channel = 8 * -(-bits * layer.k // 8) + (16 * -(-layer.k // size) if size else 0)
         return layer.n * (channel + 16 * outliers + 64) + 32 * outliers + 8 * layer.dtype.itemsize * layer.k
 
     def check_values(self, spell: Callable[[str], str]) -> None:

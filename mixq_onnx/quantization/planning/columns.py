@@ -5,6 +5,7 @@ import numpy as np
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.choice import Choice, Columns
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
+from mixq_onnx.quantization.planning.schemes import bit_limits, is_peak_bound
 
 _STEP, _MOST = 16, 128  # what the kernels' tiles take best
 # Wide layers make up the large models, whose size matters most: there a bit spent on columns has to halve the noise.
@@ -47,7 +48,7 @@ def possible_counts(k: int) -> list[int]:
 def most_bits(group: Group, choice: Choice) -> float:
     """Return what `auto` may store for the group."""
     weights = sum(layer.n * layer.k for layer in group)
-    most = choice.traits.most_bits * weights
+    most = bit_limits(choice.op).most * weights
     if group[0].k >= _WIDE:
         indices = 32 * _MOST * len(group)
         most = min(most, group_bits(group, choice, 0) + _WIDE_MAX_EXTRA_BITS * weights + indices)
@@ -56,7 +57,7 @@ def most_bits(group: Group, choice: Choice) -> float:
 
 def pooled_bits(group: Group, choice: Choice) -> float:
     """Return what the group brings to high effort's pool. A rotated one needs fewer columns, and so brings less."""
-    usual = (choice.traits.usual_bits_rotated + _POOLED_EXTRA_BITS) * sum(layer.n * layer.k for layer in group)
+    usual = (bit_limits(choice.op).usual_rotated + _POOLED_EXTRA_BITS) * sum(layer.n * layer.k for layer in group)
     most = most_bits(group, choice)
     return min(most, max(usual, group_bits(group, choice, 0))) if choice.rotate else most
 
@@ -65,7 +66,7 @@ def pool_limit(group: Group, choice: Choice) -> float:
     """Return the group's part of the pool's limit. Shared tensors, which `group_bits` counts, are free."""
     repeated_gains = sum(8 * layer.dtype.itemsize * layer.k for layer in group[1:])
     zero_biases = sum(32 * layer.n for layer in group if layer.bias is None and not choice.rotate)
-    return choice.traits.most_mean_bits * sum(layer.n * layer.k for layer in group) + repeated_gains + zero_biases
+    return bit_limits(choice.op).most_mean * sum(layer.n * layer.k for layer in group) + repeated_gains + zero_biases
 
 
 def group_bits(group: Group, choice: Choice, outliers: int) -> int:
@@ -74,7 +75,7 @@ def group_bits(group: Group, choice: Choice, outliers: int) -> int:
 
 def count_that_pays(group: Group, choice: Choice, stats: ColumnStats, ranked: np.ndarray) -> int:
     # The root of the summed squared shares follows the square of a row's largest remaining value.
-    sums, power = (stats.share_squared, 0.5) if choice.traits.peak_bound else (stats.share, 1)
+    sums, power = (stats.share_squared, 0.5) if is_peak_bound(choice.op) else (stats.share, 1)
     return cheapest_count(group, choice, np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1] ** power)
 
 
@@ -85,5 +86,5 @@ def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:
     cost = noise[counts] * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
     if choice.rotate:  # It takes more than its usual bits only for columns that are far out.
         bits = np.array([group_bits(group, choice, count) / weights for count in counts])
-        cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(choice.traits.usual_bits_rotated, bits[0]), 0)
+        cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(bit_limits(choice.op).usual_rotated, bits[0]), 0)
     return int(counts[np.argmin(cost)])

@@ -13,6 +13,7 @@ from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.columns import first_columns, group_bits, rank_by_input, rank_columns
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
 from mixq_onnx.quantization.planning.rotated_columns import Balance
+from mixq_onnx.quantization.planning.schemes import is_peak_bound
 
 _CHANNELS = 256
 _TINY = np.finfo(np.float32).tiny
@@ -90,7 +91,7 @@ class Estimator:
 
     def best_gain(self, choice: Choice, columns: np.ndarray) -> np.ndarray | float:
         """Return the smoothing gain that best shares the rounding between activations and weights."""
-        inputs = self._stats.share_squared**0.25 if choice.traits.peak_bound else self._energy**0.5
+        inputs = self._stats.share_squared**0.25 if is_peak_bound(choice.op) else self._energy**0.5
         inputs, weights = (np.log(np.maximum(size, 1e-10)) for size in (inputs, self._fourth**0.25))
         gains: list[np.ndarray | float] = [1.0]
         for a, b in _EXPONENTS:

@@ -15,11 +15,12 @@ from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write
 
-VERSION = 2  # Version 1 has no "rotate", "int8_embeddings" or "refined_rounding", and reads as if they were false.
+VERSION = 2  # Version 1 has no "rotate" or "int8_embeddings", and reads as if they were false.
 EFFORTS = ("normal", "high")
 _FORMAT = "mixq-plan"
 _FLOAT = "float"
-_SWITCHES = ("hold_out", "int8_embeddings", "refined_rounding")
+_SWITCHES = ("hold_out", "int8_embeddings")
+_IGNORED = "refined_rounding"  # Stored plans may have it. High effort has only one way to round.
 _MOST_BYTES = 64 << 20
 
 
@@ -31,7 +32,6 @@ class Plan:
     hold_out: bool
     """Whether some samples are kept out of calibration, as they are under a budget."""
     int8_embeddings: bool = False
-    refined_rounding: bool = False
 
     @property
     def high_effort(self) -> bool:
@@ -96,6 +96,7 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
         raise MixQError(f'"version" is a whole number from 1 up, not {version!r}')
     if version > VERSION:
         raise MixQError(f"the plan has version {version}, newer than {VERSION}; upgrade mixq-onnx")
+    document.pop(_IGNORED, None)
     _check_fields(document, ("format", "version", "effort", *_SWITCHES, "layers"), "the plan")
     effort, entries = document.get("effort", "normal"), document.get("layers")
     switches = {name: document.get(name, False) for name in _SWITCHES}

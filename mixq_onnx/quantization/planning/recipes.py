@@ -24,17 +24,15 @@ from mixq_onnx.quantization.planning.columns import (
 from mixq_onnx.quantization.planning.estimate import Estimator
 from mixq_onnx.quantization.planning.groups import Group, group_stats, working_bytes
 from mixq_onnx.quantization.planning.rotated_columns import Balance
+from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.support.parallel import Workers
 from mixq_onnx.support.progress import Progress, tracked
 
 _TRUST = 0.7  # A sensitivity comes from few tokens, so it counts with this power and not in full.
 
 
-@dataclass(frozen=True)
-class HighEffort:
-    refined_rounding: bool
-    sensitivities: Callable[[], Mapping[str, float]]
-    """This measures what an error in each layer costs at the model's output, by key."""
+Sensitivities = Callable[[], Mapping[str, float]]
+"""High effort's measurement of what an error in each layer costs at the model's output, by key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +44,6 @@ class Recipe:
     """For outliers found at run time."""
     mean: np.ndarray | None = None
     """The mean input, if the bias is to take off the error that rounding the weights gives for it."""
-    refined_rounding: bool = False
-    """Whether high effort searches 4-bit grids as it rounds, and corrects for the error of earlier layers."""
 
 
 Recipes = dict[str, Recipe]
@@ -67,26 +63,24 @@ def make_recipes(
     groups: Sequence[Group],
     choices: Mapping[str, Choice],
     statistics: Statistics | None,
-    effort: HighEffort | None,
+    sensitivities: Sensitivities | None,
     progress: Progress,
     workers: Workers,
 ) -> Recipes:
-    """`statistics` is None if there is no data."""
-    high_effort, refined_rounding = effort is not None, bool(effort and effort.refined_rounding)
+    """`statistics` is None if there is no data, and `sensitivities` at normal effort."""
+    high_effort = sensitivities is not None
     # A layer narrower than a block has nothing to rotate.
     narrow = {layer.key for group in groups for layer in group if layer.k < BLOCK}
     choices = {key: replace(choice, rotate=False) if key in narrow else choice for key, choice in choices.items()}
     parts = _parts(groups, choices, statistics or {})
-    shared = _share_outliers(parts, effort, progress) if effort else {}
+    shared = _share_outliers(parts, sensitivities, progress) if sensitivities else {}
     recipes = {}
     parts = [replace(part, choice=shared.get(part, part.choice)) for part in parts]
     made = workers.map(partial(_recipe, high_effort=high_effort), parts, partial(_bytes, high_effort=high_effort))
     for part, recipe in zip(parts, tracked(made, "Choosing columns", len(parts), progress), strict=True):
         for layer in part.layers:
             choice, unreached = choices[layer.key], statistics is not None and layer.key not in statistics
-            recipes[layer.key] = replace(
-                recipe, choice=choice.weight_only() if unreached else choice, refined_rounding=refined_rounding
-            )
+            recipes[layer.key] = replace(recipe, choice=choice.weight_only() if unreached else choice)
     return recipes
 
 
@@ -103,7 +97,7 @@ def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: S
     return parts
 
 
-def _share_outliers(parts: Sequence[_Part], effort: HighEffort, progress: Progress) -> dict[_Part, Choice]:
+def _share_outliers(parts: Sequence[_Part], sensitivities: Sensitivities, progress: Progress) -> dict[_Part, Choice]:
     """Pool the bits that `auto` allows each part, and spend them where they cut the output's error most."""
     body = [part for part in parts if not part.layers[0].is_head]  # A head's many spare bits would swell the pool.
     pooled = [(part, part.stats) for part in body if part.stats and part.choice.outliers == "auto"]
@@ -112,19 +106,15 @@ def _share_outliers(parts: Sequence[_Part], effort: HighEffort, progress: Progre
         for part, stats in tracked(pooled, "Sharing out the outliers", len(pooled), progress)
     ]
     # At 8 bits, measuring the sensitivities gains too little for its time.
-    if len(pooled) > 1 and any(part.choice.grouped for part, _ in pooled):
-        worth = effort.sensitivities()
+    if len(pooled) > 1 and any(is_coarse(part.choice.op) for part, _ in pooled):
+        worth = sensitivities()
         weights = [worth.get(part.layers[0].key, 1) ** _TRUST for part, _ in pooled]
         menus = [
             [replace(each, error=each.error * weight) for each in menu]
             for menu, weight in zip(menus, weights, strict=True)
         ]
-    allowed, shared = sum(pooled_bits(part.layers, part.choice) for part, _ in pooled), {}
-    if effort.refined_rounding:
-        allowed = max(
-            min(allowed, sum(pool_limit(part.layers, part.choice) for part, _ in pooled)),
-            sum(menu[0].cost for menu in menus),
-        )
+    allowed, limit = (sum(bits(part.layers, part.choice) for part, _ in pooled) for bits in (pooled_bits, pool_limit))
+    allowed, shared = max(min(allowed, limit), sum(menu[0].cost for menu in menus)), {}
     for options in upgrades(menus):
         if sum(option.cost for option in options) <= allowed:
             shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}

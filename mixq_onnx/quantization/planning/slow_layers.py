@@ -4,10 +4,10 @@ from collections import Counter
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
-from mixq_onnx.quantization.planning.schemes import TRAITS
 
 _SMALL_NODE = 1 << 22  # weights. In a smaller node, quantizing the activations costs what the product saves.
 _SMALL = "in small layers with no norm or activation fused in, which are slower than fp16 beyond 256 tokens a call"
+_FLOAT_PRODUCT = "in a weight-only scheme, which is a little slower than fp16 beyond about 256 tokens a call"
 
 
 def speed_warnings(model: Model) -> tuple[str, ...]:
@@ -24,5 +24,5 @@ def speed_warnings(model: Model) -> tuple[str, ...]:
 
 
 def _drawbacks(node: QuantizedNode) -> list[str]:
-    small = [_SMALL] if node.n * node.k < _SMALL_NODE and node.is_plain else []
-    return small + ([slow] if (slow := TRAITS[node.scheme].slow) else [])
+    small = [_SMALL] if node.n * node.k < _SMALL_NODE and node.op.is_plain else []
+    return small + ([] if node.op.rows else [_FLOAT_PRODUCT])

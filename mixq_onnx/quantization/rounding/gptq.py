@@ -14,7 +14,6 @@ import numpy as np
 from mixq_onnx.ops.rotation import rotate, signs
 from mixq_onnx.ops.weights import Grid
 from mixq_onnx.quantization.planning.recipes import Recipe
-from mixq_onnx.quantization.rounding.clipping import clipped_grid
 from mixq_onnx.quantization.rounding.correlations import (
     column_energy,
     column_sizes,
@@ -43,7 +42,7 @@ class Compensation:
         gain[self._outliers] = 1
         size = column_sizes(moments, tokens)
         rest = np.setdiff1d(np.argsort(size * gain, kind="stable"), self._outliers, assume_unique=True)
-        group_size = recipe.choice.grid_options(k).get("group_size", 0) if recipe.refined_rounding else 0
+        group_size = recipe.choice.grid_options(k)["group_size"] if recipe.choice.op.grid.affine else 0
         if group_size:  # A group's columns then have to follow each other.
             groups = rest // group_size
             rest = rest[np.lexsort((groups, np.bincount(groups, np.square(size * gain)[rest])[groups]))]
@@ -59,10 +58,9 @@ class Compensation:
         pivots = factor.diagonal().copy()
         factor /= pivots
         self._factor = factor
-        self._importance = np.zeros(k, np.float32)
-        self._importance[rest] = pivots[len(self._outliers) :] ** 2
+        importance = pivots[len(self._outliers) :] ** 2
         of_rest = factor[len(self._outliers) :, len(self._outliers) :]
-        self._search = GroupSearch(of_rest, self._importance[rest], rest, group_size) if group_size else None
+        self._search = GroupSearch(of_rest, importance, rest, group_size) if group_size else None
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         errors = units.T[self._order]  # [K,N]. A column's weights turn into its errors once it is rounded.
@@ -74,7 +72,8 @@ class Compensation:
             grid, levels[self._order[first:]] = self._search(errors[first:], len(errors))
             self._round_by_column(errors, first, grid, levels, kept)
         else:
-            self._round_by_column(errors, len(errors), grid := self._grid(units), levels, kept)
+            grid = self._choice.op.grid.fit(units, **self._choice.grid_options(len(errors)))
+            self._round_by_column(errors, len(errors), grid, levels, kept)
         levels[self._outliers] = grid.nearest(units[:, self._outliers], self._outliers).T  # any valid level will do
         return grid, levels.T, kept
 
@@ -94,11 +93,6 @@ class Compensation:
                     column = self._order[row]
                     value = levels[column] = grid.nearest(aim[:, None], slice(column, column + 1))[:, 0]
                 errors[row] -= value
-
-    def _grid(self, units: np.ndarray) -> Grid:
-        if options := self._choice.grid_options(units.shape[1]):
-            return clipped_grid(units, self._importance, **options)
-        return self._choice.op.grid.fit(units)
 
 
 class RotatedCompensation:

@@ -1,13 +1,13 @@
 """This module turns a planned layer into the tensors that its node stores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from mixq_onnx.ops import Packed
 from mixq_onnx.ops.dynamic import with_spare_slots
-from mixq_onnx.ops.linear import Packed, Rounder
-from mixq_onnx.ops.weights import Grid
+from mixq_onnx.ops.linear import Rounder
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.planning.groups import finite_parts
@@ -31,7 +31,9 @@ def pack_layer(
     """
     choice, op = recipe.choice, recipe.choice.op
     weights = finite_parts(layer, _COMPENSATED_ROWS * layer.k) if rounder else finite_parts(layer)
-    rounder = rounder or partial(_to_nearest, op.grid, choice.grid_options(layer.k))
+    pack_rows = partial(
+        op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
+    )
     columns, bias, arrays = np.array(recipe.columns, np.int32), layer.read_bias(), {}
 
     def numbered() -> Iterator[tuple[slice, np.ndarray]]:
@@ -43,7 +45,7 @@ def pack_layer(
         rows, weight = item
         weight = weight if correction is None else weight + weight @ correction.T
         own = None if bias is None else bias[rows]
-        return rows, op.pack(weight, own, columns, layer.dtype, gain=recipe.gain, mean=recipe.mean, rounder=rounder)
+        return rows, pack_rows(weight, own, columns, layer.dtype)
 
     parts = workers.map(pack, numbered(), lambda item: _COPIES * item[1].nbytes) if workers else map(pack, numbered())
     for rows, part in parts:
@@ -55,10 +57,3 @@ def pack_layer(
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
     return PackedLayer(layer, op, len(columns), packed)
-
-
-def _to_nearest(
-    kind: type[Grid], options: Mapping[str, int], units: np.ndarray, kept: np.ndarray
-) -> tuple[Grid, np.ndarray, np.ndarray]:
-    grid = kind.fit(units, **options)
-    return grid, grid.nearest(units), kept

@@ -14,6 +14,7 @@ from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.statistics import Statistics, unit_rows
 from mixq_onnx.quantization.planning.groups import Group, readers
 from mixq_onnx.quantization.planning.recipes import Recipes
+from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation, RotatedCompensation
 from mixq_onnx.quantization.rounding.packing import pack_layer
@@ -83,7 +84,7 @@ def pack_compensated(
     # A weight that is shared is read at several places. The sum so far waits on disk for the last.
     parked: dict[Group, list[Callable[[], np.ndarray]]] = {}
     # At 8 bits the earlier layers' error is too small, and too much that of their activations, to pay for a paired run.
-    corrects = any(recipe.refined_rounding and recipe.choice.grouped for recipe in recipes.values())
+    corrects = any(is_coarse(recipe.choice.op) for recipe in recipes.values())
     kind = PairedRun if corrects else StagedRun
     run = kind(calibrated.source, calibrated.feeds, list(watched), folder=folder, stage_bytes=_STAGE_BYTES)
     for layers, moments in run.collect(DriftMoments if corrects else Moments):
@@ -111,7 +112,7 @@ def _pack_group(
 ) -> Iterator[tuple[Layer, PackedLayer]]:
     moments, *drift = sums  # Only a paired run gives a drift.
     # An 8-bit weight stays as it is, since an embedding that is tied to it may read it too.
-    corrected = {layer for layer in group if drift and recipes[layer.key].choice.grouped}
+    corrected = {layer for layer in group if drift and is_coarse(recipes[layer.key].choice.op)}
     correction = drift_correction(moments, drift[0], tokens) if corrected else None
     alike = defaultdict(list)
     for layer in group:

@@ -5,7 +5,7 @@ import pytest
 from support.attending import WIDTH, Net, attention_nodes
 
 import mixq_onnx
-from mixq_onnx.ops.attention import ATTENTION
+from mixq_onnx.ops import Attention
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -26,7 +26,7 @@ def every_kind(b):
 @pytest.mark.parametrize("precision", ["float", "int8"])
 def test_padded_attention(precision):
     model = mixq_onnx.quantize(every_kind(Net(np.float16)), attention=precision, right_padded=True).model
-    wanted = {name for name, op in ATTENTION.items() if op.int8 == (precision == "int8") and op.layout != "varlen"}
+    wanted = {op.name for op in Attention.variants() if op.int8 == (precision == "int8") and op.layout != "varlen"}
     assert {node.op_type for node in attention_nodes(model)} == wanted
     assert mixq_onnx.build(model, shapes=SHAPES, **QUICKLY).plugin_layers == 5
 

@@ -9,7 +9,7 @@ from support.graphs import BF16, error, merged_decoder, merged_samples, run, sma
 from support.layers import node_model
 
 import mixq_onnx
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.plugins.launch.cases import random_case
 
 BUILD = """
@@ -38,7 +38,7 @@ def engine_sizes(paths):
 
 
 def export(folder, scheme, *shape):
-    case, path = random_case(SCHEMES[scheme], *shape), folder / f"{len(list(folder.iterdir()))}.onnx"
+    case, path = random_case(Linear(scheme), *shape), folder / f"{len(list(folder.iterdir()))}.onnx"
     mixq_onnx.export_native(node_model(case.op, case.packed), path)
     return path
 

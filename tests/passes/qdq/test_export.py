@@ -7,15 +7,14 @@ import pytest
 from onnx import TensorProto, helper
 from support.command import run_mixq
 from support.graphs import BF16, Builder, K, N, chain, error, info, op_types, run, samples, small_decoder
-from support.layers import node_model, relative_error
+from support.layers import DYNAMIC_OPS, node_model, relative_error
 
 import mixq_onnx
 from mixq_onnx import MixQError
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph import save
-from mixq_onnx.ops import COUNTED, DOMAIN, DYNAMIC, FUSED, OPS, ROTATED, SCHEMES
-from mixq_onnx.ops.attention import ATTENTION, Attention
-from mixq_onnx.passes.qdq.forms import FORMS
+from mixq_onnx.ops import DOMAIN, SCHEMES, Linear
+from mixq_onnx.ops.attention import Attention
 from mixq_onnx.plugins.launch.cases import random_case
 
 FEEDS = samples(9, 64)
@@ -45,7 +44,7 @@ def exactly(model, feeds):
 @pytest.mark.parametrize(("n", "k", "outliers", "group"), [(1, 1, 0, 128), (24, 256, 0, 64), (7, 333, 5, 32)])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_computes_its_reference(out, scheme, n, k, outliers, group, dtype, limit):
-    case = random_case(SCHEMES[scheme], n, k, outliers, dtype, group)
+    case = random_case(Linear(scheme), n, k, outliers, dtype, group)
     x = case.inputs(2, 9, unseen=3)
     x[0, 0] = 0
     feeds = [{"x": x}, {"x": x[:, :0]}]
@@ -60,7 +59,7 @@ def test_each_scheme_computes_its_reference(out, scheme, n, k, outliers, group, 
 )
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_values_at_the_edges_of_a_type(out, scheme, dtype, gain, weight_gain):
-    op, b = SCHEMES[scheme], Builder()
+    op, b = Linear(scheme), Builder()
     weight = (b.values(N, 256) * weight_gain).astype(dtype).astype(np.float32)
     packed = op.pack(weight, None, np.array([3, 70]), dtype)
     x = (np.abs(samples(1, 6, 256)[0]["x"]) * gain).astype(dtype)  # one sign, so that sums of groups are large
@@ -68,11 +67,8 @@ def test_values_at_the_edges_of_a_type(out, scheme, dtype, gain, weight_gain):
     assert relative_error(y, op.reference(x, packed)) < 2e-3
 
 
-def test_every_op_has_a_form_or_is_refused(out):
-    assert OPS.keys() - FORMS.keys() == {
-        op.name for op in (*DYNAMIC.values(), *FUSED.values(), *map(ROTATED.get, FUSED.values()), *COUNTED.values())
-    }
-    for op in DYNAMIC.values():
+def test_an_op_that_finds_outliers_is_refused(out):
+    for op in DYNAMIC_OPS:
         with pytest.raises(MixQError, match=r"layer 'fc' finds outliers at run time.*without --dynamic-outliers"):
             mixq_onnx.export_native(node_model(op, random_case(op, 8, 64, 2).packed), out)
     assert not out.exists()
@@ -84,7 +80,7 @@ def test_the_stock_runtime_gives_the_same_answers_on_any_cpu(tmp_path, out, sche
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     session = ort.InferenceSession(out, options, providers=["CPUExecutionProvider"])
-    limit = 1e-5 if SCHEMES[scheme].rows else 0.02  # it quantizes a weight-only layer's activations
+    limit = 1e-5 if Linear(scheme).rows else 0.02  # it quantizes a weight-only layer's activations
     assert error(exactly(native, FEEDS), [session.run(None, feed) for feed in FEEDS]) < limit
     # Unsigned codes by signed weights are wrong only without VNNI, so look for the cause too.
     graph = onnx.load(options.optimized_model_filepath).graph
@@ -122,15 +118,15 @@ def test_a_fused_decoder_agrees_with_its_mixq_model(tmp_path, out, scheme, fuse_
     source, feeds = small_decoder(tmp_path), [{"input_ids": np.arange(18).reshape(2, 9)}]
     result = mixq_onnx.quantize(source, calib=tmp_path / "calib", scheme=scheme, fuse_attention=fuse_attention)
     assert result.fusions.nodes < result.fusions.layers
-    assert any(op in ATTENTION for op in op_types(result.model)) == fuse_attention
+    assert any(Attention.named(op) for op in op_types(result.model)) == fuse_attention
     quantized, native = exactly(result.model, feeds), exactly(exported(result.model, out), feeds)
     # A last bit can tip the rounding of an activation, so the two agree only to within that rounding.
-    limit = error(run(source, feeds), quantized) if SCHEMES[scheme].rows else 2e-3
+    limit = error(run(source, feeds), quantized) if Linear(scheme).rows else 2e-3
     assert error(quantized, native) < limit
 
 
 def test_removed_padding_is_refused(out):
-    model = node_model(SCHEMES["w8a8"], random_case(SCHEMES["w8a8"], 24, 8, 2).packed)
+    model = node_model(Linear("w8a8"), random_case(Linear("w8a8"), 24, 8, 2).packed)
     varlen = Attention("varlen")
     model.graph.node[-1].output[0] = "qkv"
     model.graph.input.append(info("offsets", ["sequences"], np.int32))
@@ -141,7 +137,7 @@ def test_removed_padding_is_refused(out):
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 def test_external_data_is_read_and_written(tmp_path, out, monkeypatch, scheme):
-    case = random_case(SCHEMES[scheme], 65, 256, 8, np.float32)
+    case = random_case(Linear(scheme), 65, 256, 8, np.float32)
     onnx.save(node_model(case.op, case.packed), tmp_path / "q.onnx", save_as_external_data=True)
     monkeypatch.setattr(save, "ONE_FILE_LIMIT", 0)
     files = mixq_onnx.export_native(tmp_path / "q.onnx", out).files
@@ -154,7 +150,7 @@ def test_external_data_is_read_and_written(tmp_path, out, monkeypatch, scheme):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_an_export_is_not_quantized_again(out, scheme):
-    case = random_case(SCHEMES[scheme], 8, 64, 2)
+    case = random_case(Linear(scheme), 8, 64, 2)
     with pytest.raises(MixQError, match="is already quantized"):
         mixq_onnx.quantize(exported(node_model(case.op, case.packed), out), calib=[{"x": case.inputs(1, 2)}])
 
@@ -174,7 +170,7 @@ def test_the_command_writes_a_model_for_the_stock_runtime(mixq):
 
 
 def test_the_command_says_what_a_form_costs(mixq):
-    case = random_case(SCHEMES["w4a8"], 8, 64, 2)
+    case = random_case(Linear("w4a8"), 8, 64, 2)
     onnx.save(node_model(case.op, case.packed), "q.onnx")
     assert "w4a8 weights take 8 bits" in mixq("--native q.onnx -o n.onnx").out
 
@@ -205,7 +201,7 @@ def test_bad_input_exits_with_2(mixq, tmp_path, line, message):
     ],
 )
 def test_a_damaged_layer_is_refused_as_the_builder_refuses_it(scheme, name, change, cause, tmp_path):
-    case = random_case(SCHEMES[scheme], 40, 64, 2)
+    case = random_case(Linear(scheme), 40, 64, 2)
     model = node_model(case.op, case.packed)
     tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
     tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), name))

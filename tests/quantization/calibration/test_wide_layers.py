@@ -6,15 +6,15 @@ from support.graphs import op_types, run
 from support.layers import node_model
 
 from mixq_onnx.graph.load import load_model
-from mixq_onnx.ops import DYNAMIC, FUSED, ROTATED, SCHEMES
-from mixq_onnx.ops.fused import Fusion
+from mixq_onnx.ops import Linear
+from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.quantization.calibration import wide_layers
 
 OPS = [
-    *(ROTATED[SCHEMES["w8a8"]], DYNAMIC["w4a8"]),
-    *(FUSED["w4a16", Fusion(residual=True)], FUSED["w8a8", Fusion(LAYER_NORM, True, "sum")]),
+    *(Linear("w8a8", rotated=True), Linear("w4a8", dynamic=True)),
+    *(Linear("w4a16", Fusion(residual=True)), Linear("w8a8", Fusion(LAYER_NORM, True, "sum"))),
 ]
 
 

@@ -27,7 +27,7 @@ def test_a_plan_of_version_1_is_replayed_and_written_back_as_it_was(tmp_path):
     result = check(chain(), FEEDS, layers=2, tolerance=0.1, plan=PLAN, save_plan=tmp_path / "again.json")
     assert [(x.key, x.scheme, x.outliers) for x in result.layers] == [("fc0", "w4a8", 2), ("fc2", "w8a8", 0)]
     assert reasons(result) == {"fc1": "float in the plan"}
-    expected = json.loads(PLAN.read_text()) | {"version": 2, "int8_embeddings": False, "refined_rounding": False}
+    expected = json.loads(PLAN.read_text()) | {"version": 2, "int8_embeddings": False}
     assert json.loads(result.plan.read_text()) == expected
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 from support.graphs import Builder, chain, check, error, run, samples
+from support.layers import DYNAMIC_OPS
 
 import mixq_onnx
 from mixq_onnx.graph.walk import attributes, opset_of
-from mixq_onnx.ops import DYNAMIC, SCHEMES
-from mixq_onnx.quantization.planning.schemes import TRAITS
+from mixq_onnx.ops import SCHEMES, Linear
 
 TOLERANCE = {"w8a8": 0.015, "w8a16": 0.01, "fp8": 0.05, "w4a16": 0.11, "w4a8": 0.11}
 
@@ -29,12 +29,12 @@ def nodes(result):
 
 
 def stored(result, node, role):
-    (name,) = [name for name, kind in zip(node.input[1:], SCHEMES["w8a8"].stored, strict=False) if kind == role]
+    (name,) = [name for name, kind in zip(node.input[1:], Linear("w8a8").stored, strict=False) if kind == role]
     return next(numpy_helper.to_array(t) for t in result.model.graph.initializer if t.name == name)
 
 
 def test_every_scheme_can_be_planned():
-    assert TRAITS.keys() == SCHEMES.keys() == TOLERANCE.keys()
+    assert SCHEMES.keys() == TOLERANCE.keys()
 
 
 @pytest.mark.parametrize("dtype", [None, "fp16"])
@@ -45,9 +45,9 @@ def test_a_scheme_keeps_its_outliers_and_raises_the_opset_only_as_far_as_it_need
         layer(opset=9), calib, unseen, tolerance=TOLERANCE[scheme] / 2, scheme=scheme, outliers=2, dtype=dtype
     )
     (node,) = nodes(result)
-    assert (node.op_type.removesuffix("Rotated"), result.layers[0].scheme) == (SCHEMES[scheme].name, scheme)
+    assert (node.op_type.removesuffix("Rotated"), result.layers[0].scheme) == (Linear(scheme).name, scheme)
     assert stored(result, node, "outlier_index").tolist() == [3, 77]
-    assert opset_of(result.model) == SCHEMES[scheme].min_opset
+    assert opset_of(result.model) == Linear(scheme).min_opset
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -100,14 +100,17 @@ def test_dynamic_outliers_cut_the_error_of_unseen_columns_threefold(gain):
     assert error(expected, run(fixed, unseen)) > 3 * error(expected, run(dynamic, unseen))
 
 
-@pytest.mark.parametrize("scheme", DYNAMIC)
+@pytest.mark.parametrize("scheme", [op.scheme for op in DYNAMIC_OPS])
 def test_the_threshold_follows_the_size_of_a_layers_input(scheme):
     calib = [{"x": feed["x"] * 1000} for feed in spiked(200, [9])]
     result = check(
         layer(opset=11), calib, tolerance=TOLERANCE[scheme], scheme=scheme, dynamic_outliers=True, outliers=1
     )
     (node,) = nodes(result)
-    assert (node.op_type, opset_of(result.model)) == (DYNAMIC[scheme].name, DYNAMIC[scheme].min_opset)
+    assert (node.op_type, opset_of(result.model)) == (
+        Linear(scheme, dynamic=True).name,
+        Linear(scheme, dynamic=True).min_opset,
+    )
     assert 3000 < attributes(node)["threshold"] < 5000
 
 

@@ -9,7 +9,7 @@ import mixq_onnx
 from mixq_onnx.data import load_feeds
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.ops import SCHEMES
+from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.int4 import Int4Grid
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
@@ -19,7 +19,6 @@ from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.rounding import drift, second_pass
-from mixq_onnx.quantization.rounding.clipping import clipped_grid
 from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation
 from mixq_onnx.quantization.rounding.packing import pack_layer
@@ -113,28 +112,17 @@ def test_moments_are_whole_across_blocks():
     np.testing.assert_allclose(moments.take()[0], unit.T @ unit, atol=1e-6)
 
 
-@pytest.mark.parametrize("size", [32, 128])
-def test_clipping_beats_the_grid_that_spans_each_group(size):
-    units = np.random.default_rng(0).standard_t(5, (700, 200)).astype(np.float32)
-    units *= 127 / np.abs(units).max(1, keepdims=True)
-    plain, clipped = (
-        np.square(grid.nearest(units) - units).sum(1)
-        for grid in (Int4Grid.fit(units, size), clipped_grid(units, np.ones(200), size))
-    )
-    assert (clipped <= plain * 1.0001).all()
-    assert clipped.sum() < 0.95 * plain.sum()
-
-
 @pytest.mark.parametrize(("k", "size", "outliers"), [(200, 32, (5, 170)), (200, 128, ()), (70, 32, range(32, 64))])
-def test_searched_grids_are_valid_and_beat_those_fixed_beforehand(k, size, outliers):
+def test_searched_grids_are_valid_and_beat_those_fixed_beforehand(k, size, outliers, monkeypatch):
     x, outliers = samples(4000, k)[0]["x"], tuple(outliers)
     weight = np.random.default_rng(3).standard_normal((300, k), np.float32)
     losses = []
-    for refined in (False, True):
-        recipe = Recipe(Choice("w4a16", group_size=size), outliers, refined_rounding=refined)
+    for searched in (False, True):
+        monkeypatch.setattr(Int4Grid, "affine", searched)
+        recipe = Recipe(Choice("w4a16", group_size=size), outliers)
         rounder = Compensation(x.T @ x, len(x), recipe)
-        packed = SCHEMES["w4a16"].pack(weight, None, np.array(outliers, int), np.float32, rounder=rounder)
-        losses.append(np.square(x @ weight.T - SCHEMES["w4a16"].reference(x, packed)).mean())
+        packed = Linear("w4a16").pack(weight, None, np.array(outliers, int), np.float32, rounder=rounder)
+        losses.append(np.square(x @ weight.T - Linear("w4a16").reference(x, packed)).mean())
     assert losses[1] < 0.98 * losses[0]
 
 
