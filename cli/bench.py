@@ -53,6 +53,8 @@ def bench(
     ] = None,
     data: Annotated[str | None, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)] = None,
     variant: options.Variant = None,
+    revision: options.Revision = None,
+    task: options.Task = None,
     tokenizer: options.Tokenizer = None,
     text_column: options.TextColumn = None,
     samples: Annotated[
@@ -86,11 +88,12 @@ def bench(
     from mixq_onnx.data.load import data_files
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.request import Request
     from mixq_onnx.sources.samples import Samples
     from mixq_onnx.support.files import check_outputs, write_json
     from mixq_onnx.support.progress import silent
 
-    sources = [locate(model, variant)] if model else []
+    sources = [locate(model, Request(variant, revision, task))] if model else []
     sources += [locate(quantized, quantized=True)] if quantized else []
     models = [load_model(source.only_graph("timing")) for source in sources]
     check_outputs([json_path], [*(file for each in sources for file in each.files()), *data_files(data, tokenizer)])

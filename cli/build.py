@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mixq_onnx.cli import display
+from mixq_onnx.cli import display, options
 from mixq_onnx.cli.summary import size
 from mixq_onnx.support.errors import MixQError
 
@@ -25,6 +25,7 @@ def build(
         str, typer.Option("--output", "-o", metavar="PATH", help="The engine, or the folder for ONNX Runtime.")
     ],
     runtime: Annotated[Runtime, typer.Option(help="What will run the model.")] = Runtime.TENSORRT,
+    revision: options.Revision = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -63,7 +64,7 @@ def build(
 
     with display.progress_bars() as progress:
         settings = shape or (), _branches(branch or []), arch or (), tune, tensorrt_include
-        built = build_for(runtime, model, output, *settings, progress, [json_path])
+        built = build_for(runtime, model, revision, output, *settings, progress, [json_path])
     targets = ", ".join(f"sm_{architecture}" for architecture in built.architectures)
     if isinstance(built, Engine):
         _show_engine(built, targets)

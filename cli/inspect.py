@@ -21,6 +21,8 @@ _NUMBERS = {"N": "n", "K": "k", "outliers": "outliers"}
 def inspect(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"A model, quantized or not. {options.MODEL_HELP}")],
     variant: options.Variant = None,
+    revision: options.Revision = None,
+    task: options.Task = None,
     include: Include = None,
     exclude: Exclude = None,
     quantize_head: QuantizeHead = False,
@@ -33,9 +35,10 @@ def inspect(
     from mixq_onnx.folders import filters_for
     from mixq_onnx.inspection import inspect_model
     from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.request import Request
 
     with display.progress_bars() as progress:
-        source = locate(model, variant, progress)
+        source = locate(model, Request(variant, revision, task), progress)
     for name, graph in source.graphs.items():
         filters = filters_for(source, name, include, exclude)
         _show(

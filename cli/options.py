@@ -28,6 +28,17 @@ Variant = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Which of a folder's models to take, as fp16. Default: the float one."),
 ]
+Revision = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="For a name on the hub: a branch, a tag or a commit. Default: main."),
+]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Export the checkpoint for this task, as feature-extraction. Default: the one that its files show.",
+    ),
+]
 OpLibrary = Annotated[
     list[str] | None, typer.Option(metavar="FILE", help="An ONNX Runtime library of your own ops. May be repeated.")
 ]

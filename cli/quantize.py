@@ -29,6 +29,8 @@ def quantize(
         str, typer.Option("--output", "-o", metavar="OUT", help="The .onnx file, or the folder, to write.")
     ],
     variant: options.Variant = None,
+    revision: options.Revision = None,
+    task: options.Task = None,
     calib: Annotated[str | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP}")] = None,
     tokenizer: options.Tokenizer = None,
     text_column: options.TextColumn = None,

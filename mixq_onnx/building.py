@@ -8,9 +8,11 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.sources.locate import locate
+from mixq_onnx.sources.request import Request
 from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.keywords import checking_keywords
 from mixq_onnx.support.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ def build(
     runtime: Literal["tensorrt"] = "tensorrt",
     shapes: ShapesArgument = (),
     branches: Mapping[str, bool] | None = None,
+    revision: str | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
     tensorrt_include: StrPath | None = None,
@@ -37,10 +40,12 @@ def build(
     output: StrPath,
     *,
     runtime: Literal["onnxruntime"],
+    revision: str | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
     progress: Progress = silent,
 ) -> "ModelFolder": ...
+@checking_keywords
 def build(
     model: ModelSource,
     output: StrPath | None = None,
@@ -48,6 +53,7 @@ def build(
     runtime: str = "tensorrt",
     shapes: ShapesArgument = (),
     branches: Mapping[str, bool] | None = None,
+    revision: str | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
     tensorrt_include: StrPath | None = None,
@@ -58,12 +64,14 @@ def build(
     `shapes` maps an input's name to its smallest, typical and largest shape, or is a list of `--shape` strings.
     `branches` maps an If's switch to its value, as {"use_cache_branch": True}.
     """
-    return build_for(runtime, model, output, shapes, branches or {}, architectures, tune, tensorrt_include, progress)
+    settings = shapes, branches or {}, architectures, tune, tensorrt_include
+    return build_for(runtime, model, revision, output, *settings, progress)
 
 
 def build_for(
     runtime: str,
     source: ModelSource,
+    revision: str | None,
     output: StrPath | None,
     shapes: ShapesArgument,
     branches: Mapping[str, bool],
@@ -74,7 +82,7 @@ def build_for(
     other_outputs: Sequence[StrPath | None] = (),
 ) -> "Engine | ModelFolder":
     """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
-    found = locate(source, progress=progress, quantized=True)
+    found = locate(source, Request(revision=revision), progress, quantized=True)
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 

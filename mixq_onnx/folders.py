@@ -3,13 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mixq_onnx import pipeline
-from mixq_onnx.data import DataSource
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.load import data_files
@@ -21,35 +20,40 @@ from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
 from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.request import Request
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.storage.folder import graph_in_folder, writing_folder
 from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.storage.ownership import Contents, plan_name
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs
+from mixq_onnx.support.keywords import taking_fields_of
 from mixq_onnx.support.progress import Progress, silent, titled
 from mixq_onnx.support.wording import flag, listed
 
-_BUDGETS = ("max_kl", "min_cosine")
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
 
 
-def quantize(
-    model: ModelSource,
-    output: StrPath | None = None,
-    *,
-    variant: str | None = None,
-    calib: DataSource | None = None,
-    tokenizer: StrPath | None = None,
-    text_column: str | Sequence[str] = (),
-    samples: int | None = None,
-    window: int | None = None,
-    include: Patterns = None,
-    exclude: Patterns = None,
-    op_library: StrPath | Sequence[StrPath] = (),
-    progress: Progress = silent,
-    **options: Any,
-) -> Quantization:
+@dataclass(frozen=True)
+class Arguments(Options):
+    """The arguments of `quantize`: the options of each graph, and where the model and the samples come from."""
+
+    model: ModelSource
+    output: StrPath | None = None
+    _: KW_ONLY
+    variant: str | None = None
+    revision: str | None = None
+    task: str | None = None
+    tokenizer: StrPath | None = None
+    text_column: str | Sequence[str] = ()
+    samples: int | None = None
+    window: int | None = None
+    op_library: StrPath | Sequence[StrPath] = ()
+    progress: Progress = silent
+
+
+@taking_fields_of(Arguments)
+def quantize(given: Arguments) -> Quantization:
     """Replace a model's linear layers by MixQ nodes. The keywords are the options of `mixq quantize`.
 
     `model` is a file, a folder, a name on the Hugging Face Hub or a ModelProto, and is never changed. `calib` is a path
@@ -57,28 +61,29 @@ def quantize(
     model with several graphs, the result describes the last, and `.graphs` has them all.
     A budget that can't be met raises `BudgetError`.
     """
-    columns = Columns.of(text_column)
-    if calib is None and (columns.text or any(option is not None for option in (tokenizer, samples, window))):
+    calib, tokenizer, output, progress = given.calib, given.tokenizer, given.output, given.progress
+    columns, reading = Columns.of(given.text_column), (tokenizer, given.samples, given.window)
+    if calib is None and (columns.text or any(option is not None for option in reading)):
         flags = "--text-column, --tokenizer, --samples and --window"
         raise MixQError(f"{flags} say how to read the samples: pass --calib DATA too")
-    source = locate(model, variant, progress)
-    data = None if calib is None else Samples(source, calib, columns, tokenizer, samples, window, progress)
-    if len(source.graphs) > 1 and (given := [name for name in _OF_ONE_GRAPH if options.get(name) is not None]):
-        source.only_graph(flag(given[0]))
+    source = locate(given.model, Request(given.variant, given.revision, given.task), progress)
+    data = None if calib is None else Samples(source, calib, columns, *reading, progress)
+    if len(source.graphs) > 1 and (files := [name for name in _OF_ONE_GRAPH if getattr(given, name) is not None]):
+        source.only_graph(flag(files[0]))
 
-    @using_op_libraries(op_library)
+    @using_op_libraries(given.op_library)
     def run(graph: str, path: StrPath | None) -> Quantization:
         staged = titled(progress, graph) if len(source.graphs) > 1 else progress
         feeds = partial(data.feeds, graph) if data else None
-        checked = Options(calib=feeds, **options | filters_for(source, graph, include, exclude))
-        result = pipeline.quantize(source.graphs[graph], path, checked, data_files(calib, tokenizer), staged)
+        options = replace(given, **filters_for(source, graph, given.include, given.exclude))
+        result = pipeline.quantize(source.graphs[graph], path, options, feeds, data_files(calib, tokenizer), staged)
         remove_local_paths(result._model.proto)  # Users save `.model` themselves too.
         return result
 
     if output is None:
         return _combined({graph: run(graph, None) for graph in source.graphs}, source)
-    inputs = [*source.files(), *data_files(calib, tokenizer), *filter(None, map(options.get, ("stats", "plan")))]
-    extra = [options.get("save_stats"), options.get("save_plan")]
+    inputs = [*source.files(), *data_files(calib, tokenizer), *filter(None, (given.stats, given.plan))]
+    extra = [given.save_stats, given.save_plan]
     is_whole = source.is_folder and not os.fspath(output).lower().endswith(".onnx")
     if is_whole:
         folder, names = Path(output), _output_names(source)
@@ -90,7 +95,7 @@ def quantize(
             return _combined({graph: run(graph, output) for graph in source.graphs}, source)
         folder, names = file.parent, dict.fromkeys(source.graphs, file.name)
 
-    has_plans = options.get("save_plan") is None and any(options.get(name) is not None for name in _BUDGETS)
+    has_plans = given.save_plan is None and given.budget is not None
     graphs = {name: load_model(source.graphs[graph]) for graph, name in names.items()}
     contents = Contents(
         command="quantize",

@@ -1,6 +1,6 @@
 """This module lists the steps of quantizing one graph, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,15 +38,23 @@ from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.parallel import one_blas_thread
 from mixq_onnx.support.progress import Progress
 
+ReadFeeds = Callable[[Model, Progress], Feeds]
+"""It reads the user's data as samples for a graph."""
+
 
 @one_blas_thread()
 def quantize(
-    model: ModelSource, output: StrPath | None, options: Options, inputs: Sequence[Path], progress: Progress
+    model: ModelSource,
+    output: StrPath | None,
+    options: Options,
+    read_feeds: ReadFeeds | None,
+    inputs: Sequence[Path],
+    progress: Progress,
 ) -> Quantization:
     """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned."""
     loaded = load_model(model)
     destinations = checked_destinations(loaded, output, options, inputs)
-    original, feeds = _read_inputs(loaded, options, progress)
+    original, feeds = _read_inputs(loaded, read_feeds, progress)
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
     source, notes = mended(expanded.model), expanded.notes
@@ -91,10 +99,10 @@ def quantize(
     return summarize(loaded, planned, calibrated, best, files, plan_file, notes)
 
 
-def _read_inputs(loaded: Model, options: Options, progress: Progress) -> tuple[Model, Feeds]:
+def _read_inputs(loaded: Model, read_feeds: ReadFeeds | None, progress: Progress) -> tuple[Model, Feeds]:
     """Return the samples, and the prepared model in which its settings, and whatever the samples set, must be fed."""
     model = cleaned(prepare(loaded))
-    feeds = options.calib(model, progress) if options.calib else Feeds((), ())
+    feeds = read_feeds(model, progress) if read_feeds else Feeds((), ())
     unset = set(settings(loaded)) - set(feeds.names)
     if len(feeds):
         defaults = [replace(Input.of(v), optional=True, default=read) for v, read in model.defaults if v.name in unset]

@@ -40,6 +40,7 @@ from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, loadable_copy, op_library
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.keywords import checking_keywords
 
 MODEL_NAME = "model.onnx"
 """The name of the model in a folder from `mixq build`."""
@@ -54,6 +55,7 @@ _SHAPE_OPS = frozenset(
 _log = logging.getLogger("mixq_onnx")
 
 
+@checking_keywords
 def session(
     model: ModelSource, options: ort.SessionOptions | None = None, provider_options: Mapping[str, Any] | None = None
 ) -> ort.InferenceSession:
@@ -84,6 +86,7 @@ def measured_session(
     return open_on_gpu(widen_interface(runnable(prepared)), options, provider_options)
 
 
+@checking_keywords
 def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOptions:
     """Return options with the kernels of these quantized models, for CUDA sessions that the caller makes."""
     gpu, nodes = usable_gpu(device_id), []

@@ -28,6 +28,7 @@ from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.storage.ownership import Contents
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs, existing_folder
+from mixq_onnx.support.keywords import checking_keywords
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
@@ -43,6 +44,7 @@ class NativeExport:
     notes: tuple[str, ...]
 
 
+@checking_keywords
 def export_native(model: ModelSource, output: StrPath, *, progress: Progress = silent) -> NativeExport:
     """Write a model that `quantize` made as one of standard ops, with no MixQ node and no function."""
     loaded = load_model(model)

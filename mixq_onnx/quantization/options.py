@@ -1,11 +1,9 @@
 """This module holds the options of `quantize` as one object, which is checked when it is made."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mixq_onnx.data.feeds import Feeds
-from mixq_onnx.graph.model import Model
+from mixq_onnx.data import DataSource
 from mixq_onnx.ops import SCHEMES
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.quantization.budget import Budget
@@ -16,7 +14,6 @@ from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME, MIXED_SCHEME
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
-from mixq_onnx.support.progress import Progress
 from mixq_onnx.support.wording import flag
 
 _NO_SCHEME = "none"
@@ -29,8 +26,7 @@ _FILES = ("plan", "save_plan", "stats", "save_stats")
 class Options:
     """Each field is a keyword of `quantize` and a flag of `mixq quantize`. docs/quantize.md describes them."""
 
-    calib: Callable[[Model, Progress], Feeds] | None = None
-    """It reads the user's data as samples for the graph."""
+    calib: DataSource | None = None
     scheme: str | None = None
     outliers: Outliers = "auto"
     group_size: int | None = None

@@ -13,6 +13,7 @@ from mixq_onnx.graph.load import ModelSource, load_model, read_graph
 from mixq_onnx.graph.walk import all_tensors
 from mixq_onnx.sources.exports import exported
 from mixq_onnx.sources.own_outputs import eligible_graphs
+from mixq_onnx.sources.request import USUAL, Request
 from mixq_onnx.sources.variants import choose_variant, split_name
 from mixq_onnx.storage.manifest import is_graph, recorded_files
 from mixq_onnx.support import hub
@@ -61,7 +62,11 @@ class Source:
 
 
 def locate(
-    model: ModelSource | Source, variant: str | None = None, progress: Progress = silent, *, quantized: bool = False
+    model: ModelSource | Source,
+    request: Request | str | None = USUAL,
+    progress: Progress = silent,
+    *,
+    quantized: bool = False,
 ) -> Source:
     """Find a model. One on the hub is downloaded, and one with no ONNX file is exported.
 
@@ -69,17 +74,22 @@ def locate(
     """
     if isinstance(model, Source):
         return model
-    if not isinstance(model, ModelProto):
-        name, path = os.fspath(model), Path(model)
-        if name and os.path.isdir(path):
-            return _in_folder(name, variant, progress, quantized)
-        if _may_be_on_the_hub(name):
-            files = hub.file_names(name)
-            return _in_repository(name, files, _graphs(files), partial(hub.download, name), variant, progress)
-    if variant is not None:
+    request = request if isinstance(request, Request) else Request(request)
+    name = "the given ModelProto" if isinstance(model, ModelProto) else os.fspath(model)
+    if not isinstance(model, ModelProto) and _may_be_on_the_hub(name):
+        files, fetch = hub.file_names(name, request.revision), partial(hub.download, name, revision=request.revision)
+        return _in_repository(name, files, _graphs(files), fetch, request, progress)
+    if request.revision is not None:
+        raise MixQError(f"--revision chooses a commit on the Hugging Face Hub, and {name} is not a name there")
+    if not isinstance(model, ModelProto) and os.path.isdir(name):
+        return _in_folder(name, request, progress, quantized)
+    if request.variant is not None:
         raise MixQError("--variant chooses among the models of a folder or a repository, and this is a single file")
+    if request.task is not None:
+        raise MixQError("--task says what a PyTorch checkpoint is exported for, and this is a single ONNX file")
     if isinstance(model, ModelProto):
-        return Source("the given ModelProto", {"model.onnx": model})
+        return Source(name, {"model.onnx": model})
+    path = Path(name)
     return Source(name, {split_name(path.name)[0]: path}, Settings.beside(path))
 
 
@@ -93,12 +103,12 @@ def _graphs(files: Sequence[str]) -> list[str]:
     return [file for file in files if is_graph(file)]
 
 
-def _in_folder(name: str, variant: str | None, progress: Progress, quantized: bool) -> Source:
+def _in_folder(name: str, request: Request, progress: Progress, quantized: bool) -> Source:
     folder = Path(name)
     files = [*local_files(folder)]
     has_checkpoint = "config.json" in files and bool(_weights(files))
     graphs = eligible_graphs(folder, files, has_checkpoint, quantized)
-    return _in_repository(name, files, graphs, folder.joinpath, variant, progress)
+    return _in_repository(name, files, graphs, folder.joinpath, request, progress)
 
 
 def _in_repository(
@@ -106,12 +116,17 @@ def _in_repository(
     files: Sequence[str],
     graphs: Sequence[str],
     fetch: Callable[[str], Path],
-    variant: str | None,
+    request: Request,
     progress: Progress,
 ) -> Source:
     is_local = os.path.isdir(name)
-    if not graphs:
-        if variant is not None:
+    if graphs and request.task is not None:
+        if request.variant is not None:
+            raise MixQError("--task exports the checkpoint, and --variant takes ONNX files as they are: give only one")
+        if not any(file.endswith(".safetensors") for file in files):
+            raise MixQError(f"{name} has no safetensors to export for --task. Leave it out to take the ONNX files.")
+    if not graphs or request.task is not None:
+        if request.variant is not None:
             raise MixQError(f"{name} has no ONNX file, so --variant has nothing to choose from")
         checkpoint = _checkpoint(name, files, fetch)
         settings = _settings(files, fetch, PurePosixPath())
@@ -120,7 +135,7 @@ def _in_repository(
         settings |= Settings.among(made, made.__getitem__).files
         paths = _in_order({file: made[file] for file in _graphs([*made])})
         return Source(name, paths, Settings(settings), True, os.path.abspath(name) if is_local else name)
-    chosen = choose_variant(graphs, variant, name)
+    chosen = choose_variant(graphs, request.variant, name)
     paths = _in_order({graph: _with_its_data(file, files, fetch) for graph, file in chosen.items()})
     inner = PurePosixPath(next(iter(chosen.values()))).parent
     settings = _settings(files, fetch, PurePosixPath()) | _settings(files, fetch, inner)

@@ -45,8 +45,8 @@ def test_a_file_finds_the_tokenizer_above_its_onnx_folder():
 def test_of_a_repository_only_the_chosen_variant_is_fetched_with_its_data(repository, monkeypatch):
     onnx.save(encoder(), repository / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
     files, fetched = [str(file.relative_to(repository)) for file in repository.rglob("*.*")], set()
-    monkeypatch.setattr(hub, "file_names", lambda name: files)
-    monkeypatch.setattr(hub, "download", lambda name, file: fetched.add(file) or repository / file)
+    monkeypatch.setattr(hub, "file_names", lambda *_: files)
+    monkeypatch.setattr(hub, "download", lambda name, file, revision: fetched.add(file) or repository / file)
     assert list(mixq_onnx.quantize("someone/model", "out", **OPTIONS).graphs) == ["model.onnx"]
     assert fetched == {"onnx/model.onnx", "onnx/model.onnx_data", "config.json", "tokenizer.json"}
 

@@ -86,11 +86,11 @@ def test_a_model_stays_the_same_when_it_is_trained_further_or_moved_and_nothing_
 
 
 def test_a_name_on_the_hub_is_one_model_at_every_revision(monkeypatch):
-    monkeypatch.setattr(hub, "file_names", lambda name: os.listdir("a"))
+    monkeypatch.setattr(hub, "file_names", lambda *_: os.listdir("a"))
     for revision in "ab":
-        monkeypatch.setattr(hub, "download", lambda name, file, revision=revision: Path(revision, file))
+        monkeypatch.setattr(hub, "download", lambda name, file, revision, at=revision: Path(at, file))
         quantize("someone/model")
-    monkeypatch.setattr(hub, "download", lambda name, file: Path("a", file))
+    monkeypatch.setattr(hub, "download", lambda name, file, revision: Path("a", file))
     assert_refused(quantize, "someone/else", "out", "another model, 'someone/model'")
 
 
