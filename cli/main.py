@@ -10,6 +10,7 @@ import typer
 
 from mixq_onnx.cli import bench, build, compare, demo, display, export, inspect, quantize
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.version import VERSION
 
 BAD_INPUT = 2
 INTERNAL_ERROR = 3
@@ -26,9 +27,7 @@ app.command()(demo.demo)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        display.say(f"mixq-onnx {version('mixq-onnx')}")
+        display.say(f"mixq-onnx {VERSION}")
         raise typer.Exit
 
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mixq_onnx.support.errors import BudgetError, MixQError
+from mixq_onnx.support.version import VERSION
 
 if TYPE_CHECKING:
     from mixq_onnx.building import build as build
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from mixq_onnx.plugins.tensorrt.builder import Engine as Engine
     from mixq_onnx.plugins.tensorrt.library import load_plugins as load_plugins
     from mixq_onnx.result import Quantization as Quantization
+
+__version__ = VERSION
 
 # Each public name and its module, imported on first use so that the command starts fast.
 _PUBLIC = {
@@ -42,4 +45,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

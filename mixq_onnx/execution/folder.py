@@ -12,7 +12,7 @@ from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
 from mixq_onnx.plugins.onnxruntime.versions import lower_versions
@@ -22,6 +22,7 @@ from mixq_onnx.storage.ownership import Contents
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, naming, write_json
 from mixq_onnx.support.progress import Progress
+from mixq_onnx.support.version import WRITTEN_BY
 
 _USUAL_GPUS = (80, 89, 90, 100, 120)
 
@@ -37,7 +38,7 @@ class ModelFolder:
     genai: bool
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "folder": str(self.folder), "files": [*map(str, self.files)]}
+        return {**WRITTEN_BY, **asdict(self), "folder": str(self.folder), "files": [*map(str, self.files)]}
 
 
 def build_folder(
@@ -72,7 +73,7 @@ def build_folder(
         library = op_library(targets.choices(nodes, progress))
         with naming(folder / FILE_NAME, "write"):
             shutil.copyfile(library, draft / FILE_NAME)
-        saved = {name: lower_versions(model) for name, (model, _) in ready.items()} | unchanged
+        saved = {name: record_version(lower_versions(model)) for name, (model, _) in ready.items()} | unchanged
         written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
         if genai:
             write_json(draft / GENAI_CONFIG, genai)

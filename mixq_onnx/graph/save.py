@@ -22,10 +22,21 @@ from mixq_onnx.graph.wire import field_header
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import TOKEN, atomic_write, draft, durable, naming, only_writer, resolved
 from mixq_onnx.support.progress import Progress, silent, tracked
+from mixq_onnx.support.version import VERSION
 
 ONE_FILE_LIMIT = 2_000_000_000
 """Protobuf ends at 2 GiB."""
 _ALIGNMENT = 4096  # lets a runtime map tensors into memory
+VERSION_KEY = "mixq.version"
+
+
+def record_version(model: Model) -> Model:
+    """Return a copy whose metadata names this release. The producer's name and version stay the source's."""
+    model = model.copy()
+    entries = model.proto.metadata_props
+    assign(entries, [entry for entry in entries if entry.key != VERSION_KEY])
+    entries.add(key=VERSION_KEY, value=VERSION)
+    return model
 
 
 def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[Path, ...]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from mixq_onnx.graph.save import is_data_file
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import naming, write_json
+from mixq_onnx.support.version import WRITTEN_BY
 
 MANIFEST = "mixq_manifest.json"
 _VERSION = 1
@@ -98,7 +99,7 @@ def is_inside(name: str) -> bool:
 
 
 def write_manifest(folder: Path, outputs: Sequence[Output]) -> None:
-    write_json(folder / MANIFEST, {"version": _VERSION, "outputs": [*map(asdict, outputs)]})
+    write_json(folder / MANIFEST, {"version": _VERSION, **WRITTEN_BY, "outputs": [*map(asdict, outputs)]})
 
 
 def is_graph(name: str) -> bool:

@@ -31,6 +31,7 @@ from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, atomic_write, check_outputs, output_file, replacing
 from mixq_onnx.support.progress import Progress, silent
+from mixq_onnx.support.version import WRITTEN_BY
 from mixq_onnx.support.wording import listed
 
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
@@ -53,9 +54,8 @@ class Engine:
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: str(value) if isinstance(value, Path) else value for name, value in vars(self).items()}
-        return {name: value for name, value in fields.items() if name != "serialized"} | {
-            "bytes": self.serialized.nbytes
-        }
+        del fields["serialized"]
+        return {**WRITTEN_BY, **fields, "bytes": self.serialized.nbytes}
 
 
 def build_engine(

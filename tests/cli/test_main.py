@@ -5,6 +5,7 @@ import pytest
 import typer
 from support.command import run_mixq
 
+import mixq_onnx
 from mixq_onnx.cli import display, main
 
 HEAVY = {"numpy", "onnx", "onnxruntime", "polygraphy", "tokenizers", "huggingface_hub", "torch", "jinja2", "cuda"}
@@ -25,7 +26,7 @@ def test_help_imports_nothing_heavy():
 
 def test_version(capsys):
     outcome = run_mixq(capsys, "--version")
-    assert (outcome.code, outcome.out.split()[0]) == (0, "mixq-onnx")
+    assert (outcome.code, outcome.out) == (0, f"mixq-onnx {mixq_onnx.__version__}\n")
 
 
 def test_bad_input_is_a_message_in_which_text_stays_text(capsys):

@@ -51,6 +51,6 @@ def test_no_part_of_an_output_has_a_path(tmp_path):
     result = mixq_onnx.quantize(source, tmp_path / "out", scheme="w8a16", quantize_head=True)
     written = b"".join(file.read_bytes() for file in (tmp_path / "out").iterdir()) + result.model.SerializeToString()
     assert (b"/home/ann" in written, bytes(tmp_path) in written) == (False, False)
-    assert [entry.value for entry in onnx.load(result.files[0]).metadata_props] == ["Lee"]
+    assert [e.value for e in onnx.load(result.files[0]).metadata_props if e.key != "mixq.version"] == ["Lee"]
     emptied = {"_name_or_path": "", "tokenizer_file": None, "hidden_size": 64}
     assert json.loads((tmp_path / "out/config.json").read_text()) == emptied

@@ -95,8 +95,9 @@ def test_metadata_names_and_dynamic_dimensions_are_kept(opset, dtype):
     for holder in (source, source.graph, softmax):
         holder.metadata_props.add(key="licence", value="MIT")
     model = check(source, samples(2, 3, K), layers=2, dtype=dtype).model
-    for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string", "metadata_props"):
+    for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
         assert getattr(model, field) == getattr(source, field)
+    assert [entry for entry in model.metadata_props if entry.key != "mixq.version"] == list(source.metadata_props)
     for field in ("name", "doc_string", "metadata_props", "input", "output"):
         assert getattr(model.graph, field) == getattr(source.graph, field)
     nodes = {node.name: node for node in model.graph.node}

@@ -18,6 +18,7 @@ from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistic
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write, naming
+from mixq_onnx.support.version import WRITTEN_BY
 
 VERSION = 3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges.
 _FORMAT = "mixq-statistics"
@@ -41,7 +42,7 @@ def save_statistics(
     path: Path, statistics: Statistics, layers: Sequence[Layer], watcher: RangeWatcher | None = None
 ) -> None:
     entries = [[key, len(stats.peak), stats.rows, stats.bad_rows] for key, stats in statistics.items()]
-    header = {"format": _FORMAT, "version": VERSION, "model": fingerprint(layers), "layers": entries}
+    header = {"format": _FORMAT, "version": VERSION, **WRITTEN_BY, "model": fingerprint(layers), "layers": entries}
     empty = np.zeros(0, np.float32)
     arrays = {name: np.concatenate([empty, *(getattr(s, name) for s in statistics.values())]) for name in _SUMS}
     if watcher and watcher.seen:

@@ -14,13 +14,15 @@ from mixq_onnx.quantization.planning.choice import Choice, Columns, is_count
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write
+from mixq_onnx.support.version import WRITTEN_BY
 
-VERSION = 2  # Version 1 has no "rotate" or "int8_embeddings", and reads as if they were false.
+# Version 1 has no "rotate" or "int8_embeddings", and reads as if they were false. Version 3 adds "mixq_version".
+VERSION = 3
 EFFORTS = ("normal", "high")
 _FORMAT = "mixq-plan"
 _FLOAT = "float"
 _SWITCHES = ("hold_out", "int8_embeddings")
-_IGNORED = "refined_rounding"  # Stored plans may have it. High effort has only one way to round.
+_IGNORED = "refined_rounding"  # Version 2 has it. High effort has only one way to round.
 _MOST_BYTES = 64 << 20
 
 
@@ -58,7 +60,7 @@ def write_plan(path: Path, plan: Plan, recipes: Recipes, layers: Sequence[Layer]
             entry = {"scheme": choice.scheme, **choice.grid_options(layer.k), **switches, "outliers": recipe.columns}
         return f"    {json.dumps(layer.key)}: {json.dumps(entry)}"
 
-    head = {"format": _FORMAT, "version": VERSION, "effort": plan.effort}
+    head = {"format": _FORMAT, "version": VERSION, **WRITTEN_BY, "effort": plan.effort}
     head |= {name: getattr(plan, name) for name in _SWITCHES}
     lines = ["{", *(f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items())]
     lines += ['  "layers": {', ",\n".join(map(line, layers)), "  }", "}\n"]
@@ -97,7 +99,7 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
     if version > VERSION:
         raise MixQError(f"the plan has version {version}, newer than {VERSION}; upgrade mixq-onnx")
     document.pop(_IGNORED, None)
-    _check_fields(document, ("format", "version", "effort", *_SWITCHES, "layers"), "the plan")
+    _check_fields(document, ("format", "version", *WRITTEN_BY, "effort", *_SWITCHES, "layers"), "the plan")
     effort, entries = document.get("effort", "normal"), document.get("layers")
     switches = {name: document.get(name, False) for name in _SWITCHES}
     if effort not in EFFORTS:

@@ -109,7 +109,7 @@ def test_branches_functions_shared_weights_and_an_old_opset(out):
     assert sum(t.data_type == TensorProto.INT8 and t.dims == [K, K] for t in native.graph.initializer) == 3
     for field in ("input", "output"):
         assert getattr(native.graph, field) == getattr(source.graph, field)
-    assert native.metadata_props == source.metadata_props
+    assert [entry for entry in native.metadata_props if entry.key != "mixq.version"] == list(source.metadata_props)
 
 
 @pytest.mark.parametrize("fuse_attention", [False, True])

@@ -27,7 +27,11 @@ def test_a_plan_of_version_1_is_replayed_and_written_back_as_it_was(tmp_path):
     result = check(chain(), FEEDS, layers=2, tolerance=0.1, plan=PLAN, save_plan=tmp_path / "again.json")
     assert [(x.key, x.scheme, x.outliers) for x in result.layers] == [("fc0", "w4a8", 2), ("fc2", "w8a8", 0)]
     assert reasons(result) == {"fc1": "float in the plan"}
-    expected = json.loads(PLAN.read_text()) | {"version": 2, "int8_embeddings": False}
+    expected = json.loads(PLAN.read_text()) | {
+        "version": 3,
+        "mixq_version": mixq_onnx.__version__,
+        "int8_embeddings": False,
+    }
     assert json.loads(result.plan.read_text()) == expected
 
 
@@ -79,7 +83,7 @@ def test_a_plan_saved_on_windows(tmp_path, encoding):
     [
         ("[]}", "[]},", "can't be read as a plan in JSON"),
         ("mixq-plan", "other", "not a plan"),
-        ('"version": 1', '"version": 3', "version 3, newer than 2"),
+        ('"version": 1', '"version": 4', "version 4, newer than 3"),
         ('"version": 1', '"version": "1"', '"version" is a whole number'),
         ("normal", "max", '"effort" is normal or high'),
         ("false", '"no"', '"hold_out" is true or false'),
