@@ -13,6 +13,7 @@ import typer
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.speed import show_profile, show_speed
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.version import WRITTEN_BY
 
 if TYPE_CHECKING:
     from mixq_onnx.data import Feeds
@@ -107,7 +108,7 @@ def bench(
     else:
         report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
     if json_path:
-        write_json(json_path, report)
+        write_json(json_path, {"version": _REPORT_VERSION, **WRITTEN_BY, **report})
 
 
 def _time_whole(models: "Sequence[Model]", feeds: "Feeds", profile: bool) -> dict[str, Any]:
@@ -122,7 +123,7 @@ def _time_whole(models: "Sequence[Model]", feeds: "Feeds", profile: bool) -> dic
         show_profile(*profiles)
         for entry, times in zip(report.values(), profiles, strict=True):
             entry["us_by_op_type"] = times
-    return {"version": _REPORT_VERSION, "device": device, "samples": len(feeds), **report}
+    return {"device": device, "samples": len(feeds), **report}
 
 
 def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:

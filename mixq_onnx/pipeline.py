@@ -14,7 +14,7 @@ from mixq_onnx.graph.defaults import requiring, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
-from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING
@@ -88,7 +88,8 @@ def quantize(
             )
         progress("Checking the result", 1, 1)
         errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
-        return Candidate(verified._replace(model=tables.model), probes, stored, recipes, errors, tables.matches)
+        finished = verified._replace(model=record_version(tables.model))
+        return Candidate(finished, probes, stored, recipes, errors, tables.matches)
 
     budget = planned.budget
     best = meet_budget(calibrated, budget, options.allowed, planned, build) if budget else build(planned.plan.choices)

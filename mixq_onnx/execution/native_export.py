@@ -14,7 +14,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
 from mixq_onnx.graph.prepare import inline_all, prepare
 from mixq_onnx.graph.quantized import QuantizedNode, mixq_nodes, quantized_nodes
-from mixq_onnx.graph.save import save_model
+from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.graph.schemas import is_standard
 from mixq_onnx.graph.walk import all_nodes, is_op, opset_of
 from mixq_onnx.ops.attention import Attention
@@ -82,7 +82,7 @@ def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
         raise MixQError(f"{source.name} doesn't match its native form, so nothing was written: {fault}")
     target = lower(target, scratch, progress)
     copied = copy_for_each_scope(target.proto.graph, lambda node: is_op(node, "DequantizeLinear"))
-    files = save_model(target, output, progress)
+    files = save_model(record_version(target), output, progress)
     unchecked = [UNCHECKED.format(verdict.obstacle)] if verdict.obstacle else []
     notes = (*_notes(source, target, layers), *([_COPIES] if copied else []), *expanded.notes, *unchecked)
     return NativeExport(files, tuple(layer.op.scheme for layer in layers), notes)
