@@ -14,7 +14,7 @@ import numpy as np
 from mixq_onnx.metrics.rows import Rows
 from mixq_onnx.metrics.sums import decibels
 
-_FILL, _FILL_TOLERANCE = 100, 1e-3
+_FILL, _FILL_OF_A_VOCABULARY, _FILL_TOLERANCE = 100, 1000, 1e-3  # GPT-2's ordinary logits reach -300.
 _FEWEST_ROWS, _FEWEST_RECURRENCES = 8, 4  # for a channel, and for a position over all samples
 _FEWEST_VALUES, _FEWEST_POSITIONS = 256, 16  # for a sample's SNR, and for its KL
 _MANY_CLASSES = 1000
@@ -27,15 +27,15 @@ class Worst:
     place: str
 
 
-def _without_fills(expected: np.ndarray, error: np.ndarray) -> np.ndarray:
+def _without_fills(expected: np.ndarray, error: np.ndarray, least: float) -> np.ndarray:
     """Zero the huge values on which the models agree, such as the -10,000 that rules a class out.
 
     Their energy would hide any error in the values beside them.
     """
-    if max(expected.max(), -expected.min()) < _FILL:
+    if max(expected.max(), -expected.min()) < least:
         return expected
     size = np.abs(expected)
-    return np.where((size >= _FILL) & (np.abs(error) <= _FILL_TOLERANCE * size), 0, expected)
+    return np.where((size >= least) & (np.abs(error) <= _FILL_TOLERANCE * size), 0, expected)
 
 
 class WorstParts:
@@ -52,16 +52,18 @@ class WorstParts:
 
     def add_chunk(self, expected: np.ndarray, actual: np.ndarray, *, is_logits: bool, is_trial: bool) -> None:
         error = actual - expected
-        signal = _without_fills(expected, error)
+        width = expected.shape[1]
+        is_vocabulary = is_logits and width >= _MANY_CLASSES
+        signal = _without_fills(expected, error, _FILL_OF_A_VOCABULARY if is_vocabulary else _FILL)
         parts = signal, error, actual if signal is expected else signal + error
         squares = np.stack([np.einsum("ij,ij->i", rows, rows) for rows in parts])
-        if is_logits and (width := expected.shape[1]) >= _MANY_CLASSES:
+        if is_vocabulary:
             # The level of a token's logits means nothing. It wanders in a sound model, and hides a broken one.
             squares = np.maximum(squares - np.square([rows.sum(1) for rows in parts]) / width, 0)
         self._chunks.append(squares)
         if not is_trial and self._has_channels:
             self._channels = self._channels or _Channels(expected[0])
-            if self._channels.width == expected.shape[1]:
+            if self._channels.width == width:
                 self._channels.add(expected, error, signal)
             else:  # The last axis counts tokens.
                 self._channels, self._has_channels = None, False
