@@ -77,7 +77,8 @@ def locate(
     request = request if isinstance(request, Request) else Request(request)
     name = "the given ModelProto" if isinstance(model, ModelProto) else os.fspath(model)
     if not isinstance(model, ModelProto) and _may_be_on_the_hub(name):
-        files, fetch = hub.file_names(name, request.revision), partial(hub.download, name, revision=request.revision)
+        commit = hub.commit_of(name, request.revision)
+        files, fetch = hub.file_names(name, commit), partial(hub.download, name, revision=commit)
         return _in_repository(name, files, _graphs(files), fetch, request, progress)
     if request.revision is not None:
         raise MixQError(f"--revision chooses a commit on the Hugging Face Hub, and {name} is not a name there")

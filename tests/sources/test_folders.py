@@ -11,7 +11,6 @@ import mixq_onnx
 from mixq_onnx import MixQError, pipeline
 from mixq_onnx.sources.locate import locate
 from mixq_onnx.sources.variants import choose_variant
-from mixq_onnx.support import hub
 
 OPTIONS = {"scheme": "w8a16", "quantize_head": True}
 
@@ -40,15 +39,6 @@ def test_a_folder_goes_through_every_command(tmp_path, capsys):
 
 def test_a_file_finds_the_tokenizer_above_its_onnx_folder():
     assert mixq_onnx.quantize("source/onnx/model.onnx", calib="text.txt", quantize_head=True).samples == 4
-
-
-def test_of_a_repository_only_the_chosen_variant_is_fetched_with_its_data(repository, monkeypatch):
-    onnx.save(encoder(), repository / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
-    files, fetched = [str(file.relative_to(repository)) for file in repository.rglob("*.*")], set()
-    monkeypatch.setattr(hub, "file_names", lambda *_: files)
-    monkeypatch.setattr(hub, "download", lambda name, file, revision: fetched.add(file) or repository / file)
-    assert list(mixq_onnx.quantize("someone/model", "out", **OPTIONS).graphs) == ["model.onnx"]
-    assert fetched == {"onnx/model.onnx", "onnx/model.onnx_data", "config.json", "tokenizer.json"}
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_a_model_stays_the_same_when_it_is_trained_further_or_moved_and_nothing_
 
 
 def test_a_name_on_the_hub_is_one_model_at_every_revision(monkeypatch):
+    monkeypatch.setattr(hub, "commit_of", lambda *_: "0" * 40)
     monkeypatch.setattr(hub, "file_names", lambda *_: os.listdir("a"))
     for revision in "ab":
         monkeypatch.setattr(hub, "download", lambda name, file, revision, at=revision: Path(at, file))
