@@ -13,6 +13,8 @@ def compare(
     quantized: Annotated[str, typer.Argument(metavar="OUT", help="The quantized model.")],
     data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
     variant: options.Variant = None,
+    revision: options.Revision = None,
+    task: options.Task = None,
     tokenizer: options.Tokenizer = None,
     text_column: options.TextColumn = None,
     label_column: Annotated[
@@ -97,10 +99,12 @@ def compare(
     from mixq_onnx.comparison import api
     from mixq_onnx.data.load import data_files
     from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.request import Request
     from mixq_onnx.support.files import atomic_write, check_outputs, write_json
 
     with display.progress_bars() as progress:
-        original, changed = locate(source, variant, progress), locate(quantized, None, progress, quantized=True)
+        original = locate(source, Request(variant, revision, task), progress)
+        changed = locate(quantized, progress=progress, quantized=True)
         if json_path is not None or html_path is not None:
             check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
         keywords |= {"source": original, "quantized": changed, "layers": layers or bool(html_path)}

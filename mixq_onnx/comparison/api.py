@@ -26,10 +26,12 @@ from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.quantization.planning.schemes import default_thresholds
 from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.request import Request
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
+from mixq_onnx.support.keywords import checking_keywords
 from mixq_onnx.support.progress import Progress, silent, titled, tracked
 from mixq_onnx.support.wording import listed
 
@@ -47,12 +49,15 @@ class _Measured:
     trials: list[Trial]
 
 
+@checking_keywords
 def compare(
     source: ModelSource | Source,
     quantized: ModelSource | Source,
     data: DataSource,
     *,
     variant: str | None = None,
+    revision: str | None = None,
+    task: str | None = None,
     backend: str = "ort",
     tokenizer: StrPath | None = None,
     text_column: str | Sequence[str] = (),
@@ -99,7 +104,8 @@ def compare(
         if value < 0:
             raise MixQError(f"{option} must be at least 0, not {value}")
     columns = Columns.of(text_column, label_column, group_column)
-    original, changed = paired(locate(source, variant, progress), locate(quantized, None, progress, quantized=True))
+    found = locate(source, Request(variant, revision, task), progress)
+    original, changed = paired(found, locate(quantized, progress=progress, quantized=True))
     given = Samples(original, data, columns, tokenizer, samples, window, progress)
     loaded, candidates = given.models, {name: load_model(graph) for name, graph in changed.graphs.items()}
     logits = [logits] if isinstance(logits, str) else logits

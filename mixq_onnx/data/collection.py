@@ -27,9 +27,9 @@ def collected_files(path: Path) -> dict[str, list[Path]]:
     return found
 
 
-def collection(folder: Path) -> tuple[str | None, list[Record]]:
+def collection(folder: Path, wanted: str | None = None) -> tuple[str | None, list[Record]]:
     """Return the kind of a folder's files, and a record for each. Texts beside pictures or sounds are no samples."""
-    found = collected_files(folder)
+    found = {kind: files for kind, files in collected_files(folder).items() if wanted in (None, kind)}
     if PICTURES in found and SOUNDS in found:
         raise MixQError(f"{folder}: holds both {PICTURES} and {SOUNDS}. Keep the samples in a folder of their own.")
     kind = next((kind for kind in (PICTURES, SOUNDS, TEXTS) if kind in found), None)

@@ -42,6 +42,8 @@ class Dataset(os.PathLike):
     """Those of the model that the samples are for."""
     head_sizes: Mapping[str, int] = field(default_factory=dict)
     """The last dimension of each cache input for which the graph or the configuration tells it."""
+    kind: str | None = None
+    """Which files to take from a folder that has several kinds, for a model that has a graph for each."""
 
     def __fspath__(self) -> str:
         return self.path

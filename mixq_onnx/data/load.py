@@ -92,6 +92,12 @@ def is_raw(source: DataSource | None) -> bool:
     return bool(kinds - {TEXTS} or (kinds and not folder_files(path)))  # Notes may lie beside Polygraphy's files.
 
 
+def kinds_in(source: StrPath) -> set[str]:
+    """Return which of text, pictures and sound a file or a folder of raw data holds."""
+    path = Path(source)
+    return {*collected_files(path)} if os.path.isdir(path) else {KINDS.get(path.suffix.lower(), TEXTS)}
+
+
 def _from_path(
     data: Dataset, inputs: list[Input], tokenizer: StrPath | None, samples: int | None, window: int | None
 ) -> Sequence[Sample]:
@@ -119,7 +125,8 @@ def _from_raw(
     data: Dataset, inputs: list[Input], tokenizer: StrPath | None, samples: int | None, window: int | None
 ) -> Sequence[Sample]:
     path = Path(data)
-    kind, files = collection(path) if path.is_dir() else (KINDS.get(path.suffix.lower()), [Record(str(path))])
+    alone = KINDS.get(path.suffix.lower()), [Record(str(path))]
+    kind, files = collection(path, data.kind) if path.is_dir() else alone
     if kind in (PICTURES, SOUNDS):
         from mixq_onnx.data.media import media_samples
 
