@@ -6,6 +6,7 @@ import jinja2
 
 from mixq_onnx.comparison import charts, figures
 from mixq_onnx.comparison.result import Comparison, ranked
+from mixq_onnx.support.version import VERSION
 
 
 def render(comparison: Comparison) -> str:
@@ -19,6 +20,7 @@ def render(comparison: Comparison) -> str:
     environment.filters["percent"] = figures.percent
     return environment.get_template("page.html").render(
         comparison=comparison,
+        version=VERSION,
         output_table=figures.output_table(list(comparison.outputs.values())),
         worst_table=figures.worst_table(list(comparison.outputs.values())),
         task_tables=figures.task_tables(comparison),

@@ -9,6 +9,7 @@ from mixq_onnx.comparison.tasks.classes import Flip
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.ranks import Reordered
 from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.support.version import WRITTEN_BY
 
 REPORT_VERSION = 1
 
@@ -78,7 +79,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """The report that `--json` writes."""
-        report: dict[str, Any] = {"version": REPORT_VERSION, "passed": self.passed, **asdict(self)}
+        report: dict[str, Any] = {"version": REPORT_VERSION, **WRITTEN_BY, "passed": self.passed, **asdict(self)}
         for layer in report["layers"]:
             del layer["column_peaks"]
         return report
