@@ -64,8 +64,8 @@ def assert_has(today, then):
         for name, value in then.items():
             assert_has(today[name], value)
     elif isinstance(then, list):
-        for pair in zip(today, then, strict=True):
-            assert_has(*pair)
+        for values in zip(today, then, strict=True):
+            assert_has(*values)
     else:  # Errors move a little, since a run on the CPU now rounds each fp16 value.
         assert today == (pytest.approx(then, rel=0.2) if isinstance(then, float) else then)
 
