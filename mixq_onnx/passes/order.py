@@ -15,19 +15,19 @@ from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import quantize_tables
-from mixq_onnx.passes.fusion.activations import fuse_activations
-from mixq_onnx.passes.fusion.casts import bypass_casts
-from mixq_onnx.passes.fusion.merge import merge_layers
-from mixq_onnx.passes.fusion.norms import fuse_norms
-from mixq_onnx.passes.fusion.reshapes import drop_reshapes
-from mixq_onnx.passes.fusion.residuals import fuse_residuals
+from mixq_onnx.passes.fusion.activations import FuseActivations
+from mixq_onnx.passes.fusion.casts import BypassCasts
+from mixq_onnx.passes.fusion.merge import MergeLayers
+from mixq_onnx.passes.fusion.norms import FuseNorms
+from mixq_onnx.passes.fusion.reshapes import DropReshapes
+from mixq_onnx.passes.fusion.residuals import FuseResiduals
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
-BEFORE_FUSION = (bypass_casts, drop_reshapes)
-FUSION = (merge_layers, fuse_norms, fuse_activations, fuse_residuals)
+BEFORE_FUSION = (BypassCasts, DropReshapes)
+FUSION = (MergeLayers, FuseNorms, FuseActivations, FuseResiduals)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 
-from mixq_onnx.graph.editor import Editor
+from onnx import NodeProto
+
 from mixq_onnx.graph.model import FLOATS
-from mixq_onnx.passes.base import Match
+from mixq_onnx.passes.rule import NodeRule
 
 
-def bypass_casts(editor: Editor) -> Iterator[Match]:
-    for node in editor.nodes("Cast", "Identity"):
-        if node.input[0] not in editor.constants:
-            (value,), (alias,) = node.input, node.output
-            if editor.element_type(value) == editor.element_type(alias) in FLOATS:
-                editor.reroute(alias, value)
-                yield Match(node.name or alias, "Identity", kind="Cast")
+class BypassCasts(NodeRule[None]):
+    kind = "Cast"
+
+    def find(self) -> Iterator[NodeProto]:
+        constants, type_of = self.editor.constants, self.editor.element_type
+        for cast in self.editor.nodes("Cast", "Identity"):
+            if cast.input[0] not in constants and type_of(cast.input[0]) == type_of(cast.output[0]) in FLOATS:
+                yield cast
+
+    def check(self, cast: NodeProto) -> None:
+        """Such a cast can always go."""
+
+    def replace(self, cast: NodeProto, checked: None) -> str:
+        self.editor.reroute(cast.output[0], cast.input[0])
+        return "Identity"

@@ -2,16 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
-from mixq_onnx.passes.base import Match
-from mixq_onnx.passes.fusion.activations import gated_activation
-from mixq_onnx.passes.fusion.terms import Terms
+from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.fusion.activations import GATED_ACTIVATION
+from mixq_onnx.passes.fusion.layer_rule import view_from
 from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
+from mixq_onnx.passes.rule import Rule
 
 MOST_LAYERS, MOST_WEIGHTS = 8, 2**28
 """In one node, whose output and weight must fit in memory. Every cross-attention reads the encoder's output."""
@@ -22,20 +25,40 @@ _UNLIKE = "the other readers of its input have another scheme or other columns, 
 _Group = list[QuantizedNode]
 
 
-def merge_layers(editor: Editor) -> Iterator[Match]:
-    joined: dict[tuple[str, ...], str] = {}
-    layers = editor.layers()
-    alike = list(_groups(editor, layers))
-    groups = _without_copies(alike, layers)
-    merged = {layer for group in groups for layer in group}
-    readers = Counter(layer.node.input[0] for group in alike for layer in group)
-    for group in alike:
-        reason = _SHARED if len(group) > 1 else _UNLIKE
-        left = (layer for layer in group if layer not in merged and readers[layer.node.input[0]] > 1)
-        yield from (Match(layer.key, None, reason, kind="layer") for layer in left)
-    for group in groups:
-        yield from (Match(layer.key, layer.op.name, kind="layer") for layer in group)
-        _merge(editor, group, joined)
+class _Candidate(NamedTuple):
+    layers: _Group
+    """Those to be merged, or one that is left alone though other layers read its input."""
+    has_equals: bool = True
+    """Whether others could be in one node with them, but for shared weights."""
+
+
+@dataclass
+class MergeLayers(Rule[_Candidate, None]):
+    kind = "layer"
+    _joined: dict[tuple[str, ...], str] = field(default_factory=dict)
+    """The tensors that are concatenated already, by the names of their parts."""
+
+    def find(self) -> Iterator[_Candidate]:
+        layers = self.editor.layers()
+        alike = list(_groups(self.editor, layers))
+        groups = _without_copies(alike, layers)
+        merged = {layer for group in groups for layer in group}
+        readers = Counter(layer.node.input[0] for group in alike for layer in group)
+        for group in alike:
+            left = (layer for layer in group if layer not in merged and readers[layer.node.input[0]] > 1)
+            yield from (_Candidate([layer], len(group) > 1) for layer in left)
+        yield from map(_Candidate, groups)
+
+    def keys(self, found: _Candidate) -> list[str]:
+        return [layer.key for layer in found.layers]
+
+    def check(self, found: _Candidate) -> None:
+        if len(found.layers) == 1:
+            raise Declined(_SHARED if found.has_equals else _UNLIKE)
+
+    def replace(self, found: _Candidate, checked: None) -> str:
+        _merge(self.editor, found.layers, self._joined)
+        return found.layers[0].op.name
 
 
 def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
@@ -43,9 +66,9 @@ def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     layers = {layer.node.output[0]: layer for layer in every if layer.op.is_plain and len(parts_of(layer)) == 1}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
     for down in (layer for layer in every if not layer.op.dynamic):
-        terms = Terms(editor, down)
-        if gated := gated_activation(terms):
-            gate, up = map(terms.origin, gated[1])
+        view = view_from(editor, down)
+        if gated := view.match(GATED_ACTIVATION, down.node.input[0]):
+            gate, up = view.origin(gated["x"]), view.origin(gated["up"])
             if gate != up and gate in kinds and kinds[gate] == kinds.get(up):
                 yield [layers[gate], layers[up]]
                 del kinds[gate], kinds[up]

@@ -1,25 +1,24 @@
 """This pass drops the Reshapes around a layer that was a Gemm, since a MixQ node takes any leading dimensions."""
 
-from collections.abc import Iterator
-
-from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
-from mixq_onnx.graph.walk import is_op
-from mixq_onnx.passes.base import Declined, Match
-from mixq_onnx.passes.fusion.fused_node import each_layer
+from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.fusion.layer_rule import OUTPUT, LayerRule, Site
+from mixq_onnx.passes.patterns import node, value
 
 
-def drop_reshapes(editor: Editor) -> Iterator[Match]:
-    return each_layer(editor, "Reshape pair", _drop_reshapes)
+class DropReshapes(LayerRule[None]):
+    kind = "Reshape pair"
+    before = node(("Reshape", "Flatten"), value("x"), ...)
+    after = node("Reshape", OUTPUT, ...).named("y")
 
+    def has_room(self, layer: QuantizedNode) -> bool:
+        return layer.op.is_plain
 
-def _drop_reshapes(editor: Editor, layer: QuantizedNode) -> bool:
-    node, shapes = layer.node, editor.shapes
-    before, after = editor.made_by(node.input[0], node, "Reshape", "Flatten"), editor.flow.only_reader(node.output[0])
-    if not (before and after and is_op(after, "Reshape") and layer.op.is_plain):
-        return False
-    x, y = before.input[0], after.output[0]
-    if not shapes.same_rows(x, y) or (shapes.width(x), shapes.width(y)) != (layer.k, layer.n):
-        raise Declined("the graph doesn't prove that they only regroup the layer's rows")
-    editor.connect(node, [x, *node.input[1:]], [y])
-    return True
+    def check(self, site: Site) -> None:
+        shapes, x, y = self.editor.shapes, site.captures["x"], site.captures["y"]
+        if not shapes.same_rows(x, y) or (shapes.width(x), shapes.width(y)) != (site.layer.k, site.layer.n):
+            raise Declined("the graph doesn't prove that they only regroup the layer's rows")
+
+    def replace(self, site: Site, checked: None) -> str:
+        self.editor.connect(site.layer.node, [site.captures["x"], *site.layer.node.input[1:]], [site.captures["y"]])
+        return site.layer.op.name
