@@ -9,6 +9,7 @@ DATA_HELP = (
     "Text, a table (CSV, TSV, Parquet, JSON Lines), a folder of pictures, WAV, .npz or .npy files, one such file, "
     "or Polygraphy's JSON or script."
 )
+SEVERAL_KINDS = "Repeat it to give a vision-language model both text and pictures."
 MODEL_HELP = "An .onnx file, a folder, or a name on the Hugging Face Hub."
 
 # An output is a str, because a Path would drop the slash that makes "new/" a folder.

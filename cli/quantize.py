@@ -31,7 +31,9 @@ def quantize(
     variant: options.Variant = None,
     revision: options.Revision = None,
     task: options.Task = None,
-    calib: Annotated[str | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP}")] = None,
+    calib: Annotated[
+        list[str] | None, typer.Option(metavar="DATA", help=f"Real inputs. {options.DATA_HELP} {options.SEVERAL_KINDS}")
+    ] = None,
     tokenizer: options.Tokenizer = None,
     text_column: options.TextColumn = None,
     samples: options.Samples = None,

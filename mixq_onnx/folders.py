@@ -11,15 +11,18 @@ from typing import Any
 from mixq_onnx import pipeline
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.dataset import Columns
-from mixq_onnx.data.load import data_files
 from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.local_paths import remove_local_paths
-from mixq_onnx.inspection import inspect_model
+from mixq_onnx.inspection import TO_BE_QUANTIZED, inspect_model
+from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.quantization.options import Options
+from mixq_onnx.quantization.planned_layers import no_layer_error
 from mixq_onnx.quantization.planning.selection import Patterns
 from mixq_onnx.result import Quantization
+from mixq_onnx.sources.genai import named_graphs
 from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.parts import files_of
 from mixq_onnx.sources.request import Request
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.storage.folder import graph_in_folder, writing_folder
@@ -32,6 +35,7 @@ from mixq_onnx.support.progress import Progress, silent, titled
 from mixq_onnx.support.wording import flag, listed
 
 _OF_ONE_GRAPH = ("plan", "save_plan", "stats", "save_stats")
+_NO_SAMPLES = "No sample is for this graph, so only its weights were rounded, and its error is unknown. {}"
 
 
 @dataclass(frozen=True)
@@ -71,18 +75,27 @@ def quantize(given: Arguments) -> Quantization:
     if len(source.graphs) > 1 and (files := [name for name in _OF_ONE_GRAPH if getattr(given, name) is not None]):
         source.only_graph(flag(files[0]))
 
-    @using_op_libraries(given.op_library)
-    def run(graph: str, path: StrPath | None) -> Quantization:
-        staged = titled(progress, graph) if len(source.graphs) > 1 else progress
-        feeds = partial(data.feeds, graph) if data else None
-        options = replace(given, **filters_for(source, graph, given.include, given.exclude))
-        result = pipeline.quantize(source.graphs[graph], path, options, feeds, data_files(calib, tokenizer), staged)
+    data_inputs, has_several = files_of(calib, tokenizer), len(source.graphs) > 1
+
+    def run(graph: str, path: StrPath | None, options: Options) -> Quantization:
+        staged = titled(progress, graph) if has_several else progress
+        feeds = partial(data.feeds, graph) if data and options.calib is not None else None
+        result = pipeline.quantize(source.graphs[graph], path, options, feeds, data_inputs, staged, is_part=has_several)
         remove_local_paths(result._model.proto)  # Users save `.model` themselves too.
+        if data and not feeds and result.layers:
+            return replace(result, notes=(_NO_SAMPLES.format(data.parts.advice(graph)), *result.notes))
         return result
 
+    @using_op_libraries(given.op_library)
+    def run_all(paths: Mapping[str, StrPath | None]) -> dict[str, Quantization]:
+        options = {graph: _options_for(graph, given, source, data) for graph in paths}  # A refusal comes early.
+        results = {graph: run(graph, path, options[graph]) for graph, path in paths.items()}
+        _require_change([*results.values()], given, source)
+        return results
+
     if output is None:
-        return _combined({graph: run(graph, None) for graph in source.graphs}, source)
-    inputs = [*source.files(), *data_files(calib, tokenizer), *filter(None, (given.stats, given.plan))]
+        return _combined(run_all(dict.fromkeys(source.graphs)), source)
+    inputs = [*source.files(), *data_inputs, *filter(None, (given.stats, given.plan))]
     extra = [given.save_stats, given.save_plan]
     is_whole = source.is_folder and not os.fspath(output).lower().endswith(".onnx")
     if is_whole:
@@ -92,7 +105,7 @@ def quantize(given: Arguments) -> Quantization:
         file = graph_in_folder(output, [Path(only)] if isinstance(only, str | os.PathLike) else [])
         if file is None:
             check_outputs([output, *extra], inputs)
-            return _combined({graph: run(graph, output) for graph in source.graphs}, source)
+            return _combined(run_all(dict.fromkeys(source.graphs, output)), source)
         folder, names = file.parent, dict.fromkeys(source.graphs, file.name)
 
     has_plans = given.save_plan is None and given.budget is not None
@@ -107,17 +120,40 @@ def quantize(given: Arguments) -> Quantization:
         is_whole=is_whole,
     )
     with writing_folder(folder, contents, inputs, extra) as draft:
-        results = {name: run(graph, draft / name) for graph, name in names.items()}
-    moved = {name: _moved(result, draft, folder) for name, result in results.items()}
+        results = run_all({graph: draft / name for graph, name in names.items()})
+    moved = {names[graph]: _moved(result, draft, folder) for graph, result in results.items()}
     return _combined(moved, source, [folder / name for name in contents.copies])
+
+
+def _options_for(graph: str, given: Arguments, source: Source, data: Samples | None) -> Options:
+    filters = filters_for(source, graph, given.include, given.exclude)
+    options = replace(given, **filters)
+    if data is None or data.reaches(graph):
+        return options
+    if options.budget and any(x.state == TO_BE_QUANTIZED for x in inspect_model(source.graphs[graph], **filters).rows):
+        raise MixQError(
+            f"{options.budget} is measured in every graph, and no sample is for '{graph}'. "
+            f"{data.parts.advice(graph)} Or leave its layers in float with --exclude."
+        )
+    return replace(options, max_kl=None, min_cosine=None).without_data()
+
+
+def _require_change(results: Sequence[Quantization], options: Options, source: Source) -> None:
+    """One graph may have nothing to replace, but not all of them."""
+    if any(result.layers for result in results):
+        return
+    if not options.for_attention:
+        raise no_layer_error(source.name, [layer for result in results for layer in result.skipped])
+    require_fused([block for result in results for block in result.attention], source.name)
 
 
 def _output_names(source: Source) -> dict[str, str]:
     """Return each graph's file name in the output. GenAI's configuration has its own names."""
-    named = source.settings.read(GENAI_CONFIG).get("model", {})
-    listed_files = {part["filename"] for part in named.values() if isinstance(part, dict) and "filename" in part}
+    listed_files = {*named_graphs(source.settings)}
     files = {graph: Path(str(file)).name for graph, file in source.graphs.items()}
-    names = {graph: file if file in listed_files else graph for graph, file in files.items()}
+    names = {
+        graph: file if file in listed_files and graph not in listed_files else graph for graph, file in files.items()
+    }
     if missing := sorted(listed_files - {*names.values()}):
         raise MixQError(f"{source.name}: {GENAI_CONFIG} names {listed(missing)}, but the graphs are {listed([*names])}")
     return names

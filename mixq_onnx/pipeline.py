@@ -50,15 +50,20 @@ def quantize(
     read_feeds: ReadFeeds | None,
     inputs: Sequence[Path],
     progress: Progress,
+    *,
+    is_part: bool = False,
 ) -> Quantization:
-    """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned."""
+    """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned.
+
+    A graph that `is_part` of a model of several is written even if there is nothing to replace in it.
+    """
     loaded = load_model(model)
     destinations = checked_destinations(loaded, output, options, inputs)
     original, feeds = _read_inputs(loaded, read_feeds, progress)
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
     source, notes = mended(expanded.model), expanded.notes
-    planned = plan_layers(source, options)
+    planned = plan_layers(source, options, is_part=is_part)
     converted = ConvertedSource(source, planned.layers, options.dtype)
     converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
     if planned.layers and options.remove_padding:
@@ -77,7 +82,7 @@ def quantize(
         fused = fuse(plain) if stored and options.fuse else Outcome(plain)
         final = fuse_attention(fused.model, options.for_attention)
         verified, probes = verify(verifier, layers, plain, fused, final, options.for_attention)
-        if not stored:
+        if not (stored or is_part):
             require_fused(verified.matches, source.name)
         tables = Outcome[Match](verified.model)
         if planned.plan.int8_embeddings:

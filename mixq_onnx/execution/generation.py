@@ -14,6 +14,7 @@ from mixq_onnx.data.filling import FILLERS, Batch, is_branch_switch, is_cross_ca
 from mixq_onnx.data.inputs import Input, conform
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.execution.cpu import runtime_errors
+from mixq_onnx.execution.embedder import Embedder, embedded, token_inputs
 from mixq_onnx.execution.runner import Opener, Runner, on_cpu
 from mixq_onnx.graph.model import Model
 from mixq_onnx.support.errors import MixQError
@@ -35,10 +36,11 @@ class Step:
 
 
 class Decoder:
-    """A graph that gives the next token's logits. It may hold the encoder too."""
+    """A graph that gives the next token's logits. It may hold the encoder too, or take its tokens from an embedder."""
 
-    def __init__(self, model: Model, head_sizes: Mapping[str, int]) -> None:
-        self.model, self.inputs = model, with_head_sizes([*map(Input.of, model.inputs)], head_sizes)
+    def __init__(self, model: Model, head_sizes: Mapping[str, int], embedder: Embedder | None = None) -> None:
+        self.model, self.embedder = model, embedder
+        self.inputs = with_head_sizes([*map(Input.of, token_inputs(model, embedder))], head_sizes)
         names = [spec.name for spec in self.inputs]
         self.caches = {spec.name: length_axis(spec) for spec in self.inputs if role_of(spec.name) is Role.CACHE}
         self.is_merged = any(map(is_branch_switch, names))
@@ -65,7 +67,7 @@ class Decoder:
                 raise MixQError(f"{self.model.name}: generating text can't fill the input '{spec.name}'")
             else:
                 feed[spec.name] = FILLERS[_OWN_TOKENS.get(role, role)](batch, spec)
-        return conform(feed, self.inputs, self.model.name)
+        return embedded(conform(feed, self.inputs, self.model.name), self.model, self.embedder)
 
     def _can_be_empty(self, cache: Input) -> bool:
         return self.caches[cache.name] is not None or (self.is_merged and is_cross_cache(cache.name))
@@ -100,7 +102,7 @@ class Generator:
     @property
     def prompt_inputs(self) -> list[ValueInfoProto]:
         """The inputs that the user's data has to fill."""
-        inputs = (self.encoder or self.first.model).inputs
+        inputs = token_inputs(self.encoder or self.first.model, self.first.embedder)
         generated = (*_OWN_TOKENS, Role.CACHE, Role.SWITCH, Role.CACHE_POSITIONS)
         return [value for value in inputs if role_of(value.name) not in generated]
 
@@ -114,9 +116,14 @@ class Generator:
                 yield Step({}, ids[by_role.get(Role.MASK, np.ones_like(ids)) != 0].tolist(), {})
                 continue
             if self.encoder:
-                hidden = next(iter(self._run(self.encoder, feed).values()))
+                hidden = self.encode(feed)
                 feed = {_HIDDEN: hidden, _ENCODER_MASK: by_role.get(Role.MASK, np.ones(hidden.shape[:2], bool))}
             yield Step(feed, [self._start_token()], {})
+
+    def encode(self, prompt: Feed) -> np.ndarray:
+        """Return the encoder's hidden states. Call it only if there is an `encoder`."""
+        assert self.encoder
+        return next(iter(self._run(self.encoder, embedded(prompt, self.encoder, self.first.embedder)).values()))
 
     def generate(self, start: Step, count: int) -> Step:
         """Add up to `count` tokens, and return the step that would come next."""

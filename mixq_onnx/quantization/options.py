@@ -1,7 +1,8 @@
 """This module holds the options of `quantize` as one object, which is checked when it is made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from mixq_onnx.data import DataSource
 from mixq_onnx.ops import SCHEMES
@@ -26,7 +27,7 @@ _FILES = ("plan", "save_plan", "stats", "save_stats")
 class Options:
     """Each field is a keyword of `quantize` and a flag of `mixq quantize`. docs/quantize.md describes them."""
 
-    calib: DataSource | None = None
+    calib: DataSource | Sequence[StrPath] | None = None
     scheme: str | None = None
     outliers: Outliers = "auto"
     group_size: int | None = None
@@ -97,6 +98,12 @@ class Options:
     def for_head(self) -> Choice:
         """What a large head gets unless `quantize_head` is set. A tied table can be read from its 8-bit weights."""
         return Choice("w8a8" if self._choice.op.rows else "w8a16", rotate=self.rotate is not False)
+
+    def without_data(self) -> Self:
+        """Return the options for a graph that has no samples, in which only weights can be rounded."""
+        if self.attention_alone:
+            return replace(self, calib=None)
+        return replace(self, calib=None, scheme=self._choice.weight_only().scheme, dynamic_outliers=False, effort=None)
 
     @property
     def _for_layers(self) -> list[str]:

@@ -19,7 +19,7 @@ from mixq_onnx.support.errors import MixQError
 class PlannedLayers:
     plan: Plan
     layers: Sequence[Layer] = ()
-    """Those to quantize. There are none if only attention is fused."""
+    """Those to quantize. There are none if only attention is fused, or in a graph that is only carried along."""
     skipped: Sequence[Skipped] = ()
     candidates: Sequence[Layer] = ()
     """All that could be quantized."""
@@ -28,11 +28,14 @@ class PlannedLayers:
     """The keys of the heads that have a scheme of their own, which a budget keeps."""
 
 
-def plan_layers(source: Model, options: Options) -> PlannedLayers:
-    """Choose the layers by the options or by their plan file. Raise if there are none, or too little data for them."""
+def plan_layers(source: Model, options: Options, *, is_part: bool = False) -> PlannedLayers:
+    """Choose the layers by the options or by their plan file. Raise if there are none, or too little data for them.
+
+    A graph that `is_part` of a model of several may have none, as an embedding graph has.
+    """
     found = [] if options.attention_alone else find_layers(source)
     candidates = [layer for layer in found if isinstance(layer, Layer)]
-    if options.for_attention and not candidates:
+    if options.attention_alone or (options.for_attention and not candidates and not is_part):
         return PlannedLayers(Plan({}, EFFORTS[0], hold_out=False))
     if options.plan is None:
         found = select(
@@ -54,13 +57,19 @@ def plan_layers(source: Model, options: Options) -> PlannedLayers:
         found = plan.select(found)
     layers = [layer for layer in found if isinstance(layer, Layer)]
     skipped = by_layer((layer for layer in found if isinstance(layer, Skipped)), source)
+    if not layers and is_part:
+        return PlannedLayers(Plan({}, EFFORTS[0], False, plan.int8_embeddings), skipped=skipped)
     if not layers:
-        reasons = Counter(layer.reason for layer in skipped)
-        listed = "; ".join(f"{reason}: {count}" for reason, count in reasons.items())
-        state = "is already quantized, and has no other layer" if ALREADY_QUANTIZED in reasons else "has no layer"
-        raise MixQError(f"{source.name} {state} to quantize ({listed or 'it has no MatMul or Gemm'})")
+        raise no_layer_error(source.name, skipped)
     _check_data(plan, options.budget, has_samples=options.calib is not None, has_statistics=options.stats is not None)
     return PlannedLayers(plan, layers, skipped, candidates, options.budget, tuple(heads))
+
+
+def no_layer_error(model: str, skipped: Sequence[Skipped]) -> MixQError:
+    reasons = Counter(layer.reason for layer in skipped)
+    listed = "; ".join(f"{reason}: {count}" for reason, count in reasons.items())
+    state = "is already quantized, and has no other layer" if ALREADY_QUANTIZED in reasons else "has no layer"
+    return MixQError(f"{model} {state} to quantize ({listed or 'it has no MatMul or Gemm'})")
 
 
 def _check_data(plan: Plan, budget: Budget | None, *, has_samples: bool, has_statistics: bool) -> None:

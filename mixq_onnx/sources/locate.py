@@ -12,9 +12,10 @@ from mixq_onnx.data.settings import Settings, local_files
 from mixq_onnx.graph.load import ModelSource, load_model, read_graph
 from mixq_onnx.graph.walk import all_tensors
 from mixq_onnx.sources.exports import exported
+from mixq_onnx.sources.genai import configured_models
 from mixq_onnx.sources.own_outputs import eligible_graphs
 from mixq_onnx.sources.request import USUAL, Request
-from mixq_onnx.sources.variants import choose_variant, split_name
+from mixq_onnx.sources.variants import EMBEDDER, choose_variant, split_name
 from mixq_onnx.storage.manifest import is_graph, recorded_files
 from mixq_onnx.support import hub
 from mixq_onnx.support.errors import MixQError
@@ -63,7 +64,7 @@ class Source:
 
 def locate(
     model: ModelSource | Source,
-    request: Request | str | None = USUAL,
+    request: Request = USUAL,
     progress: Progress = silent,
     *,
     quantized: bool = False,
@@ -74,7 +75,6 @@ def locate(
     """
     if isinstance(model, Source):
         return model
-    request = request if isinstance(request, Request) else Request(request)
     name = "the given ModelProto" if isinstance(model, ModelProto) else os.fspath(model)
     if not isinstance(model, ModelProto) and _may_be_on_the_hub(name):
         commit = hub.commit_of(name, request.revision)
@@ -136,9 +136,12 @@ def _in_repository(
         settings |= Settings.among(made, made.__getitem__).files
         paths = _in_order({file: made[file] for file in _graphs([*made])})
         return Source(name, paths, Settings(settings), True, os.path.abspath(name) if is_local else name)
-    chosen = choose_variant(graphs, request.variant, name)
-    paths = _in_order({graph: _with_its_data(file, files, fetch) for graph, file in chosen.items()})
-    inner = PurePosixPath(next(iter(chosen.values()))).parent
+    configured = configured_models(files, graphs, fetch)
+    chosen = choose_variant(graphs, request.variant, name, configured)
+    graph, file = next(iter(chosen.items()))
+    inner = PurePosixPath(file).parents[graph.count("/")]  # A configuration may name graphs in subfolders.
+    paths = {graph: _with_its_data(file, files, fetch) for graph, file in chosen.items()}
+    paths = paths if [*paths] in configured.values() else _in_order(paths)
     settings = _settings(files, fetch, PurePosixPath()) | _settings(files, fetch, inner)
     home = None if is_local else str(name / inner).removesuffix("/onnx")
     if not settings and (first := next(iter(paths.values()))).parent.name == "onnx":
@@ -147,8 +150,10 @@ def _in_repository(
 
 
 def _in_order(graphs: Mapping[str, Path]) -> dict[str, Path]:
-    order = sorted(graphs, key=lambda name: (not name.startswith("encoder"), "merged" in name, name))
-    return {name: graphs[name] for name in order}
+    def place(name: str) -> tuple[bool, bool, bool, str]:
+        return name != EMBEDDER, name.startswith(("decoder", "model", "language")), "merged" in name, name
+
+    return {name: graphs[name] for name in sorted(graphs, key=place)}
 
 
 def _with_its_data(file: str, files: Sequence[str], fetch: Callable[[str], Path]) -> Path:

@@ -58,6 +58,9 @@ def writing_folder(
     with drafting(path, protected) as draft:
         for name, original in contents.copies.items():
             _copy(original, draft.new / name, folder / name)
+        with naming(path, "write"):
+            for name in contents.graphs:
+                (draft.new / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft.new
         except MixQError as error:  # The draft is gone by the time that the user reads of it.

@@ -85,23 +85,29 @@ def encoder_decoder(folder):
     return save_folder(folder, graphs, config={"decoder_start_token_id": 2})
 
 
-def genai_decoder(folder):
-    """Return the folder of a decoder whose cache leaves its head size open."""
+def cached_decoder(takes_embeddings=False):
+    """Return a decoder whose cache leaves its head size open."""
     b, cache = Builder(), ["batch_size", HEADS, "past_sequence_length", "kv_cache_dim"]
     past, present = ([f"{prefix}.0.{part}" for part in ("key", "value")] for prefix in ("past_key_values", "present"))
     total = b.op("Cast", b.op("Gather", b.op("Shape", "attention_mask"), b.ints(1)), to=6)
     last = b.op("Cast", b.op("Sub", b.op("ReduceSum", "attention_mask", b.ints([1]), keepdims=0), b.ints(1)), to=6)
-    qkv, heads = b.linear(embedded(b), WIDTH, 3 * WIDTH), {"num_heads": HEADS, "kv_num_heads": HEADS}
+    x = "inputs_embeds" if takes_embeddings else embedded(b)
+    qkv, heads = b.linear(x, WIDTH, 3 * WIDTH), {"num_heads": HEADS, "kv_num_heads": HEADS}
     b.op(
         "GroupQueryAttention", qkv, "", "", *past, last, total, out=["seen", *present], domain="com.microsoft", **heads
     )
     b.linear(b.op("Tanh", b.linear("seen", WIDTH, WIDTH)), WIDTH, len(WORDS), out="logits")
-    inputs = {"input_ids": tokens("input_ids"), "attention_mask": tokens("attention_mask", "total")}
+    inputs = {x: ["batch", "length", WIDTH]} if takes_embeddings else {"input_ids": tokens("input_ids")}
+    inputs["attention_mask"] = tokens("attention_mask", "total")
     outputs = {"logits": ["batch", "length", len(WORDS)]} | dict.fromkeys(present, (None, HEADS, None, None))
     model = b.model(inputs | dict.fromkeys(past, cache), outputs)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+def genai_config(kind="llama", filename="model.onnx", **parts):
     decoder = {
-        "filename": "model.onnx",
+        "filename": filename,
         "session_options": {"provider_options": []},
         "inputs": {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"},
         "outputs": {"present_key_names": "present.%d.key", "present_value_names": "present.%d.value"},
@@ -109,5 +115,8 @@ def genai_decoder(folder):
         **{"num_attention_heads": HEADS, "num_key_value_heads": HEADS},
     }
     sizes = {"context_length": 64, "vocab_size": len(WORDS), "eos_token_id": 1, "pad_token_id": 1}
-    config = {"model": {"type": "llama", "decoder": decoder, **sizes}, "search": {"max_length": 12}}
-    return save_folder(folder, {"model.onnx": model}, genai_config=config)
+    return {"model": {"type": kind, "decoder": decoder, **parts, **sizes}, "search": {"max_length": 12}}
+
+
+def genai_decoder(folder):
+    return save_folder(folder, {"model.onnx": cached_decoder()}, genai_config=genai_config())
