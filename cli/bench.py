@@ -89,13 +89,15 @@ def bench(
     from mixq_onnx.data.load import data_files
     from mixq_onnx.graph.load import load_model
     from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.pairs import locate_pair
     from mixq_onnx.sources.request import Request
     from mixq_onnx.sources.samples import Samples
     from mixq_onnx.support.files import check_outputs, write_json
     from mixq_onnx.support.progress import silent
 
-    sources = [locate(model, Request(variant, revision, task))] if model else []
-    sources += [locate(quantized, quantized=True)] if quantized else []
+    request, sources = Request(variant, revision, task), []
+    if model:
+        sources = [*locate_pair(model, quantized, request)] if quantized else [locate(model, request)]
     models = [load_model(source.only_graph("timing")) for source in sources]
     check_outputs([json_path], [*(file for each in sources for file in each.files()), *data_files(data, tokenizer)])
     if quantized:

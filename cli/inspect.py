@@ -45,6 +45,9 @@ def inspect(
             inspect_model(graph, quantize_head=quantize_head, float_embeddings=float_embeddings, **filters),
             f"{model}, {name}" if source.is_folder else model,
         )
+    if source.made_from or len(source.graphs) > 1:
+        made = ". The sizes above are those of the graphs that were made from it" if source.made_from else ""
+        display.say(f"{model} is stored in {size(source.stored_bytes())}{made}.", "bold")
 
 
 def _show(report: "Inspection", model: str) -> None:

@@ -18,14 +18,16 @@ def show_summary(result: "Quantization") -> None:
     for name, graph in (result.graphs or {"": result}).items():
         if len(result.graphs) > 1:
             display.say(name, "bold cyan")
-        _show_graph(graph)
+        _show_graph(graph, is_whole=len(result.graphs) <= 1)
+    if len(result.graphs) > 1:
+        display.say(f"Size of the whole model: {_sizes(result)}", "bold")
     own = {file for graph in result.graphs.values() for file in graph.files}
     if own and (copied := [file for file in result.files if file not in own]):
         folder = result.files[0].parent
         display.say(f"Copied to {folder}: {', '.join(str(file.relative_to(folder)) for file in copied)}")
 
 
-def _show_graph(result: "Quantization") -> None:
+def _show_graph(result: "Quantization", *, is_whole: bool) -> None:
     from mixq_onnx.passes.attention.report import summary
 
     display.say(_replaced(result) if result.layers else "No layer was quantized.", "bold")
@@ -43,8 +45,7 @@ def _show_graph(result: "Quantization") -> None:
         reasons[layer.reason].append(layer.key)
     for reason, keys in reasons.items():
         display.say(f"Skipped {len(keys)}, {reason}: {first_of(keys)}")
-    ratio = result.output_bytes / result.source_bytes
-    display.say(f"Size: {size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)")
+    display.say(f"Size: {_sizes(result) if is_whole else size(result.output_bytes)}")
     _show_float(result)
     if result.probes:
         display.say(f"Checked: with float layers, the graph matches the source on {counted(result.probes, 'probe')}")
@@ -67,6 +68,11 @@ def _show_graph(result: "Quantization") -> None:
         for warning in result.warnings[:_MOST_WARNINGS]:
             display.warn(warning)
         display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
+
+
+def _sizes(result: "Quantization") -> str:
+    ratio = result.output_bytes / result.source_bytes
+    return f"{size(result.source_bytes)} -> {size(result.output_bytes)} ({ratio:.2f} of the source)"
 
 
 def _show_float(result: "Quantization") -> None:

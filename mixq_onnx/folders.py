@@ -62,7 +62,8 @@ def quantize(given: Arguments) -> Quantization:
 
     `model` is a file, a folder, a name on the Hugging Face Hub or a ModelProto, and is never changed. `calib` is a path
     or any iterable of feeds. The result is written to `output` if that is given, and is also at hand as `.model`. Of a
-    model with several graphs, the result describes the last, and `.graphs` has them all.
+    model with several graphs, the result has the whole model's files and sizes and otherwise describes the last, and
+    `.graphs` has them all.
     A budget that can't be met raises `BudgetError`.
     """
     calib, tokenizer, output, progress = given.calib, given.tokenizer, given.output, given.progress
@@ -80,7 +81,9 @@ def quantize(given: Arguments) -> Quantization:
     def run(graph: str, path: StrPath | None, options: Options) -> Quantization:
         staged = titled(progress, graph) if has_several else progress
         feeds = partial(data.feeds, graph) if data and options.calib is not None else None
-        result = pipeline.quantize(source.graphs[graph], path, options, feeds, data_inputs, staged, is_part=has_several)
+        result = pipeline.quantize(
+            source.graphs[graph], path, options, feeds, data_inputs, staged, is_part=has_several, task=given.task
+        )
         remove_local_paths(result._model.proto)  # Users save `.model` themselves too.
         if data and not feeds and result.layers:
             return replace(result, notes=(_NO_SAMPLES.format(data.parts.advice(graph)), *result.notes))
@@ -188,4 +191,6 @@ def _combined(results: Mapping[str, Quantization], source: Source, others: Seque
     if not source.is_folder:
         return last
     files = dict.fromkeys([*last.files, *(file for result in results.values() for file in result.files), *others])
-    return replace(last, files=tuple(files), graphs=dict(results))
+    before, after = source.stored_bytes(), sum(result.output_bytes for result in results.values())
+    graphs = {name: replace(x, source_bytes=before) if len(results) == 1 else x for name, x in results.items()}
+    return replace(last, files=tuple(files), graphs=graphs, source_bytes=before, output_bytes=after)

@@ -33,6 +33,7 @@ from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.quantization.sensitivity import high_effort
 from mixq_onnx.result import Quantization, summarize
+from mixq_onnx.sources.pairs import record_task
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 from mixq_onnx.support.parallel import one_blas_thread
@@ -52,10 +53,12 @@ def quantize(
     progress: Progress,
     *,
     is_part: bool = False,
+    task: str | None = None,
 ) -> Quantization:
     """Quantize one graph. No output may replace one of the `inputs`. With attention alone, no layer is planned.
 
-    A graph that `is_part` of a model of several is written even if there is nothing to replace in it.
+    A graph that `is_part` of a model of several is written even if there is nothing to replace in it. `task` is only
+    recorded.
     """
     loaded = load_model(model)
     destinations = checked_destinations(loaded, output, options, inputs)
@@ -93,7 +96,7 @@ def quantize(
             )
         progress("Checking the result", 1, 1)
         errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
-        finished = verified._replace(model=record_version(tables.model))
+        finished = verified._replace(model=record_task(record_version(tables.model), task))
         return Candidate(finished, probes, stored, recipes, errors, tables.matches)
 
     budget = planned.budget

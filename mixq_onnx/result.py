@@ -40,6 +40,7 @@ class Quantization:
     probes: int = 0
     """On how many small inputs the rewritten graph was found to agree with the source."""
     source_bytes: int
+    """The source's size as it is stored. For a checkpoint that is its own size, and not its export's."""
     output_bytes: int
     samples: int
     """How many samples `outputs` was measured on."""

@@ -34,6 +34,8 @@ class Source:
     is_folder: bool = False
     home: str | None = None
     """Where the model lives if its graphs are in a cache: the checkpoint's absolute path, or its place on the hub."""
+    made_from: Sequence[Path] = ()
+    """The user's weights or graph, if the graphs were made from those."""
 
     def only_graph(self, purpose: str) -> ModelSource:
         if len(self.graphs) > 1:
@@ -46,6 +48,11 @@ class Source:
         paths = [graph for graph in self.graphs.values() if not isinstance(graph, ModelProto)]
         stored = [file for path in paths for file in load_model(path).files]
         return [*stored, *self.settings.files.values(), *self.neighbours().values()]
+
+    def stored_bytes(self) -> int:
+        """Return the model's size as the user has it: a checkpoint's, and not that of its export in fp32."""
+        made_from = sum(file.stat().st_size for file in self.made_from)
+        return made_from or sum(load_model(graph).size_on_disk for graph in self.graphs.values())
 
     def folders(self) -> list[Path]:
         """List the folders in which the files that come with the model were looked for."""
@@ -120,11 +127,13 @@ def _in_repository(
     request: Request,
     progress: Progress,
 ) -> Source:
-    is_local = os.path.isdir(name)
+    is_local, has_weights = os.path.isdir(name), any(file.endswith(".safetensors") for file in files)
+    if has_weights and request.task is request.variant is None:
+        request = Request(task=request.earlier_task)
     if graphs and request.task is not None:
         if request.variant is not None:
             raise MixQError("--task exports the checkpoint, and --variant takes ONNX files as they are: give only one")
-        if not any(file.endswith(".safetensors") for file in files):
+        if not has_weights:
             raise MixQError(f"{name} has no safetensors to export for --task. Leave it out to take the ONNX files.")
     if not graphs or request.task is not None:
         if request.variant is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Request:
-    """Each field is the flag of the same name. None leaves the choice to us."""
+    """The first three fields are the flags of the same names. None leaves the choice to us."""
 
     variant: str | None = None
     """Which of several ONNX models to take, as fp16."""
@@ -13,6 +13,8 @@ class Request:
     """A branch, a tag or a commit of a repository on the hub."""
     task: str | None = None
     """What a checkpoint is exported for, by Optimum's name."""
+    earlier_task: str | None = None
+    """The task of an output that was made from the model. It stands in for `task` wherever that could be given."""
 
 
 USUAL = Request()
