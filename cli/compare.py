@@ -87,6 +87,13 @@ def compare(
     min_same_tokens: Annotated[
         float | None, typer.Option(help="Lowest share of generated tokens before the models part. Default: any.")
     ] = None,
+    min_same_detections: Annotated[
+        float | None,
+        typer.Option(help="Lowest share of objects that both models find. Default: 0.8, or 0.5 at 4 bits."),
+    ] = None,
+    min_box_iou: Annotated[
+        float | None, typer.Option(help="Lowest mean IoU of those objects' boxes. Default: 0.85, or 0.7 at 4 bits.")
+    ] = None,
     json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by own and accumulated error.")] = False,
     html_path: Annotated[

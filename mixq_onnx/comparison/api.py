@@ -86,6 +86,8 @@ def compare(
     min_same_order: float | None = None,
     min_neighbour_overlap: float | None = None,
     min_same_tokens: float | None = None,
+    min_same_detections: float | None = None,
+    min_box_iou: float | None = None,
     op_library: StrPath | Sequence[StrPath] = (),
     progress: Progress = silent,
 ) -> Comparison:
@@ -98,6 +100,7 @@ def compare(
     task_limits = max_accuracy_drop, min_rank_agreement, min_same_order, min_neighbour_overlap, min_same_tokens
     worst_limits = min_sample_snr, min_position_snr, min_channel_snr, max_sample_kl, max_position_kl, min_worst_exact
     asked = Thresholds(min_cosine, min_snr, max_error, max_kl, min_top1, min_exact, *task_limits, *worst_limits)
+    asked = replace(asked, min_same_detections=min_same_detections, min_box_iou=min_box_iou)
     if backend not in BACKENDS:
         raise MixQError(f"unknown backend '{backend}'. The backends are {listed(list(BACKENDS))}.")
     for option, value in (("continuations", continuations), ("longest", longest or 0)):

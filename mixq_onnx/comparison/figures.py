@@ -22,6 +22,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[OutputMetrics], str]]] = {
     "same_best": ("same best", lambda m: f"{m.same_best:.1%}"),
     "neighbour_overlap": ("neighbours", lambda m: f"{m.neighbour_overlap:.1%}"),
     "same_tokens": ("same tokens", lambda m: f"{m.same_tokens:.1%}"),
+    "detections": ("detections", lambda m: f"{m.detections:,}"),
+    "same_detections": ("same", lambda m: f"{m.same_detections:.1%}"),
+    "box_iou": ("box IoU", lambda m: f"{m.box_iou:.3f}"),
     "problem": ("problem", lambda m: str(m.problem)),
 }
 

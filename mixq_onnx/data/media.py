@@ -26,14 +26,15 @@ def media_samples(
     kind: str, records: Sequence[Record], inputs: Sequence[Input], settings: Settings, count: int | None
 ) -> list[Sample]:
     """Preprocess the files once, and park the results on disk."""
-    if CONFIG not in settings.files:
+    config = settings.files.get(CONFIG) or settings.files.get("processor_config.json")  # as transformers 5 saves it
+    if config is None:
         raise MixQError(
             f"{records[0].origin}: {kind} need the model's {CONFIG}. Name the model's folder, or put that file "
             "beside the model."
         )
     batch, scratch = inputs[0].fixed(0) or 1, Scratch()
     with needing_extra("data", f"reading {kind}"):
-        read = media_reader(kind, settings.files[CONFIG])
+        read = media_reader(kind, config)
         rows = [
             (record, {name: scratch.keep(array) for name, array in _named(arrays, inputs, record).items()})
             for record in spaced(records, count and count * batch)

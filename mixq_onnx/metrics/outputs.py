@@ -1,7 +1,7 @@
 """This module accumulates the error of each output, one sample at a time."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx
 
 from mixq_onnx.data.inputs import is_float
 from mixq_onnx.metrics.agreement import Agreement
+from mixq_onnx.metrics.detections import Detections
 from mixq_onnx.metrics.positions import Tokens
 from mixq_onnx.metrics.rows import Rows
 from mixq_onnx.metrics.sums import ErrorSums, LogitSums, Mean, cosine, perplexity
@@ -44,6 +45,11 @@ class OutputMetrics:
     same_best: float | None = None
     neighbour_overlap: float | None = None
     same_tokens: float | None = None
+    # For a detector's boxes.
+    detections: int | None = None
+    """The number of objects of which either model is confident."""
+    same_detections: float | None = None
+    box_iou: float | None = None
     # The worst parts, which a mean would hide.
     sample_snr_db: float | None = None
     position_snr_db: float | None = None
@@ -72,6 +78,7 @@ class Accumulator:
         }
         self._logits, self._proved_masks = set(logits), proved_masks
         self._outputs: dict[str, _Output] = {}
+        self._detections = Detections()
         self._samples = 0
 
     def add(
@@ -85,16 +92,21 @@ class Accumulator:
     ) -> None:
         """Add a sample, which messages call `origin`. A trial counts only among the worst parts."""
         origin, self._samples = origin or f"sample {self._samples}", self._samples + 1
+        actual, queries = self._detections.add(feed, expected, actual, origin)
         sequences: dict[bool, Tokens] = {}  # A decoder has dozens of outputs, along two sequences at most.
         for name, source in expected.items():
             if name not in self._outputs:
                 self._outputs[name] = _Output(name, name in self._logits, name in self._dynamic_width)
             if (side := "encoder" in name) not in sequences:
                 sequences[side] = Tokens.of(feed, name, proved_masks=self._proved_masks)
-            self._outputs[name].add(_Sample(origin, sequences[side], is_trial), source, actual[name])
+            self._outputs[name].add(_Sample(origin, sequences[side], is_trial, queries.get(name)), source, actual[name])
 
     def result(self) -> tuple[OutputMetrics, ...]:
-        return tuple(output.result() for output in self._outputs.values())
+        outputs, found = {name: output.result() for name, output in self._outputs.items()}, self._detections
+        if found.output and not (boxes := outputs[found.output]).problem:
+            places = boxes.places | ({"same_detections": found.place} if found.place else {})
+            outputs[found.output] = replace(boxes, **found.metrics(), places=places)
+        return tuple(outputs.values())
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,8 @@ class _Sample:
     origin: str
     tokens: Tokens
     is_trial: bool
+    queries: np.ndarray | None
+    """[batch, queries]: which rows of a detector's output are judged."""
 
 
 class _Output:
@@ -130,6 +144,8 @@ class _Output:
         if self.problem or not expected.size:
             return
         rows = Rows.of(self.name, expected.shape, sample.tokens, self.dynamic_width, sample.origin)
+        if sample.queries is not None:
+            rows = Rows(sample.queries, sample.origin, has_heads=False)
         if is_float(expected.dtype):
             self._add_floats(sample, rows, expected, actual)
         else:

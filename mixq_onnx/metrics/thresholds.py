@@ -27,6 +27,8 @@ _RULES: dict[str, tuple[float | None, tuple[float, float], tuple[str, ...]]] = {
     "min_same_order": (None, (0, 1), ("same_order",)),
     "min_neighbour_overlap": (None, (0, 1), ("neighbour_overlap",)),
     "min_same_tokens": (None, (0, 1), ("same_tokens",)),
+    "min_same_detections": (0.8, (0, 1), ("same_detections",)),
+    "min_box_iou": (0.85, (0, 1), ("box_iou",)),
 }
 # The threshold of the mean that goes with each threshold of a worst part.
 _MEANS = {
@@ -43,6 +45,7 @@ _NEEDS = {
     "min_same_order": "one score for each sample, and --group-column",
     "min_neighbour_overlap": "embeddings of at least 12 different samples",
     "min_same_tokens": "a decoder, text or sound as the data, and the backend ort or cuda",
+    **dict.fromkeys(("min_same_detections", "min_box_iou"), "a detector, and pictures in which it finds objects"),
 }
 
 
@@ -67,6 +70,8 @@ class Thresholds:
     max_sample_kl: float | None = None
     max_position_kl: float | None = None
     min_worst_exact: float | None = None
+    min_same_detections: float | None = None
+    min_box_iou: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():
@@ -141,6 +146,8 @@ COARSE = Thresholds(
     max_sample_kl=2,
     max_position_kl=15,
     min_worst_exact=0.3,
+    min_same_detections=0.5,
+    min_box_iou=0.7,
 )
 """The defaults for a model with 4-bit layers."""
 
