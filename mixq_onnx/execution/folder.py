@@ -12,6 +12,7 @@ from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
@@ -56,7 +57,9 @@ def build_folder(
     models = {MODEL_NAME if len(graphs) == 1 else name: model for name, model in graphs.items()}
     genai, unchanged = None, dict[str, Model]()
     if config := copies.get(GENAI_CONFIG):
-        genai, unchanged = _for_genai(config, {model.files[0].name: name for name, model in models.items()})
+        genai, unchanged = _for_genai(
+            config, {name if "/" in name else model.files[0].name: name for name, model in models.items()}
+        )
     contents = Contents(
         command="build",
         origin=origin,
@@ -68,12 +71,15 @@ def build_folder(
     inputs = [*(file for model in contents.graphs.values() for file in model.files), *copies.values()]
     with writing_folder(folder, contents, inputs, other_outputs) as draft:
         targets = Targets(tuple(capabilities), tune, _USUAL_GPUS)
-        ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in models.items()}
+        # A graph with no MixQ node, such as an embedding graph, is carried along. If none has one, that is refused.
+        quantized = {name: model for name, model in models.items() if any(mixq_nodes(model))} or models
+        ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in quantized.items()}
         nodes = [node for _, own in ready.values() for node in own]
         library = op_library(targets.choices(nodes, progress))
         with naming(folder / FILE_NAME, "write"):
             shutil.copyfile(library, draft / FILE_NAME)
-        saved = {name: record_version(lower_versions(model)) for name, (model, _) in ready.items()} | unchanged
+        final = models | {name: model for name, (model, _) in ready.items()}
+        saved = {name: record_version(lower_versions(model)) for name, model in final.items()} | unchanged
         written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
         if genai:
             write_json(draft / GENAI_CONFIG, genai)
