@@ -4,15 +4,14 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from mixq_onnx.data import DataSource, Feed, Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns, Dataset
-from mixq_onnx.data.feeds import Sample, spaced
-from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, with_head_sizes
+from mixq_onnx.data.feeds import Sample
+from mixq_onnx.data.filling import FILLERS, Batch, with_head_sizes
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.data.roles import Role, role_of
@@ -20,21 +19,19 @@ from mixq_onnx.data.text import LONGEST_LINE
 from mixq_onnx.data.tokens import Tokenizer
 from mixq_onnx.data.trials import Shapes, text_trials
 from mixq_onnx.execution.embedder import Embedder, embedded, embeddings_input, ids_in, token_inputs
-from mixq_onnx.execution.generation import Decoder, Generator, Step
+from mixq_onnx.execution.generation import Decoder, Generator
 from mixq_onnx.execution.runner import Opener, on_cpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.sources.caches import head_sizes
 from mixq_onnx.sources.locate import Source
 from mixq_onnx.sources.parts import ENCODERS, Data, Parts
+from mixq_onnx.sources.runs import Runs
 from mixq_onnx.sources.variants import EMBEDDER
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
-from mixq_onnx.support.progress import Progress, tracked
-from mixq_onnx.support.scratch import Scratch
+from mixq_onnx.support.progress import Progress
 
-_GENERATED_TOKENS, _FEWEST_STEPS, _MOST_STEPS = 1024, 4, 64  # in all, and for one sample
-_CACHED_STEPS, _CACHED_SAMPLES = 256, 64
 _TRIED_TOKENS = 8
 
 
@@ -190,26 +187,15 @@ class Samples:
 
     @cached_property
     def _recorded(self) -> dict[str, Feeds]:
-        generator, prompts, scratch = self.generator(), self.prompts, Scratch()
-        count = int(np.clip(_GENERATED_TOKENS // len(prompts), _FEWEST_STEPS, _MOST_STEPS))
-        with_cache, runs = set(spaced(range(len(prompts)), _CACHED_SAMPLES)), []
-        for index, prompt in enumerate(tracked(prompts, "Generating", len(prompts), self.progress)):
-            for start in generator.starts(prompt):
-                if not generator.has_encoder:  # The new tokens need positions too.
-                    room = max(self.source.settings.most_tokens() or LONGEST_LINE, len(start.tokens)) - count
-                    start = replace(start, tokens=start.tokens[: max(room, len(start.tokens) // 2, 1)])
-                end = generator.generate(start, count)
-                end = end if index in with_cache else replace(end, cache={})
-                runs.append(_Run.parked(prompts.origin(index), len(start.tokens), end, scratch))
-        cached = set(spaced([(run, n) for run in runs for n in run.cached_lengths], _CACHED_STEPS))
+        generator, prompts = self.generator(), self.prompts
+        runs = Runs(generator, prompts, self.source.settings.most_tokens() or LONGEST_LINE, self.progress)
         feeds = {}
         for name in self.parts.language:
             if (model := self.models[name]) is generator.encoder:
                 feeds[name] = self._embedded(prompts, model) if self._embedder else prompts
                 continue
             decoder = Decoder(model, head_sizes(model, self.source.settings), self._embedder)
-            steps = chain.from_iterable(run.samples(decoder, cached) for run in runs)
-            feeds[name] = Feeds([*steps], [*map(Input.of, model.inputs)])
+            feeds[name] = runs.feeds(decoder)
         return feeds
 
 
@@ -237,41 +223,3 @@ def _after_encoder(generator: Generator, trial: Feeds, decoder: Decoder) -> Samp
     given = {"encoder_hidden_states": hidden, "encoder_attention_mask": mask}
     feed = {x.name: given[x.name] if x.name in given else FILLERS[role_of(x.name)](batch, x) for x in decoder.inputs}
     return Sample(trial.origin(0), partial(embedded, feed, decoder.model, decoder.embedder))
-
-
-@dataclass(frozen=True, eq=False)
-class _Run:
-    """One generated sequence, parked on disk. An earlier step's cache is the start of the last one's."""
-
-    origin: str
-    prompt_length: int
-    tokens: list[int]
-    context: Mapping[str, Callable[[], np.ndarray]]
-    cache: Mapping[str, Callable[[], np.ndarray]]
-
-    @classmethod
-    def parked(cls, origin: str, prompt_length: int, end: Step, scratch: Scratch) -> "_Run":
-        context, cache = ({name: scratch.keep(x) for name, x in feed.items()} for feed in (end.context, end.cache))
-        return cls(origin, prompt_length, end.tokens, context, cache)
-
-    @property
-    def cached_lengths(self) -> range:
-        """The number of tokens in each cached step."""
-        return range(self.prompt_length + 1, len(self.tokens) + 1) if self.cache else range(0)
-
-    def samples(self, decoder: Decoder, chosen: set[tuple["_Run", int]]) -> list[Sample]:
-        """Return a first step on the whole sequence, and the chosen cached steps, as far as the graph takes them."""
-        first = [Sample(self.origin, partial(self._feed, decoder, None))] if decoder.can_start else []
-        lengths = [n for n in self.cached_lengths if decoder.caches and (self, n) in chosen]
-        return first + [Sample(f"{self.origin}, token {n}", partial(self._feed, decoder, n)) for n in lengths]
-
-    def _feed(self, decoder: Decoder, length: int | None) -> Feed:
-        names = {spec.name for spec in decoder.inputs}
-        context = {name: read() for name, read in self.context.items() if name in names}
-        if length is None:
-            return decoder.feed(Step(context, self.tokens[:-1], {}))
-        cache = {
-            name: read() if is_cross_cache(name) else read().take(range(length - 1), decoder.caches[name])
-            for name, read in self.cache.items()
-        }
-        return decoder.feed(Step(context, self.tokens[:length], cache))
