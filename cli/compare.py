@@ -11,7 +11,9 @@ from mixq_onnx.cli.metrics import show_comparison, show_layers
 def compare(
     source: Annotated[str, typer.Argument(metavar="MODEL", help=f"The unmodified model. {options.MODEL_HELP}")],
     quantized: Annotated[str, typer.Argument(metavar="OUT", help="The quantized model.")],
-    data: Annotated[str, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
+    data: Annotated[
+        list[str], typer.Option("--data", metavar="DATA", help=f"{options.DATA_HELP} {options.SEVERAL_KINDS}")
+    ],
     variant: options.Variant = None,
     revision: options.Revision = None,
     task: options.Task = None,
@@ -104,16 +106,15 @@ def compare(
     # Each flag but the reports' paths is the keyword of the same name.
     keywords = options.as_keywords(locals() | {"json_path": None, "html_path": None})
     from mixq_onnx.comparison import api
-    from mixq_onnx.data.load import data_files
-    from mixq_onnx.sources.locate import locate
+    from mixq_onnx.sources.pairs import locate_pair
+    from mixq_onnx.sources.parts import files_of
     from mixq_onnx.sources.request import Request
     from mixq_onnx.support.files import atomic_write, check_outputs, write_json
 
     with display.progress_bars() as progress:
-        original = locate(source, Request(variant, revision, task), progress)
-        changed = locate(quantized, progress=progress, quantized=True)
+        original, changed = locate_pair(source, quantized, Request(variant, revision, task), progress)
         if json_path is not None or html_path is not None:
-            check_outputs([json_path, html_path], [*original.files(), *changed.files(), *data_files(data, tokenizer)])
+            check_outputs([json_path, html_path], [*original.files(), *changed.files(), *files_of(data, tokenizer)])
         keywords |= {"source": original, "quantized": changed, "layers": layers or bool(html_path)}
         comparison = api.compare(**keywords, progress=progress)
     if layers:

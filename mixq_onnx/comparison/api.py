@@ -12,7 +12,7 @@ from mixq_onnx.comparison.tasks.answers import Answers, Findings
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.comparison.tasks.continuations import continuations as continued
 from mixq_onnx.comparison.trials import judge_trial, trials_for
-from mixq_onnx.data import DataSource, Feeds, load_feeds
+from mixq_onnx.data import Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.execution.cpu import using_op_libraries
@@ -25,7 +25,9 @@ from mixq_onnx.metrics.masks import removes_padding
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.quantization.planning.schemes import default_thresholds
-from mixq_onnx.sources.locate import Source, locate
+from mixq_onnx.sources.locate import Source
+from mixq_onnx.sources.pairs import locate_pair
+from mixq_onnx.sources.parts import Data
 from mixq_onnx.sources.request import Request
 from mixq_onnx.sources.samples import Samples
 from mixq_onnx.support.choices import announce
@@ -53,7 +55,7 @@ class _Measured:
 def compare(
     source: ModelSource | Source,
     quantized: ModelSource | Source,
-    data: DataSource,
+    data: Data,
     *,
     variant: str | None = None,
     revision: str | None = None,
@@ -107,8 +109,7 @@ def compare(
         if value < 0:
             raise MixQError(f"{option} must be at least 0, not {value}")
     columns = Columns.of(text_column, label_column, group_column)
-    found = locate(source, Request(variant, revision, task), progress)
-    original, changed = paired(found, locate(quantized, progress=progress, quantized=True))
+    original, changed = paired(*locate_pair(source, quantized, Request(variant, revision, task), progress))
     given = Samples(original, data, columns, tokenizer, samples, window, progress)
     loaded, candidates = given.models, {name: load_model(graph) for name, graph in changed.graphs.items()}
     logits = [logits] if isinstance(logits, str) else logits
@@ -116,14 +117,18 @@ def compare(
     for name in loaded:
         check_pair(loaded[name], candidates[name], backend)
 
+    reached = [name for name in loaded if given.reaches(name)]
+    for name in (name for name in loaded if name not in reached):
+        announce(f"'{name}' is not compared, since no sample is for it. {given.parts.advice(name, '--data')}")
+
     with using_op_libraries(op_library):
-        measured = {name: _measure(given, name, candidates[name], backend, logits, layers, longest) for name in loaded}
+        measured = {name: _measure(given, name, candidates[name], backend, logits, layers, longest) for name in reached}
         *_, last = measured.values()
         written = _continuations(given, candidates, last, backend, continuations)
     if written:
         same = sum(each.same_tokens for each in written) / sum(each.tokens for each in written)
         last.outputs[0] = replace(last.outputs[0], same_tokens=same)
-    prefixes = {name: f"{name.removesuffix('.onnx')}: " if len(measured) > 1 else "" for name in measured}
+    prefixes = {name: f"{name.removesuffix('.onnx')}: " if len(loaded) > 1 else "" for name in measured}
     outputs = [replace(x, name=prefixes[name] + x.name) for name in reversed(measured) for x in measured[name].outputs]
     trials = [replace(x, name=prefixes[name] + x.name) for name in measured for x in measured[name].trials]
     asked.check_applicable(outputs)
@@ -132,8 +137,8 @@ def compare(
     return Comparison(
         source=original.name,
         quantized=changed.name,
-        source_bytes=sum(model.size_on_disk for model in loaded.values()),
-        quantized_bytes=sum(model.size_on_disk for model in candidates.values()),
+        source_bytes=original.stored_bytes(),
+        quantized_bytes=changed.stored_bytes(),
         backend=backend,
         samples=next(iter(measured.values())).samples,
         thresholds=thresholds.applied(outputs),
@@ -187,7 +192,7 @@ def _continuations(
 ) -> tuple[Continuation, ...]:
     """Generate text if the model gives logits over its own tokens, and there is a tokenizer to read them with."""
     opener = session_opener(backend)
-    is_decoder = last.outputs[0].perplexity is not None or given.is_generated
+    is_decoder = last.outputs[0].perplexity is not None or given.is_generated or given.parts.embedder
     if not (count and opener and is_raw(given.data) and is_decoder and given.text_tokenizer):
         return ()
     source, quantized = (partial(given.generator, graphs, opener) for graphs in ({}, candidates))
