@@ -5,7 +5,9 @@ A table is stored as a linear layer's weight is, so one that is tied to the head
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -22,6 +24,7 @@ from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.rule import Rule
 from mixq_onnx.support.scratch import Scratch
 
 _NARROWEST = 16  # columns. A narrower row saves little beside its scale.
@@ -37,64 +40,75 @@ _BIAS_INPUTS = {
 }
 
 
-def quantize_tables(
-    editor: Editor, kept: Mapping[str, str], least_bytes: float, replaced: Mapping[str, Layer], scratch: Scratch
-) -> Iterator[Match]:
-    """Rewrite the tables of at least `least_bytes`.
+class _Table(NamedTuple):
+    name: str
+    lookups: list[NodeProto]
 
-    `kept` has the reason for each table that must stay float, and `replaced` the float layer behind each MixQ node.
-    """
-    lookups = defaultdict(list)
-    for node in filter(partial(_is_lookup, editor), editor.nodes("Gather")):
-        lookups[node.input[0]].append(node)
-    for name, nodes in lookups.items():
-        shape, dtype = editor.constants.describe(name)
-        is_float = helper.np_dtype_to_tensor_dtype(dtype) in FLOATS
-        if len(shape) != 2 or not is_float or shape[0] * shape[1] * dtype.itemsize < least_bytes:
-            continue
-        try:
-            if name in kept:
-                raise Declined(kept[name])
-            _rewrite(editor, name, nodes, replaced, scratch)
-            yield Match(name, "Gather", kind="table")
-        except Declined as reason:
-            yield Match(name, None, str(reason), kind="table")
+
+@dataclass
+class QuantizeTables(Rule[_Table, tuple[np.ndarray, np.ndarray]]):
+    """This rewrites the float tables of at least `least_bytes`."""
+
+    kind = "table"
+    kept: Mapping[str, str]
+    """The reason for each table that must stay float."""
+    least_bytes: float
+    replaced: Mapping[str, Layer]
+    """The float layer behind each MixQ node."""
+    scratch: Scratch
+
+    def find(self) -> Iterator[_Table]:
+        lookups = defaultdict(list)
+        for node in filter(partial(_is_lookup, self.editor), self.editor.nodes("Gather")):
+            lookups[node.input[0]].append(node)
+        for name, nodes in lookups.items():
+            shape, dtype = self.editor.constants.describe(name)
+            is_float = helper.np_dtype_to_tensor_dtype(dtype) in FLOATS
+            if len(shape) == 2 and is_float and shape[0] * shape[1] * dtype.itemsize >= self.least_bytes:
+                yield _Table(name, nodes)
+
+    def keys(self, found: _Table) -> list[str]:
+        return [found.name]
+
+    def check(self, found: _Table) -> tuple[np.ndarray, np.ndarray]:
+        """Return the table's values, and the sizes of its columns."""
+        if found.name in self.kept:
+            raise Declined(self.kept[found.name])
+        _check_unshared(self.editor, found.name)
+        _check_use(self.editor, found.lookups)
+        table = self.editor.constants[found.name].read()
+        if table.shape[1] < _NARROWEST:
+            raise Declined(f"its rows have fewer than {_NARROWEST} columns")
+        return table, _column_sizes(table)
+
+    def replace(self, found: _Table, checked: tuple[np.ndarray, np.ndarray]) -> str:
+        editor, name, (table, sizes) = self.editor, found.name, checked
+        # A head that isn't rotated has no gains to even the columns out.
+        heads = (node for node in editor.layers() if node.op.rotated or sizes.max() <= _EVEN_COLUMNS)
+        head = next((node for node in heads if _is_tied(node, self.replaced.get(node.key), table)), None)
+        if head:
+            dequantize = partial(_rows_of_head, editor, head)
+        else:
+            rounded = _rounded(table, _column_gain(table, sizes))
+            own = {role: editor.store_weight(f"{name}.{role}", x, self.scratch) for role, x in rounded.items()}
+            dequantize = partial(_own_rows, own)
+        scale = head.tensors["scale"].name if head else own["scale"]
+        editor.freeze([name])
+        for node in found.lookups:
+            b, ids = editor.builder(node.name or name), node.input[1]
+            rows, scales = dequantize(b, ids), b("Gather", scale, ids)
+            rows = b("Mul", rows, b("Unsqueeze", scales, axes=[-1]) if b.opset < 13 else b("Unsqueeze", scales, [-1]))
+            if table.dtype != np.float32:
+                b("Cast", rows, to=editor.element_type(name))
+            b.nodes[-1].output[0] = node.output[0]
+            editor.replace(node, b.nodes)
+        return "Gather"
 
 
 def _is_lookup(editor: Editor, node: NodeProto) -> bool:
     if not is_op(node, "Gather") or attributes(node).get("axis", 0) not in (0, -2):
         return False
     return node.input[0] in editor.constants and node.input[1] not in editor.constants
-
-
-def _rewrite(
-    editor: Editor, name: str, lookups: Sequence[NodeProto], replaced: Mapping[str, Layer], scratch: Scratch
-) -> None:
-    _check_unshared(editor, name)
-    _check_use(editor, lookups)
-    table = editor.constants[name].read()
-    if table.shape[1] < _NARROWEST:
-        raise Declined(f"its rows have fewer than {_NARROWEST} columns")
-    sizes = _column_sizes(table)
-    # A head that isn't rotated has no gains to even the columns out.
-    heads = (node for node in editor.layers() if node.op.rotated or sizes.max() <= _EVEN_COLUMNS)
-    head = next((node for node in heads if _is_tied(node, replaced.get(node.key), table)), None)
-    if head:
-        dequantize = partial(_rows_of_head, editor, head)
-    else:
-        rounded = _rounded(table, _column_gain(table, sizes))
-        own = {role: editor.store_weight(f"{name}.{role}", x, scratch) for role, x in rounded.items()}
-        dequantize = partial(_own_rows, own)
-    scale = head.tensors["scale"].name if head else own["scale"]
-    editor.freeze([name])
-    for node in lookups:
-        b, ids = editor.builder(node.name or name), node.input[1]
-        rows, scales = dequantize(b, ids), b("Gather", scale, ids)
-        rows = b("Mul", rows, b("Unsqueeze", scales, axes=[-1]) if b.opset < 13 else b("Unsqueeze", scales, [-1]))
-        if table.dtype != np.float32:
-            b("Cast", rows, to=editor.element_type(name))
-        b.nodes[-1].output[0] = node.output[0]
-        editor.replace(node, b.nodes)
 
 
 def _check_unshared(editor: Editor, name: str) -> None:
@@ -186,7 +200,7 @@ def _own_rows(stored: Mapping[str, str], b: Builder, ids: str) -> str:
 
 
 def _rows_of_head(editor: Editor, head: QuantizedNode, b: Builder, ids: str) -> str:
-    """Undo the head's packing, but for its scale: turn the levels back, apply the gain and put the outliers in."""
+    """Undo the head's packing, but for its scale: undo the Hadamard rotation, apply the gain, put outliers in."""
     read, k = editor.model.weights.array, head.k
     rows = _fp32_rows(b, head.tensors["weight"].name, ids)
     if head.op.rotated:

@@ -8,13 +8,12 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset_with_ranks
 from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.surgery import pruned
-from mixq_onnx.passes.attention.cached import take_grouped_queries
-from mixq_onnx.passes.attention.counting import count_on_gpu
-from mixq_onnx.passes.attention.fuse import fuse_blocks, laid_open
+from mixq_onnx.passes.attention.cached import TakeGroupedQueries
+from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, run_passes
-from mixq_onnx.passes.embeddings import quantize_tables
+from mixq_onnx.passes.embeddings import QuantizeTables
 from mixq_onnx.passes.fusion.activations import FuseActivations
 from mixq_onnx.passes.fusion.casts import BypassCasts
 from mixq_onnx.passes.fusion.merge import MergeLayers
@@ -23,6 +22,8 @@ from mixq_onnx.passes.fusion.reshapes import DropReshapes
 from mixq_onnx.passes.fusion.residuals import FuseResiduals
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand
+from mixq_onnx.passes.padding.counting import CountOnGpu
+from mixq_onnx.passes.padding.remove import remove_padding
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
@@ -55,17 +56,18 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
     """Put MixQ nodes in the place of attention blocks, if any option asks for that."""
     if not options:
         return Outcome(model)
-    return run_passes(model, laid_open(raise_opset_with_ranks(model, _OPSET)), [partial(fuse_blocks, options=options)])
+    run = partial(remove_padding if options.remove_padding else fuse_blocks, options=options)
+    return run_passes(model, inline_attention(raise_opset_with_ranks(model, _OPSET)), [run])
 
 
 def keep_count_on_gpu(model: Model) -> Outcome[Match]:
     """Let a model without padding replay as a CUDA graph. This is done on loading, since a CPU is faster without it."""
-    return run_passes(model, model, [count_on_gpu])
+    return run_passes(model, model, [CountOnGpu])
 
 
 def fuse_cached_attention(model: Model) -> Outcome[Match]:
     """Replace GroupQueryAttention. This is done on loading, since it depends on the GPU."""
-    return run_passes(model, model, [take_grouped_queries])
+    return run_passes(model, model, [TakeGroupedQueries])
 
 
 def quantize_embeddings(
@@ -75,5 +77,5 @@ def quantize_embeddings(
 
     This comes last, so that the other passes see plain lookups.
     """
-    tables = partial(quantize_tables, kept=kept, least_bytes=least_bytes, replaced=replaced, scratch=Scratch(folder))
+    tables = partial(QuantizeTables, kept=kept, least_bytes=least_bytes, replaced=replaced, scratch=Scratch(folder))
     return run_passes(model, model, [tables])

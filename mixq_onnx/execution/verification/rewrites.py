@@ -9,20 +9,20 @@ from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock, attention_notes
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.passes.normalize.call import Rule
-from mixq_onnx.passes.normalize.expand import Rules, expand
+from mixq_onnx.passes.normalize.call import Expansion
+from mixq_onnx.passes.normalize.expand import Expansions, expand
 from mixq_onnx.passes.order import fuse_attention
 from mixq_onnx.support.errors import MixQError
 
 
 def expand_checked(
-    source: Model, rules: Rules, verifier_for: Callable[[Model, Model], Verifier]
+    source: Model, expansions: Expansions, verifier_for: Callable[[Model, Model], Verifier]
 ) -> tuple[Outcome[Match], Verifier]:
     """Spell out those of ONNX Runtime's ops whose expansions pass, and return the verifier for all later rewrites.
 
     `verifier_for` makes one from a source and its expanded form.
     """
-    whole = expand(source, rules)
+    whole = expand(source, expansions)
     verifier = verifier_for(source, whole.model)
     if whole.model is source:
         return whole, verifier
@@ -33,9 +33,9 @@ def expand_checked(
     if not verdict.fault:
         return whole, verifier
     kept, notes = Outcome[Match](source), []
-    passed: dict[tuple[str, str], Rule] = {}
+    passed: dict[tuple[str, str], Expansion] = {}
     for op_type in dict.fromkeys(match.kind for match in whole.matches if match.op_type):
-        more = passed | {key: rule for key, rule in rules.items() if key[1] == op_type}
+        more = passed | {key: expansion for key, expansion in expansions.items() if key[1] == op_type}
         tried = expand(source, more)
         if fault := verifier.verdict(tried.model, {}, ()).fault:
             notes.append(f"{op_type} is not spelled out in standard ops, since {FAILED}: {fault}")

@@ -1,4 +1,4 @@
-"""These rules expand ONNX Runtime's Attention and MultiHeadAttention. Heads are [batch, heads, tokens, head size]."""
+"""These expand ONNX Runtime's Attention and MultiHeadAttention. Heads are [batch, heads, tokens, head size]."""
 
 import numpy as np
 from onnx import TensorProto

@@ -1,4 +1,4 @@
-"""This module shows one of ONNX Runtime's nodes to the rule that expands it."""
+"""This module shows one of ONNX Runtime's nodes to the function that expands it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Call:
         return list(self.node.input).index(name)
 
 
-Rule = Callable[[Builder, Call], Sequence[str]]
+Expansion = Callable[[Builder, Call], Sequence[str]]
 """It adds the standard nodes, and returns the node's outputs in order, with "" for any that it can't give."""
 
 

@@ -1,4 +1,4 @@
-"""These rules expand RotaryEmbedding and GroupQueryAttention. Only TensorRT needs them: ONNX Runtime's are faster."""
+"""These functions expand RotaryEmbedding and GroupQueryAttention. Only TensorRT needs that: the ops are faster."""
 
 from onnx import TensorProto
 
@@ -11,17 +11,17 @@ from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
 
 def rotary_embedding(b: Builder, call: Call) -> list[str]:
     x, position_ids, cos, sin = call.inputs(4)
-    interleaved, heads, turned, scale = call.options("interleaved", "num_heads", "rotary_embedding_dim", "scale")
+    interleaved, heads, rotary_size, scale = call.options("interleaved", "num_heads", "rotary_embedding_dim", "scale")
     if scale != 1:
         raise Declined("it has a scale")
-    flat, width, turned = call.rank(x) == 3, call.width(x), turned or 2 * call.width(cos)
-    if turned != 2 * call.width(cos):
-        raise Declined("its tables are wider than the part of a head that it turns")
-    heads = heads or width // turned
+    flat, width, rotary_size = call.rank(x) == 3, call.width(x), rotary_size or 2 * call.width(cos)
+    if rotary_size != 2 * call.width(cos):
+        raise Declined("its tables are wider than the part of a head to which it applies RoPE")
+    heads = heads or width // rotary_size
     split = by_head(b, x, heads, width) if flat else x
     if call.rank(position_ids) < 2:  # It is the first token's position.
         position_ids = b("Add", position_ids, b("Unsqueeze", b("Range", 0, size_of(b, split, 2), 1), [0]))
-    y = _turned(b, call, split, width // heads if flat else width, position_ids, (cos, sin), interleaved == 1)
+    y = _apply_rope(b, call, split, width // heads if flat else width, position_ids, (cos, sin), interleaved == 1)
     return [merged(b, y, width) if flat else y]
 
 
@@ -39,7 +39,7 @@ def group_query_attention(b: Builder, call: Call) -> list[str]:
     starts = b("Max", b("Sub", lengths, tokens), 0)
     positions = b("Add", starts, b("Range", 0, tokens, 1))  # [B,S]
     if op.rotary_tables:
-        q, k = (_turned(b, call, part, size, positions, op.rotary_tables, op.interleaved) for part in (q, k))
+        q, k = (_apply_rope(b, call, part, size, positions, op.rotary_tables, op.interleaved) for part in (q, k))
     present = [k, v]
     if op.past_key:
         pairs = (op.past_key, k), (op.past_value, v)
@@ -68,10 +68,10 @@ def _appended(b: Builder, call: Call, op: GroupedQuery, past: str, new: str, sta
     return b("ScatterElements", b("Where", used, room, call.number(0, op.query)), places, new, axis=2)
 
 
-def _turned(
+def _apply_rope(
     b: Builder, call: Call, x: str, size: int, positions: str, tables: tuple[str, str], interleaved: bool
 ) -> str:
-    """Turn pairs of values in the heads `x` by their tokens' angles. The tables may cover only a head's start."""
+    """Apply RoPE to the heads `x`, by their tokens' positions. The tables may cover only a head's start."""
     half = call.width(tables[0])
     cos, sin = (b("Unsqueeze", b("Gather", table, positions), [1]) for table in tables)
     runs = [(0, 2 * half, 2), (1, 2 * half, 2)] if interleaved else [(0, half, 1), (half, 2 * half, 1)]

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import zip_longest
 
 from onnx import NodeProto
@@ -19,14 +19,15 @@ from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.normalize import attention, decoding, simple
-from mixq_onnx.passes.normalize.call import Call, Rule
+from mixq_onnx.passes.normalize.call import Call, Expansion
+from mixq_onnx.passes.rule import NodeRule, key_of
 from mixq_onnx.support.errors import MixQError
 
 EXPANDED = "/expanded"
 """It ends the name of a layer that was inside such an op. Plans and statistics of version 1 know no such layer."""
 _OPSET = 17  # for LayerNormalization
 
-Rules = Mapping[tuple[str, str], Rule]
+Expansions = Mapping[tuple[str, str], Expansion]
 """By domain and op type."""
 
 _NO_PLUGIN = DOMAIN, "any MixQ op that is no TensorRT plugin"
@@ -38,7 +39,7 @@ def _lower(b: Builder, call: Call) -> list[str]:
     return list(op.lower(b, call.node.input))
 
 
-FOR_QUANTIZING: Rules = {
+FOR_QUANTIZING: Expansions = {
     (MICROSOFT, "SkipLayerNormalization"): simple.skip_layer_norm,
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): simple.skip_rms_norm,
     (MICROSOFT, "EmbedLayerNormalization"): simple.embed_layer_norm,
@@ -51,7 +52,7 @@ FOR_QUANTIZING: Rules = {
     (MICROSOFT, "FusedMatMul"): simple.fused_matmul,
 }
 """The ops that hide a layer, or that MixQ nodes can take in or replace once they are spelled out."""
-FOR_TENSORRT: Rules = {
+FOR_TENSORRT: Expansions = {
     **FOR_QUANTIZING,
     (MICROSOFT, "MultiHeadAttention"): partial(attention.multi_head_attention, any_lengths=True),
     ("", "SimplifiedLayerNormalization"): simple.rms_norm,
@@ -61,17 +62,17 @@ FOR_TENSORRT: Rules = {
 }
 
 
-def expand(model: Model, rules: Rules) -> Outcome[Match]:
-    """Expand every node of a prepared model that a rule can expand."""
-    if not any(_kind(node) in rules for node in all_nodes(model.proto.graph)):
+def expand(model: Model, expansions: Expansions) -> Outcome[Match]:
+    """Expand every node of a prepared model that has an expansion."""
+    if not any(_kind(node) in expansions for node in all_nodes(model.proto.graph)):
         return Outcome(model)
-    return run_passes(model, raise_opset(model, _OPSET), [partial(expand_ops, rules=rules)])
+    return run_passes(model, raise_opset(model, _OPSET), [partial(expand_ops, expansions=expansions)])
 
 
-def expand_ops(editor: Editor, rules: Rules) -> Iterator[Match]:
-    # ONNX can't see through these ops. So a rule that needs a shape may have to wait for the nodes before its own.
+def expand_ops(editor: Editor, expansions: Expansions) -> Iterator[Match]:
+    # ONNX can't see through these ops. So one that needs a shape may have to wait for those before it.
     while True:
-        matches = list(_expand_once(editor, rules))
+        matches = list(_ExpandOnce(editor, expansions))
         if not (expanded := [match for match in matches if match.op_type]):
             break
         yield from expanded
@@ -104,33 +105,40 @@ def with_dequantized_tables(model: Model) -> Model:
 
 
 def _kind(node: NodeProto) -> tuple[str, str]:
-    """Return the key of a node's rule."""
+    """Return the key of a node's expansion."""
     return _NO_PLUGIN if (op := op_of(node.op_type)) and not op.is_plugin else (node.domain, node.op_type)
 
 
-def _expand_once(editor: Editor, rules: Rules) -> Iterator[Match]:
-    if not (found := [node for node in editor.nodes() if _kind(node) in rules]):
-        return
-    call = Call(found[0], editor.shapes, element_types(editor.model, editor.types))
-    needed = {*editor.flow.readers, *editor.flow.graph_outputs} - {""}
-    for node in found:
-        key = node.name or node.output[0]
-        try:
-            results = rules[_kind(node)](b := editor.builder(key), replace(call, node=node))
-            outputs = {outer: inner for outer, inner in zip_longest(node.output, results) if outer in needed}
-            if missing := [name for name, inner in outputs.items() if not inner]:
-                raise Declined(f"its output '{missing[0]}' is used")
-        except Declined as reason:
-            yield Match(key, None, str(reason), kind=node.op_type)
-        else:
-            editor.replace(node, _fitted(b, node, key, outputs))
-            yield Match(key, "standard ops", kind=node.op_type)
+@dataclass
+class _ExpandOnce(NodeRule[tuple[Builder, dict[str, str]]]):
+    expansions: Expansions
 
+    def find(self) -> list[NodeProto]:
+        return [node for node in self.editor.nodes() if _kind(node) in self.expansions]
 
-def _fitted(b: Builder, old: NodeProto, key: str, outputs: Mapping[str, str]) -> list[NodeProto]:
-    """Return a rule's nodes with the old node's outputs. The first product, which may be a layer, gets its name."""
-    made = {name for node in b.nodes for name in node.output}
-    b.bind({inner if inner in made else b("Identity", inner): outer for outer, inner in outputs.items()}, old)
-    if product := next((node for node in b.nodes if node.op_type == "MatMul"), None):
-        product.name = key + EXPANDED
-    return b.nodes
+    def kind_of(self, node: NodeProto) -> str:
+        return node.op_type
+
+    def check(self, node: NodeProto) -> tuple[Builder, dict[str, str]]:
+        """Return the standard nodes, and which of their values stands for each output that is needed."""
+        b, flow = self.editor.builder(key_of(node)), self.editor.flow
+        results = self.expansions[_kind(node)](b, Call(node, self.editor.shapes, self._types))
+        pairs = zip_longest(node.output, results)
+        outputs = {old: new for old, new in pairs if old and (flow.readers[old] or old in flow.graph_outputs)}
+        if missing := [old for old, new in outputs.items() if not new]:
+            raise Declined(f"its output '{missing[0]}' is used")
+        return b, outputs
+
+    def replace(self, node: NodeProto, checked: tuple[Builder, dict[str, str]]) -> str:
+        """Give the new nodes the old one's outputs. The first product, which may be a layer, gets its name."""
+        b, outputs = checked
+        made = {name for each in b.nodes for name in each.output}
+        b.bind({new if new in made else b("Identity", new): old for old, new in outputs.items()}, node)
+        if product := next((each for each in b.nodes if each.op_type == "MatMul"), None):
+            product.name = key_of(node) + EXPANDED
+        self.editor.replace(node, b.nodes)
+        return "standard ops"
+
+    @cached_property
+    def _types(self) -> Mapping[str, int]:
+        return element_types(self.editor.model, self.editor.types)

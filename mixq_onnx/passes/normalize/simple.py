@@ -1,4 +1,4 @@
-"""These rules expand norms, activation functions and products."""
+"""These functions expand norms, activation functions and products."""
 
 import math
 

@@ -14,7 +14,7 @@ from mixq_onnx.execution.verification.input_uses import InputUses
 from mixq_onnx.execution.verification.probes import Probes
 from mixq_onnx.passes.attention import lower
 from mixq_onnx.passes.attention.masks import Mask
-from mixq_onnx.passes.attention.padding_leaks import Leaks
+from mixq_onnx.passes.padding.leaks import Leaks
 from mixq_onnx.quantization import quantizer
 
 LAYERS = {"scheme": "w8a16", "quantize_head": True}

@@ -79,7 +79,7 @@ def test_the_new_node_computes_the_same(options, types):
         ({"outputs": ["y"]}, "one cache and give the next"),
         ({"dtype": np.float32}, "not in fp16 or bf16"),
         ({"size": 512}, "heads of 512 values"),
-        ({"rotary": 8}, "turns 8 of them"),
+        ({"rotary": 8}, "RoPE to 8 of them"),
         ({"scale": -1.0}, "its scale is -1"),
     ],
     ids=str,

@@ -16,9 +16,9 @@ from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, counting, step
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.attention.masks import lengths_of
-from mixq_onnx.passes.attention.padding_leaks import Leaks
-from mixq_onnx.passes.attention.rowwise import RowWise
 from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.padding.leaks import Leaks
+from mixq_onnx.passes.padding.rowwise import RowWise
 
 VARLEN = Attention("varlen")
 CUT_TO_REAL_TOKENS = "This cuts the list of rows down to the real tokens."
