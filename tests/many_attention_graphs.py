@@ -1,4 +1,7 @@
-"""Try many generated attention graphs, with fresh seeds unless the first is given. Exits with 1 if any fails."""
+"""Try many generated attention graphs, with fresh seeds unless the first is given.
+
+Exits with 1 if any fails, or if no block at all is rewritten.
+"""
 
 import argparse
 import secrets
@@ -18,12 +21,12 @@ def main():
     outcomes = Counter()
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
         try:
-            outcomes[trial(seed)] += 1
+            outcomes.update(trial(seed).split())
         except Exception:
             outcomes["FAILED"] += 1
             print(f"Seed {seed} fails:\n{traceback.format_exc(limit=-2)}", flush=True)
-    print(f"{outcomes.total()} graphs:", ", ".join(f"{count} {name}" for name, count in outcomes.most_common()))
-    return int("FAILED" in outcomes)
+    print(f"{arguments.count} graphs:", ", ".join(f"{count} {name}" for name, count in outcomes.most_common()))
+    return int("FAILED" in outcomes or not outcomes.keys() & {"fused", "lengths", "unpadded"})
 
 
 if __name__ == "__main__":

@@ -38,6 +38,12 @@ def large_tensors(result, width):
     return [byte_size(t) / (WORDS * width) for t in result.model.graph.initializer if np.prod(t.dims) >= WORDS * width]
 
 
+def with_int8_table(source, **options):
+    result = mixq_onnx.quantize(source, **options)
+    assert len(result.tables) == 1
+    return result
+
+
 def check_rows(source, result):
     """The small columns must be as exact as the large one."""
     (wanted, _), (got, _) = (open_session(model).run(None, FEEDS[0]) for model in (source, result.model))
@@ -114,13 +120,13 @@ def test_experts_are_named_among_what_stays_float():
 
 
 def test_an_empty_batch_is_looked_up():
-    model = mixq_onnx.quantize(language_model(), calib=FEEDS).model
+    model = with_int8_table(language_model(), calib=FEEDS).model
     assert run(model, [{"ids": np.zeros((2, 0), np.int64)}])[0][0].shape == (2, 0, 128)
 
 
 def test_a_plan_replays_the_tables_and_one_of_version_1_leaves_them(tmp_path):
     source, plan = language_model(head="own"), tmp_path / "plan.json"
-    first = mixq_onnx.quantize(source, calib=FEEDS, save_plan=plan)
+    first = with_int8_table(source, calib=FEEDS, save_plan=plan)
     assert mixq_onnx.quantize(source, calib=FEEDS, plan=plan).model == first.model
     layers = {"fc": {"scheme": "w8a8"}, "head": {"scheme": "float"}}
     plan.write_text(json.dumps({"format": "mixq-plan", "version": 1, "layers": layers}))
@@ -131,7 +137,7 @@ def test_a_plan_replays_the_tables_and_one_of_version_1_leaves_them(tmp_path):
 def test_the_result_builds_into_an_engine_and_exports(head, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     source = language_model(head=head, dtype=np.float16)
-    model = mixq_onnx.quantize(source, calib=FEEDS).model
+    model = with_int8_table(source, calib=FEEDS).model
     shapes = {"ids": ((1, 1), (2, 9), (2, 64))}
     assert mixq_onnx.build(model, shapes=shapes, architectures=[89], tune=False).serialized
     (native,) = mixq_onnx.export_native(model, tmp_path / "native.onnx").files
@@ -156,6 +162,6 @@ def test_a_column_that_spikes_in_a_few_rows_does_not_coarsen_the_rest_of_them():
     values[:9, 5] = 4 * np.abs(values).max()
     b.linear(b.op("Gather", b.constant(values, "table"), "ids", out="rows"), 128, 128, out="y")
     source = b.model({"ids": info("ids", ["length"], np.int64)}, dict.fromkeys(("rows", "y"), ("length", 128)))
-    rows, _ = open_session(mixq_onnx.quantize(source, scheme="w8a16").model).run(None, {"ids": np.arange(9)})
+    rows, _ = open_session(with_int8_table(source, scheme="w8a16").model).run(None, {"ids": np.arange(9)})
     step_by_the_spike = values[0, 5] / 127
     assert np.delete(np.abs(rows - values[:9]), 5, axis=1).max() < step_by_the_spike / 4

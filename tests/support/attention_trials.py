@@ -10,6 +10,8 @@ from support.attention_graphs import VOCABULARY, AttentionGraph
 import mixq_onnx
 
 TOLERANCE = 5e-3  # fp32 rounds a score beside -10,000 to a multiple of 0.001
+OUTCOMES = {None: "declined", "MixQAttentionVarlen": "unpadded", "MixQAttentionPackedLengths": "lengths"}
+"""By op type. Any other is just "fused"."""
 _ATTENDING = (
     {"fuse_attention": True},
     {"right_padded": True},
@@ -21,7 +23,10 @@ _PADDINGS = ("right", "left", "holes", "holes", "none at all", "other values")
 
 
 def trial(seed):
-    """Assert that the graph of this seed is rewritten rightly or refused. Return which of the two happened, and how."""
+    """Assert that the graph of this seed is rewritten rightly or refused.
+
+    Return what became of each block, as a word of `OUTCOMES`, or else "refused" or "incomparable".
+    """
     graph = AttentionGraph(seed)
     options, layers = graph.pick(*_ATTENDING), graph.pick({}, {}, {"scheme": "w8a16", "quantize_head": True})
     try:
@@ -55,10 +60,8 @@ def trial(seed):
             np.testing.assert_allclose(got[counts], wanted[counts], 0, limit, err_msg=f"{options}, padding: {padding}")
             compared += counts.sum()
     if not compared:
-        return "nothing to compare"
-    if "MixQAttentionVarlen" in kinds:
-        return "padding removed"
-    return "lengths" if "MixQAttentionPackedLengths" in kinds else "fused" if any(kinds) else "declined"
+        return "incomparable"
+    return " ".join(OUTCOMES.get(block.op_type, "fused") for block in result.attention)
 
 
 def _session(model):

@@ -90,6 +90,7 @@ def test_causal_attention_over_more_keys_than_queries_comes_out_right(tmp_path):
 
 
 @pytest.mark.usefixtures("_any_size")
+@pytest.mark.breaks_a_rewrite
 def test_a_wrong_expansion_is_left_out_and_the_others_stay(monkeypatch, tmp_path):
     spoil_quick_gelu(monkeypatch)
     result = check(activated(), samples(9, K), layers=3, tolerance=0.04)
@@ -181,6 +182,7 @@ def test_a_result_with_nan_is_never_written(monkeypatch, tmp_path, calib):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.breaks_a_rewrite
 def test_a_session_leaves_out_wrong_attention(monkeypatch, caplog):
     quantized = load_model(mixq_onnx.quantize(Encoder(2, 64, 2).models()[0], scheme="w8a16", dtype="fp16").model)
     assert "Softmax" not in op_types(cuda.for_kernels(quantized)[0].proto)
@@ -205,6 +207,7 @@ def test_a_session_keeps_a_scale_that_a_feed_may_set():
     assert error(run(source, feeds), run(ready, feeds)) < 0.03
 
 
+@pytest.mark.breaks_a_rewrite
 def test_a_session_leaves_out_a_wrong_count_of_tokens(monkeypatch, caplog):
     def miscount(model):
         counted = count(model)
@@ -223,6 +226,7 @@ def test_a_session_leaves_out_a_wrong_count_of_tokens(monkeypatch, caplog):
 
 
 @pytest.mark.usefixtures("_any_size")
+@pytest.mark.breaks_a_rewrite
 def test_a_wrong_reading_of_grouped_queries_reaches_no_runtime(monkeypatch, caplog, decoder):
     stored = prepare(load_model(decoder))
     with caplog.at_level(logging.WARNING, "mixq_onnx"):
@@ -238,6 +242,7 @@ def test_a_wrong_reading_of_grouped_queries_reaches_no_runtime(monkeypatch, capl
 
 
 @pytest.mark.parametrize("value", [False, True])
+@pytest.mark.breaks_a_rewrite
 def test_the_wrong_branch_is_refused(monkeypatch, caplog, value):
     stored, take = (
         prepare(load_model(mixq_onnx.quantize(merged_decoder(), scheme="w8a16").model)),
@@ -250,6 +255,7 @@ def test_the_wrong_branch_is_refused(monkeypatch, caplog, value):
         loading.for_tensorrt(stored, {"use_cache_branch": value})
 
 
+@pytest.mark.breaks_a_rewrite
 def test_a_wrong_native_layer_is_refused(monkeypatch, tmp_path):
     quantized = mixq_onnx.quantize(activated(), scheme="w4a16").model
     monkeypatch.setattr(forms, "_split", lambda scale: (np.ones_like(scale), 2 * scale))

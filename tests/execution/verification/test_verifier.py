@@ -63,6 +63,7 @@ def test_no_quantizing_error_is_blamed_on_a_rewrite(options):
 
 @pytest.mark.usefixtures("_any_size")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.breaks_a_rewrite
 def test_a_wrong_fusion_is_left_out_and_attention_stays(monkeypatch, dtype):
     spoil(monkeypatch, pipeline, "fuse", large_epsilon)
     result = fused(encoder(dtype=dtype), [feed(MASK[:5], dtype)], 0.03, **LAYERS)
@@ -73,6 +74,7 @@ def test_a_wrong_fusion_is_left_out_and_attention_stays(monkeypatch, dtype):
 
 @pytest.mark.usefixtures("_any_size")
 @pytest.mark.parametrize(("token", "padding"), [(0, "left"), (-1, "right")])
+@pytest.mark.breaks_a_rewrite
 def test_padding_stays_if_a_proof_overlooks_its_reader(monkeypatch, token, padding):
     monkeypatch.setattr(Leaks, "check", lambda self, zeroed: None)
     result = fused(encoder(lambda b, x: b.op("Gather", x, b.ints([token]), axis=1)), remove_padding=True)
@@ -82,6 +84,7 @@ def test_padding_stays_if_a_proof_overlooks_its_reader(monkeypatch, token, paddi
     assert note.endswith(f"padded on the {padding}")
 
 
+@pytest.mark.breaks_a_rewrite
 def test_attention_that_loses_its_mask_is_left_out_or_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(lower, "mask_of", lambda *_, **__: Mask())
     result = fused(encoder(), tolerance=0.03, **LAYERS)
@@ -94,6 +97,7 @@ def test_attention_that_loses_its_mask_is_left_out_or_refused(monkeypatch, tmp_p
 
 @pytest.mark.usefixtures("_any_size")
 @pytest.mark.parametrize(("op_type", "fault"), [("Sigmoid", "is off by"), ("Not", "ONNX Runtime can't load it")])
+@pytest.mark.breaks_a_rewrite
 def test_a_result_that_is_wrong_with_no_rewrite_is_refused(monkeypatch, tmp_path, op_type, fault):
     def change(graph):
         next(node for node in graph.node if node.op_type == "Tanh").op_type = op_type

@@ -31,6 +31,7 @@ def block(tmp_path_factory):
     save_samples(folder / "calib", [feed_for(source)])
     for name in ("fused", "plain"):
         mixq_onnx.quantize(source, folder / f"{name}.onnx", calib=folder / "calib", outliers=4, fuse=name == "fused")
+    assert len(op_types(onnx.load(folder / "fused.onnx"))) == 4
     return folder
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from support.attending import MASK, TOKENS, WIDTH, Net, attention_nodes, feed, fused
+from support.attending import MASK, TOKENS, WIDTH, Net, feed, fused, only_node
 from support.graphs import info, op_types, run
 
 import mixq_onnx
@@ -24,7 +24,10 @@ def encoder(between=None, causal=False):
 
 
 def unpadded(source, mask=MASK, **options):
-    return fused(source, [feed(mask)], where=mask != 0, remove_padding=True, **options)
+    """Assert that both blocks lose their padding, and that the real tokens' results stay as they are."""
+    result = fused(source, [feed(mask)], where=mask != 0, remove_padding=True, **options)
+    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 2
+    return result
 
 
 def rows_into_layers(model):
@@ -40,7 +43,6 @@ def rows_into_layers(model):
 def test_layers_see_only_the_real_tokens_wherever_those_are(options, causal):
     source = encoder(causal=causal)
     result = unpadded(source, **options)
-    assert [block.op_type for block in result.attention] == ["MixQAttentionVarlen"] * 2
     assert rows_into_layers(result.model) == {(REAL.sum(),)}
     assert (result.model.graph.input, result.model.graph.output) == (source.graph.input, source.graph.output)
     assert not any(y[~REAL].any() for y in run(result.model, [feed()])[0])
@@ -75,7 +77,7 @@ def test_tokens_are_packed_once_and_unpacked_for_each_output():
 
 @pytest.mark.parametrize("mask", [np.ones((1, 1)), np.ones((3, 5)), np.eye(4)])
 def test_edge_masks(mask):
-    assert attention_nodes(unpadded(encoder(), mask.astype(np.int64)).model)
+    unpadded(encoder(), mask.astype(np.int64))
 
 
 def test_a_batch_of_padding_alone_gives_zeros():
@@ -96,7 +98,7 @@ def test_pooling_after_the_encoder():
     b = Net()
     weights = b.op("Unsqueeze", b.cast("mask"), b.ints([2]))
     y = b.op("ReduceSum", b.op("Mul", b.layer("x", b.bias(b.keys())), weights), b.ints([1]), keepdims=0)
-    assert attention_nodes(fused(b.finish(b.dense(y), shape=["batch", WIDTH]), remove_padding=True).model)
+    assert only_node(fused(b.finish(b.dense(y), shape=["batch", WIDTH]), remove_padding=True))[0] == "Varlen"
 
 
 def test_a_decoder_may_attend_to_the_packed_encoder():
