@@ -10,7 +10,8 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.passes.base import Declined, Match
 
-Found, Checked = TypeVar("Found"), TypeVar("Checked")
+Found = TypeVar("Found")
+Checked = TypeVar("Checked")
 
 
 @dataclass

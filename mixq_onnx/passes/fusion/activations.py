@@ -38,7 +38,9 @@ _ALONE = [each for each in _ACTIVATIONS if each.prologue in prologues.ACTIVATION
 _WITH_A_GATE = [each for each in _ACTIVATIONS if each.prologue in prologues.GATED]
 _TITLES = [each.title for each in _ALONE] + [each.gated_title or f"gated {each.title}" for each in _WITH_A_GATE]
 
-_UNGATED = either(*(product(*factors).labelled(prologue=a.prologue) for a in _ALONE for factors in a.spellings))
+_UNGATED = either(
+    *(product(*factors).labelled(prologue=each.prologue) for each in _ALONE for factors in each.spellings)
+)
 GATED_ACTIVATION = either(
     *(
         product(value("up"), *factors).labelled(prologue=prologues.GATED[each.prologue])

@@ -121,5 +121,5 @@ def _settings(view: View, norm: NodeProto) -> tuple[float, np.ndarray, np.ndarra
         raise Declined("its scale or bias is not a constant with one number for each column")
     if not view.editor.shapes.is_last_axis(options.get("axis", -1), norm.input[0]):
         raise Declined(_OTHER_AXES)
-    gamma, beta = *arrays, *[np.ones(1), np.zeros(1)][len(arrays) :]
+    gamma, beta = arrays if len(arrays) == 2 else (arrays[0], np.zeros(1))
     return options.get("epsilon", _DEFAULT_EPSILON), gamma, beta
