@@ -7,7 +7,7 @@ from mixq_onnx.cli import display
 from mixq_onnx.support.wording import counted, flag
 
 if TYPE_CHECKING:
-    from mixq_onnx.comparison.result import Comparison, LayerError
+    from mixq_onnx.comparison.report import LayerError, Report
     from mixq_onnx.metrics.outputs import OutputMetrics
 
 _MOST_ROWS = 10  # A decoder with a cache has two outputs per block.
@@ -28,7 +28,7 @@ def show_metrics(outputs: Iterable["OutputMetrics"]) -> None:
 
 def show_layers(layers: tuple["LayerError", ...]) -> None:
     from mixq_onnx.comparison.figures import percent
-    from mixq_onnx.comparison.result import ranked
+    from mixq_onnx.comparison.report import ranked
 
     if not layers:
         display.warn("the second model has no MixQ linear layers, so there are none to rank")
@@ -46,7 +46,7 @@ def show_layers(layers: tuple["LayerError", ...]) -> None:
         display.say(f"Not measured, {problem}: {first}{f' and {len(others)} more' if others else ''}", "yellow")
 
 
-def _show_differences(comparison: "Comparison") -> None:
+def _show_differences(comparison: "Report") -> None:
     from mixq_onnx.comparison.figures import parting, task_tables
 
     for title, headings, rows in task_tables(comparison):
@@ -77,7 +77,7 @@ def _shortened(text: str, *, keep_end: bool) -> str:
     return f"...{text[-_LONGEST_TEXT:]}" if keep_end else f"{text[:_LONGEST_TEXT]}..."
 
 
-def show_comparison(comparison: "Comparison") -> None:
+def show_comparison(comparison: "Report") -> None:
     from mixq_onnx.comparison.figures import worst_table
 
     _show_differences(comparison)

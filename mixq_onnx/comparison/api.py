@@ -6,7 +6,8 @@ from functools import partial
 
 from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.pairing import check_logits, check_pair, paired
-from mixq_onnx.comparison.result import Comparison, LayerError, Trial
+from mixq_onnx.comparison.report import LayerError, Trial
+from mixq_onnx.comparison.result import Comparison
 from mixq_onnx.comparison.running import BACKENDS, session_opener
 from mixq_onnx.comparison.tasks.answers import Answers, Findings
 from mixq_onnx.comparison.tasks.continuations import Continuation

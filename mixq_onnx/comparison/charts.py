@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixq_onnx.comparison.result import LayerError
+from mixq_onnx.comparison.report import LayerError
 
 HEIGHT = 100
 _MOST_BARS = 256  # More columns share a bar, which keeps a 7B model's page near 1 MB.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
-from mixq_onnx.comparison.result import Comparison
+from mixq_onnx.comparison.report import Report
 from mixq_onnx.comparison.tasks.continuations import Continuation
 from mixq_onnx.metrics.outputs import OutputMetrics
 
@@ -59,7 +59,7 @@ def worst_table(outputs: Sequence[OutputMetrics]) -> tuple[list[str], list[list[
     return ["worst", "output", "where", "value"], rows
 
 
-def task_tables(comparison: Comparison) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+def task_tables(comparison: Report) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     """Yield a title, headings and rows for each list of samples on which the models differ."""
     if comparison.flips:
         headings = ["sample", "text", "label", "source", "quantized"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mixq_onnx.comparison.result import LayerError
+from mixq_onnx.comparison.report import LayerError
 from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.execution.cpu import runtime_errors

@@ -5,11 +5,11 @@ from pathlib import Path
 import jinja2
 
 from mixq_onnx.comparison import charts, figures
-from mixq_onnx.comparison.result import Comparison, ranked
+from mixq_onnx.comparison.report import Report, ranked
 from mixq_onnx.support.version import VERSION
 
 
-def render(comparison: Comparison) -> str:
+def render(comparison: Report) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

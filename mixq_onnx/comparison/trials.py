@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mixq_onnx.comparison.result import Trial
+from mixq_onnx.comparison.report import Trial
 from mixq_onnx.comparison.running import Outputs
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.data.feeds import Sample
