@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -22,15 +23,20 @@ Turn = dict[str, Any]
 """One message, with at least a `role` and a `content` that are strings."""
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
+INSTRUCTION_COLUMNS = tuple(product(("instruction", "prompt"), ("output", "response", "completion")))
+"""The columns of a request and of its answer, as in Alpaca."""
+INPUT_COLUMNS = ("input", "context")
+"""Columns that may hold what the request is about."""
 _FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT calls them
+_JSON_CHAT = re.compile(r'\s*\[\s*\{\s*"')
 _TRAINING_MARK = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 
 
 def chat_template(settings: Settings, tokenizer: StrPath) -> "ChatTemplate | None":
     """Return the template that comes with a tokenizer, or else the model's."""
     path, name = Path(tokenizer), str(tokenizer)
-    if path == settings.files.get("tokenizer.json"):
+    if path == settings.tokenizer_file():
         return ChatTemplate.of(settings)
     if path.exists():
         own = Settings.within(path if path.is_dir() else path.parent)
@@ -41,7 +47,7 @@ def chat_template(settings: Settings, tokenizer: StrPath) -> "ChatTemplate | Non
 
 def turns_of(cell: Any, origin: str) -> list[Turn] | None:
     """Return the turns of a cell that holds a list of messages, or its JSON as in a CSV file. Other cells have none."""
-    if isinstance(cell, str) and re.match(r'\s*\[\s*\{\s*"', cell):
+    if isinstance(cell, str) and _JSON_CHAT.match(cell):
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
@@ -61,6 +67,13 @@ def _turn(message: dict[str, Any], origin: str) -> Turn:
         raise MixQError(f'{origin}: a message has the strings "role" and "content", or "from" and "value"')
     role = role.strip().casefold()
     return message | {"role": _ROLES.get(role, role), "content": content}
+
+
+def instruction_turns(*texts: str) -> list[Turn]:
+    """Return the chat for a request, any inputs to it, and its answer."""
+    *request, answer = texts
+    contents = {"user": "\n\n".join(filter(None, request)), "assistant": answer}
+    return [{"role": role, "content": content} for role, content in contents.items() if content]
 
 
 def plain_text(turns: list[Turn]) -> str:

@@ -3,10 +3,17 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
-from mixq_onnx.data.chats import CHAT_COLUMNS, plain_text, turns_of
+from mixq_onnx.data.chats import (
+    CHAT_COLUMNS,
+    INPUT_COLUMNS,
+    INSTRUCTION_COLUMNS,
+    Turn,
+    instruction_turns,
+    plain_text,
+    turns_of,
+)
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.feeds import Record
 from mixq_onnx.data.files import reading, tidy
@@ -24,30 +31,43 @@ _SINGLES = (("text",), ("sentence",), ("content",))
 _CHATS = tuple((name,) for name in CHAT_COLUMNS)
 _IDENTIFYING = re.compile(r"(?i:(.*[\W_])?(u?u?id|guid|idx|index|key|hash|ur[il]|path|file_?name)s?_*)|.*[a-z]I[dD]")
 _NOT_IN_A_WORD = re.compile(r"[\d/@_]")  # but in a hash, a date, an address or a URL
-_ROWS_TO_JUDGE = 100
 _LONGEST_NAME = 40
 
 
-def table_records(table: Table, named: Columns) -> list[Record]:
-    """Return a record for each row that has text."""
+def table_records(table: Table, named: Columns) -> Iterator[Record]:
+    """Yield a record for each row that has text."""
     label, group = (name and _column(table, name) for name in (named.label, named.group))
     texts = [_column(table, name) for name in named.text] or _obvious(table, label, group)
-    records, empty = [], 0
+    is_instruction = not named.text and tuple(name.casefold() for name in texts) in INSTRUCTION_COLUMNS
+    if is_instruction:
+        texts[1:1] = [column for name in INPUT_COLUMNS for column in _called(table, name)]
+    if not named.text and len(table.columns) > 1:
+        kind = "chats from the columns" if is_instruction else "pairs from the columns" if texts[1:] else "the column"
+        announce(f"{table.path}: reading {kind} {listed(texts)}. --text-column chooses otherwise.")
+    empty = count = 0
     for origin, cells in table.rows([*texts, *filter(None, (label, group))]):
-        turns = turns_of(cells.get(texts[0]), origin) if len(texts) == 1 else None
-        row = cells if turns is None else {texts[0]: plain_text(turns)}
-        found = tuple(tidy(_text(row, name, origin)) for name in texts)
+        if is_instruction:
+            turns = _instruction_turns(cells, texts, origin)
+        else:
+            turns = turns_of(cells.get(texts[0]), origin) if len(texts) == 1 else None
+        if turns is None:
+            found = tuple([tidy(_text(cells, name, origin)) for name in texts])
+        else:
+            found = (tidy(_encodable(plain_text(turns), origin)),)
+        count += 1
         if any(found):
-            row_label, row_group = (name and _key(cells, name, origin) for name in (label, group))
-            records.append(Record(origin, found, row_label, row_group, tuple(turns or ())))
+            row_label, row_group = label and _key(cells, label, origin), group and _key(cells, group, origin)
+            yield Record(origin, found, row_label, row_group, tuple(turns or ()))
         else:
             empty += 1
-    if not named.text and len(table.columns) > 1:
-        kind = "pairs from the columns" if len(texts) > 1 else "the column"
-        announce(f"{table.path}: reading {kind} {listed(texts)}. --text-column chooses otherwise.")
-    if empty and records and len(table.columns) > 1:
-        announce(f"{table.path}: rows with no text are left out: {empty:,} of {empty + len(records):,}.")
-    return records
+    if 0 < empty < count and len(table.columns) > 1:
+        announce(f"{table.path}: rows with no text are left out: {empty:,} of {count:,}.")
+
+
+def _instruction_turns(cells: dict[str, Any], names: Sequence[str], origin: str) -> list[Turn]:
+    """Return a row's chat. Its inputs may be absent or null."""
+    given = [name for name in names if name in (names[0], names[-1]) or cells.get(name) is not None]
+    return instruction_turns(*(_text(cells, name, origin).strip() for name in given))
 
 
 def _column(table: Table, name: str) -> str:
@@ -66,7 +86,7 @@ def _called(table: Table, name: str) -> list[str]:
 
 def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
     """Return the one column or pair with a usual name, or else the only one of several columns that holds text."""
-    for usual in (_PAIRS, _SINGLES, _CHATS):
+    for usual in (_PAIRS, _SINGLES, _CHATS, INSTRUCTION_COLUMNS):
         if found := [names for names in usual if all(_called(table, name) for name in names)]:
             break
     else:
@@ -84,7 +104,7 @@ def _holding_text(table: Table) -> Iterator[str]:
     """Yield the columns of words that are no identifiers, unless the first line may be a row of data."""
     if len(table.columns) < 2 or any(len(name) > _LONGEST_NAME or _is_number(name) for name in table.columns):
         return
-    rows = [cells for _, cells in islice(table.rows(table.columns), _ROWS_TO_JUDGE)]
+    rows = [cells for _, cells in table.first_rows()]
     columns = {name: [row.get(name) for row in rows] for name in table.columns}
     # Text may lie in lists or objects that can't be read. A shorter column beside them only describes it.
     nested = max(sum(_length(cell) for cell in cells if not isinstance(cell, str)) for cells in columns.values())
@@ -123,9 +143,13 @@ def _cell(cells: dict[str, Any], name: str, origin: str, types: Sequence[type], 
 
 
 def _text(cells: dict[str, Any], name: str, origin: str) -> str:
-    text: str = _cell(cells, name, origin, [str], "a string")
-    with reading(origin, "text"):
-        text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
+    return _encodable(_cell(cells, name, origin, [str], "a string"), origin)
+
+
+def _encodable(text: str, origin: str) -> str:
+    if not text.isascii():
+        with reading(origin, "text"):
+            text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
     return text
 
 

@@ -29,7 +29,7 @@ class Columns:
         """Raise if any column is named, for data that is no table."""
         for flag, named in (("text", self.text), ("label", self.label), ("group", self.group)):
             if named:
-                raise MixQError(f"{origin}: --{flag}-column applies only to a table: CSV, TSV, Parquet or JSON Lines")
+                raise MixQError(f"{origin}: --{flag}-column applies only to a table: CSV, TSV, Parquet or JSON")
 
 
 @dataclass(frozen=True)

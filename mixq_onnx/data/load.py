@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mixq_onnx.data.collection import KINDS, PICTURES, SOUNDS, TEXTS, collected_files, collection
+from mixq_onnx.data.collection import PICTURES, SOUNDS, TEXTS, collected_files, collection, kind_of
 from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.documents import read_documents, read_records
 from mixq_onnx.data.feeds import Feeds, Record, Sample, spaced
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.data.json_stream import json_values
 from mixq_onnx.data.layouts import array_files, folder_files, folder_samples, npy_samples, npz_samples
-from mixq_onnx.data.polygraphy_inputs import json_samples, script_samples
+from mixq_onnx.data.polygraphy_inputs import holds_text, json_samples, script_samples
+from mixq_onnx.data.settings import TOKENIZER_FORMS
 from mixq_onnx.data.streams import spooled_samples
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, refuse_lfs_pointer
@@ -68,7 +70,11 @@ def load_feeds(
 
 def data_files(source: DataSource | None, tokenizer: str | os.PathLike[str] | None = None) -> list[Path]:
     """The files that `load_feeds` may read, which no output may replace."""
-    files = [Path(tokenizer), Path(tokenizer, "tokenizer.json")] if tokenizer else []
+    files = [Path(tokenizer)] if tokenizer else []
+    for named in files[:1]:
+        folder = named if os.path.isdir(named) else named.parent
+        forms = (form for form in TOKENIZER_FORMS if folder == named or named.name in form)
+        files += [folder / name for form in forms for name in form]
     if isinstance(source, str | os.PathLike):
         script = _SCRIPT.fullmatch(os.fspath(source))
         path = Path(script[1] if script else source)
@@ -87,7 +93,7 @@ def is_raw(source: DataSource | None) -> bool:
         return False
     path = Path(source)
     if not os.path.isdir(path):
-        return path.suffix.lower() not in _READERS
+        return holds_text(path) if path.suffix.lower() == ".json" else path.suffix.lower() not in _READERS
     kinds = set() if array_files(path) else collected_files(path).keys()
     return bool(kinds - {TEXTS} or (kinds and not folder_files(path)))  # Notes may lie beside Polygraphy's files.
 
@@ -95,7 +101,7 @@ def is_raw(source: DataSource | None) -> bool:
 def kinds_in(source: StrPath) -> set[str]:
     """Return which of text, pictures and sound a file or a folder of raw data holds."""
     path = Path(source)
-    return {*collected_files(path)} if os.path.isdir(path) else {KINDS.get(path.suffix.lower(), TEXTS)}
+    return {*collected_files(path)} if os.path.isdir(path) else {kind_of(path) or TEXTS}
 
 
 def _from_path(
@@ -110,9 +116,10 @@ def _from_path(
     if is_raw(data):
         return _from_raw(data, inputs, tokenizer, samples, window)
     if path.is_file() and path.suffix.lower() == ".json" and (tokenizer is not None or data.columns.text):
+        next(json_values(path), None)  # If the file is damaged, that is the cause to report.
         raise MixQError(
-            f"{path}: --tokenizer is for text, and JSON is read as text only if it is named .jsonl and has a record "
-            "on each line. A .json file is taken for Polygraphy's inputs, which need no tokenizer."
+            f"{path}: --tokenizer and --text-column are for text, but the first record has no string, so the file is "
+            'taken for Polygraphy\'s inputs. Text is a list of records, such as [{"text": "..."}].'
         )
     _refuse_window(window, name)
     data.columns.refuse(name)
@@ -125,7 +132,7 @@ def _from_raw(
     data: Dataset, inputs: list[Input], tokenizer: StrPath | None, samples: int | None, window: int | None
 ) -> Sequence[Sample]:
     path = Path(data)
-    alone = KINDS.get(path.suffix.lower()), [Record(str(path))]
+    alone = kind_of(path), [Record(str(path))]
     kind, files = collection(path, data.kind) if path.is_dir() else alone
     if kind in (PICTURES, SOUNDS):
         from mixq_onnx.data.media import media_samples
@@ -133,9 +140,9 @@ def _from_raw(
         _refuse_window(window, data.path)
         data.columns.refuse(path)
         return spaced(media_samples(kind, files, inputs, data.settings, samples), samples)
-    if (tokenizer := tokenizer or data.settings.files.get("tokenizer.json")) is None:
+    if (tokenizer := tokenizer or data.settings.tokenizer_file()) is None:
         raise MixQError(
-            f"{path}: text needs --tokenizer NAME_OR_PATH, or a tokenizer.json beside the model. "
+            f"{path}: text needs --tokenizer NAME_OR_PATH, or a tokenizer beside the model. "
             "Other data is a folder, an .npz or .npy file, Polygraphy's .json or a .py script."
         )
     from mixq_onnx.data.text import text_samples

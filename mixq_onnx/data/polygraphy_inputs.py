@@ -14,8 +14,20 @@ from mixq_onnx.data.arrays import read_npy
 from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.files import reading
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.data.json_stream import json_values
 from mixq_onnx.data.streams import spooled_samples
 from mixq_onnx.support.errors import MixQError
+
+
+def holds_text(path: Path) -> bool:
+    """Return whether a JSON file's first record has a string or a list of messages, and so is no feed."""
+    try:
+        first = next(json_values(path), None)
+    except MixQError:
+        return False  # Reading it as feeds reports the damage.
+    if not isinstance(first, dict) or "polygraphy_class" in first:
+        return isinstance(first, str)
+    return any(isinstance(x, str) or (isinstance(x, list) and x and isinstance(x[0], dict)) for x in first.values())
 
 
 def json_samples(path: Path, inputs: Sequence[Input]) -> list[Sample]:
@@ -29,7 +41,7 @@ def json_samples(path: Path, inputs: Sequence[Input]) -> list[Sample]:
             raise MixQError(f"{path}: holds a Polygraphy {kind}, where inputs saved as NumPy arrays were expected")
         return entry
 
-    with reading(path, "Polygraphy's input JSON"):
+    with reading(path, "JSON"):
         content = json.loads(path.read_bytes(), object_hook=decode)
     return spooled_samples(content if isinstance(content, list) else [content], inputs, str(path))
 

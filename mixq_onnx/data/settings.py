@@ -13,6 +13,8 @@ from mixq_onnx.data.files import reading
 from mixq_onnx.support.errors import MixQError
 
 _DEEPEST = 2  # ONNX Runtime GenAI's repositories have folders such as cuda/cuda-fp16.
+TOKENIZER_FORMS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+"""The files that can make up a tokenizer, in the order of preference."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Settings:
             raise MixQError(f"{self.files[name]}: a configuration is a JSON object, not a {type(content).__name__}")
         return content
 
+    def tokenizer_file(self) -> Path | None:
+        """Return the first file of the model's own tokenizer, if it has one."""
+        form = tokenizer_form(self.files)
+        return self.files[form[0]] if form else None
+
     def generation(self) -> dict[str, Any]:
         """Return the settings for generating, such as `eos_token_id`, from whichever files have them."""
         files = self.read("config.json"), self.read(GENAI_CONFIG).get("model", {}), self.read("generation_config.json")
@@ -88,6 +95,11 @@ class Settings:
         config, tokenizer = self.read("config.json"), self.read("tokenizer_config.json")
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         return int(min(positions, tokenizer.get("model_max_length") or positions)) if positions else None
+
+
+def tokenizer_form(names: Collection[str]) -> tuple[str, ...] | None:
+    """Return those of a folder's files that make up its tokenizer."""
+    return next((form for form in TOKENIZER_FORMS if all(name in names for name in form)), None)
 
 
 def local_files(folder: Path) -> Iterator[str]:

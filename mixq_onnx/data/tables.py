@@ -1,22 +1,20 @@
-"""Reading CSV, TSV, Parquet and JSON Lines as rows of named cells."""
+"""Reading CSV, TSV, Parquet and JSON as rows of named cells, one row at a time."""
 
 import csv
-import io
 import json
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from mixq_onnx.data.files import read_text, reading
+from mixq_onnx.data.files import reading, stream_text
+from mixq_onnx.data.json_stream import json_values
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 
-_SEPARATORS = ",;\t|"
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_NAME = re.compile(r"([^\W\d][\w:.-]*( \w+)?)?")
-_LINES_TO_JUDGE = 20
+_FIRST_ROWS = 100
+_PARQUET_ROWS = 256  # that are read at a time
 
 Row = tuple[str, dict[str, Any]]
 """A row's place in its file, as messages name it, and its cells by column."""
@@ -26,98 +24,115 @@ Row = tuple[str, dict[str, Any]]
 class Table:
     path: Path
     columns: list[str]
+    first_rows: Callable[[], Iterable[Row]]
+    """Gives enough rows to tell what the columns hold."""
     rows: Callable[[Sequence[str]], Iterator[Row]]
-    """Yields the rows, with at least these columns."""
+    """Yields all rows, with at least these columns. It can be called once."""
 
 
-def read_separated(path: Path) -> Table:
+def _streamed(path: Path, rows: Iterator[Row], columns: list[str] | None = None) -> Table:
+    """Return a table of these rows. Its columns are those of the first rows, unless they are known."""
+    if not (first := [*islice(rows, _FIRST_ROWS)]):
+        raise MixQError(f"{path}: no samples. The file has no text.")
+    columns = columns or [*{name: None for _, cells in first for name in cells}]
+    return Table(path, columns, lambda: first, lambda _: chain(first, rows))
+
+
+def separator_of(header: str) -> str:
+    return max(",;\t|", key=header.count)
+
+
+def read_separated(path: Path, lines: Iterator[str] | None = None) -> Table:
     """Read a table whose first line names its columns, and so shows what separates them."""
-    text = read_text(path)
-    tabs = (separator := _separator(text)) == "\t"
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines, top = lines or stream_text(path), []
+    for line in lines:
+        top.append(line)
+        if line.strip():
+            break
+    separator = separator_of("".join(top[-1:]))
+    found = _cells(path, chain(top, lines), separator)
+    names = [name.strip() for name in next(found, ("", []))[1]]
+    rule = f"a cell with a '{separator}' needs quotes"
+    if separator == "\t":
+        rule = "only CSV can have a tab or a line break in a cell"
+
+    def rows() -> Iterator[Row]:
+        for origin, cells in found:
+            if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):
+                raise MixQError(
+                    f"{origin}: the row has {len(cells)} cells, but the first line names {len(names)}. That line "
+                    f"must name the columns, with no title above it, and {rule}."
+                )
+            yield origin, dict(zip(names, cells, strict=False))
+
+    return _streamed(path, rows(), names)
+
+
+def _cells(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row that isn't empty."""
+    csv.field_size_limit(2**31 - 1)
     # Most TSV files never quote, and their sentences have stray quotes.
-    quote = None if tabs else '"'
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
-    lines, start = [], 1
+    quote, place, start = None if separator == "\t" else '"', f"{path}, line", 1
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                lines.append((f"{path}, line {start}", [*map(_unquoted, cells)] if tabs else cells))
+                yield f"{place} {start}", cells if quote else [*map(_unquoted, cells)]
             start = reader.line_num + 1
     except csv.Error as error:
-        raise MixQError(f"{path}, line {start}: a quoted cell is not closed properly: {error}") from error
-    if not lines:
-        raise MixQError(f"{path}: no samples. The file has no text.")
-    (_, header), *body = lines
-    rule = "only CSV can have a tab or a line break in a cell" if tabs else f"a cell with a '{separator}' needs quotes"
-    for origin, cells in body:
-        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
-            raise MixQError(
-                f"{origin}: the row has {len(cells)} cells, but the first line names {len(header)}. That line must "
-                f"name the columns, with no title above it, and {rule}."
-            )
-    names = [name.strip() for name in header]
-    return Table(path, names, lambda _: ((origin, dict(zip(names, cells, strict=False))) for origin, cells in body))
-
-
-def _separator(text: str) -> str:
-    return max(_SEPARATORS, key=text.lstrip("\n").partition("\n")[0].count)
+        raise MixQError(f"{place} {start}: a quoted cell is not closed properly: {error}") from error
 
 
 def _unquoted(cell: str) -> str:
-    return match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell
+    """Return a TSV cell without the quoting that pandas and spreadsheets give it if it has quotes of its own."""
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
 
 
-def read_json_lines(path: Path) -> Table:
-    """Read an object from each line. A line that is a string is the cell of a column `text`."""
-    rows = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        with reading(origin := f"{path}, line {number}", "one whole JSON value, as each line must be"):
-            record = json.loads(line)
-        if not isinstance(record, str | dict):
-            raise MixQError(f"{origin}: expected an object or a string, not a {type(record).__name__}")
-        rows.append((origin, record if isinstance(record, dict) else {"text": record}))
-    if not rows:
-        raise MixQError(f"{path}: no samples. The file has no text.")
-    return Table(path, list({name: None for _, cells in rows for name in cells}), lambda _: iter(rows))
+def read_json_lines(path: Path, lines: Iterator[str] | None = None) -> Table:
+    def rows() -> Iterator[Row]:
+        place = f"{path}, line"
+        for number, line in enumerate(lines or stream_text(path), 1):
+            if line.strip():
+                with reading(origin := f"{place} {number}", "one whole JSON value, as each line must be"):
+                    record = json.loads(line)
+                yield _json_row(origin, record)
+
+    return _streamed(path, rows())
+
+
+def read_json(path: Path) -> Table:
+    place = f"{path}, record"
+    return _streamed(path, (_json_row(f"{place} {n}", record) for n, record in enumerate(json_values(path), 1)))
+
+
+def _json_row(origin: str, record: Any) -> Row:
+    """Take an object's fields for cells. A string is the cell of a column `text`."""
+    if not isinstance(record, str | dict):
+        raise MixQError(f"{origin}: expected an object or a string, not a {type(record).__name__}")
+    return origin, record if isinstance(record, dict) else {"text": record}
 
 
 def read_parquet(path: Path) -> Table:
     with needing_extra("data", f"{path}: reading Parquet"):
         from pyarrow import parquet
     with reading(path, "Parquet"):
-        file = parquet.ParquetFile(path)
+        file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # Or it reads whole row groups.
 
     def rows(columns: Sequence[str]) -> Iterator[Row]:
+        place = f"{path}, row"
         with reading(path, "Parquet"):
-            found = (row for batch in file.iter_batches(columns=list(set(columns))) for row in batch.to_pylist())
-            for number, cells in enumerate(found, 1):
-                yield f"{path}, row {number}", {name: "" if cell is None else cell for name, cell in cells.items()}
+            batches = file.iter_batches(_PARQUET_ROWS, columns=list(set(columns)), use_threads=False)
+            for number, cells in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{place} {number}", {name: "" if cell is None else cell for name, cell in cells.items()}
 
-    return Table(path, file.schema_arrow.names, rows)
+    names = file.schema_arrow.names
+    return Table(path, names, lambda: islice(rows(names), _FIRST_ROWS), rows)
 
 
-READERS = {
+READERS: dict[str, Callable[[Path], Table]] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), read_separated),
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+    ".json": read_json,
     **dict.fromkeys((".parquet", ".pq"), read_parquet),
 }
-
-
-def apparent_suffix(text: str) -> str | None:
-    """Return the suffix that this text should have if it is a table, or None if it is prose."""
-    lines = [line for line in text[: 1 << 20].split("\n") if line.strip()][:_LINES_TO_JUDGE]
-    if lines and all(re.match(r'\{\s*"[^"]*"\s*:', line) for line in lines):
-        return ".jsonl"
-    if len(lines) < 2:
-        return None
-    if len(tabs := {line.strip().count("\t") for line in lines}) == 1 and tabs != {0}:
-        return ".tsv"
-    separator = _separator(text)
-    header, *rows = csv.reader((line[:10_000] for line in lines), delimiter=separator)
-    # Prose has a space after its commas, and not the same number of them in nearly every line.
-    named = sum(map(bool, header)) > 1 and all(map(_NAME.fullmatch, header))
-    is_table = named and sum(len(row) == len(header) for row in rows) > len(rows) / 2
-    return (".tsv" if separator == "\t" else ".csv") if is_table else None

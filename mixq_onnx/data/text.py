@@ -1,7 +1,7 @@
 """Feeds from text: cutting records into sequences of tokens, and those into samples."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.feeds import Feed, Record, Sample, spaced
 from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, length_axis, with_head_sizes
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.data.parked import Records
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.tokens import DEFAULT_MOST_LINES, Encoded, Tokenizer
 from mixq_onnx.support.choices import announce
@@ -27,7 +28,7 @@ _MOST_CHATS = 2048  # A template is slow, and these are ample to choose the samp
 
 def text_samples(
     data: Dataset,
-    records: Sequence[Record],
+    found: Iterable[Record],
     inputs: Sequence[Input],
     source: str | os.PathLike[str],
     count: int | None,
@@ -42,23 +43,25 @@ def text_samples(
         raise MixQError(f"a window of {window} tokens is longer than the model's fixed length of {length}")
     if length and Role.MASK not in roles.values():
         window = length  # Without a mask, padding would count as text.
-    if not records:
+    tokenizer, rows, parked = Tokenizer(source), count and count * batch, Records(found)
+    if not parked:
         raise MixQError(f"{path}: no samples. The file has no text.")
-    tokenizer, rows = Tokenizer(source), count and count * batch
-    has_answers = any(record.label or record.group for record in records)
+    records: Sequence[Record] = parked
+    are_whole = not window and (parked.has_answers or len(records[0].texts) > 1)
     if window and (len(records[0].texts) > 1 or data.columns.label or data.columns.group):
         cause = "--window" if window != length else "a model of fixed length with no mask"
         raise MixQError(f"{path}: {cause} joins the rows, so it can't take pairs, labels or groups")
-    if any(record.turns for record in records):
-        records = records if has_answers else spaced(records, max(rows or 0, _MOST_CHATS))
+    if are_whole:
+        records = _with_whole_groups(records, rows or (None if parked.has_answers else DEFAULT_MOST_LINES))
+    if parked.has_chats:
+        records = records if are_whole else spaced(records, max(rows or 0, _MOST_CHATS))
         records = _through_template(data, records, tokenizer, chat_template(data.settings, source))
     if window:
         if not (sequences := tokenizer.windows(records, window, rows)):
             raise MixQError(f"{path}: no samples. The text is shorter than one window of {window} tokens.")
-    elif has_answers or len(records[0].texts) > 1:
+    elif are_whole:
         longest = length or min(data.settings.most_tokens() or LONGEST_LINE, _LONGEST_RECORD)
-        chosen = _with_whole_groups(records, rows or (None if has_answers else DEFAULT_MOST_LINES))
-        sequences = tokenizer.whole(chosen, longest)
+        sequences = tokenizer.whole(records, longest)
         if cut := sum(sequence.is_cut for sequence in sequences):
             announce(f"{path}: rows of more than {longest} tokens are cut off there: {cut:,} of {len(sequences):,}.")
     else:

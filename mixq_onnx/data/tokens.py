@@ -1,25 +1,24 @@
-"""Finding a tokenizer, and cutting text into sequences of tokens."""
+"""Cutting text into sequences of tokens."""
 
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import tokenizers
 
-from mixq_onnx.data.feeds import Record, spaced
+from mixq_onnx.data.feeds import Record, T, spaced
+from mixq_onnx.data.parked import Records
+from mixq_onnx.data.vocabularies import load_tokenizer
 from mixq_onnx.support.errors import MixQError
-from mixq_onnx.support.files import refuse_lfs_pointer
-from mixq_onnx.support.hub import download, is_repository_name
 
 DEFAULT_TOKENS = 4096
 """How much of a text is used when the number of samples isn't given."""
 DEFAULT_MOST_LINES = 256
 # The tokenizer needs about 100 bytes per character, so long text reaches it in blocks, cut before white space.
-_BLOCK = re.compile(r".{1,32768}(?=\s|\Z)|.{1,32768}", re.DOTALL)
+_BLOCK_SIZE = 32768
+_BLOCK = re.compile(rf".{{1,{_BLOCK_SIZE}}}(?=\s|\Z)|.{{1,{_BLOCK_SIZE}}}", re.DOTALL)
 _MOST_BLOCKS = 128
 
 
@@ -36,17 +35,7 @@ class Encoded:
 
 class Tokenizer:
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        path = Path(source)
-        if path.is_dir():
-            path /= "tokenizer.json"
-        elif not path.exists() and path.suffix != ".json" and is_repository_name(str(source)):
-            path = download(str(source), "tokenizer.json")
-        if path.is_file():
-            refuse_lfs_pointer(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise MixQError(f"{path}: can't be read as a tokenizer.json: {error}") from error
+        self._tokenizer = load_tokenizer(source)
         padding = self._tokenizer.padding or {}
         candidates = [padding.get("pad_id"), *map(self._tokenizer.token_to_id, ("<pad>", "[PAD]")), 0]
         self.pad_id: int = next(token for token in candidates if token is not None)
@@ -103,7 +92,8 @@ class Tokenizer:
     def windows(self, records: Sequence[Record], length: int, count: int | None) -> list[Encoded]:
         """Evenly spaced windows of the joined text that don't overlap, so a short text gives fewer."""
         room, count = self._room(length), count or math.ceil(DEFAULT_TOKENS / length)
-        ids = self._encode("\n".join(record.texts[0] for record in records), count * length)
+        blocks = Records(Record("", (block,)) for block in _joined_blocks(record.texts[0] for record in records))
+        ids = self._encode_blocks(block.texts[0] for block in _enough(blocks, count * length))
         starts = np.linspace(0, len(ids) - room, min(count, len(ids) // room)).astype(int)
         windows = (ids[start : start + room] for start in starts)
         return [
@@ -112,8 +102,9 @@ class Tokenizer:
         ]
 
     def _encode(self, text: str, needed: int) -> np.ndarray:
-        """The text's tokens. Of a text of many megabytes, evenly spaced blocks that hold well over `needed`."""
-        blocks = spaced(_BLOCK.findall(text), max(_MOST_BLOCKS, needed // 1024))
+        return self._encode_blocks(_enough(_BLOCK.findall(text), needed))
+
+    def _encode_blocks(self, blocks: Iterable[str]) -> np.ndarray:
         parts = [np.array(self._tokenizer.encode(block, add_special_tokens=False).ids, np.int64) for block in blocks]
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
@@ -125,3 +116,20 @@ class Tokenizer:
 
     def _frame(self, ids: np.ndarray) -> np.ndarray:
         return np.array([*self._prefix, *ids, *self._suffix], np.int64)
+
+
+def _enough(blocks: Sequence[T], needed: int) -> list[T]:
+    """Return all blocks or, of a text of many megabytes, evenly spaced ones that hold well over `needed` tokens."""
+    return spaced(blocks, max(_MOST_BLOCKS, needed // 1024))
+
+
+def _joined_blocks(texts: Iterable[str]) -> Iterator[str]:
+    """Yield the blocks that the texts would have if they were joined by newlines."""
+    waiting, size = [], 0
+    for text in texts:
+        waiting.append(text)
+        if (size := size + len(text) + 1) > 4 * _BLOCK_SIZE:
+            *blocks, last = _BLOCK.findall("\n".join(waiting))  # Only the last depends on what follows.
+            yield from blocks
+            waiting, size = [last], len(last)
+    yield from _BLOCK.findall("\n".join(waiting))

@@ -74,10 +74,10 @@ def test_an_additive_mask_may_hold_minus_infinity():
     [
         ("a.npz", b"", "can't be read as an .npz file"),
         ("a.npy", b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
-        ("a.json", b"[{", "can't be read as Polygraphy's input JSON"),
-        ("a.json", b"[" * 100_000, "can't be read as Polygraphy's input JSON"),
+        ("a.json", b"[{", "can't be read as JSON"),
+        ("a.json", b"[" * 100_000, "can't be read as JSON"),
         ("a.json", b"[]", "no samples"),
-        ("a.json", b'["text"]', "this is a str"),
+        ("a.json", b"[[1]]", "this is a list"),
         ("a.json", b'[{"x": {"polygraphy_class": "Tensor"}}]', "holds a Polygraphy Tensor"),
         ("a.py", b"x = 1", "defines no function 'load_data'"),
         ("a.py", b"def load_data():\n    yield 1 / 0", "ZeroDivisionError"),

@@ -44,6 +44,15 @@ def test_pictures_are_upright_resized_and_normalized(data):
     assert [sample.records[0].label for sample in feeds.samples] == ["cat", "cat"]
 
 
+def test_any_format_that_pillow_reads_is_taken_and_other_files_are_named(data, caplog):
+    for suffix in ("ppm", "TGA", "pcx", "pdf"):
+        Image.new("RGB", (4, 4), "white").save(data / f"a.{suffix}")
+    (data / "cat/b.heic").write_bytes(b"")
+    (data.parent / "processor_config.json").write_text(json.dumps({"image_processor": PICTURES}))
+    assert [feed["pixel_values"].min() for feed in load(data, None, PIXELS)] == [2, 2, 2]
+    assert "Left out: 2 files, 'a.pdf', 'cat/b.heic'" in caplog.text
+
+
 def test_the_last_piece_of_a_sound_lasts_at_least_a_second(data):
     soundfile.write(data / "a.wav", np.zeros(30 * 8000 + 80), 8000)
     assert [feed["audio"].shape for feed in load(data, SOUNDS, WAVE)] == [(1, 240_000), (1, 8000)]

@@ -65,6 +65,15 @@ def test_a_pair_gets_its_separator_and_its_types(load, name, content, named):
     assert feed["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1]]
 
 
+def test_instructions_are_chats_unless_columns_are_named(load, caplog):
+    rows = [{"instruction": "a", "input": given, "output": "c"} for given in ("b", "", None)]
+    feeds = load("alpaca.json", json.dumps([*rows, {"instruction": "d", "output": ""}]))
+    assert texts(feeds) == [("user: a\nb\nassistant: c",), *[("user: a\nassistant: c",)] * 2, ("user: d",)]
+    assert feeds.samples[0].records[0].turns[0] == {"role": "user", "content": "a\n\nb"}
+    assert "chats from the columns 'instruction', 'input', 'output'" in caplog.text
+    assert texts(load("alpaca.json", text=["instruction", "output"]))[0] == ("a", "c")
+
+
 def test_labelled_rows_are_all_taken_and_never_split(load, caplog):
     feeds = load("a.csv", "text,label\n" + "a,1\n" * 300 + "b " * 600 + ",0\n", label="label")
     assert (len(feeds), feeds[-1]["input_ids"].shape) == (301, (1, 256))

@@ -104,7 +104,6 @@ def test_masks_positions_and_the_empty_cache_are_filled_in(load):
         ({"content": "a b".encode("utf-16-le")}, "text.txt: can't be read as UTF-8"),
         ({"content": '"a"\n\n{"body": "a"}', "name": "a.jsonl"}, "a.jsonl, line 3: .* 'body'"),
         ({"content": '{"text": null}', "name": "a.jsonl"}, 'a.jsonl, line 1: "text" must be a string, but is null'),
-        ({"content": '"a"\n"b"', "name": "a.json"}, "a.json: --tokenizer .* only if it is named .jsonl"),
         ({"content": '{"text": ', "name": "a.jsonl"}, "a.jsonl, line 1: .* one whole JSON value"),
         ({"content": r'"\ud800"', "name": "a.jsonl"}, "a.jsonl, line 1"),
         ({"window": 100}, "shorter than one window"),
