@@ -1,4 +1,4 @@
-"""This module mends the annotations that ONNX Runtime overlooks but ONNX's checker refuses."""
+"""This module fixes the annotations that ONNX Runtime overlooks but ONNX's checker refuses."""
 
 from onnx import shape_inference
 
@@ -7,7 +7,7 @@ from mixq_onnx.graph.types import rank, value_types
 from mixq_onnx.graph.walk import all_graphs
 
 
-def mended(model: Model) -> Model:
+def fix_annotations(model: Model) -> Model:
     """Return a prepared model with named graphs, outputs of known rank, and no inner shapes left stale by an edit."""
     model = model.copy()
     top, stale = model.proto.graph, not _shapes_agree(model)
@@ -31,3 +31,6 @@ def _shapes_agree(model: Model) -> bool:
     except shape_inference.InferenceError:
         return False
     return True
+
+
+mended = fix_annotations

@@ -44,7 +44,7 @@ def describe_defaults(source: Model, result: Model) -> Iterator[str]:
         )
 
 
-def requiring(model: Model, names: Collection[str]) -> Model:
+def require_inputs(model: Model, names: Collection[str]) -> Model:
     """Return a model in which these inputs must be fed, so that no pass takes their defaults for constants.
 
     The defaults are only set aside: they are back when the model, or any model made of it, is saved or handed out.
@@ -64,7 +64,10 @@ def requiring(model: Model, names: Collection[str]) -> Model:
 
 
 def restore_defaults(model: Model) -> Model:
-    """Undo `requiring`, once no pass is left to run."""
+    """Undo `require_inputs`, once no pass is left to run."""
     restored = replace(model.copy(), withheld=())
     restored.proto.graph.initializer.extend(model.withheld)
     return restored
+
+
+requiring = require_inputs

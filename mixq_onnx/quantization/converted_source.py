@@ -41,7 +41,7 @@ class ConvertedSource:
         """Raise if the source can't be brought to the opset that these choices need."""
         self._in_opset_for(choices)
 
-    def holding(self, choices: Iterable[Choice], ranges: Ranges | None = None) -> tuple[Model, dict[str, Layer]]:
+    def for_choices(self, choices: Iterable[Choice], ranges: Ranges | None = None) -> tuple[Model, dict[str, Layer]]:
         """Return the model that can hold these choices, and the same layers in it by key.
 
         `ranges` are those of the source's values, and the same on every call.
@@ -50,6 +50,8 @@ class ConvertedSource:
         if (opset := opset_of(model.proto)) not in self._converted:
             self._converted[opset] = self._convert(model, ranges or {})
         return self._converted[opset]
+
+    holding = for_choices
 
     def _in_opset_for(self, choices: Iterable[Choice]) -> Model:
         least = BF16_OPSET if self._narrow == TensorProto.BFLOAT16 else 0
