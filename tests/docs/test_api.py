@@ -39,5 +39,5 @@ def test_a_signature_is_the_functions(name):
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if dataclasses.is_dataclass(value)])
 def test_a_result_has_the_listed_fields_and_methods(name):
     table = "".join(line for line in SECTIONS[name].splitlines() if line.startswith("|"))
-    members = {*(field.name for field in dataclasses.fields(PUBLIC[name])), *vars(PUBLIC[name])}
+    members = {*(field.name for field in dataclasses.fields(PUBLIC[name])), *dir(PUBLIC[name])}
     assert set(re.findall(r"`(\w+)", table)) == {member for member in members if not member.startswith("_")}
