@@ -45,7 +45,9 @@ class _Text:
         return found[0]
 
     def take(self, character: str) -> bool:
-        self._at += (is_next := self.peek() == character)
+        """Pass over this character if it comes next."""
+        if is_next := self.peek() == character:
+            self._at += 1
         return is_next
 
     def decode(self) -> Any:
