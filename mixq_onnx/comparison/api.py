@@ -17,7 +17,7 @@ from mixq_onnx.data import Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.execution.cpu import using_op_libraries
-from mixq_onnx.graph.defaults import requiring
+from mixq_onnx.graph.defaults import require_inputs
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
@@ -160,7 +160,9 @@ def _measure(
     reference, candidate = prepare(given.models[graph]), prepare(quantized)
     feeds = given.feeds(graph, reference, progress)
     # Every feed has these inputs, so no backend needs their defaults. TensorRT would take them for constants.
-    reference, candidate = (replace(requiring(model, feeds.names), withheld=()) for model in (reference, candidate))
+    reference, candidate = (
+        replace(require_inputs(model, feeds.names), withheld=()) for model in (reference, candidate)
+    )
     by_layer = LayerComparison(reference, candidate) if layers else None
     if candidate.inputs != reference.inputs:
         load_feeds(feeds, candidate.inputs)  # It may have a narrower type, or a fixed size.

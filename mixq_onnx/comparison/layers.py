@@ -13,7 +13,7 @@ from mixq_onnx.comparison.report import LayerError
 from mixq_onnx.comparison.taps import Rows, apart, output_of
 from mixq_onnx.data import Feed, Feeds
 from mixq_onnx.execution.cpu import runtime_errors
-from mixq_onnx.graph.defaults import requiring
+from mixq_onnx.graph.defaults import require_inputs
 from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
@@ -65,7 +65,7 @@ class LayerComparison:
         self._source, self._quantized = normalized(prepare(source)), unfuse(prepare(quantized))
         # A default that is still an input was not folded into any layer, as a bias may be.
         unfolded = {value.name for value, _ in source.defaults} & {value.name for value, _ in quantized.defaults}
-        found = find_layers(requiring(self._source, unfolded))
+        found = find_layers(require_inputs(self._source, unfolded))
         self._layers = {layer.key: layer for layer in found if isinstance(layer, Layer)}
         nodes = quantized_nodes(self._quantized)
         shapes = {key: (layer.n, layer.k) for key, layer in self._layers.items()}
