@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from mixq_onnx.models.families import FAMILIES, Family
-from mixq_onnx.sources.pytorch import export_decoder
-from mixq_onnx.sources.tracing import trace
+from mixq_onnx.sources.examples import make_inputs
+from mixq_onnx.sources.pytorch import cached_decoder
+from mixq_onnx.sources.tracing import Function, trace
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
@@ -21,13 +22,13 @@ def export(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "dynam
         model.set_attn_implementation("eager")  # This exporter gives fused attention an fp32 mask, which is invalid.
     path.parent.mkdir(parents=True, exist_ok=True)
     if family.cache:
-        return export_decoder(model, path, exporter)
+        return trace(cached_decoder(model), path, exporter)
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         return [model(**given, **family.options)[family.output]]
 
     axes = family.inputs.get("decoder_input_ids", family.inputs.get("input_ids", ("batch",)))
-    return trace(model, call, family.inputs, {family.output: axes}, path, exporter)
+    return trace(Function(model, call, make_inputs(family.inputs, model), {family.output: axes}), path, exporter)
 
 
 def _load(family: Family, tiny: bool) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -11,7 +11,8 @@ from onnx import ModelProto
 from mixq_onnx.data.settings import Settings, local_files
 from mixq_onnx.graph.load import ModelSource, load_model, read_graph
 from mixq_onnx.graph.walk import all_tensors
-from mixq_onnx.sources.exports import exported
+from mixq_onnx.sources.checkpoints import Checkpoint, fetch_checkpoint, has_checkpoint
+from mixq_onnx.sources.exports import completed, exported
 from mixq_onnx.sources.genai import configured_models
 from mixq_onnx.sources.own_outputs import eligible_graphs
 from mixq_onnx.sources.request import USUAL, Request
@@ -21,8 +22,6 @@ from mixq_onnx.support import hub
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.wording import listed
-
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Source:
         """List every file that a command may read, and so must not write."""
         paths = [graph for graph in self.graphs.values() if not isinstance(graph, ModelProto)]
         stored = [file for path in paths for file in load_model(path).files]
-        return [*stored, *self.settings.files.values(), *self.neighbours().values()]
+        return [*stored, *self.made_from, *self.settings.files.values(), *self.neighbours().values()]
 
     def stored_bytes(self) -> int:
         """Return the model's size as the user has it: a checkpoint's, and not that of its export in fp32."""
@@ -114,8 +113,7 @@ def _graphs(files: Sequence[str]) -> list[str]:
 def _in_folder(name: str, request: Request, progress: Progress, quantized: bool) -> Source:
     folder = Path(name)
     files = [*local_files(folder)]
-    has_checkpoint = "config.json" in files and bool(_weights(files))
-    graphs = eligible_graphs(folder, files, has_checkpoint, quantized)
+    graphs = eligible_graphs(folder, files, has_checkpoint(files), quantized)
     return _in_repository(name, files, graphs, folder.joinpath, request, progress)
 
 
@@ -138,13 +136,7 @@ def _in_repository(
     if not graphs or request.task is not None:
         if request.variant is not None:
             raise MixQError(f"{name} has no ONNX file, so --variant has nothing to choose from")
-        checkpoint = _checkpoint(name, files, fetch)
-        settings = _settings(files, fetch, PurePosixPath())
-        folder = exported(name, checkpoint | {x: settings[x] for x in settings if "/" not in x}, progress)
-        made = {file: folder / file for file in recorded_files(folder)}
-        settings |= Settings.among(made, made.__getitem__).files
-        paths = _in_order({file: made[file] for file in _graphs([*made])})
-        return Source(name, paths, Settings(settings), True, os.path.abspath(name) if is_local else name)
+        return _from_checkpoint(fetch_checkpoint(name, files, fetch), request.task, progress)
     configured = configured_models(files, graphs, fetch)
     chosen = choose_variant(graphs, request.variant, name, configured)
     graph, file = next(iter(chosen.items()))
@@ -155,7 +147,25 @@ def _in_repository(
     home = None if is_local else str(name / inner).removesuffix("/onnx")
     if not settings and (first := next(iter(paths.values()))).parent.name == "onnx":
         return Source(name, paths, Settings.beside(first), True, home)
-    return Source(name, paths, Settings(settings), True, home)
+    return _with_modules(Source(name, paths, Settings(settings), True, home))
+
+
+def _from_checkpoint(checkpoint: Checkpoint, task: str | None, progress: Progress) -> Source:
+    name, folder = checkpoint.name, exported(checkpoint, task, progress)
+    made = {file: folder / file for file in recorded_files(folder)}
+    settings = Settings({**checkpoint.settings.files, **Settings.among(made, made.__getitem__).files})
+    paths = _in_order({file: made[file] for file in _graphs([*made])})
+    home = os.path.abspath(name) if os.path.isdir(name) else name
+    return Source(name, paths, settings, True, home, [*checkpoint.weights.values()])
+
+
+def _with_modules(source: Source) -> Source:
+    """Give a model of sentence-transformers the modules that its published graph lacks."""
+    (graph, file), *others = ((graph, Path(str(file))) for graph, file in source.graphs.items())
+    if others or (whole := completed(source.name, file, source.settings)) == file:
+        return source
+    home = source.home or os.path.abspath(file.parent).removesuffix(f"{os.sep}onnx")
+    return replace(source, graphs={graph: whole}, home=home, made_from=load_model(file).files)
 
 
 def _in_order(graphs: Mapping[str, Path]) -> dict[str, Path]:
@@ -177,22 +187,3 @@ def _with_its_data(file: str, files: Sequence[str], fetch: Callable[[str], Path]
 def _settings(files: Sequence[str], fetch: Callable[[str], Path], folder: PurePosixPath) -> dict[str, Path]:
     inside = {str(path.relative_to(folder)) for path in map(PurePosixPath, files) if path.is_relative_to(folder)}
     return dict(Settings.among(inside, lambda file: fetch(str(folder / file))).files)
-
-
-def _weights(files: Sequence[str]) -> list[str]:
-    return [file for file in files if file.startswith("model") and ".safetensors" in file and "/" not in file]
-
-
-def _checkpoint(name: str, files: Sequence[str], fetch: Callable[[str], Path]) -> dict[str, Path]:
-    """Fetch the weights of a PyTorch model: all that `transformers` may read, since the cache goes by them."""
-    weights = _weights(files)
-    if "config.json" not in files:
-        raise MixQError(f"{name} has no .onnx file, and no config.json of a model to export")
-    if not weights:
-        raise MixQError(
-            f"{name} has no .onnx file, and no model.safetensors to export. Weights in any other form, such as "
-            "pytorch_model.bin, are pickled and so never loaded."
-        )
-    shards = Settings({_INDEX: fetch(_INDEX)}).read(_INDEX).get("weight_map", {}) if _INDEX in files else {}
-    others = {*shards.values(), "adapter_config.json", "adapter_model.safetensors"}.intersection(files)
-    return {file: fetch(file) for file in (*weights, *others)}

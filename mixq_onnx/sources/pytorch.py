@@ -1,133 +1,116 @@
 """Exporting a checkpoint of `transformers`, with the files, inputs and outputs that Optimum expects."""
 
 import inspect
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxscript  # noqa: F401  The exporter needs it, and should not find that out after loading the model.
 import torch
 import transformers
 
 from mixq_onnx.data.settings import Settings
-from mixq_onnx.sources.tracing import Axes, trace
-from mixq_onnx.support.errors import MixQError
+from mixq_onnx.sources.checkpoints import Checkpoint
+from mixq_onnx.sources.examples import Axes, Inputs, Tensors, make_inputs
+from mixq_onnx.sources.loading import loaded
+from mixq_onnx.sources.processors import media_inputs
+from mixq_onnx.sources.tasks import CAPTIONS, FEATURES, GENERATION, MATCHING, SEQ2SEQ, SPEECH, Task
+from mixq_onnx.sources.tracing import PYTORCH, TRANSFORMERS, Function, export_checked
 
 _TOKENS = ("batch", "sequence")
 _PARTS = ("key", "value")
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, name: str) -> None:
+def export_model(checkpoint: Checkpoint, task: Task, folder: Path) -> None:
     """Write the graphs in fp32, and a tokenizer.json where the checkpoint has its tokenizer in an older form."""
-    try:
-        with _quiet():
-            model = _load(checkpoint)
-            if model.config.is_encoder_decoder and model.can_generate():
-                _export_encoder_decoder(model, folder)
-            elif model.can_generate() and getattr(model.config, "is_decoder", True):
-                export_decoder(model, folder / "model.onnx")
-            else:
-                _export_encoder(model, _main_inputs(model), folder / "model.onnx")
-            files = Settings.within(checkpoint).files
-            if "tokenizer.json" not in files and any(x.startswith("vocab.") or x.endswith(".model") for x in files):
-                tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-                if hasattr(tokenizer, "backend_tokenizer"):
-                    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-    except (ModuleNotFoundError, MemoryError):
-        raise
-    except Exception as error:  # Tracing runs the model's own code, which may raise anything.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise MixQError(f"{name} can't be exported: {cause}\nExport it with Optimum, and name that folder.") from error
+    with loaded(checkpoint, task) as model:
+        if task in (SEQ2SEQ, SPEECH, CAPTIONS) and model.config.is_encoder_decoder:
+            functions = _encoder_and_decoders(model, checkpoint.settings)
+        elif task in (GENERATION, CAPTIONS):
+            functions = {"model.onnx": cached_decoder(model)}
+        else:
+            functions = {"model.onnx": _single_pass(model, task, checkpoint.settings)}
+        for file, function in functions.items():
+            takes_text = "input_ids" in function.inputs.axes
+            export_checked(function, folder / file, [PYTORCH, TRANSFORMERS] if takes_text else [TRANSFORMERS, PYTORCH])
+    files = checkpoint.settings.files
+    if "tokenizer.json" not in files and any(x.startswith("vocab.") or x.endswith(".model") for x in files):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if hasattr(tokenizer, "backend_tokenizer"):
+            tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Both libraries print advice that is meant for a model's authors."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def _load(checkpoint: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
-    name = next(iter(config.architectures or ()), "AutoModel")
-    architecture = getattr(transformers, name)
-    if name != "AutoModel" and not issubclass(architecture, transformers.PreTrainedModel):
-        raise ValueError(f"{name} is no model of transformers")
-    options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    model, loading = architecture.from_pretrained(checkpoint, dtype=torch.float32, **options)
-    # A bare encoder's pooler is often left out of a checkpoint, and is not exported.
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-        raise ValueError(f"its weights lack {missing[0]}, which would be random")
-    return model.eval()
-
-
-def _main_inputs(model: Any) -> dict[str, Axes]:
-    config, name = model.config, model.main_input_name
-    if name == "pixel_values":
-        size = config.image_size
-        return {name: ("batch", config.num_channels, *((size, size) if isinstance(size, int) else size))}
-    if name == "input_features":
-        return {name: ("batch", config.num_mel_bins, 2 * config.max_source_positions)}
-    if name == "input_values":
-        return {name: ("batch", "samples")}
+def _main_inputs(model: Any, settings: Settings) -> Inputs:
+    if model.main_input_name != "input_ids":
+        return media_inputs(model, settings, model.main_input_name)
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
-    has_types = takes_types and getattr(config, "type_vocab_size", 0) > 1
-    return dict.fromkeys([name, "attention_mask", *(["token_type_ids"] if has_types else [])], _TOKENS)
+    has_types = takes_types and getattr(model.config, "type_vocab_size", 0) > 1
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if has_types else [])]
+    return make_inputs(dict.fromkeys(names, _TOKENS), model)
 
 
-def _export_encoder(model: Any, inputs: dict[str, Axes], path: Path) -> None:
-    """Export a model that runs once, with its logits, or its hidden states if it has no head."""
-    spans = type(model).__name__.endswith("ForQuestionAnswering")
-    is_bare = model.base_model is model
-    names = ("last_hidden_state",) if is_bare else ("start_logits", "end_logits") if spans else ("logits",)
+def _single_pass(model: Any, task: Task, settings: Settings) -> Function:
+    """Describe a model that runs once."""
+    inputs = _main_inputs(model, settings)
+    if task is MATCHING:
+        inputs = _with_pictures(inputs, media_inputs(model, settings, "pixel_values"))
+    taken = inspect.signature(model.forward).parameters
+    if task is FEATURES and "decoder_input_ids" in taken and "input_ids" not in inputs.axes:
+        model = model.get_encoder()  # The decoder of Whisper and its kin would need a text.
+    options = {"return_dict": True, **({"use_cache": False} if "use_cache" in taken else {})}
+    with torch.no_grad():
+        result = model(**inputs.feeds[0], **options)
+    names = [name for name in task.outputs if result.get(name) is not None]
+    if not names:
+        raise ValueError(f"{type(model).__name__} gives no {task.outputs[0]}")
 
-    def call(model: Any, given: dict[str, Any]) -> list[Any]:
-        result = model(**given, return_dict=True)
+    def call(model: Any, given: Tensors) -> list[Any]:
+        result = model(**given, **options)
         return [result[name] for name in names]
 
-    trace(model, call, inputs, dict.fromkeys(names, ()), path)
+    return Function(model, call, inputs, dict.fromkeys(names, ()))
 
 
-def export_decoder(model: Any, path: Path, exporter: str = "dynamo") -> None:
-    """Export a language model as one graph with a cache, which is empty in the first step."""
+def _with_pictures(texts: Inputs, pictures: Inputs) -> Inputs:
+    """Join the inputs of a model that scores any number of texts against any number of pictures."""
+    axes = {name: ("pictures", *shape[1:]) for name, shape in pictures.axes.items()}
+    others = [pictures.feeds[1], pictures.feeds[2], pictures.feeds[0]]
+    return Inputs({**texts.axes, **axes}, [text | other for text, other in zip(texts.feeds, others, strict=True)])
+
+
+def cached_decoder(model: Any) -> Function:
+    """Describe a language model as one graph with a cache, which is empty in the first step."""
     inputs: dict[str, Axes] = {"input_ids": _TOKENS, "attention_mask": ("batch", "total")}
     if "position_ids" in inspect.signature(model.forward).parameters:
         inputs["position_ids"] = _TOKENS
     layers = model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=True).past_key_values
     past, present = _cache_axes("past_key_values", "", layers, "past"), _cache_axes("present", "", layers, "total")
 
-    def call(model: Any, given: dict[str, Any]) -> list[Any]:
+    def call(model: Any, given: Tensors) -> list[Any]:
         cache = _cache([given.pop(name) for name in past])
         return [model(**given, past_key_values=cache, use_cache=True).logits, *_tensors(cache)]
 
-    trace(model, call, inputs | past, {"logits": _TOKENS, **present}, path, exporter)
+    return Function(model, call, make_inputs(inputs | past, model), {"logits": _TOKENS, **present})
 
 
-def _export_encoder_decoder(model: Any, folder: Path) -> None:
-    """Export the encoder, the decoder's first step, and its later steps."""
-    inputs = {name: axes for name, axes in _main_inputs(model).items() if name != "token_type_ids"}
+def _encoder_and_decoders(model: Any, settings: Settings) -> dict[str, Function]:
+    """Describe the encoder, the decoder's first step, and its later steps."""
+    inputs = _main_inputs(model, settings)
+    is_text = "input_ids" in inputs.axes
+    inputs = inputs.only(["input_ids", "attention_mask"] if is_text else [model.main_input_name])
 
-    def encode(model: Any, given: dict[str, Any]) -> list[Any]:
+    def encode(model: Any, given: Tensors) -> list[Any]:
         return [model.get_encoder()(**given).last_hidden_state]
 
-    trace(model, encode, inputs, {"last_hidden_state": ()}, folder / "encoder_model.onnx")
-    length = "sequence" if "attention_mask" in inputs else model.config.max_source_positions
-    masks: dict[str, Axes] = {"encoder_attention_mask": _TOKENS} if "attention_mask" in inputs else {}
-    width = model.config.hidden_size
+    with torch.no_grad():
+        _, length, width = encode(model, inputs.feeds[0])[0].shape
+    if any(isinstance(axis, str) for axis in inputs.axes[model.main_input_name][1:]):
+        length = "sequence"
+    masks: dict[str, Axes] = {"encoder_attention_mask": _TOKENS} if is_text else {}
 
-    def decode(given: dict[str, Any], hidden: Any, cache: Any) -> Any:
+    def decode(given: Tensors, hidden: Any, cache: Any) -> Any:
         mask = {"attention_mask": given["encoder_attention_mask"]} if masks else {}
-        ids = given["input_ids"]
-        return model(encoder_outputs=(hidden,), decoder_input_ids=ids, past_key_values=cache, use_cache=True, **mask)
+        encoded, ids = transformers.modeling_outputs.BaseModelOutput(hidden), given["input_ids"]
+        return model(encoder_outputs=encoded, decoder_input_ids=ids, past_key_values=cache, use_cache=True, **mask)
 
     probe = {name: torch.ones(1, 2, dtype=torch.int64) for name in ("input_ids", *masks)}
     caches = decode(probe, torch.zeros(1, 2, width), None).past_key_values
@@ -136,12 +119,12 @@ def _export_encoder_decoder(model: Any, folder: Path) -> None:
     kept = _cache_axes("past_key_values", ".encoder", cross, length)
     present = _cache_axes("present", ".decoder", own, "total")
 
-    def first(_: Any, given: dict[str, Any]) -> list[Any]:
+    def first(_: Any, given: Tensors) -> list[Any]:
         result = decode(given, given["encoder_hidden_states"], None)
         cache = result.past_key_values
         return [result.logits, *_by_layer(_tensors(cache.self_attention_cache), _tensors(cache.cross_attention_cache))]
 
-    def later(_: Any, given: dict[str, Any]) -> list[Any]:
+    def later(_: Any, given: Tensors) -> list[Any]:
         own, cross = (_cache([given[name] for name in names]) for names in (past, kept))
         keys = cross.layers[0].keys  # With a cache, the model reads only the shape of the encoder's result.
         hidden = keys.new_zeros(keys.shape[0], keys.shape[2], width)
@@ -149,9 +132,12 @@ def _export_encoder_decoder(model: Any, folder: Path) -> None:
 
     hidden: dict[str, Axes] = {"input_ids": ("batch", "target"), "encoder_hidden_states": ("batch", length, width)}
     outputs = ["logits", *_by_layer([*present], [*_cache_axes("present", ".encoder", cross, length)])]
-    trace(model, first, hidden | masks, dict.fromkeys(outputs, ()), folder / "decoder_model.onnx")
     step = {"input_ids": ("batch", 1), **masks, **dict(_by_layer([*past.items()], [*kept.items()]))}
-    trace(model, later, step, {"logits": (), **present}, folder / "decoder_with_past_model.onnx")
+    return {
+        "encoder_model.onnx": Function(model, encode, inputs, {"last_hidden_state": ()}),
+        "decoder_model.onnx": Function(model, first, make_inputs(hidden | masks, model), dict.fromkeys(outputs, ())),
+        "decoder_with_past_model.onnx": Function(model, later, make_inputs(step, model), {"logits": (), **present}),
+    }
 
 
 def _by_layer(own: Sequence[Any], cross: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from support.feeds import ids_of, save_tokenizer
 from support.graphs import chain, run
 
 import mixq_onnx
-from mixq_onnx.sources import pytorch
+from mixq_onnx.sources import exporting
 from mixq_onnx.sources.locate import locate
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
@@ -31,7 +31,7 @@ def test_a_checkpoint_is_exported_once_and_gives_its_own_answers(checkpoint, tmp
     model, folder = checkpoint
     result = mixq_onnx.quantize(folder, tmp_path / "out", scheme="w8a16")
     assert sorted(file.name for file in result.files) == ["config.json", "model.onnx", "tokenizer.json"]
-    monkeypatch.setattr(pytorch, "export_checkpoint", None)
+    monkeypatch.setattr(exporting, "export_checkpoint", None)
     ids = torch.tensor([ids_of("a b c")])
     feed = {"input_ids": ids, "attention_mask": ids.sign(), "token_type_ids": (ids > 4).long()}
     ((logits,),) = run(locate(folder).graphs["model.onnx"], [{name: value.numpy() for name, value in feed.items()}])
@@ -41,7 +41,7 @@ def test_a_checkpoint_is_exported_once_and_gives_its_own_answers(checkpoint, tmp
 def test_a_head_with_no_weights_is_not_exported_at_random(checkpoint):
     config = checkpoint[1] / "config.json"
     config.write_text(config.read_text().replace("ForSequenceClassification", "ForQuestionAnswering"))
-    with pytest.raises(mixq_onnx.MixQError, match="its weights lack qa_outputs"):
+    with pytest.raises(mixq_onnx.MixQError, match="its weights lack 'qa_outputs"):
         locate(checkpoint[1])
 
 
@@ -50,12 +50,12 @@ def exports(checkpoint, monkeypatch):
     """Stand in for the slow exporter, and count its calls."""
     calls = []
 
-    def export(source, folder, name):
+    def export(source, task, folder):
         calls.append(source)
         for graph in ("encoder_model.onnx", "decoder_model.onnx"):
             onnx.save(chain(len(calls)), folder / graph, save_as_external_data=True, location=f"{graph}.data")
 
-    monkeypatch.setattr(pytorch, "export_checkpoint", export)
+    monkeypatch.setattr(exporting, "export_checkpoint", export)
     return calls
 
 
