@@ -51,6 +51,7 @@ def test_a_norm_stays_fp32_from_its_square_to_its_root(nested):
     producers = {name: node.op_type for node in all_nodes(model.graph) for name in node.output}
     assert {producers[node.input[0]] for node in all_nodes(model.graph) if node.op_type == "ReduceMean"} == {"Pow"}
     assert input_types(model, "Pow") == input_types(model, "Sqrt") == {TensorProto.FLOAT}
+    assert input_types(model, "MixQ") == {FP16}
 
 
 def test_rotary_angles_stay_exact_at_large_positions():
@@ -60,6 +61,7 @@ def test_rotary_angles_stay_exact_at_large_positions():
     source = b.model({"x": [9, K], "positions": info("positions", [9, 1], np.int64)}, {"y": [9, N]})
     result = check(source, samples(9, K, positions=np.arange(30001, 30010)[:, None]), dtype="fp16")
     assert input_types(result.model, "Cos") == {TensorProto.FLOAT}
+    assert input_types(result.model, "MixQ") == {FP16}
 
 
 def test_a_large_mask_of_the_lowest_float_stays_finite():
@@ -68,7 +70,8 @@ def test_a_large_mask_of_the_lowest_float_stays_finite():
     keep = b.op("Mul", b.constant(mask), b.op("Cast", "on", to=1))  # zero times infinity would be NaN
     b.linear(b.op("Softmax", b.op("Add", b.linear("x"), keep)), N, N, out="y")
     source = b.model({"x": [N, K], "on": info("on", [], bool)}, {"y": [N, N]})
-    check(source, samples(N, K, on=True) + samples(N, K, on=False), layers=2, dtype="fp16")
+    result = check(source, samples(N, K, on=True) + samples(N, K, on=False), layers=2, dtype="fp16")
+    assert input_types(result.model, "MixQ") == {FP16}
 
 
 @pytest.mark.parametrize(("own", "dtype", "other"), [(np.float16, "fp16", "bf16"), (BF16, "bf16", "fp16")])
@@ -83,6 +86,7 @@ def in_true_fp16(source, feed):
     """Return the source's outputs and the converted model's. Unlike ONNX Runtime, this evaluator rounds every value."""
     converted = to_16_bits(prepare(load_model(source)), FP16, {}).to_proto()
     onnx.checker.check_model(converted, full_check=True)
+    assert input_types(converted, "MatMul") == {FP16}
     run(converted, [feed])
     return [ReferenceEvaluator(model).run(None, feed) for model in (source, converted)]
 

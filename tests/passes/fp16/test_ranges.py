@@ -13,7 +13,9 @@ import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.walk import all_nodes, attributes
+from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.converted_source import DTYPES
 
 SHAPE = ["rows", WIDTH]
 
@@ -22,6 +24,7 @@ def converted(source, unseen, tolerance=0.04, **options):
     """Quantize to fp16, and assert that the result is close to the source when every value is rounded."""
     result = mixq_onnx.quantize(source, **{"dtype": "fp16", "scheme": "w8a16"} | options)
     onnx.checker.check_model(result.model, full_check=True)
+    assert uses_type(result.model, TensorProto.FLOAT16)
     session = open_session(result.model)
     assert error(run(source, unseen), [session.run(None, feed) for feed in unseen]) < tolerance
     return result
@@ -222,6 +225,7 @@ def test_a_hidden_row_stays_finite_beside_low_scores_or_a_second_mask(shift, mas
     source = b.model({"x": SHAPE, "seen": info("seen", SHAPE, bool)}, {"y": SHAPE})
     seen = np.tri(9, WIDTH, -1, bool)
     model = mixq_onnx.quantize(source, calib=samples(9, WIDTH, seen=seen | True), dtype="fp16").model
+    assert uses_type(model, TensorProto.FLOAT16)
     (weights,) = open_session(model).run(None, samples(9, WIDTH, seen=seen)[0])
     np.testing.assert_allclose(weights.sum(1), 1, atol=0.01)
     assert not weights[1:][~seen[1:]].any()
@@ -250,6 +254,7 @@ def test_an_input_of_the_lowest_float_may_hide_a_whole_row(dtype, fuse_attention
     hidden = np.triu(np.full((1, 1, 9, 9), LOWEST))
     calib = samples(1, 9, WIDTH, mask=np.zeros_like(hidden))
     result = mixq_onnx.quantize(source, calib=calib, dtype=dtype, fuse_attention=fuse_attention)
+    assert uses_type(result.model, DTYPES[dtype])
     (feed,) = samples(1, 9, WIDTH, count=1, mask=hidden)
     (actual,), ((expected,),) = open_session(load_model(result.model)).run(None, feed), run(source, [feed])
     assert np.isfinite(actual).all()
