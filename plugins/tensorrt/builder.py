@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, holds_mixq, switches, take_branches
-from mixq_onnx.graph.defaults import requiring
+from mixq_onnx.graph.defaults import require_inputs
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.quantized import mixq_nodes
@@ -75,7 +75,9 @@ def build_engine(
     plugin_file = file.with_name(f"{file.name}.plugin.so") if file and headers else None
     check_outputs([file, plugin_file, *other_outputs], model.files)
     given = ranges_by_name(shapes)
-    model = replace(requiring(model, [value.name for value, _ in model.defaults if value.name in given]), withheld=())
+    model = replace(
+        require_inputs(model, [value.name for value, _ in model.defaults if value.name in given]), withheld=()
+    )
     prepared = take_branches(model, {**constant_switches(model), **(branches or {})})
     nodes = {proto.name or proto.output[0]: node for proto, node in checked_nodes(prepared)}
     kept, by_value = {value.name for value in prepared.inputs}, shape_tensors(prepared)
