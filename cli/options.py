@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 DATA_HELP = (
-    "Text, a table (CSV, TSV, Parquet, JSON Lines), a folder of pictures, WAV, .npz or .npy files, one such file, "
+    "Text, a table (CSV, TSV, Parquet, JSON), a folder of pictures, WAV, .npz or .npy files, one such file, "
     "or Polygraphy's JSON or script."
 )
 SEVERAL_KINDS = "Repeat it to give a vision-language model both text and pictures."
@@ -18,9 +18,7 @@ OutputModel = Annotated[
 ]
 Tokenizer = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a tokenizer.json. Default: the model's own."
-    ),
+    typer.Option(metavar="NAME_OR_PATH", help="For text: a hub name, a folder or a file. Default: the model's own."),
 ]
 TextColumn = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A table's column of text. Given twice, it makes pairs.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mixq_onnx.graph.defaults import requiring, settings
+from mixq_onnx.graph.defaults import require_inputs, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
@@ -49,7 +49,7 @@ class Inspection:
         model, choice = self._model, Choice("w8a16")
         if self._chosen:
             try:
-                model, layers = ConvertedSource(model, self._chosen, None).holding([choice])
+                model, layers = ConvertedSource(model, self._chosen, None).for_choices([choice])
             except MixQError as error:
                 return [Match(layer.key, None, str(error), kind="layer") for layer in self._chosen]
             model = with_placeholders(model, (layers[layer.key] for layer in self._chosen), choice.op)
@@ -65,7 +65,7 @@ def inspect_model(
     float_embeddings: bool = False,
 ) -> Inspection:
     loaded = load_model(source)
-    model = normalized(requiring(prepare(loaded), settings(loaded)))
+    model = normalized(require_inputs(prepare(loaded), settings(loaded)))
     quantized = {node.key: node for node in quantized_nodes(model)}
     found = find_layers(model)
     chosen = select(

@@ -9,8 +9,8 @@ from mixq_onnx.data.feeds import Feeds
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.execution.verification.rewrites import expand_checked, round_tables_checked, verify
 from mixq_onnx.execution.verification.verifier import Verifier
-from mixq_onnx.graph.annotations import mended
-from mixq_onnx.graph.defaults import requiring, settings
+from mixq_onnx.graph.annotations import fix_annotations
+from mixq_onnx.graph.defaults import require_inputs, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
@@ -65,7 +65,7 @@ def quantize(
     original, feeds = _read_inputs(loaded, read_feeds, progress)
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
-    source, notes = mended(expanded.model), expanded.notes
+    source, notes = fix_annotations(expanded.model), expanded.notes
     planned = plan_layers(source, options, is_part=is_part)
     converted = ConvertedSource(source, planned.layers, options.dtype)
     converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
@@ -79,7 +79,7 @@ def quantize(
 
     def build(choices: Mapping[str, Choice]) -> Candidate:
         recipes = make_recipes(calibrated.groups, choices, calibrated.statistics, effort, progress, calibrated.workers)
-        unquantized, layers = converted.holding((recipe.choice for recipe in recipes.values()), calibrated.ranges)
+        unquantized, layers = converted.for_choices((recipe.choice for recipe in recipes.values()), calibrated.ranges)
         plain, stored = quantize_layers(calibrated, unquantized, layers, list(choices), recipes, verifier.watched)
         progress("Checking the result", 0, 1)
         fused = fuse(plain) if stored and options.fuse else Outcome(plain)
@@ -116,7 +116,7 @@ def _read_inputs(loaded: Model, read_feeds: ReadFeeds | None, progress: Progress
     if len(feeds):
         defaults = [replace(Input.of(v), optional=True, default=read) for v, read in model.defaults if v.name in unset]
         feeds = replace(feeds, inputs=[*feeds.inputs, *defaults])
-    return requiring(model, {*feeds.names, *unset}), feeds
+    return require_inputs(model, {*feeds.names, *unset}), feeds
 
 
 def _require_numbers(result: Candidate, calibrated: CalibratedModel, verifier: Verifier) -> None:

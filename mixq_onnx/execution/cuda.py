@@ -21,7 +21,7 @@ from mixq_onnx.execution.cpu import (
     runtime_errors,
 )
 from mixq_onnx.execution.verification.loading import Rewrite, rewrite_checked
-from mixq_onnx.graph.defaults import requiring, restore_defaults, settings
+from mixq_onnx.graph.defaults import require_inputs, restore_defaults, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
@@ -121,7 +121,7 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     }
     if set(capabilities) == {HOPPER}:
         rewrites["Our attention over a cache"] = fuse_cached_attention
-    rewritten, matches, _ = rewrite_checked(requiring(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
+    rewritten, matches, _ = rewrite_checked(require_inputs(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
     for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
         if kind == "padding":
             _log.warning(

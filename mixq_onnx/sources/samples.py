@@ -106,7 +106,7 @@ class Samples:
     @cached_property
     def text_tokenizer(self) -> Tokenizer | None:
         """The tokenizer that reads and writes the model's text, if there is one."""
-        source = self.tokenizer or self.source.settings.files.get("tokenizer.json")
+        source = self.tokenizer or self.source.settings.tokenizer_file()
         return Tokenizer(source) if source else None
 
     def generator(self, replacing: Mapping[str, Model] | None = None, open_model: Opener = on_cpu) -> Generator:
