@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from support.command import run_mixq
 from support.feeds import ids_of
 from support.folders import TEXT
 from support.graphs import op_types, run
 from support.multimodal import (
+    PREPROCESSOR,
     SIDE,
     community_folder,
     embeddings_encoder,
@@ -183,6 +185,14 @@ def test_the_graphs_that_genai_names_are_one_model(pattern, speech):
     parts = [x for x in json.loads(Path("built/genai_config.json").read_text())["model"].values() if type(x) is dict]
     assert sorted(part["filename"] for part in parts if Path("built", part["filename"]).is_file()) == sorted(names)
     assert {part["session_options"]["custom_ops_library"] for part in parts} == {"libmixq_ops.so"}
+
+
+def test_sound_goes_to_the_speech_graph():
+    source, of_sound = genai_folder(Path("genai"), speech=True), {"feature_extractor_type": "Wav2Vec2FeatureExtractor"}
+    (source / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | of_sound))
+    soundfile.write("pictures/sound.wav", np.sin(np.arange(32)) / 2, 16000)
+    result = mixq_onnx.quantize(source, calib=BOTH, samples=2)
+    assert schemes(result) == [set(), {"w8a8"}, {"w8a8"}, {"w8a8"}]
 
 
 def test_genai_generates_the_same_text_from_the_output():
