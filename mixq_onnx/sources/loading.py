@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from mixq_onnx.sources.backbones import replace_timm_backbone
 from mixq_onnx.sources.checkpoints import Checkpoint
 from mixq_onnx.sources.tasks import FEATURES, Task, architecture_of, task_of_architecture
 from mixq_onnx.sources.tracing import NotFiniteError
@@ -18,7 +19,9 @@ from mixq_onnx.support.wording import listed
 def loaded(checkpoint: Checkpoint, task: Task) -> Iterator[Any]:
     """Give the model in fp32. Weights that the checkpoint lacks are NaN, so an export fails only if it uses them."""
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    if renamed := replace_timm_backbone(config):
+        options |= {"config": config, "key_mapping": renamed}
     architecture = _choose_class(checkpoint, config, task)
     model, report = architecture.from_pretrained(checkpoint.folder, dtype=torch.float32, **options)
     tensors = model.state_dict()
