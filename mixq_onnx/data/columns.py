@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,7 +87,7 @@ def _called(table: Table, name: str) -> list[str]:
 
 def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
     """Return the one column or pair with a usual name, or else the only one of several columns that holds text."""
-    for usual in (_PAIRS, _SINGLES, _CHATS, INSTRUCTION_COLUMNS):
+    for usual in (_PAIRS, _SINGLES, _CHATS, _instructions(table)):
         if found := [names for names in usual if all(_called(table, name) for name in names)]:
             break
     else:
@@ -98,6 +99,14 @@ def _obvious(table: Table, label: str | None, group: str | None) -> list[str]:
         f"The columns are {listed([name[:_LONGEST_NAME] for name in table.columns], 30)}. "
         "If those are no names, add a first line that has them."
     )
+
+
+def _instructions(table: Table) -> Iterator[tuple[str, str]]:
+    """Yield the names of a request and its answer, unless that is a number, such as a score."""
+    for request, answer in INSTRUCTION_COLUMNS:
+        cells = (row.get(name) for name in _called(table, answer) for _, row in table.first_rows())
+        if any(isinstance(cell, str) and not _is_number(cell) for cell in cells):
+            yield request, answer
 
 
 def _holding_text(table: Table) -> Iterator[str]:
@@ -156,5 +165,5 @@ def _encodable(text: str, origin: str) -> str:
 def _key(cells: dict[str, Any], name: str, origin: str) -> str:
     """Return a label or a group's name."""
     if key := str(_cell(cells, name, origin, [str, int, float], "a string or a number")).strip():
-        return key
+        return unicodedata.normalize("NFC", key)  # An accent may be typed as one character or as two.
     raise MixQError(f'{origin}: "{name}" is empty')

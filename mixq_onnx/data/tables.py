@@ -42,15 +42,23 @@ def separator_of(header: str) -> str:
     return max(",;\t|", key=header.count)
 
 
-def read_separated(path: Path, lines: Iterator[str] | None = None) -> Table:
-    """Read a table whose first line names its columns, and so shows what separates them."""
-    lines, top = lines or stream_text(path), []
+def _peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Return the first line that isn't blank, and all the lines again."""
+    top = []
     for line in lines:
         top.append(line)
         if line.strip():
-            break
-    separator = separator_of("".join(top[-1:]))
-    found = _cells(path, chain(top, lines), separator)
+            return line, chain(top, lines)
+    return "", iter(top)
+
+
+def read_separated(path: Path, lines: Iterator[str] | None = None) -> Table:
+    """Read a table whose first line names its columns, and so shows what separates them."""
+    header, lines = _peek(lines or stream_text(path))
+    separator = separator_of(header)
+    found = _cells(path, lines, separator)
+    if header.rstrip("\n") == f"sep={separator}":  # Excel takes this line for the separator's name.
+        next(found)
     names = [name.strip() for name in next(found, ("", []))[1]]
     rule = f"a cell with a '{separator}' needs quotes"
     if separator == "\t":
@@ -90,6 +98,9 @@ def _unquoted(cell: str) -> str:
 
 
 def read_json_lines(path: Path, lines: Iterator[str] | None = None) -> Table:
+    if lines is None and next(stream_text(path, 1), "") == "[":  # One list, under the wrong name.
+        return read_json(path)
+
     def rows() -> Iterator[Row]:
         place = f"{path}, line"
         for number, line in enumerate(lines or stream_text(path), 1):

@@ -36,6 +36,9 @@ def texts(feeds):
     [
         ("clean.csv", CLEAN),
         ("excel.CSV", '\ufeffid;Text ;label\r\n1;a, b;1\r\n;;\r\n\r\n2;"say ""c""";0\r\n3;d é ;1;\r\n'),
+        ("stated.csv", 'sep=;\nid;text\n1;a, b\n2;"say ""c"""\n3;d é\n'),
+        ("list.jsonl", json.dumps([{"n": 1, "text": text} for (text,) in TEXTS], indent=1)),
+        ("scored.json", json.dumps([{"prompt": text, "output": 0.5} for (text,) in TEXTS])),
         ("spaced.csv", CLEAN.replace(",", ", ").replace(",  ", ", ")),
         ("glue.tsv", 'index\tsentence\n0\ta, b\n1\tsay "c"\n2\td é\n'),
         ("pandas.tsv", '\treview\n0\ta, b\n1\t"say ""c"""\n2\td é\n'),
@@ -83,6 +86,11 @@ def test_labelled_rows_are_all_taken_and_never_split(load, caplog):
 def test_fewer_samples_keep_groups_whole(load):
     feeds = load("a.csv", "text,query\n" + "".join(f"a,q{row // 3}\n" for row in range(12)), group="query", samples=6)
     assert [sample.records[0].group for sample in feeds.samples] == ["q0"] * 3 + ["q3"] * 3
+
+
+def test_a_group_is_the_same_however_its_accents_are_typed(load):
+    feeds = load("a.csv", "text,query\na,caf\u00e9\nb,cafe\u0301\n", group="query")
+    assert [sample.records[0].group for sample in feeds.samples] == ["café"] * 2
 
 
 def test_a_folder_of_texts_takes_labels_from_its_folders(load, tmp_path):
