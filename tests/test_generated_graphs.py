@@ -1,6 +1,7 @@
 """Graphs drawn from all the features at once: each is quantized whole, and still computes what its source does."""
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -142,6 +143,13 @@ class Drawn:
         return b.op("Scan", x, b.weight(2, self.width), body=body, num_scan_inputs=1)
 
 
+def test_generated_graphs():
+    fused = Counter()
+    try_graphs(fused)
+    # A graph in which nothing is fused gives right answers too.
+    assert min(fused[kind] for kind in ("merged", "norms", "activations", "additions", "attention")) >= 10, fused
+
+
 @settings(
     max_examples=120,
     phases=[Phase.generate],
@@ -150,8 +158,8 @@ class Drawn:
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(st.data())
-def test_generated_graphs(data):
+@given(data=st.data())
+def try_graphs(fused, data):
     drawn = Drawn(data.draw)
     source, dtype = drawn.model(), drawn.top.dtype
     flags = drawn.pick([True], [False], [True, False])
@@ -170,6 +178,8 @@ def test_generated_graphs(data):
     assert {layer.reason for layer in result.skipped} <= {NO_WEIGHT}
     assert [block.reason for block in result.attention] == [None] * drawn.attentions * options["fuse_attention"]
     assert not result.warnings
+    fused.update(vars(result.fusions), merged=result.fusions.layers - result.fusions.nodes)
+    fused.update(attention=len(result.attention))
     if drawn.pick(False, True):
         with tempfile.TemporaryDirectory() as folder:
             (native,) = mixq_onnx.export_native(result.model, Path(folder, "native.onnx")).files
