@@ -82,7 +82,7 @@ def _byte_level(vocabulary: Path, merges: Path, adds_space: bool) -> tuple[str, 
     if not any(token.startswith("Ġ") for token in ids) or any(token.endswith("</w>") for token in ids):
         raise MixQError(f"{vocabulary}: this is no vocabulary of GPT-2's or RoBERTa's kind. {_ADVICE}")
     found.add_special_tokens([token for token in ("<|endoftext|>", "<s>", "</s>", "<pad>", "<mask>") if token in ids])
-    if "<|endoftext|>" in ids or not {"<s>", "</s>"} <= ids.keys():
+    if ids.get("<s>") != 0 or "</s>" not in ids:  # RoBERTa's has <|endoftext|> too.
         return "GPT-2's", found
     found.post_processor = tokenizers.processors.RobertaProcessing(("</s>", ids["</s>"]), ("<s>", ids["<s>"]))
     return "RoBERTa's", found

@@ -34,10 +34,10 @@ def ids(folder, tokenizer=None):
 
 @pytest.mark.parametrize(
     ("special", "expected", "family"),
-    [(["<|endoftext|>"], [2, 1, 5], "GPT-2"), (["<s>", "</s>"], [6, 2, 1, 5, 7], "RoBERTa")],
+    [([], [2, 1, 5], "GPT-2"), (["<s>", "</s>"], [0, 4, 3, 7, 1], "RoBERTa")],
 )
 def test_a_vocabulary_with_merges(folder, special, expected, family, caplog):
-    save_bpe(folder, PIECES + special)
+    save_bpe(folder, [*special, *PIECES, "<|endoftext|>"])
     assert [ids(folder, named) for named in (None, folder, folder / "vocab.json")] == [expected] * 3
     assert f"read as {family}" in caplog.text
 
