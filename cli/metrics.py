@@ -1,6 +1,7 @@
 """Showing the error of each output, and the verdict."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
@@ -18,7 +19,9 @@ def show_metrics(outputs: Iterable["OutputMetrics"]) -> None:
     from mixq_onnx.comparison.figures import output_table
 
     outputs = list(outputs)
-    first, rest = outputs[:1], outputs[1:]
+    # Each graph's first output is shown, so that a decoder's cache doesn't crowd out a vision graph.
+    first = [next(own) for _, own in groupby(outputs, lambda output: output.name.rpartition(": ")[0])]
+    rest = [output for output in outputs if output not in first]
     if len(outputs) > _MOST_ROWS:
         rest.sort(key=lambda output: (not output.problem, output.kl is None, output.snr_db or 0))
     display.show_table(*output_table((first + rest)[:_MOST_ROWS]))

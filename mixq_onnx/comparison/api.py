@@ -27,6 +27,7 @@ from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.metrics.thresholds import Thresholds
 from mixq_onnx.quantization.planning.schemes import default_thresholds
 from mixq_onnx.sources.locate import Source
+from mixq_onnx.sources.modules import keep_shared_results
 from mixq_onnx.sources.pairs import locate_pair
 from mixq_onnx.sources.parts import Data
 from mixq_onnx.sources.request import Request
@@ -116,6 +117,7 @@ def compare(
     logits = [logits] if isinstance(logits, str) else logits
     check_logits([*loaded.values()], logits, original.name)
     for name in loaded:
+        loaded[name] = keep_shared_results(loaded[name], candidates[name])
         check_pair(loaded[name], candidates[name], backend)
 
     reached = [name for name in loaded if given.reaches(name)]

@@ -46,6 +46,7 @@ def table_records(table: Table, named: Columns) -> Iterator[Record]:
         kind = "chats from the columns" if is_instruction else "pairs from the columns" if texts[1:] else "the column"
         announce(f"{table.path}: reading {kind} {listed(texts)}. --text-column chooses otherwise.")
     empty = count = 0
+    turns: list[Turn] | None
     for origin, cells in table.rows([*texts, *filter(None, (label, group))]):
         if is_instruction:
             turns = _instruction_turns(cells, texts, origin)

@@ -9,6 +9,7 @@ from support.feeds import WORDS, ids_of
 from support.folders import save_folder, tokens
 from support.graphs import Builder
 
+import mixq_onnx
 from mixq_onnx.comparison.tasks.neighbours import neighbour_overlap
 
 
@@ -149,3 +150,17 @@ def test_a_model_that_looks_ahead_is_not_continued(compare):
 def test_a_flag_that_fits_no_output_is_refused(compare, models, data, flags, cause):
     outcome = compare(models, data, *flags)
     assert (outcome.code, cause in outcome.err) == (2, True), outcome.err
+
+
+def test_a_detector_is_judged_by_the_objects_that_it_finds():
+    def detector(centre):
+        b = Builder()
+        b.op("Identity", b.constant(np.float32([[[9, 0], [0, 9], [0, 9]]])), out="logits")
+        b.op("Identity", b.constant(np.float32([[[centre, 0.5, 0.3, 0.3], *[[0.5, 0.5, 0.1, 0.1]] * 2]])), out="boxes")
+        return b.model({"pixels": [1, 3, 2, 2]}, {"logits": [1, 3, 2], "boxes": [1, 3, 4]})
+
+    feeds = [{"pixels": np.zeros((1, 3, 2, 2), np.float32)}]
+    found = mixq_onnx.compare(detector(0.5), detector(0.51), feeds, min_same_detections=1, min_box_iou=0.95)
+    assert (found.outputs["boxes"].same_detections, found.outputs["boxes"].box_iou) == (1, pytest.approx(29 / 31))
+    assert [failure.split()[1] for failure in found.failures] == ["box_iou"]
+    assert "box IoU" in found.to_html()
