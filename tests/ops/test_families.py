@@ -132,7 +132,7 @@ from mixq_onnx.plugins.tensorrt.library import module
 print([creator.name for creator in module().get_plugin_registry().all_creators if "MixQ" in creator.name])
 """
     for start in (
-        'mixq_onnx.build("model.onnx", "model.engine", shapes=["x:1x1x64"], architectures=[89])',
+        'mixq_onnx.build("model.onnx", "model.engine", shapes=["x:1x1x64:1x4x64:1x8x64"], architectures=[89])',
         'mixq_onnx.load_plugins("model.onnx")',
         'mixq_onnx.load_plugins("model.engine")',
     ):

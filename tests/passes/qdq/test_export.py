@@ -130,7 +130,8 @@ def test_removed_padding_is_refused(out):
     varlen = Attention("varlen")
     model.graph.node[-1].output[0] = "qkv"
     model.graph.input.append(info("offsets", ["sequences"], np.int32))
-    model.graph.node.append(helper.make_node(varlen.name, varlen.inputs, ["y"], domain=DOMAIN))
+    options = {"heads": 1, "kv_heads": 1, "head_size": 8, "scale": 1.0, "causal": 0, "plugin_version": varlen.version}
+    model.graph.node.append(helper.make_node(varlen.name, varlen.inputs, ["y"], domain=DOMAIN, **options))
     with pytest.raises(MixQError, match="without --remove-padding"):
         mixq_onnx.export_native(model, out)
 
