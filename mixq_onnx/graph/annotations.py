@@ -31,6 +31,3 @@ def _shapes_agree(model: Model) -> bool:
     except shape_inference.InferenceError:
         return False
     return True
-
-
-mended = fix_annotations

@@ -68,6 +68,3 @@ def restore_defaults(model: Model) -> Model:
     restored = replace(model.copy(), withheld=())
     restored.proto.graph.initializer.extend(model.withheld)
     return restored
-
-
-requiring = require_inputs

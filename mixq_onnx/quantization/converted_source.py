@@ -51,8 +51,6 @@ class ConvertedSource:
             self._converted[opset] = self._convert(model, ranges or {})
         return self._converted[opset]
 
-    holding = for_choices
-
     def _in_opset_for(self, choices: Iterable[Choice]) -> Model:
         least = BF16_OPSET if self._narrow == TensorProto.BFLOAT16 else 0
         opset = max([opset_of(self._source.proto), least, *(choice.op.min_opset for choice in choices)])
