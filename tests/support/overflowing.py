@@ -4,6 +4,8 @@ import numpy as np
 from onnx import TensorProto
 from support.graphs import Builder, info
 
+from mixq_onnx.graph.walk import all_nodes, attributes
+
 WIDTH = 64
 LOWEST = np.finfo(np.float32).min
 
@@ -96,3 +98,8 @@ def padded_attention(**options):
         return b.op("Mul", b.op("Sub", b.number(1), real), b.number(LOWEST))
 
     return attending(mask_of, info("attention_mask", ["batch", "tokens"], np.int64), **options)
+
+
+def casts_to(model, element_type):
+    """Whether any value is converted to this type. A model that stayed in fp32 never overflows, so tests must ask."""
+    return any(node.op_type == "Cast" and attributes(node)["to"] == element_type for node in all_nodes(model.graph))

@@ -7,14 +7,13 @@ import onnx
 import pytest
 from onnx import TensorProto
 from support.graphs import Builder, error, info, run, samples
-from support.overflowing import WIDTH, padded_attention, pooled, t5_like, texts
+from support.overflowing import WIDTH, casts_to, padded_attention, pooled, t5_like, texts
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.quantization.converted_source import DTYPES
 
 SHAPE = ["rows", WIDTH]
@@ -24,7 +23,7 @@ PADDED = ["x:1x1x64:1x8x64:2x64x64", "attention_mask:1x1:1x8:2x64"]
 def in_bf16(source, feeds, tolerance=0.05, **options):
     result = mixq_onnx.quantize(source, dtype="bf16", scheme="w8a16", **options)
     onnx.checker.check_model(result.model, full_check=True)
-    assert uses_type(result.model, TensorProto.BFLOAT16)
+    assert casts_to(result.model, TensorProto.BFLOAT16)
     session = open_session(result.model)
     assert error(run(source, feeds), [session.run(None, feed) for feed in feeds]) < tolerance
     return result
@@ -87,5 +86,5 @@ def test_a_stored_range_of_positions_stays_exact_past_256():
 )
 def test_bf16_and_a_mix_of_types_build_into_an_engine(source, dtype, calib, shapes, layers):
     model = mixq_onnx.quantize(source(), calib=calib, dtype=dtype).model
-    assert uses_type(model, DTYPES[dtype])
+    assert casts_to(model, DTYPES[dtype])
     assert mixq_onnx.build(model, shapes=shapes, architectures=[89], tune=False).plugin_layers == layers

@@ -7,24 +7,37 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from support.graphs import Builder, chain, error, info, run, samples
-from support.overflowing import LOWEST, POOLINGS, WIDTH, attending, padded_attention, pooled, stream, t5_like, texts
+from support.overflowing import (
+    LOWEST,
+    POOLINGS,
+    WIDTH,
+    attending,
+    casts_to,
+    padded_attention,
+    pooled,
+    stream,
+    t5_like,
+    texts,
+)
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.walk import all_nodes, attributes
-from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.quantization.calibration import stages
 from mixq_onnx.quantization.converted_source import DTYPES
 
 SHAPE = ["rows", WIDTH]
 
 
-def converted(source, unseen, tolerance=0.04, **options):
-    """Quantize to fp16, and assert that the result is close to the source when every value is rounded."""
+def converted(source, unseen, tolerance=0.04, *, narrows=True, **options):
+    """Quantize to fp16, and assert that the result is close to the source when every value is rounded.
+
+    Unless it `narrows`, the model is so small that all of it is out of range.
+    """
     result = mixq_onnx.quantize(source, **{"dtype": "fp16", "scheme": "w8a16"} | options)
     onnx.checker.check_model(result.model, full_check=True)
-    assert uses_type(result.model, TensorProto.FLOAT16)
+    assert casts_to(result.model, TensorProto.FLOAT16) == narrows
     session = open_session(result.model)
     assert error(run(source, unseen), [session.run(None, feed) for feed in unseen]) < tolerance
     return result
@@ -94,7 +107,7 @@ def test_made_up_texts_hold_the_special_tokens():
     b.op("Mul", hidden, b.number(200), out="y")
     ids = info("input_ids", ["batch", "tokens"], np.int64)
     source = b.model({"input_ids": ids}, {"y": ["batch", "tokens", WIDTH]})
-    converted(source, [{"input_ids": np.array([[500, 20, 1]])}], float_embeddings=True)
+    converted(source, [{"input_ids": np.array([[500, 20, 1]])}], narrows=False, float_embeddings=True)
 
 
 def test_a_model_that_runs_no_made_up_input_says_so():
@@ -123,10 +136,10 @@ def test_saved_statistics_serve_fp16(tmp_path, old, with_samples):
     mixq_onnx.quantize(source, calib=feeds, save_stats=stats)
     if old:
         without_ranges(stats)
-    result = converted(source, feeds[-1:], stats=stats, calib=feeds if with_samples else None)
+    result = converted(source, feeds[-1:], narrows=False, stats=stats, calib=feeds if with_samples else None)
     assert any("made-up" in note for note in result.notes) == (old and not with_samples)
     if not old:
-        assert result.model == converted(source, feeds[-1:], calib=feeds).model
+        assert result.model == converted(source, feeds[-1:], narrows=False, calib=feeds).model
 
 
 def in_branches(b):
@@ -191,19 +204,20 @@ def scaled_layer(b, x, factor):
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "narrows"),
     [
-        lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e-3)), 1e6),
-        lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e3)), 1e-7),
-        lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e-7)), 1e4),
-        lambda b: b.op("Div", scaled_layer(b, "x", 1e3), b.number(1e5)),
-        lambda b: b.op("Sub", b.op("Add", scaled_layer(b, "x", 1e3), b.number(-1e6)), b.number(-1e6)),
+        (lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e-3)), 1e6), True),
+        (lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e3)), 1e-7), True),
+        (lambda b: scaled_layer(b, b.op("Mul", "x", b.number(1e-7)), 1e4), True),
+        (lambda b: b.op("Div", scaled_layer(b, "x", 1e3), b.number(1e5)), True),
+        (lambda b: b.op("Sub", b.op("Add", scaled_layer(b, "x", 1e3), b.number(-1e6)), b.number(-1e6)), False),
     ],
 )
-def test_weights_and_constants_out_of_range_keep_their_values(build):
+def test_weights_and_constants_out_of_range_keep_their_values(build, narrows):
     b = Builder()
     b.op("Identity", build(b), out="y")
-    converted(b.model({"x": SHAPE}, {"y": SHAPE}), samples(9, WIDTH, seed=2), 0.02, calib=samples(9, WIDTH))
+    source = b.model({"x": SHAPE}, {"y": SHAPE})
+    converted(source, samples(9, WIDTH, seed=2), 0.02, narrows=narrows, calib=samples(9, WIDTH))
 
 
 def test_the_lowest_float_is_kept_where_it_is_no_mask_of_scores():
@@ -225,7 +239,7 @@ def test_a_hidden_row_stays_finite_beside_low_scores_or_a_second_mask(shift, mas
     source = b.model({"x": SHAPE, "seen": info("seen", SHAPE, bool)}, {"y": SHAPE})
     seen = np.tri(9, WIDTH, -1, bool)
     model = mixq_onnx.quantize(source, calib=samples(9, WIDTH, seen=seen | True), dtype="fp16").model
-    assert uses_type(model, TensorProto.FLOAT16)
+    assert casts_to(model, TensorProto.FLOAT16)
     (weights,) = open_session(model).run(None, samples(9, WIDTH, seen=seen)[0])
     np.testing.assert_allclose(weights.sum(1), 1, atol=0.01)
     assert not weights[1:][~seen[1:]].any()
@@ -254,7 +268,7 @@ def test_an_input_of_the_lowest_float_may_hide_a_whole_row(dtype, fuse_attention
     hidden = np.triu(np.full((1, 1, 9, 9), LOWEST))
     calib = samples(1, 9, WIDTH, mask=np.zeros_like(hidden))
     result = mixq_onnx.quantize(source, calib=calib, dtype=dtype, fuse_attention=fuse_attention)
-    assert uses_type(result.model, DTYPES[dtype])
+    assert casts_to(result.model, DTYPES[dtype])
     (feed,) = samples(1, 9, WIDTH, count=1, mask=hidden)
     (actual,), ((expected,),) = open_session(load_model(result.model)).run(None, feed), run(source, [feed])
     assert np.isfinite(actual).all()
