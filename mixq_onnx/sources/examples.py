@@ -26,6 +26,11 @@ class Inputs:
     feeds: Sequence[Tensors]
     """The first is for tracing."""
 
+    def first_rows(self) -> "Inputs":
+        """Return these inputs with a fixed batch of one."""
+        feeds = [{name: tensor[:1] for name, tensor in feed.items()} for feed in self.feeds]
+        return Inputs({name: (1, *shape[1:]) for name, shape in self.axes.items()}, feeds)
+
     def only(self, names: Sequence[str]) -> "Inputs":
         feeds = [{name: feed[name] for name in names} for feed in self.feeds]
         return Inputs({name: self.axes[name] for name in names}, feeds)

@@ -20,7 +20,7 @@ _CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _BATCHES = (2, 3, 1)
 _SIZES = {PICTURES: ((240, 288), (330, 300), (200, 264)), SOUNDS: ((16_000,), (12_345,), (24_000,))}
 _RATE = 16_000
-_NAMES = {"pixel_values": ("channels", "height", "width"), "pixel_mask": ("height", "width")}
+_NAMES: dict[str, tuple[str, ...]] = {"pixel_values": ("channels", "height", "width"), "pixel_mask": ("height", "width")}
 
 
 def media_inputs(model: Any, settings: Settings, main: str) -> Inputs:
@@ -55,9 +55,10 @@ def _stack(name: str, rows: Sequence[Mapping[str, Any]]) -> Any:
 
 def _find_axes(name: str, feeds: Sequence[Tensors]) -> Axes:
     by_axis = list(zip(*(feed[name].shape[1:] for feed in feeds), strict=True))
-    is_wave = "input_values" in feeds[0]
-    usual = _NAMES.get(name, ())
-    names = usual if len(usual) == len(by_axis) else ["samples" if is_wave else "frames"] * len(by_axis)
+    names = _NAMES.get(name, ())
+    if len(names) != len(by_axis):
+        is_wave = "input_values" in feeds[0] and len(by_axis) == 1
+        names = ("samples",) if is_wave else tuple(f"{name}_{axis + 1}" for axis in range(len(by_axis)))
     return ("batch", *(axis if len(set(sizes)) > 1 else sizes[0] for axis, sizes in zip(names, by_axis, strict=True)))
 
 

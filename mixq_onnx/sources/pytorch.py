@@ -13,7 +13,7 @@ from mixq_onnx.sources.checkpoints import Checkpoint
 from mixq_onnx.sources.examples import Axes, Inputs, Tensors, make_inputs
 from mixq_onnx.sources.loading import loaded
 from mixq_onnx.sources.processors import media_inputs
-from mixq_onnx.sources.tasks import CAPTIONS, FEATURES, GENERATION, MATCHING, SEQ2SEQ, SPEECH, Task
+from mixq_onnx.sources.tasks import CAPTIONS, FEATURES, GENERATION, MATCHING, SEQ2SEQ, SPEECH, VISION_LANGUAGE, Task
 from mixq_onnx.sources.tracing import PYTORCH, TRANSFORMERS, Function, export_checked
 
 _TOKENS = ("batch", "sequence")
@@ -25,12 +25,14 @@ def export_model(checkpoint: Checkpoint, task: Task, folder: Path) -> None:
     with loaded(checkpoint, task) as model:
         if task in (SEQ2SEQ, SPEECH, CAPTIONS) and model.config.is_encoder_decoder:
             functions = _encoder_and_decoders(model, checkpoint.settings)
-        elif task in (GENERATION, CAPTIONS):
+        elif task in (VISION_LANGUAGE, CAPTIONS):
+            functions = _vision_and_language(model, checkpoint.settings)
+        elif task is GENERATION:
             functions = {"model.onnx": cached_decoder(model)}
         else:
             functions = {"model.onnx": _single_pass(model, task, checkpoint.settings)}
         for file, function in functions.items():
-            takes_text = "input_ids" in function.inputs.axes
+            takes_text = not {"input_ids", "inputs_embeds"}.isdisjoint(function.inputs.axes)
             export_checked(function, folder / file, [PYTORCH, TRANSFORMERS] if takes_text else [TRANSFORMERS, PYTORCH])
     files = checkpoint.settings.files
     if "tokenizer.json" not in files and any(x.startswith("vocab.") or x.endswith(".model") for x in files):
@@ -77,9 +79,12 @@ def _with_pictures(texts: Inputs, pictures: Inputs) -> Inputs:
     return Inputs({**texts.axes, **axes}, [text | other for text, other in zip(texts.feeds, others, strict=True)])
 
 
-def cached_decoder(model: Any) -> Function:
+def cached_decoder(model: Any, takes_embeddings: bool = False) -> Function:
     """Describe a language model as one graph with a cache, which is empty in the first step."""
-    inputs: dict[str, Axes] = {"input_ids": _TOKENS, "attention_mask": ("batch", "total")}
+    inputs: dict[str, Axes] = {"input_ids": _TOKENS}
+    if takes_embeddings:
+        inputs = {"inputs_embeds": (*_TOKENS, model.get_input_embeddings().weight.shape[1])}
+    inputs["attention_mask"] = ("batch", "total")
     if "position_ids" in inspect.signature(model.forward).parameters:
         inputs["position_ids"] = _TOKENS
     layers = model(input_ids=torch.ones(1, 2, dtype=torch.int64), use_cache=True).past_key_values
@@ -90,6 +95,27 @@ def cached_decoder(model: Any) -> Function:
         return [model(**given, past_key_values=cache, use_cache=True).logits, *_tensors(cache)]
 
     return Function(model, call, make_inputs(inputs | past, model), {"logits": _TOKENS, **present})
+
+
+def _vision_and_language(model: Any, settings: Settings) -> dict[str, Function]:
+    """Describe three graphs. Their user puts the features of the pictures among the embeddings of the tokens."""
+
+    def embed(model: Any, given: Tensors) -> list[Any]:
+        return [model.get_input_embeddings()(given["input_ids"])]
+
+    def see(model: Any, given: Tensors) -> list[Any]:
+        features = model.get_image_features(**given, return_dict=True).pooler_output
+        return [features if torch.is_tensor(features) else features[0][None]]
+
+    tokens, pictures = make_inputs({"input_ids": _TOKENS}, model), media_inputs(model, settings, "pixel_values")
+    with torch.no_grad():
+        is_split = not torch.is_tensor(model.get_image_features(**pictures.feeds[0], return_dict=True).pooler_output)
+    pictures = pictures.first_rows() if is_split else pictures  # A list of results would fix their number.
+    return {
+        "vision_encoder.onnx": Function(model, see, pictures, {"image_features": ()}),
+        "embed_tokens.onnx": Function(model, embed, tokens, {"inputs_embeds": ()}),
+        "decoder_model_merged.onnx": cached_decoder(model, takes_embeddings=True),
+    }
 
 
 def _encoder_and_decoders(model: Any, settings: Settings) -> dict[str, Function]:

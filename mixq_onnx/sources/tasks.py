@@ -31,6 +31,7 @@ GENERATION = Task("text-generation", ("ForCausalLM",), aliases=("causal-lm",))
 SEQ2SEQ = Task("text2text-generation", ("ForSeq2SeqLM",), aliases=("seq2seq-lm", "summarization", "translation"))
 SPEECH = Task("automatic-speech-recognition", ("ForSpeechSeq2Seq", "ForCTC"), aliases=("audio-ctc", "speech2seq-lm"))
 CAPTIONS = Task("image-to-text", ("ForImageTextToText",), aliases=("vision2seq-lm",))
+VISION_LANGUAGE = Task("image-text-to-text", ("ForImageTextToText",))
 MATCHING = Task(
     "zero-shot-image-classification",
     ("ForZeroShotImageClassification",),
@@ -54,6 +55,7 @@ TASKS = (
     Task("depth-estimation", ("ForDepthEstimation",), ("predicted_depth",)),
     MATCHING,
     CAPTIONS,
+    VISION_LANGUAGE,
     SPEECH,
     Task("audio-classification", ("ForAudioClassification",)),
     Task("audio-frame-classification", ("ForAudioFrameClassification",)),
@@ -89,6 +91,8 @@ def infer_task(checkpoint: Checkpoint) -> tuple[Task, str]:
         return FEATURES, by_card
     if own is not FEATURES and _lacks_head(checkpoint, own):
         return FEATURES, f"its weights lack the head of {architecture_of(checkpoint)}"
+    if own is GENERATION and "vision_config" in settings.read("config.json"):
+        return own, f"that is its language model. For its vision graph too, pass --task {VISION_LANGUAGE.name}"
     return own, f"its architecture is {architecture_of(checkpoint)}"
 
 
