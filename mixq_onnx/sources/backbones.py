@@ -25,7 +25,7 @@ _IN_A_BLOCK = {
 
 def replace_timm_backbone(config: Any) -> dict[str, str] | None:
     """Change the configuration, and return the patterns that rename the weights. Other backbones are left to timm."""
-    backbone = getattr(config, "backbone_config", None)
+    backbone: Any = getattr(config, "backbone_config", None)
     if getattr(backbone, "model_type", None) != "timm_backbone":
         return None
     given = backbone.to_dict()

@@ -54,8 +54,8 @@ def export_transformer(checkpoint: Checkpoint, folder: Path) -> None:
 def _load(checkpoint: Checkpoint) -> Any:
     config = checkpoint.settings.read("config.json")
     name = str(config.get("_class_name"))
-    architecture = getattr(diffusers, name, None)
-    if "Transformer2D" not in name or not isinstance(architecture, type):
+    architecture: Any = getattr(diffusers, name, None)
+    if "Transformer2D" not in name or architecture is None:
         raise ValueError(f"{name} is no transformer of pictures in diffusers {diffusers.__version__}")
     # A file such as diffusion_pytorch_model.fp16.safetensors is loaded by the name of its variant.
     first = min(checkpoint.weights, key=lambda file: not file.endswith(".json"))

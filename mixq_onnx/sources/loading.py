@@ -41,6 +41,8 @@ def _choose_class(checkpoint: Checkpoint, config: Any, task: Task) -> Any:
     name = architecture_of(checkpoint)
     own = getattr(transformers, name, None)
     is_model = isinstance(own, type) and issubclass(own, transformers.PreTrainedModel)
+    if name and not is_model and getattr(config, "auto_map", None):
+        raise ValueError(f"{name} is a class in the repository's own code, which is never run")
     if is_model and task is task_of_architecture(checkpoint) and not (task is FEATURES and "For" in name):
         return own
     if task is FEATURES:  # T5 and its kin embed with their encoder alone.

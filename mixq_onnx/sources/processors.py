@@ -20,7 +20,10 @@ _CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _BATCHES = (2, 3, 1)
 _SIZES = {PICTURES: ((240, 288), (330, 300), (200, 264)), SOUNDS: ((16_000,), (12_345,), (24_000,))}
 _RATE = 16_000
-_NAMES: dict[str, tuple[str, ...]] = {"pixel_values": ("channels", "height", "width"), "pixel_mask": ("height", "width")}
+_NAMES: dict[str, tuple[str, ...]] = {
+    "pixel_values": ("channels", "height", "width"),
+    "pixel_mask": ("height", "width"),
+}
 
 
 def media_inputs(model: Any, settings: Settings, main: str) -> Inputs:

@@ -82,8 +82,9 @@ def infer_task(checkpoint: Checkpoint) -> tuple[Task, str]:
     own = task_of_architecture(checkpoint)
     if MODULES in settings.files:
         stated = settings.read("sentence_bert_config.json").get("transformer_task")
-        is_sparse = settings.read("config_sentence_transformers.json").get("model_type") == "SparseEncoder"
-        usual = FILL_MASK if is_sparse and own is FILL_MASK else FEATURES
+        kind = settings.read("config_sentence_transformers.json").get("model_type")
+        keeps_head = kind == "CrossEncoder" or (kind == "SparseEncoder" and own is FILL_MASK)
+        usual = own if own and keeps_head else FEATURES
         return _BY_NAME.get(str(stated), usual), "it is a model of sentence-transformers"
     if own is None:
         return (tag, by_card) if tag else (FEATURES, "its configuration names no architecture")

@@ -1,6 +1,7 @@
 """Checkpoints of pictures, sound and diffusion, and the check of every export against PyTorch."""
 
 import json
+import re
 
 import diffusers
 import numpy as np
@@ -8,17 +9,24 @@ import onnx
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
-from support.checkpoints import SIZES, TEXT_SIZES, save_checkpoint
+from support.checkpoints import DECODER_SIZES, SIZES, TEXT_SIZES, save_checkpoint
 from support.graphs import run
 
 import mixq_onnx
 from mixq_onnx.sources import pytorch
+from mixq_onnx.sources.checkpoints import fetch_checkpoint
 from mixq_onnx.sources.examples import Inputs
+from mixq_onnx.sources.loading import loaded
 from mixq_onnx.sources.locate import locate
 from mixq_onnx.sources.request import Request
+from mixq_onnx.sources.tasks import task_named
 from mixq_onnx.sources.tracing import PYTORCH, Function, export_checked
 
+DETECTOR_SIZES = {"d_model": 32} | {
+    f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")
+}
 DIFFUSION_SIZES = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1, "in_channels": 4}
 
 
@@ -59,8 +67,7 @@ def test_pictures_have_the_size_that_the_processor_gives(tmp_path):
 
 def test_a_detector_takes_pictures_of_any_size(tmp_path):
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
-    sizes = {f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
-    model = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone, d_model=32, **sizes))
+    model = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone, **DETECTOR_SIZES))
     model.save_pretrained(tmp_path)
     transformers.DetrImageProcessorPil(size={"shortest_edge": 48, "longest_edge": 80}).save_pretrained(tmp_path)
     feed = {"pixel_values": torch.randn(1, 3, 37, 70), "pixel_mask": torch.ones(1, 37, 70).long()}
@@ -69,6 +76,45 @@ def test_a_detector_takes_pictures_of_any_size(tmp_path):
         "height",
         "width",
     ]
+
+
+def as_timm_names_it(name):
+    name = re.sub(r"encoder\.stages\.(\d)\.layers", lambda found: f"layer{int(found[1]) + 1}", name)
+    name = re.sub(r"layer\.(\d)\.(\w+ion)", lambda found: f"{found[2]}{int(found[1]) + 1}", name)
+    name = re.sub(r"embedder\.embedder\.(\w+)", r"\g<1>1", name)
+    name = name.replace("shortcut.convolution", "downsample.0").replace("shortcut.normalization", "downsample.1")
+    return name.replace("convolution", "conv").replace("normalization", "bn")
+
+
+def test_a_resnet_of_timm_loads_without_that_package(tmp_path):
+    sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "out_indices": [1, 2, 3, 4]}
+    config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(**sizes), **DETECTOR_SIZES)
+    model = transformers.DetrForObjectDetection(config).eval()
+    save_file({as_timm_names_it(name): x for name, x in model.state_dict().items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "detr", "backbone": "resnet18", **DETECTOR_SIZES}))
+    checkpoint = fetch_checkpoint("detr", ["config.json", "model.safetensors"], tmp_path.joinpath)
+    pictures = torch.randn(1, 3, 64, 64)
+    with loaded(checkpoint, task_named("object-detection")) as actual:
+        torch.testing.assert_close(actual(pictures).logits, model(pictures).logits)
+
+
+def test_a_vision_language_model_comes_out_whole(tmp_path):
+    text, vision = DECODER_SIZES | {"model_type": "llama"}, SIZES | {"model_type": "clip_vision_model"}
+    folder, vision = tmp_path / "llava", vision | {"image_size": 32, "patch_size": 16}
+    save_checkpoint(
+        folder, "LlavaForConditionalGeneration", text_config=text, vision_config=vision, vision_feature_layer=-1
+    )
+    transformers.CLIPImageProcessorPil(size=32, crop_size=32).save_pretrained(folder)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/text.txt").write_text("a b c d")
+    Image.radial_gradient("L").save(tmp_path / "data/picture.png")
+    result = mixq_onnx.quantize(folder, tmp_path / "out", task="image-text-to-text", calib=tmp_path / "data")
+    schemes = {name: {layer.scheme for layer in graph.layers} for name, graph in result.graphs.items()}
+    assert schemes == {
+        "embed_tokens.onnx": set(),
+        "vision_encoder.onnx": {"w8a8"},
+        "decoder_model_merged.onnx": {"w8a8"},
+    }
 
 
 def test_a_weight_that_only_training_uses_may_be_missing(tmp_path):
@@ -108,6 +154,14 @@ def test_flux_takes_any_number_of_patches_from_a_variants_shards(tmp_path):
     shapes |= {"timestep": (1,), "img_ids": (16, 3), "txt_ids": (3, 3), "guidance": (1,)}
     feed = {name: torch.rand(shape) for name, shape in shapes.items()}
     assert [*assert_exported(tmp_path, model.float(), feed, ["out_hidden_states"])] == [*shapes]
+
+
+def test_a_class_in_the_repositorys_own_code_is_not_replaced_by_its_relative(tmp_path):
+    config = {"model_type": "bert", "architectures": ["OwnBertModel"], "auto_map": {"AutoModel": "own.OwnBertModel"}}
+    save_checkpoint(tmp_path, "BertModel", **TEXT_SIZES)
+    (tmp_path / "config.json").write_text(json.dumps(config | TEXT_SIZES))
+    with pytest.raises(mixq_onnx.MixQError, match="OwnBertModel is a class in the repository's own code"):
+        locate(tmp_path)
 
 
 def test_a_graph_that_is_right_only_at_the_traced_size_is_refused(tmp_path):

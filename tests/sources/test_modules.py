@@ -72,6 +72,14 @@ def test_each_pooling_takes_padding_on_either_side(mode, opset, tmp_path):
     assert_applied(published(tmp_path, *modules, opset=opset), modules)
 
 
+def test_every_pooling_survives_fp16(tmp_path):
+    folder = published(tmp_path / "model", Pooling(64, Pooling.POOLING_MODES), Dense(384, 64), Normalize())
+    result = mixq_onnx.quantize(folder, tmp_path / "out", calib=[FEED], dtype="fp16")
+    expected, actual = (run(file, [FEED])[0][1] for file in (locate(folder).graphs["model.onnx"], result.files[0]))
+    assert [layer.k for layer in result.layers] == [64, 384]
+    np.testing.assert_allclose(actual, expected, atol=0.02)
+
+
 def test_older_folders_have_a_switch_for_each_pooling(tmp_path):
     switches = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True, "pooling_mode_max_tokens": False}
     (published(tmp_path, Pooling(64)) / "1_Pooling/config.json").write_text(json.dumps(switches))
@@ -116,6 +124,13 @@ def test_the_published_graph_is_still_an_input(tmp_path):
     folder = published(tmp_path / "model", Pooling(64))
     with pytest.raises(mixq_onnx.MixQError, match="would overwrite the input"):
         mixq_onnx.quantize(folder, folder / "onnx/model.onnx", scheme="w8a16")
+
+
+def test_an_output_of_the_published_graph_alone_is_compared_by_its_tokens(tmp_path, caplog):
+    folder = published(tmp_path / "model", Pooling(64))
+    mixq_onnx.quantize(folder / "onnx/model.onnx", tmp_path / "tokens.onnx", scheme="w8a16")
+    assert [*mixq_onnx.compare(folder, tmp_path / "tokens.onnx", data=[FEED]).outputs] == ["last_hidden_state"]
+    assert "only the embeddings of the tokens are compared" in caplog.text
 
 
 @pytest.fixture(scope="module")
