@@ -22,6 +22,7 @@ from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.ops.rotation import HADAMARD, rotation_nodes
 from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
+from mixq_onnx.passes.linear.factors import has_factor
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.rule import Rule
@@ -85,6 +86,7 @@ class QuantizeTables(Rule[_Table, tuple[np.ndarray, np.ndarray]]):
         editor, name, (table, sizes) = self.editor, found.name, checked
         # A head that isn't rotated has no gains to even the columns out.
         heads = (node for node in editor.layers() if node.op.rotated or sizes.max() <= _EVEN_COLUMNS)
+        heads = (node for node in heads if not has_factor(node))  # Its scale would no longer be the table's.
         head = next((node for node in heads if _is_tied(node, self.replaced.get(node.key), table)), None)
         if head:
             dequantize = partial(_rows_of_head, editor, head)

@@ -16,6 +16,7 @@ from mixq_onnx.passes.base import Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import QuantizeTables
 from mixq_onnx.passes.fusion.activations import FuseActivations
 from mixq_onnx.passes.fusion.casts import BypassCasts
+from mixq_onnx.passes.fusion.factors import FoldFactors
 from mixq_onnx.passes.fusion.merge import MergeLayers
 from mixq_onnx.passes.fusion.norms import FuseNorms
 from mixq_onnx.passes.fusion.reshapes import DropReshapes
@@ -28,7 +29,7 @@ from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
 BEFORE_FUSION = (BypassCasts, DropReshapes)
-FUSION = (MergeLayers, FuseNorms, FuseActivations, FuseResiduals)
+FUSION = (MergeLayers, FoldFactors, FuseNorms, FuseActivations, FuseResiduals)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 

@@ -13,7 +13,8 @@ from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.fusion.activations import GATED_ACTIVATION
 from mixq_onnx.passes.fusion.layer_rule import view_from
-from mixq_onnx.passes.linear.merged_layers import Part, concatenated, parts_of, record_parts
+from mixq_onnx.passes.fusion.unfuse import is_unfused
+from mixq_onnx.passes.linear.merged_layers import Part, concatenated, record_parts
 from mixq_onnx.passes.rule import Rule
 
 MOST_LAYERS, MOST_WEIGHTS = 8, 2**28
@@ -63,7 +64,7 @@ class MergeLayers(Rule[_Candidate, None]):
 
 def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
     """A gate and its up projection come alone and in that order, so that the next layer takes their output whole."""
-    layers = {layer.node.output[0]: layer for layer in every if layer.op.is_plain and len(parts_of(layer)) == 1}
+    layers = {layer.node.output[0]: layer for layer in every if is_unfused(layer)}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
     for down in (layer for layer in every if not layer.op.dynamic):
         view = view_from(editor, down)

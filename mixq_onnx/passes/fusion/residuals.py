@@ -8,12 +8,12 @@ from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.fusion.layer_rule import OUTPUT, LayerRule, Site, check_fusable, convert, is_residual
 from mixq_onnx.passes.patterns import value
 
-_RESIDUAL = value("residual").where(lambda view, name: name not in view.editor.constants)
+RESIDUAL = value("residual").where(lambda view, name: name not in view.editor.constants)
 
 
 class FuseResiduals(LayerRule[Fusion]):
     kind = "Add"
-    after = (OUTPUT + _RESIDUAL).named("y")
+    after = (OUTPUT + RESIDUAL).named("y")
 
     def has_room(self, layer: QuantizedNode) -> bool:
         return not layer.op.fusion.residual

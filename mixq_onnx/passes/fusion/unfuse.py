@@ -10,17 +10,26 @@ from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.ops.prologues import PLAIN
+from mixq_onnx.passes.linear.factors import has_factor, unfold_factor
 from mixq_onnx.passes.linear.merged_layers import parts_of, sliced
+
+
+def is_unfused(layer: QuantizedNode) -> bool:
+    """Return whether a node is one layer that has taken nothing in."""
+    return layer.op.is_plain and len(parts_of(layer)) == 1 and not has_factor(layer)
 
 
 def unfuse(model: Model) -> Model:
     """Return a prepared model with a plain node for each layer, named by its key, and standard ops around it."""
-    if all(layer.op.is_plain and len(parts_of(layer)) == 1 for layer in quantized_nodes(model)):
+    if all(map(is_unfused, quantized_nodes(model))):
         return model
     editor = Editor(model)
     for layer in editor.layers():
         if not layer.op.is_plain:
             _spell_out_neighbours(editor, layer)
+    editor.settle()
+    for layer in filter(has_factor, editor.layers()):
+        unfold_factor(editor, layer)
     editor.settle()
     slices: dict[tuple[str, int], str] = {}
     for layer in editor.layers():

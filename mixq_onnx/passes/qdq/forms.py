@@ -149,7 +149,7 @@ def _float_weight(b: Builder, scale: str, nested: bool, **options: int) -> str:
 
 def _split(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a power of two, and what is left of the scale."""
-    power = np.exp2(np.clip(np.floor(np.log2(scale)), *_POWERS))
+    power = np.exp2(np.clip(np.floor(np.log2(np.abs(scale))), *_POWERS))
     return power, scale / power
 
 
