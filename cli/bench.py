@@ -13,12 +13,15 @@ import typer
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.speed import show_profile, show_speed
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.version import WRITTEN_BY
 
 if TYPE_CHECKING:
     from mixq_onnx.data import Feeds
     from mixq_onnx.graph.model import Model
+    from mixq_onnx.models.benchmarks.pair import Measurement
     from mixq_onnx.models.benchmarks.report import Row
+    from mixq_onnx.sources.locate import Source
 
 
 class Suite(StrEnum):
@@ -63,6 +66,7 @@ def bench(
     ] = None,
     window: options.Window = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show where the time goes, by op type.")] = False,
+    torch: Annotated[bool, typer.Option(help="Time a checkpoint under torch.compile too.")] = True,
     suite: Annotated[Suite | None, typer.Option(help="Time a fixed set of models or shapes.")] = None,
     only: Annotated[
         list[str] | None,
@@ -106,34 +110,59 @@ def bench(
         count, given = samples or _DEFAULT_SAMPLES, data or [feed_for(models[0], shape or ())]
         found = Samples(sources[0], given, Columns.of(text_column or ()), tokenizer, count, window, silent)
         feeds = found.feeds(next(iter(sources[0].graphs)), models[0], silent).spaced(count)
-        report = _time_whole(models, feeds, profile)
+        in_pytorch = sources[0] if torch and sources[0].checkpoint else None
+        report = _time_whole(models[0], models[1], feeds, profile, in_pytorch)
     else:
         report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
     if json_path:
         write_json(json_path, {"version": _REPORT_VERSION, **WRITTEN_BY, **report})
 
 
-def _time_whole(models: "Sequence[Model]", feeds: "Feeds", profile: bool) -> dict[str, Any]:
+def _time_whole(
+    source: "Model", quantized: "Model", feeds: "Feeds", profile: bool, in_pytorch: "Source | None"
+) -> dict[str, Any]:
+    """`in_pytorch` is the source once more, if it is a checkpoint that is to be timed under `torch.compile`."""
     from mixq_onnx.execution.cuda import usable_gpu
-    from mixq_onnx.models.benchmarks.pair import measure, time_by_op_type
+    from mixq_onnx.models.benchmarks.pair import convert_to_fp16, measure, time_by_op_type
 
-    device, (source, quantized) = usable_gpu().name, (measure(model, feeds) for model in models)
-    show_speed(source, quantized, device)
-    report: dict[str, Any] = {"source": asdict(source), "quantized": asdict(quantized)}
+    device, converted = usable_gpu().name, convert_to_fp16(source)
+    models = converted or source, quantized
+    theirs, ours = (measure(model, feeds) for model in models)
+    peers = {"source in fp16" if converted else "source": theirs}
+    report = {"source": {**asdict(theirs), "converted_to_fp16": bool(converted)}, "quantized": asdict(ours)}
+    if in_pytorch:
+        try:
+            peers["torch.compile"] = _time_checkpoint(in_pytorch, feeds)
+            report["torch_compile"] = asdict(peers["torch.compile"])
+        except MixQError as error:  # The other times are still worth having.
+            display.warn(f"torch.compile was not timed: {error}")
+    show_speed(peers, ours, device)
     if profile:
-        profiles = [time_by_op_type(model.files[0], feeds) for model in models]
+        profiles = [time_by_op_type(model, feeds) for model in models]
         show_profile(*profiles)
-        for entry, times in zip(report.values(), profiles, strict=True):
-            entry["us_by_op_type"] = times
+        report["source"]["us_by_op_type"], report["quantized"]["us_by_op_type"] = profiles
     return {"device": device, "samples": len(feeds), **report}
+
+
+def _time_checkpoint(source: "Source", feeds: "Feeds") -> "Measurement":
+    _require_torch_with_cuda()
+    with needing_extra("export", f"loading {source.name}"), display.progress_bars() as progress:
+        from mixq_onnx.models.benchmarks.torch_peer import measure_checkpoint
+
+        return measure_checkpoint(source, feeds, progress)
+
+
+def _require_torch_with_cuda() -> None:
+    if not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        raise MixQError("the peers need PyTorch with CUDA: install mixq-onnx with its `bench` extra")
 
 
 def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:
     from mixq_onnx.plugins.launch.driver import current_gpu
 
     device = current_gpu().name
-    if suite != Suite.MODEL and not (find_spec("torch") and import_module("torch").cuda.is_available()):
-        raise MixQError("the peers need PyTorch with CUDA: install mixq-onnx with its `bench` extra")
+    if suite != Suite.MODEL:
+        _require_torch_with_cuda()
     module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:

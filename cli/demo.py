@@ -63,4 +63,4 @@ def _show_speed_up(source: Path, quantized: Path) -> None:
     display.say(f"4. Timing both on {_BATCH} sentences of {_LENGTH} tokens", "bold cyan")
     models = load_model(source), load_model(quantized)
     feeds = [feed_for(models[0], [f"input_ids:{_BATCH}x{_LENGTH}"])]
-    show_speed(measure(models[0], feeds), measure(models[1], feeds), device)
+    show_speed({"source": measure(models[0], feeds)}, measure(models[1], feeds), device)

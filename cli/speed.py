@@ -10,17 +10,18 @@ if TYPE_CHECKING:
     from mixq_onnx.models.benchmarks.pair import Measurement
 
 
-def show_speed(source: "Measurement", quantized: "Measurement", device: str) -> None:
-    both = {"source": source, "quantized": quantized}
-    rows = ([name, _ms(each.us), _ms(each.graph_us), size(each.gpu_bytes)] for name, each in both.items())
+def show_speed(peers: Mapping[str, "Measurement"], quantized: "Measurement", device: str) -> None:
+    every = {**peers, "quantized": quantized}
+    rows = ([name, _ms(each.us), _ms(each.graph_us), size(each.gpu_bytes)] for name, each in every.items())
     display.show_table(["model", "latency, ms", "as a CUDA graph", "GPU memory"], rows)
-    for name, each in both.items():
+    for name, each in every.items():
         if each.why_no_graph:
-            display.say(f"The {name} model can't be a CUDA graph: {each.why_no_graph}.")
-    as_graph = ""
-    if source.graph_us and quantized.graph_us:
-        as_graph = f", and {source.graph_us / quantized.graph_us:.2f}x as a CUDA graph"
-    display.say(f"Speed-up on {device}: {source.us / quantized.us:.2f}x{as_graph}", "bold")
+            display.say(f"No CUDA graph for '{name}': {each.why_no_graph}.")
+    for name, peer in peers.items():
+        as_graph = ""
+        if peer.graph_us and quantized.graph_us:
+            as_graph = f", and {peer.graph_us / quantized.graph_us:.2f}x as a CUDA graph"
+        display.say(f"Speed-up on {device} over {name}: {peer.us / quantized.us:.2f}x{as_graph}", "bold")
 
 
 def show_profile(source: Mapping[str, float], quantized: Mapping[str, float]) -> None:

@@ -35,6 +35,11 @@ class _WithoutIdleSqueezes(torch.overrides.TorchFunctionMode):
 
 
 def export_transformer(checkpoint: Checkpoint, folder: Path) -> None:
+    export_checked(describe_step(checkpoint), folder / "model.onnx", [TRANSFORMERS, PYTORCH])
+
+
+def describe_step(checkpoint: Checkpoint) -> Function:
+    """Load a transformer, and describe one step of denoising."""
     model = _load(checkpoint)
     axes, patch = _find_axes(model), model.config.get("patch_size") or 1
     sizes = [each | {side: each[side] * patch for side in ("height", "width")} for each in _SIZES]
@@ -47,8 +52,7 @@ def export_transformer(checkpoint: Checkpoint, folder: Path) -> None:
         with _WithoutIdleSqueezes():
             return [model(**given, return_dict=False)[0]]
 
-    function = Function(model, call, Inputs(axes, feeds), dict.fromkeys(DENOISING.outputs, ()))
-    export_checked(function, folder / "model.onnx", [TRANSFORMERS, PYTORCH])
+    return Function(model, call, Inputs(axes, feeds), dict.fromkeys(DENOISING.outputs, ()))
 
 
 def _load(checkpoint: Checkpoint) -> Any:

@@ -35,6 +35,10 @@ class Source:
     """Where the model lives if its graphs are in a cache: the checkpoint's absolute path, or its place on the hub."""
     made_from: Sequence[Path] = ()
     """The user's weights or graph, if the graphs were made from those."""
+    checkpoint: Checkpoint | None = None
+    """The PyTorch model, if the graphs are its export."""
+    task: str | None = None
+    """The task of that export, unless it was worked out from the checkpoint."""
 
     def only_graph(self, purpose: str) -> ModelSource:
         if len(self.graphs) > 1:
@@ -156,7 +160,7 @@ def _from_checkpoint(checkpoint: Checkpoint, task: str | None, progress: Progres
     settings = Settings({**checkpoint.settings.files, **Settings.among(made, made.__getitem__).files})
     paths = _in_order({file: made[file] for file in _graphs([*made])})
     home = os.path.abspath(name) if os.path.isdir(name) else name
-    return Source(name, paths, settings, True, home, [*checkpoint.weights.values()])
+    return Source(name, paths, settings, True, home, [*checkpoint.weights.values()], checkpoint, task)
 
 
 def _with_modules(source: Source) -> Source:

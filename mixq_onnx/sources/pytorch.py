@@ -23,15 +23,7 @@ _PARTS = ("key", "value")
 def export_model(checkpoint: Checkpoint, task: Task, folder: Path) -> None:
     """Write the graphs in fp32, and a tokenizer.json where the checkpoint has its tokenizer in an older form."""
     with loaded(checkpoint, task) as model:
-        if task in (SEQ2SEQ, SPEECH, CAPTIONS) and model.config.is_encoder_decoder:
-            functions = _encoder_and_decoders(model, checkpoint.settings)
-        elif task in (VISION_LANGUAGE, CAPTIONS):
-            functions = _vision_and_language(model, checkpoint.settings)
-        elif task is GENERATION:
-            functions = {"model.onnx": cached_decoder(model)}
-        else:
-            functions = {"model.onnx": _single_pass(model, task, checkpoint.settings)}
-        for file, function in functions.items():
+        for file, function in describe_graphs(model, task, checkpoint.settings).items():
             takes_text = not {"input_ids", "inputs_embeds"}.isdisjoint(function.inputs.axes)
             export_checked(function, folder / file, [PYTORCH, TRANSFORMERS] if takes_text else [TRANSFORMERS, PYTORCH])
     files = checkpoint.settings.files
@@ -39,6 +31,15 @@ def export_model(checkpoint: Checkpoint, task: Task, folder: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def describe_graphs(model: Any, task: Task, settings: Settings) -> dict[str, Function]:
+    """Return what each graph of a model computes, by the name of its file."""
+    if task in (SEQ2SEQ, SPEECH, CAPTIONS) and model.config.is_encoder_decoder:
+        return _encoder_and_decoders(model, settings)
+    if task in (VISION_LANGUAGE, CAPTIONS):
+        return _vision_and_language(model, settings)
+    return {"model.onnx": cached_decoder(model) if task is GENERATION else _single_pass(model, task, settings)}
 
 
 def _main_inputs(model: Any, settings: Settings) -> Inputs:

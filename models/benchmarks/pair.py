@@ -14,13 +14,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnxruntime as ort
+from onnx import TensorProto
 
 from mixq_onnx.data import Feed
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.quantized import mixq_nodes
+from mixq_onnx.graph.temporary import as_file
 from mixq_onnx.models.benchmarks.sessions import TimedModel, bound
+from mixq_onnx.passes.fp16.convert import to_16_bits
+from mixq_onnx.passes.linear.find import find_layers
+from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.order import cleaned
 from mixq_onnx.plugins.launch.driver import used_bytes
 
 _PROFILED_RUNS = 5
@@ -37,6 +45,13 @@ class Measurement:
     """What freeing the session gives back: its weights, activations and workspace."""
 
 
+def convert_to_fp16(source: Model) -> Model | None:
+    """Return a float model with fp32 layers in fp16, as anyone would run it on a GPU. Return None for any other."""
+    model = cleaned(prepare(source))
+    types = {layer.dtype.name for layer in find_layers(model) if isinstance(layer, Layer)}
+    return to_16_bits(model, TensorProto.FLOAT16, {}) if "float32" in types and not any(mixq_nodes(model)) else None
+
+
 def measure(model: Model, feeds: Sequence[Feed]) -> Measurement:
     timed = TimedModel(model)
     times = [(timing.us, timing.graph_us or 0) for timing in map(timed.time, feeds)]
@@ -47,12 +62,12 @@ def measure(model: Model, feeds: Sequence[Feed]) -> Measurement:
     return Measurement(us, graph_us or None, why_no_graph, held - used_bytes())
 
 
-def time_by_op_type(path: Path, feeds: Sequence[Feed]) -> dict[str, float]:
+def time_by_op_type(model: Model, feeds: Sequence[Feed]) -> dict[str, float]:
     """Return the microseconds of a call that each op type takes, the largest first.
 
     ONNX Runtime's profiler times the host. So this runs in a process of its own, where every launch waits for its end.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with as_file(model) as path, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_profiled, path, list(feeds)).result()
 
 

@@ -3,8 +3,9 @@
 import itertools
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnxruntime as ort
@@ -57,14 +58,20 @@ class TimedModel(SessionRunner):
             return Timing(us, graph_us, first.numpy() if first.is_tensor() else None)
 
     def _microseconds(self, binding: ort.IOBinding, graph_id: int) -> float:
-        options, times = _run_options(graph_id), []
-        time.sleep(_REST_S)  # so that no contender inherits the last one's power limit
-        for _ in range(_WARM_UP_RUNS + _TIMED_RUNS):
-            start = time.perf_counter()
-            self.session.run_with_iobinding(binding, options)
-            binding.synchronize_outputs()
-            times.append(time.perf_counter() - start)
-        return 1e6 * statistics.median(times[_WARM_UP_RUNS:])
+        run = partial(self.session.run_with_iobinding, binding, _run_options(graph_id))
+        return latency_us(run, binding.synchronize_outputs)
+
+
+def latency_us(run: Callable[[], object], wait: Callable[[], object]) -> float:
+    """Return the median time from the start of `run` until `wait` finds that the GPU has finished."""
+    times = []
+    time.sleep(_REST_S)  # so that no contender inherits the last one's power limit
+    for _ in range(_WARM_UP_RUNS + _TIMED_RUNS):
+        start = time.perf_counter()
+        run()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[_WARM_UP_RUNS:])
 
 
 def bound(session: ort.InferenceSession, feed: Feed, in_place: Mapping[str, str]) -> ort.IOBinding:

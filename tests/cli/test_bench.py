@@ -8,14 +8,16 @@ import pytest
 from support.command import run_mixq
 from support.feeds import declared
 from support.gpu import needs_gpu
-from support.graphs import Builder, chain, samples, save_samples
+from support.graphs import Builder, chain, run, samples, save_samples
 
 import mixq_onnx
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.models.benchmarks.feeds import feed_for
-from mixq_onnx.models.benchmarks.pair import summed_by_op_type
+from mixq_onnx.models.benchmarks.pair import convert_to_fp16, summed_by_op_type
 from mixq_onnx.models.benchmarks.report import Row, speeds_by_band
 from mixq_onnx.plugins.launch.driver import why_no_gpu
+from mixq_onnx.sources.checkpoints import fetch_checkpoint
+from mixq_onnx.sources.locate import Source
 
 
 @pytest.mark.parametrize(
@@ -111,3 +113,52 @@ def test_two_models_whole(inputs, tmp_path, capsys, monkeypatch):
     assert all(report[model][time] > 0 for model in ("source", "quantized") for time in ("us", "graph_us"))
     if "--profile" in inputs:
         assert any(op_type.startswith("MixQLinear") for op_type in report["quantized"]["us_by_op_type"])
+
+
+def test_only_an_fp32_source_is_converted_to_fp16():
+    converted, feeds = convert_to_fp16(load_model(chain(width=64))).to_proto(), samples(4, 64)
+    assert {tensor.data_type for tensor in converted.graph.initializer} == {onnx.TensorProto.FLOAT16}
+    assert run(converted, feeds)[0][0] == pytest.approx(run(chain(width=64), feeds)[0][0], rel=0.02, abs=0.05)
+    assert convert_to_fp16(load_model(chain(width=64, dtype=np.float16))) is None
+    assert convert_to_fp16(load_model(mixq_onnx.quantize(chain(width=64), scheme="w8a16").model)) is None
+
+
+def save_checkpoint(folder, architecture):
+    transformers = pytest.importorskip("transformers")
+    model_class = getattr(transformers, architecture)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model_class(model_class.config_class(**sizes, vocab_size=100)).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("hidden_tokens", [0, 2])
+def test_the_torch_peer_compiles_its_blocks_and_answers_as_the_checkpoint_does(hidden_tokens, tmp_path):
+    save_checkpoint(tmp_path, "BertModel")
+    import torch
+
+    from mixq_onnx.models.benchmarks.torch_peer import calls_for, compiled, load_function
+
+    checkpoint = fetch_checkpoint("bert", [file.name for file in tmp_path.iterdir()], tmp_path.joinpath)
+    function, graphs = load_function(Source("bert", {}, checkpoint=checkpoint)), []
+    ids = np.arange(1, 7)[None]
+    feed = {"input_ids": ids, "attention_mask": np.int64(ids <= 6 - hidden_tokens), "token_type_ids": ids % 2}
+    (expected,) = function.call(function.model, {name: torch.tensor(array) for name, array in feed.items()})
+    with compiled(function, "cpu", backend=lambda graph, _: graphs.append(graph) or graph):
+        answers = [call()[0] for call in calls_for(function, feed)]
+    assert (len(answers), bool(graphs)) == (1 if hidden_tokens else 2, True)
+    for answer in answers:
+        assert answer.dtype == torch.half
+        assert answer.float().numpy() == pytest.approx(expected.detach().numpy(), abs=0.02)
+
+
+@needs_gpu
+def test_a_checkpoint_is_timed_in_fp16_and_under_torch_compile(tmp_path, capsys, monkeypatch):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    monkeypatch.chdir(tmp_path)
+    save_checkpoint("bert", "BertModel")
+    mixq_onnx.quantize("bert", "out/", scheme="w8a16", dtype="fp16")
+    outcome = run_mixq(capsys, "bench", "bert", "out", "--shape", "input_ids:2x16", "--json", "report.json")
+    assert (outcome.code, "over torch.compile" in outcome.out) == (0, True), outcome.err
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["source"]["converted_to_fp16"]
+    assert 0 < report["torch_compile"]["graph_us"] < report["torch_compile"]["us"]
