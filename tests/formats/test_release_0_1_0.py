@@ -8,23 +8,27 @@ built-v1/             that model built for ONNX Runtime and sm_90, less its op l
 built-decoder-v1/     a w4a8 block with a KV cache, built likewise. built-decoder-v1.npz has its inputs and outputs.
 plan-v2-*.json        4-bit plans at high effort, with "refined_rounding" true and false
 compare-v1.json       the report on model-v2.onnx, with --layers
+bench-v1.json         the times of encoder.onnx and model-v2.onnx
 """
 
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from support.command import run_mixq
 from support.gpu import needs_gpu, skip_unless
 from support.graphs import op_types, run
 from support.layers import relative_error
 
 import mixq_onnx
-from mixq_onnx.execution import folder
+from mixq_onnx.execution import cuda, folder
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.models.benchmarks import pair
 from mixq_onnx.plugins.launch.checks import checked_nodes
 
 HERE = Path(__file__).with_name("0.1.0")
@@ -169,3 +173,14 @@ def test_a_comparison_reports_all_that_it_did(monkeypatch):
     monkeypatch.chdir(HERE)
     comparison = mixq_onnx.compare(SOURCE.name, MODEL.name, "encoder-feed.npz", layers=True)
     assert_has(json.loads(json.dumps(comparison.to_dict())), json.loads(Path("compare-v1.json").read_text()))
+
+
+def test_a_benchmark_reports_all_that_it_did(capsys, monkeypatch, tmp_path):
+    """Times can't be repeated, so the recorded ones stand in for the GPU's."""
+    then = json.loads((HERE / "bench-v1.json").read_text())
+    measurements = iter(pair.Measurement(**then[name]) for name in ("source", "quantized"))
+    monkeypatch.setattr(pair, "measure", lambda *_: next(measurements))
+    monkeypatch.setattr(cuda, "usable_gpu", lambda: SimpleNamespace(name=then["device"]))
+    data, report = HERE / "encoder-feed.npz", tmp_path / "bench.json"
+    assert run_mixq(capsys, "bench", SOURCE, MODEL, "--data", data, "--json", report).code == 0
+    assert json.loads(report.read_text()) == then | {"mixq_version": mixq_onnx.__version__}
