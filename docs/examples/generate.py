@@ -1,7 +1,7 @@
 """Quantize an ONNX Runtime GenAI model, and generate text on the GPU with it and with its source.
 
 pip install onnxruntime-genai-cuda onnx-ir torch transformers
-python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M -p fp16 -e cuda -o smollm2
+python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p fp16 -e cuda -o smollm2
 python generate.py smollm2 smollm2-mixq calibration.txt held-out.txt
 """
 

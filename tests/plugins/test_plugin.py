@@ -263,6 +263,7 @@ class OnePluginEngine:
 
 @needs_gpu
 def test_the_runner_has_one_context_replays_repeated_shapes_and_keeps_the_runtime_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "_alias_rtx_library", lambda major: None)
     monkeypatch.setattr(library, "is_rtx", lambda: True)
     monkeypatch.setattr(execution, "_cache_name", lambda: str(tmp_path / "cache"))
     case, events = random_case(Linear("w8a8"), 64, 128, 8), []

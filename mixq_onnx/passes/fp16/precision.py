@@ -38,14 +38,20 @@ def choose_precisions(editor: Editor, types: Mapping[str, int], narrow: int, see
     if narrow == FP16:  # bf16 has the range of fp32
         wide |= values_out_of_range(editor, types, seen)
     precise |= inner_sums(editor, types) | _nodes_beside(editor, {name for name in wide if types.get(name) == FP32})
+    rms_norms = []
     for node in editor.nodes():
         squares = is_op(node, "Pow") or (is_op(node, "Mul") and len(set(node.input)) == 1)
         if squares and any(is_op(reader, "ReduceMean", "ReduceSum") for reader in flow.readers[node.output[0]]):
             norm, centring = _norm(editor, node), editor.made_by(node.input[0], node, "Sub")
             # ONNX Runtime makes one node of a LayerNorm, and then refuses an fp32 input beside a 16-bit scale.
             precise |= norm | (_scale_and_shift(editor, norm) if centring and node.input[0] in precise else set())
+            rms_norms += [] if centring else [(node.input[0], norm)]
         elif not is_op(node, "If", "Loop", "Scan"):  # BeamSearch and its kin have no fp16 kernel on the CPU
             precise.update(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.output)
+    # It also makes one node of an RMSNorm, and has no kernel for an fp32 input beside a bf16 scale.
+    for x, norm in rms_norms if narrow == BF16 else ():
+        if _is_read_in_fp32(editor, x, precise - norm):
+            precise |= _scale_and_shift(editor, norm)
     precise.discard("")
     for node in editor.nodes():
         inputs, outputs = (
@@ -92,6 +98,12 @@ def _narrowed(old: Precision, model: ModelProto, types: Mapping[str, int], to: i
     inputs = {index: to if found.inputs[index].variable in narrow else FP32 for index in old.inputs}
     outputs = {index: to if found.outputs[index].variable in narrow else FP32 for index in old.outputs}
     return Precision(node, inputs, outputs)
+
+
+def _is_read_in_fp32(editor: Editor, value: str, precise: set[str]) -> bool:
+    """Return whether a value is fp32, or one of the `precise` nodes needs an fp32 copy of it."""
+    is_input = any(given.name == value for given in editor.model.inputs)
+    return is_input or value in precise or any(node.output[0] in precise for node in editor.flow.readers[value])
 
 
 def _scale_and_shift(editor: Editor, norm: set[str]) -> set[str]:

@@ -88,3 +88,11 @@ def test_bf16_and_a_mix_of_types_build_into_an_engine(source, dtype, calib, shap
     model = mixq_onnx.quantize(source(), calib=calib, dtype=dtype).model
     assert casts_to(model, DTYPES[dtype])
     assert mixq_onnx.build(model, shapes=shapes, architectures=[89], tune=False).plugin_layers == layers
+
+
+def test_an_rms_norm_that_reads_fp32_has_an_fp32_scale():
+    """ONNX Runtime makes one node of such a norm, and has no CUDA kernel for it with a bf16 scale."""
+    graph = mixq_onnx.quantize(t5_like(), scheme="w8a16", dtype="bf16").model.graph
+    (division,) = (node for node in graph.node if node.op_type == "Div")
+    assert division.input[0] == "x"
+    assert [node.op_type for node in graph.node if division.output[0] in node.input] == ["Mul"]
