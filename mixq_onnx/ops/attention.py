@@ -9,10 +9,12 @@ varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to at most T y [T,H*D]
 bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or past a sequence's length are hidden,
 and so, where `causal` is set, are the keys after i + Sk - Sq from query i. Rows past the last offset may hold
 anything, in qkv and in y.
+
+In the last two layouts, Q and K can first go through the norm and the RoPE of heads.py.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, Self
 
@@ -21,8 +23,9 @@ from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS
 from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
+from mixq_onnx.ops.heads import NORM_SCHEMA, rope_schema, transform_heads
 from mixq_onnx.ops.op import Op, Spellings, switch
-from mixq_onnx.ops.schema import FORMAT_VERSION, Schema, Tensor
+from mixq_onnx.ops.schema import FORMAT_VERSION, THIRD_VERSION, Schema, Tensor
 
 LARGEST_HEAD = 256
 
@@ -52,13 +55,17 @@ class Attention(Op):
     mask: Mask = None
     int8: bool = False
     """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
+    normed: bool = field(default=False, kw_only=True)
+    """Whether each head of Q and K gets an RMSNorm."""
+    rope: bool = field(default=False, kw_only=True)
     min_opset: ClassVar[int] = 13
-    version: ClassVar[str] = FORMAT_VERSION
 
     prefix: ClassVar[str] = "MixQAttention"
     spellings: ClassVar[Spellings] = {
         "layout": {"separate": "", "packed": "Packed", "varlen": "Varlen"},
         "mask": {None: "", "bias": "Bias", "lengths": "Lengths"},
+        "normed": switch("Normed"),
+        "rope": switch("Rope"),
         "int8": switch("Int8"),
     }
 
@@ -68,6 +75,16 @@ class Attention(Op):
             raise ValueError("sequences that lie end to end take neither a mask nor INT8")
         if self.mask == "lengths" and self.layout != "packed":
             raise ValueError("only the packed layout takes lengths")
+        if self.layout == "separate" and self.transforms_heads:
+            raise ValueError("only a layout with Q, K and V side by side takes a norm or RoPE")
+
+    @property
+    def transforms_heads(self) -> bool:
+        return self.normed or self.rope
+
+    @property
+    def version(self) -> str:
+        return THIRD_VERSION if self.transforms_heads else FORMAT_VERSION
 
     def with_count(self) -> Self | None:
         return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
@@ -77,10 +94,19 @@ class Attention(Op):
 
     @property
     def schema(self) -> Schema:
-        return _SCHEMAS[self.layout] + Schema((_MASK_INPUTS[self.mask],) if self.mask else (), attributes=_ATTRIBUTES)
+        mask = Schema((_MASK_INPUTS[self.mask],) if self.mask else (), attributes=_ATTRIBUTES)
+        rope = rope_schema("Sq") if self.layout == "varlen" else rope_schema("B or 1", "Sq")
+        return (
+            _SCHEMAS[self.layout]
+            + mask
+            + (NORM_SCHEMA if self.normed else Schema())
+            + (rope if self.rope else Schema())
+        )
 
     def reference(self, inputs: dict[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
         """In float64, but for the rounding to INT8 and the sum with the bias, where a huge bias swallows q.k."""
+        if self.transforms_heads:
+            inputs = {**inputs, "qkv": transform_heads({name: inputs[name] for name in self.inputs}, options)}
         if self.layout == "varlen":
             sequences = [inputs["qkv"][None, start:end] for start, end in pairwise([0, *inputs["offsets"]])]
             return np.concatenate([self._attend(*split_heads(qkv, options), {}, options)[0] for qkv in sequences])
@@ -88,7 +114,7 @@ class Attention(Op):
         return self._attend(q, k, v, inputs, options)
 
     def function(self, opset: int) -> FunctionProto:
-        b = AttentionBody(opset, self.mask, self.int8)
+        b = AttentionBody(opset, self.mask, self.int8, normed=self.normed, rope=self.rope)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
         return self._function_of(b, [b.narrow(y)])
 
@@ -114,7 +140,14 @@ class Attention(Op):
 def head_sizes(options: Mapping[str, Any]) -> dict[str, int]:
     """Return the sizes that follow from an attention node's attributes."""
     heads, kv_heads, size = (int(options[name]) for name in ("heads", "kv_heads", "head_size"))
-    return {"H": heads, "Hkv": kv_heads, "D": size, "H*D": heads * size, "(H+2*Hkv)*D": (heads + 2 * kv_heads) * size}
+    return {
+        "H": heads,
+        "Hkv": kv_heads,
+        "H+Hkv": heads + kv_heads,
+        "D": size,
+        "H*D": heads * size,
+        "(H+2*Hkv)*D": (heads + 2 * kv_heads) * size,
+    }
 
 
 def split_heads(qkv: np.ndarray, options: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
 from mixq_onnx.ops.builder import Builder, Ref
+from mixq_onnx.ops.heads import norm_nodes, rope_nodes
 
 KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
 
@@ -21,9 +22,9 @@ class AttentionBody(Builder):
     Reshape reads a 0 as "copy this axis".
     """
 
-    def __init__(self, opset: int, mask: str | None, int8: bool) -> None:
+    def __init__(self, opset: int, mask: str | None, int8: bool, *, normed: bool, rope: bool) -> None:
         super().__init__(opset)
-        self._mask, self._int8 = mask, int8
+        self._mask, self._int8, self._normed, self._rope = mask, int8, normed, rope
         self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
 
     def separate(self) -> str:
@@ -31,7 +32,7 @@ class AttentionBody(Builder):
 
     def packed(self) -> str:
         lengths = self("Cast", "lengths", to=TensorProto.INT64) if self._mask == "lengths" else None
-        return self._attend(*self._split(self.fp32("qkv")), lengths)
+        return self._attend(*self._split(self._qkv(leading=[0, 0])), lengths)
 
     def varlen(self) -> str:
         """Pads the sequences to the longest, since one [T,T] matrix of scores would grow with the batch squared."""
@@ -41,11 +42,22 @@ class AttentionBody(Builder):
         positions = self._range(self("Max", self.reduce("ReduceMax", lengths, 0), 1))
         real = self("Less", positions, self("Unsqueeze", lengths, [1]))
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
-        qkv = self("Pad", self.fp32("qkv"), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
+        qkv = self("Pad", self._qkv(leading=[0]), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
         y = self._attend(*self._split(self("Gather", qkv, rows)), lengths)
         y = self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
         spare_rows = self("Sub", self._size("qkv", 0), self._size(y, 0))
         return self("Pad", y, self._shape([0, 0], spare_rows, [0]))
+
+    def _qkv(self, leading: list[int]) -> str:
+        """Return qkv after any norm and RoPE. `leading` has a 0 for each of its axes but the last."""
+        if not (self._normed or self._rope):
+            return self.fp32("qkv")
+        counts = self._shape(self("Add", self._heads, self._kv_heads), self._kv_heads)
+        by_head = self("Reshape", self.fp32("qkv"), self._shape(leading, self("ReduceSum", counts), self._head_size))
+        changed, values = self.several(2, "Split", by_head, counts, axis=-2)
+        changed = norm_nodes(self, changed) if self._normed else changed
+        changed = self.fp32(self.narrow(rope_nodes(self, changed) if self._rope else changed))
+        return self("Reshape", self("Concat", changed, values, axis=-2), self("Shape", "qkv"))
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
         counts = self._shape(self._heads, self._kv_heads, self._kv_heads)

@@ -20,6 +20,7 @@ from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.attention import Attention, head_sizes, split_heads
 from mixq_onnx.ops.builder import MICROSOFT, Builder, Ref
+from mixq_onnx.ops.heads import ROPE_ATTRIBUTES, apply_rope
 from mixq_onnx.ops.op import Op, Spellings, switch
 from mixq_onnx.ops.schema import SECOND_VERSION, Schema, Tensor
 
@@ -36,7 +37,7 @@ _SCHEMA = Schema(
 )
 _ROTARY = Schema(
     inputs=tuple(Tensor(name, ("positions", "angles")) for name in ("cos", "sin")),
-    attributes=(("rotary_size", int), ("interleaved", int)),
+    attributes=ROPE_ATTRIBUTES,
 )
 
 
@@ -78,8 +79,9 @@ class CachedAttention(Op):
         starts = np.maximum(inputs["last_positions"] + 1 - tokens, 0)
         if self.rotary:
             positions = starts[:, None, None] + np.arange(tokens)
-            angles = inputs["cos"][positions], inputs["sin"][positions]
-            q, k = (_apply_rope(part, *angles, bool(options["interleaved"])) for part in (q, k))
+            interleaved, tables = bool(options["interleaved"]), [inputs[name][positions] for name in ("cos", "sin")]
+            cos, sin = (table.repeat(2, -1) if interleaved else np.tile(table, 2) for table in tables)
+            q, k = (apply_rope(part, cos, sin, interleaved).astype(part.dtype) for part in (q, k))
         room = (0, 0), (0, 0), (0, max(inputs["total_length"].item() - past, 0)), (0, 0)
         keys, values = (np.pad(inputs[f"past_{part}"], room) for part in _PARTS)
         y = np.empty((len(q), tokens, q.shape[1] * q.shape[3]))
@@ -88,11 +90,3 @@ class CachedAttention(Op):
             seen = {"q": q[None, b], "k": keys[None, b, :, :end], "v": values[None, b, :, :end]}
             y[b] = Attention("separate").reference(seen, {**options, "causal": 1})[0]
         return {"y": y, "present_key": keys, "present_value": values}
-
-
-def _apply_rope(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
-    half = cos.shape[-1]
-    first, second = np.s_[0 : 2 * half : 2, 1 : 2 * half : 2] if interleaved else np.s_[:half, half : 2 * half]
-    result, a, b = heads.copy(), heads[..., first].astype(np.float64), heads[..., second].astype(np.float64)
-    result[..., first], result[..., second] = a * cos - b * sin, b * cos + a * sin
-    return result

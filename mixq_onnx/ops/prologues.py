@@ -40,15 +40,22 @@ class Prologue:
         return f"Prologue({self.name!r})"
 
 
+def rms_normalized(x: np.ndarray, epsilon: float) -> np.ndarray:
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon)
+
+
+def rms_normalized_nodes(b: Builder, x: str) -> str:
+    """Add the nodes of `rms_normalized` to the function of an op that has the attribute `epsilon`."""
+    epsilon = b("Constant", value_float=Ref("epsilon", float))
+    return b("Div", x, b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", x, x), -1), epsilon)))
+
+
 def _rms_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
-    deviation = np.sqrt(np.mean(x * x, -1, keepdims=True) + packed.options["epsilon"])
-    return x / deviation * packed.arrays["gamma"].astype(np.float64)
+    return rms_normalized(x, packed.options["epsilon"]) * packed.arrays["gamma"].astype(np.float64)
 
 
 def _rms_norm_body(b: Builder, x: str) -> str:
-    epsilon = b("Constant", value_float=Ref("epsilon", float))
-    deviation = b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", x, x), -1), epsilon))
-    return b("Mul", b("Div", x, deviation), b.fp32("gamma"))
+    return b("Mul", rms_normalized_nodes(b, x), b.fp32("gamma"))
 
 
 def _layer_norm(x: np.ndarray, packed: Packed) -> np.ndarray:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 FORMAT_VERSION = "1"
 """Each op keeps the version of the format that it came with. This is the first."""
-SECOND_VERSION = "2"
+SECOND_VERSION, THIRD_VERSION = "2", "3"
 FLOAT_TYPE = 0
 """It stands for the node's own float type, which its attribute `dtype` names."""
 SHORT_FLOAT_TYPE = -1

@@ -13,14 +13,15 @@ PARAMETER(WIDTH);
 PARAMETER(BM);
 PARAMETER(BN);
 PARAMETER(CAUSAL);
-PARAMETER(BIAS);        // whether the scores get a bias
-PARAMETER(KEY_BIAS);    // whether all queries share it
-PARAMETER(LENGTHS);     // whether each sequence has a length
-PARAMETER(VARLEN);      // whether sequences lie end to end
-PARAMETER(CACHED);      // whether the keys are a cache with room to spare
-PARAMETER(ALIGNED);     // whether every head starts at a multiple of 16 bytes
-PARAMETER(CODE_PITCH);  // the bytes of a key in INT8
-PARAMETER(KEY_BLOCK);   // the keys that share a scale in INT8
+PARAMETER(BIAS);         // whether the scores get a bias
+PARAMETER(KEY_BIAS);     // whether all queries share it
+PARAMETER(BIAS_STAGES);  // the buffers through which a bias comes, or 0 if threads read it themselves
+PARAMETER(LENGTHS);      // whether each sequence has a length
+PARAMETER(VARLEN);       // whether sequences lie end to end
+PARAMETER(CACHED);       // whether the keys are a cache with room to spare
+PARAMETER(ALIGNED);      // whether every head starts at a multiple of 16 bytes
+PARAMETER(CODE_PITCH);   // the bytes of a key in INT8
+PARAMETER(KEY_BLOCK);    // the keys that share a scale in INT8
 
 struct Problem {
   const T *q, *k, *v, *bias;
@@ -96,6 +97,11 @@ struct TileOf {
   }
 };
 
+// 16 bytes of a row in a buffer of BM rows, which is made of TMA boxes of 128 bytes that lie side by side.
+DEVICE u32 tile_unit(u32 buffer, int row, int unit) {
+  return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16;
+}
+
 typedef u32 Scores[BN / 2];
 typedef u32 Outputs[WIDTH / 2];
 typedef u32 QueryCodes[WIDTH / 8];
@@ -116,6 +122,7 @@ struct SoftmaxOf {
   int visible[2], unmasked, last_part, keys;
   const T* bias[2];
   const float* key_scale;
+  u32 bias_tile;            // With BIAS_STAGES, the buffer that has this block's bias.
   T key_bias[BN / 32 + 1];  // two neighbours of every 64 keys
 
   template <typename Tile>
@@ -177,6 +184,13 @@ struct SoftmaxOf {
     const Pair held = pair_of(key_bias[i / 32 * 2], key_bias[i / 32 * 2 + 1]);
     const float2 two = unpack(__shfl_sync(~0u, held, i % 32 + threadIdx.x % 4));
     return {two.x, two.y, two.x, two.y};
+#elif BIAS_STAGES
+    u32 upper, lower;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(upper), "=r"(lower)
+                 : "r"(tile_unit(bias_tile, threadIdx.x / 32 * 16 + threadIdx.x % 16, i / 4))
+                 : "memory");
+    return {unpack(upper).x, unpack(upper).y, unpack(lower).x, unpack(lower).y};
 #else
     auto at = [&](int h, int key) { return BIAS && key < visible[h] ? widen(bias[h][key]) : 0; };
     const int key = first_key + 2 * i;

@@ -1,17 +1,14 @@
-// The launch before attention over a cache. It turns the new queries and keys by their positions' angles, gives the
+// The launch before attention over a cache. It applies RoPE to the new queries and keys, gives the
 // queries a row for each head, and puts the keys and values into the cache. A thread moves 8 values.
 //
 // A cache that is not updated in place gets its other rows too: the past ones, and zeros after the new ones.
 //
 // A sequence that would run past the cache or the rotary tables leaves the cache as it was. Its queries become NaN, and
 // so do its results. That is all that a kernel can do, since the host doesn't wait for it.
-#include "common.cuh"
+#include "rope.cuh"
 
 PARAMETER(HEADS);
 PARAMETER(KV_HEADS);
-PARAMETER(HEAD);         // the values in a head
-PARAMETER(ROTARY_SIZE);  // those of them that RoPE turns, or 0
-PARAMETER(INTERLEAVED);  // whether RoPE pairs neighbours, and not halves
 PARAMETER(THREADS);
 
 struct Params {
@@ -21,10 +18,9 @@ struct Params {
   int batch, tokens, past, keys, room, copies;  // Positions below `room` have a row in the cache and in the tables.
 };
 
-constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS, HALF = ROTARY_SIZE / 2;
+constexpr int UNITS = HEAD / 8, ALL_HEADS = HEADS + 2 * KV_HEADS;
 
 constexpr Needs NEEDS_OF_append = {THREADS};
-static_assert(HEAD % 8 == 0 && ROTARY_SIZE % 16 == 0 && ROTARY_SIZE <= HEAD, "a thread's 8 values lie in one half");
 
 // For a sequence that has no room, this is the row after the last.
 DEVICE int first_new_position(const Params& p, i64 sequence) {
@@ -32,23 +28,18 @@ DEVICE int first_new_position(const Params& p, i64 sequence) {
   return last < p.room ? cached_keys(last, p.tokens, p.keys) - p.tokens : p.keys;
 }
 
-DEVICE Eight turned(const Params& p, const T* head, int column, int position) {
+// These tables have one entry for each pair of values.
+DEVICE Eight with_rope(const Params& p, const T* head, int column, int position) {
   const Eight own = *(const Eight*)(head + column);
   if (column >= ROTARY_SIZE) return own;
-  const bool second_half = column >= HALF;
-  const int angle = INTERLEAVED ? column / 16 * 8 : column - second_half * HALF;
-  const i64 at = (i64)position * HALF + angle;
-  const Eight cos = *(const Eight*)(p.cos + at), sin = *(const Eight*)(p.sin + at);
-  const Eight partners = INTERLEAVED ? own : *(const Eight*)(head + (second_half ? column - HALF : column + HALF));
-  float v[8];
-  UNROLL for (int j = 0; j < 8; j++) {
-    auto entry = [&](const Eight& table) {
-      return !INTERLEAVED ? value_of(table, j) : column % 16 ? value_of(table, 4 + j / 2) : value_of(table, j / 2);
+  const i64 at = (i64)position * HALF + (INTERLEAVED ? column / 16 * 8 : min(column, partner_column(column)));
+  auto entries = [=](const T* table) {
+    return [=, eight = *(const Eight*)(table + at)](int j) {
+      return !INTERLEAVED ? value_of(eight, j) : column % 16 ? value_of(eight, 4 + j / 2) : value_of(eight, j / 2);
     };
-    const float other = value_of(partners, INTERLEAVED ? j ^ 1 : j) * entry(sin);
-    v[j] = fmaf(value_of(own, j), entry(cos), (INTERLEAVED ? j % 2 : second_half) ? other : -other);
-  }
-  return packed(v);
+  };
+  const Eight partners = *(const Eight*)(head + partner_column(column));
+  return apply_rope(column, values_of(own), values_of(partners), entries(p.cos), entries(p.sin));
 }
 
 // `row` counts the heads of all tokens, as they lie in qkv.
@@ -67,7 +58,7 @@ DEVICE void place_new(const Params& p, u32 row, int column) {
   if (head >= HEADS)
     to = (is_value ? p.present_value : p.present_key) +
          ((sequence * KV_HEADS + (head - HEADS) % KV_HEADS) * p.keys + position) * HEAD;
-  *(Eight*)(to + column) = is_value ? *(const Eight*)(from + column) : turned(p, from, column, position);
+  *(Eight*)(to + column) = is_value ? *(const Eight*)(from + column) : with_rope(p, from, column, position);
 }
 
 // `row` counts the rows of a present tensor.

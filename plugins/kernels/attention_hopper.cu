@@ -4,6 +4,8 @@
 // A block's softmax runs while the tensor cores sum the values of the block before. Several warpgroups also start
 // their products in turn, so that one's softmax meets another's products.
 //
+// With BIAS_STAGES, a bias that differs from query to query comes through a ring too, in tiles like the scores'.
+//
 // With STREAMS a few queries read a long cache. The heads that share keys then take turns in a tile, and a block has
 // a part of the keys, as attention_parts.cuh describes.
 #include "attention.cuh"
@@ -20,7 +22,7 @@ PARAMETER(SCORES);        // the form of the product of queries and keys
 PARAMETER(OUTPUTS);       // the form of the product of weights and values
 
 struct Params {
-  TensorMap q, k, v;
+  TensorMap q, k, v, bias;
   Problem problem;
 };
 
@@ -31,10 +33,11 @@ constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
 constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN && !STREAMS;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
-constexpr int BUFFER_BYTES = QUERY_STAGES * BM * ROW_BYTES + STAGES * BN * (KEY_BYTES + ROW_BYTES);
+constexpr int BUFFER_BYTES =
+    QUERY_STAGES * BM * ROW_BYTES + STAGES * BN * (KEY_BYTES + ROW_BYTES) + BIAS_STAGES * BM * 2 * BN;
 
 typedef RolesOf<CONSUMERS, WARPGROUPS == 1 ? 0 : WARPGROUPS == 2 ? 232 : 160, WARPGROUPS == 2 ? 40 : 32> Roles;
-constexpr Needs NEEDS_OF_attend = {Roles::ALL, 1023 + BUFFER_BYTES + 16 * (QUERY_STAGES + 2 * STAGES)};
+constexpr Needs NEEDS_OF_attend = {Roles::ALL, 1023 + BUFFER_BYTES + 16 * (QUERY_STAGES + 2 * STAGES + BIAS_STAGES)};
 static_assert(STAGES >= 2, "a block's values are released only once the keys after the next have come");
 static_assert(WARPGROUPS == 1 || RESIDENT == 1, "several warpgroups take all of an SM's registers");
 static_assert(!(STREAMS && TURNS), "fetching queries and taking turns would share a barrier");
@@ -43,11 +46,13 @@ struct Rings {
   RingOf<QUERY_STAGES, BM * ROW_BYTES> q;
   RingOf<STAGES, BN * KEY_BYTES> k;
   RingOf<STAGES, BN * ROW_BYTES> v;
+  RingOf<BIAS_STAGES ? BIAS_STAGES : 1, BM * 2 * BN> bias;
 
   DEVICE Rings(u32 start) {
     q.buffers = start, k.buffers = q.buffers + QUERY_STAGES * BM * ROW_BYTES;
-    v.buffers = k.buffers + STAGES * BN * KEY_BYTES, q.barriers = v.buffers + STAGES * BN * ROW_BYTES;
-    k.barriers = q.barriers + 16 * QUERY_STAGES, v.barriers = k.barriers + 16 * STAGES;
+    v.buffers = k.buffers + STAGES * BN * KEY_BYTES, bias.buffers = v.buffers + STAGES * BN * ROW_BYTES;
+    q.barriers = start + BUFFER_BYTES, k.barriers = q.barriers + 16 * QUERY_STAGES;
+    v.barriers = k.barriers + 16 * STAGES, bias.barriers = v.barriers + 16 * STAGES;
   }
 };
 
@@ -79,11 +84,11 @@ DEVICE void for_each_tile(const Problem& p, Work work) {
 }
 
 template <int COUNT, int BYTES, int BOX, typename Ring>
-DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch) {
+DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch, int first_byte = 0) {
   ring.wait_until_empty();
   barrier_expect(ring.full(), COUNT * BYTES);
   UNROLL for (int at = 0; at < BYTES; at += BOX)
-    load_box(ring.data() + at * COUNT, map, at, row, head_and_batch, ring.full(), STREAMS ? EVICT_FIRST : EVICT_NORMAL);
+    load_box(ring.data() + at * COUNT, map, first_byte + at, row, head_and_batch, ring.full(), STREAMS ? EVICT_FIRST : EVICT_NORMAL);
   ring.advance();
 }
 
@@ -92,6 +97,8 @@ DEVICE void produce(const Params& params, Rings rings) {
     if (!STREAMS) feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
     _Pragma("unroll 1") for (int row = tile.first_token + keys.last; row >= tile.first_token + keys.first; row -= BN) {
       feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
+      const int2 shared_by = {params.problem.bias_head ? tile.first_head : 0, params.problem.bias_batch ? tile.batch : 0};
+      if (BIAS_STAGES) feed<BM, 2 * BN, 128>(rings.bias, params.bias, tile.top, shared_by, 2 * row);
       feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
     }
   });
@@ -101,11 +108,6 @@ template <typename Ring>
 DEVICE void release(Ring& ring) {
   if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
   ring.advance();
-}
-
-// 16 bytes of a row of queries.
-DEVICE u32 query_unit(u32 buffer, int row, int unit) {
-  return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16;
 }
 
 struct Consumer {
@@ -152,7 +154,7 @@ struct Consumer {
       u32 four[4];
       UNROLL for (int i = 0; i < 4; i++) four[i] = scaled_pair(outputs + 4 * unit + 2 * i, inverse[i % 2]);
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(query_unit(rings.q.data(), 16 * warp + lane % 16, unit + lane / 16)), FOUR(four) : "memory");
+                   ::"r"(tile_unit(rings.q.data(), 16 * warp + lane % 16, unit + lane / 16)), FOUR(four) : "memory");
     }
     __syncwarp();
     const int first = 16 * warp + lane / 8;
@@ -160,7 +162,7 @@ struct Consumer {
     UNROLL for (int r = 0; r < 16; r += 4)
       UNROLL for (int box = 0; box < WIDTH / 8; box += 8) {
         const int unit = box + lane % 8;
-        const uint4 eight = unit_at(query_unit(rings.q.data(), first + r, unit));
+        const uint4 eight = unit_at(tile_unit(rings.q.data(), first + r, unit));
         if (tile.has(first + r) && 8 * unit < HEAD) *(uint4*)(y + r * HEADS * HEAD + 8 * unit) = eight;
       }
     publish_stores();
@@ -185,11 +187,17 @@ struct Consumer {
       const int row = i / (ROW_BYTES / 16), unit = i % (ROW_BYTES / 16);
       const T* from = p.q + tile.batch * p.q_batch + tile.head(row) * p.q_head + (i64)tile.query(row) * p.pitch;
       const bool exists = tile.has(row) && 8 * unit < HEAD;
-      copy_async(query_unit(rings.q.data(), row, unit), exists ? from + 8 * unit : p.q, exists ? 16 : 0);
+      copy_async(tile_unit(rings.q.data(), row, unit), exists ? from + 8 * unit : p.q, exists ? 16 : 0);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     publish_stores();
     meet(1, CONSUMERS);
+  }
+
+  DEVICE void weigh(Softmax& softmax, Scores& scores, int first_key) {
+    if (BIAS_STAGES) rings.bias.wait_until_full(), softmax.bias_tile = rings.bias.data();
+    softmax.weigh(scores, first_key);
+    if (BIAS_STAGES) __syncwarp(), release(rings.bias);
   }
 
   DEVICE void attend(const Tile& tile, Keys keys) {
@@ -209,7 +217,7 @@ struct Consumer {
     if (!STREAMS) rings.q.wait_until_full();
     if (ROWS == INT8) {
       softmax.quantize(codes, [&](int row, int column) {
-        return ((const Pair*)&unit_at(query_unit(rings.q.data(), 16 * warp + row, column / 8)))[column % 8 / 2];
+        return ((const Pair*)&unit_at(tile_unit(rings.q.data(), 16 * warp + row, column / 8)))[column % 8 / 2];
       });
       pin(codes);
     }
@@ -217,7 +225,7 @@ struct Consumer {
     start_scores(scores, codes);
     wgmma_wait<0>(), pin(scores);
     release(rings.k);
-    softmax.weigh(scores, key);
+    weigh(softmax, scores, key);
     narrow_weights();
     if (key != keys.first) rings.k.wait_until_full();
     _Pragma("unroll 1") while ((key -= BN) >= keys.first) {
@@ -228,7 +236,7 @@ struct Consumer {
       pass_turn();
       wgmma_wait<1>(), pin(scores);
       release(rings.k);
-      softmax.weigh(scores, key);
+      weigh(softmax, scores, key);
       pin(scores);
       // This branch keeps the assembler from waiting for the values any earlier.
       if (key != keys.first) rings.k.wait_until_full();
@@ -258,6 +266,7 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, RESIDENT) attend(const 
   if (threadIdx.x == CONSUMERS) {
     prefetch_map(params.q), prefetch_map(params.k), prefetch_map(params.v);
     rings.q.init(1, BM / 16), rings.k.init(1, BM / 16), rings.v.init(1, BM / 16);
+    if (BIAS_STAGES) prefetch_map(params.bias), rings.bias.init(1, BM / 16);
     publish_stores();
   }
   __syncthreads();

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from mixq_onnx.ops.attention_body import KEY_BLOCK
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
+from mixq_onnx.plugins.launch.attention_heads import copy_bytes
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up, where
@@ -23,6 +24,7 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
     return {
         "codes": heads * size.keys * spec.wide_head,
         "key_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
+        "copy": copy_bytes(spec, size),
         "partial": 4 * split_rows * (round_up(spec.head_size, 2) + 2),
     }
 
@@ -71,7 +73,9 @@ class HopperAttention:
     resident: int = 1
     """Blocks on an SM."""
     key_bias: bool = False
-    """Whether these tiles are for a bias that all queries share. Any other then goes to WHOLE_BIAS."""
+    """Whether these tiles are for a bias that all queries share. Any other then goes to other tiles."""
+    bias_stages: int = 0
+    """The buffers through which TMA brings a bias, whose rows must be whole multiples of 16 bytes for that."""
     streams: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -85,10 +89,16 @@ class HopperAttention:
             return [*_quantize_keys(spec, size, at), self._attend(spec, size, at, multiprocessors)]
         whole = replace(self, key_bias=False) if spec.wide_head > 64 else WHOLE_BIAS
         by_query = size.bias[2] > 1
-        return [
-            self._attend(spec, size, at, where(by_query, 0, multiprocessors)),
-            whole._attend(spec, size, at, where(by_query, multiprocessors, 0)),
-        ]
+        in_tiles = by_query * (round_up(size.keys, 8) < size.keys + 1) * (size.keys > 0)
+        chosen = [(self, by_query < 1), (whole, by_query)]
+        if spec.wide_head <= 128:
+            chosen[1:] = (whole, in_tiles < by_query), (self._with_tiles_of_bias(spec), in_tiles)
+        return [tiles._attend(spec, size, at, where(serves, multiprocessors)) for tiles, serves in chosen]
+
+    def _with_tiles_of_bias(self, spec: AttentionSpec) -> "HopperAttention":
+        if spec.wide_head == 128:
+            return HopperAttention(128, 64, stages=3, bias_stages=3)
+        return replace(self if self.bm == 64 else WHOLE_BIAS, key_bias=False, bias_stages=2)
 
     def _attend(
         self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value, splits: Value = 1
@@ -108,10 +118,12 @@ class HopperAttention:
             RESIDENT=self.resident,
             PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
             KEY_BIAS=self.key_bias,
+            BIAS_STAGES=self.bias_stages,
             STREAMS=self.streams,
         )
         shares = _tiles(spec, size, 2 * self.bm if pairs else self.bm, 1)
         buffers = width * (2 * self.query_stages * self.bm + self.stages * self.bn * (3 if int8 else 4))
+        buffers += self.bias_stages * 2 * self.bm * self.bn
         return Launch(
             kernel=source,
             entry="attend",
@@ -120,7 +132,7 @@ class HopperAttention:
             argument=Argument(
                 "Params", self._maps(spec, size, at), nested("problem", _problem(spec, size, at, splits))
             ),
-            shared_bytes=buffers + 16 * (self.query_stages + 2 * self.stages) + 1024,
+            shared_bytes=buffers + 16 * (self.query_stages + 2 * self.stages + self.bias_stages) + 1024,
         )
 
     def _maps(self, spec: AttentionSpec, size: Size, at: Pointers) -> list[Field]:
@@ -140,7 +152,12 @@ class HopperAttention:
             codes = Matrix(where(size.keys, at["codes"], q.address), keys, width, width)
             outer = (spec.kv_heads, width * keys), (batch, width * keys * spec.kv_heads)
             key_map = TensorMap(codes, self.bn, min(spec.wide_head, 128), outer)
-        return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn))
+        bias_map = None
+        if self.bias_stages:
+            (sequences, count, rows), row_bytes = size.bias, 2 * size.keys
+            outer = (count, rows * row_bytes), (sequences, count * rows * row_bytes)
+            bias_map = TensorMap(Matrix(at["bias"], rows, row_bytes, row_bytes), self.bm, outer=outer)
+        return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn), bias=bias_map)
 
 
 @dataclass(frozen=True)
@@ -180,9 +197,10 @@ def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
             for name, (count, rows) in zip("qkv", shapes, strict=True)
         ]
     firsts, pitch = (0, spec.heads, spec.heads + spec.kv_heads), spec.packed_width
+    starts = (*[at["copy" if spec.op.transforms_heads else "qkv"]] * 2, at["qkv"])
     return [
-        _Heads(at["qkv"] + first * head * spec.item_bytes, count, rows, pitch, head, rows * pitch)
-        for first, (count, rows) in zip(firsts, shapes, strict=True)
+        _Heads(start + first * head * spec.item_bytes, count, rows, pitch, head, rows * pitch)
+        for start, first, (count, rows) in zip(starts, firsts, shapes, strict=True)
     ]
 
 
@@ -215,6 +233,7 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "CAUSAL": bool(spec.causal),
         "BIAS": spec.op.mask == "bias",
         "KEY_BIAS": False,
+        "BIAS_STAGES": 0,
         "LENGTHS": spec.op.mask == "lengths",
         "CACHED": spec.cached,
         "VARLEN": spec.op.layout == "varlen",

@@ -9,8 +9,10 @@ from mixq_onnx.plugins.launch.attention import (
     StreamingAttention,
     workspace_parts,
 )
+from mixq_onnx.plugins.launch.attention_heads import transform_heads
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
 from mixq_onnx.plugins.launch.compiler import HOPPER
+from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, maximum, where
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 
@@ -28,12 +30,14 @@ class AttentionNode(Node):
         else:
             queries = keys = shapes["qkv"][-2]
             batch = shapes["qkv"][0] if self.op.layout == "packed" else shapes["offsets"][0] - 1
-        return Size(batch, queries, keys, tuple(shapes["bias"])[:3] if "bias" in shapes else (1, 1, 1))
+        bias = tuple(shapes["bias"])[:3] if "bias" in shapes else (1, 1, 1)
+        return Size(batch, queries, keys, bias, shapes["cos"][0] if len(shapes.get("cos", ())) == 3 else 1)
 
     def named_sizes(self, size: Size) -> Mapping[str, Value]:
-        spec, (batch, queries, keys, bias) = self.spec, size
+        spec, (batch, queries, keys, bias, tables) = self.spec, size
         sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries}
         sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in zip(list(sizes), bias, strict=True)}
+        sizes |= {"B or 1": where(tables - 1, batch, 1), "R": spec.rotary_size}
         return {**sizes, **self.op.fixed_sizes(vars(spec)), "Sk": keys, "B+1": maximum(batch, where(queries, 1)) + 1}
 
     def excess(self, size: Size) -> tuple[Value, str]:
@@ -50,6 +54,9 @@ class AttentionNode(Node):
 
     def workspace_parts(self, size: Size) -> dict[str, Value]:
         return workspace_parts(self.spec, size)
+
+    def launches_at(self, tactic: Tactic, size: Size, at: Pointers) -> list[Launch]:
+        return [*transform_heads(self.spec, size, at), *super().launches_at(tactic, size, at)]
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         spec = self.spec

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from mixq_onnx.ops.attention import LARGEST_HEAD, Attention
+from mixq_onnx.ops.heads import kernels_take
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
@@ -16,6 +17,9 @@ class AttentionSpec(Spec[Attention]):
     head_size: int
     scale: float
     causal: int
+    epsilon: float = 0.0
+    rotary_size: int = 0
+    interleaved: int = 0
     cached: ClassVar[bool] = False
     """Whether the keys are a cache with room to spare, and `lengths` has each sequence's last position in it."""
 
@@ -25,6 +29,8 @@ class AttentionSpec(Spec[Attention]):
             raise MixQError(f"a {self.op_type} takes heads of up to {LARGEST_HEAD} values, not {self.head_size}")
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
             raise MixQError(f"the {self.heads} heads of a {self.op_type} can't share {self.kv_heads} KV heads")
+        if self.op.transforms_heads:
+            check_heads(self.op_type, self.head_size, self.rotary_size)
 
     @property
     def group(self) -> int:
@@ -45,6 +51,12 @@ class AttentionSpec(Spec[Attention]):
         return max(64, 1 << (self.head_size - 1).bit_length())
 
 
+def check_heads(op_type: str, head_size: int, rotary_size: int) -> None:
+    """Refuse heads whose norm or RoPE the kernels can't do."""
+    if not kernels_take(head_size, rotary_size):
+        raise MixQError(f"a {op_type} can't have heads of {head_size} values with RoPE on {rotary_size} of them")
+
+
 class Size(NamedTuple):
     """With variable lengths, `queries` and `keys` both count all tokens."""
 
@@ -53,3 +65,5 @@ class Size(NamedTuple):
     keys: Value
     bias: tuple[Value, ...] = (1, 1, 1)
     """All its dimensions but the last."""
+    tables: Value = 1
+    """The sequences that RoPE's tables have rows for."""

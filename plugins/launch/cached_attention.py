@@ -8,13 +8,12 @@ from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.attention_node import MOST_ROWS, AttentionNode
-from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size, check_heads
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import MULTIPROCESSORS, Value, ceil_div, differ, maximum, minimum
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.spec import Spec
-from mixq_onnx.support.errors import MixQError
 
 _SEPARATE = Attention("separate").name
 _THREADS, _BLOCKS_ON_AN_SM = 256, 8
@@ -31,10 +30,7 @@ class CachedSpec(Spec[CachedAttention]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_size % 8 or self.rotary_size % 16 or not 0 <= self.rotary_size <= self.head_size:
-            raise MixQError(
-                f"a {self.op_type} can't apply RoPE to {self.rotary_size} values in heads of {self.head_size}"
-            )
+        check_heads(self.op_type, self.head_size, self.rotary_size)
 
 
 class _OverACache(AttentionSpec):

@@ -1,12 +1,16 @@
+from dataclasses import asdict
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper
+from support.attention_cases import attention_case
 
 from mixq_onnx.ops import DOMAIN, Attention
+from mixq_onnx.ops.heads import apply_rope
 
-NAMES = [op.name for op in Attention.variants()]
+NAMES = [op.name for op in Attention.variants() if not op.transforms_heads]
 OPTIONS = {"heads": 4, "kv_heads": 2, "head_size": 5, "scale": 0.4, "causal": 0}
 
 
@@ -101,3 +105,20 @@ def test_int8_is_not_hurt_by_what_all_keys_share():
         Attention.named(name).reference(inputs, OPTIONS) for name in ("MixQAttention", "MixQAttentionInt8")
     )
     assert 1e-4 < np.abs(rounded - exact).max() < 2e-2
+
+
+@pytest.mark.parametrize(("opset", "dtype", "rotary_size", "interleaved"), [(13, "f", 32, 0), (21, "e", 16, 1)])
+@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.transforms_heads], ids=lambda op: op.name)
+def test_the_function_of_a_norm_and_rope_computes_the_reference(op, opset, dtype, rotary_size, interleaved):
+    sizes = {"head_size": 32, "rotary_size": rotary_size, "interleaved": interleaved}
+    node, feed = attention_case(op, 3, 9, 9, dtype=np.dtype(dtype), tables=1 + 2 * interleaved, **sizes)
+    options = asdict(node.spec)
+    expected = op.reference(feed, options)
+    np.testing.assert_allclose(run_function(op, feed, options, opset), expected, atol=0.03 if op.int8 else 4e-3)
+
+
+def test_rope_is_a_rotation_of_each_pair():
+    heads, angles = np.arange(1.0, 7), np.array([0.3, 1.1])
+    rotated = (heads[:2] + 1j * heads[2:4]) * np.exp(1j * angles)
+    tables = (np.tile(table(angles), 2) for table in (np.cos, np.sin))
+    np.testing.assert_allclose(apply_rope(heads, *tables, False), [*rotated.real, *rotated.imag, 5, 6])

@@ -91,3 +91,22 @@ def test_rows_past_the_last_sequence_may_hold_anything(length, head_size):
 @pytest.mark.parametrize("scale", [0.0, -0.2, 3.0])
 def test_scales_that_flatten_reverse_or_sharpen(scale):
     check(*attention_case(SEPARATE, 1, 200, 500, scale=scale, causal=1))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize(("normed", "rope"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("head_size", "rotary_size", "interleaved"), [(128, 128, 0), (80, 48, 0), (256, 64, 1), (24, 16, 1)]
+)
+def test_a_norm_and_rope_on_any_part_of_any_head(head_size, rotary_size, interleaved, normed, rope, dtype):
+    sizes = {"head_size": head_size, "rotary_size": rotary_size, "interleaved": interleaved}
+    check(*attention_case(Attention("packed", normed=normed, rope=rope), 3, 70, 70, tables=3, dtype=dtype, **sizes))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("shared", [(), (0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(8, 8), (136, 136), (33, 520), (700, 72)])
+def test_a_bias_that_comes_in_tiles(queries, keys, shared, head_size):
+    node, feed = attention_case(Attention("separate", "bias"), 3, queries, keys, head_size=head_size)
+    feed["bias"][..., 1::3] = -np.inf
+    check(node, feed | {"bias": feed["bias"][tuple(slice(1 if axis in shared else None) for axis in range(2))]})

@@ -26,6 +26,7 @@ NODES = [
     LinearNode(LayerSpec("MixQLinearFP8_SwiGluResidual", BF16, 256, 512, 0)),
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),
+    AttentionNode(AttentionSpec("MixQAttentionPackedNormedRope", FP16, 2, 1, 48, 0.2, 0, 1e-6, 32)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),
 ]
 

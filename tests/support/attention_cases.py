@@ -14,12 +14,27 @@ from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, Cache
 
 
 def attention_case(
-    op, batch, queries, keys, *, heads=6, kv_heads=2, head_size=64, scale=None, causal=0, dtype=np.float16
+    op,
+    batch,
+    queries,
+    keys,
+    *,
+    heads=6,
+    kv_heads=2,
+    head_size=64,
+    scale=None,
+    causal=0,
+    dtype=np.float16,
+    rotary_size=32,
+    interleaved=0,
+    tables=1,
 ):
     """The first sequence has the whole length, and the second, where lengths differ, is empty."""
     random, scale = np.random.default_rng(0), head_size**-0.5 if scale is None else scale
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    spec = AttentionSpec(op.name, element_type, heads, kv_heads, head_size, scale, causal)
+    options = {"epsilon": 2.0**-10, "rotary_size": rotary_size, "interleaved": interleaved}
+    options = {name: value for name, value in options.items() if name in op.options}
+    spec = AttentionSpec(op.name, element_type, heads, kv_heads, head_size, scale, causal, **options)
     lengths = np.array([keys, 0, *random.integers(0, keys + 1, batch)][:batch], np.int32)
     shapes = {
         "q": (batch, heads, queries, head_size),
@@ -29,6 +44,9 @@ def attention_case(
         "bias": (batch, heads, queries, keys),
     }
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
+    angles = random.uniform(0, 7, (*((tables, queries) if op.layout == "packed" else (lengths.sum(),)), rotary_size))
+    feed |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
+    feed |= {"gamma": random.uniform(0.5, 1.5, (heads + kv_heads, head_size)).astype(dtype)}
     feed |= {"lengths": lengths, "offsets": np.cumsum([0, *lengths], dtype=np.int32)}
     return AttentionNode(spec), {name: feed[name] for name in op.inputs}
 
