@@ -41,9 +41,8 @@ def apply_rope(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved:
     """Return the heads after RoPE, in float64. The tables broadcast to their first values."""
     result, size = heads.astype(np.float64), cos.shape[-1]
     partners, signs = pairing(size, interleaved)
-    result[..., :size] = result[..., :size] * cos.astype(np.float64) + result[..., partners] * signs * sin.astype(
-        np.float64
-    )
+    crossed = result[..., partners] * signs * sin.astype(np.float64)
+    result[..., :size] = result[..., :size] * cos.astype(np.float64) + crossed
     return result
 
 
@@ -55,8 +54,8 @@ def transform_heads(inputs: Mapping[str, np.ndarray], options: Mapping[str, floa
     if "gamma" in inputs:
         changed[:] = rms_normalized(changed, options["epsilon"]) * inputs["gamma"].astype(np.float64)
     if "cos" in inputs:
-        tables = (inputs[name][..., None, :] for name in ("cos", "sin"))
-        changed[:] = apply_rope(changed, *tables, bool(options["interleaved"]))
+        cos, sin = (inputs[name][..., None, :] for name in ("cos", "sin"))
+        changed[:] = apply_rope(changed, cos, sin, bool(options["interleaved"]))
     return heads.reshape(qkv.shape).astype(qkv.dtype)
 
 

@@ -155,8 +155,8 @@ class HopperAttention:
         bias_map = None
         if self.bias_stages:
             (sequences, count, rows), row_bytes = size.bias, 2 * size.keys
-            outer = (count, rows * row_bytes), (sequences, count * rows * row_bytes)
-            bias_map = TensorMap(Matrix(at["bias"], rows, row_bytes, row_bytes), self.bm, outer=outer)
+            planes = (count, rows * row_bytes), (sequences, count * rows * row_bytes)
+            bias_map = TensorMap(Matrix(at["bias"], rows, row_bytes, row_bytes), self.bm, outer=planes)
         return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn), bias=bias_map)
 
 

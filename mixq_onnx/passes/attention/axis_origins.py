@@ -85,7 +85,8 @@ class Origins:
         if is_op(node, "Attention") and any(node.input[3:4]) and not any(node.input[4:5]):
             keys, mask = node.input[1], node.input[3]
         elif (op := Attention.named(node.op_type)) and op.mask == "bias":
-            keys, mask = node.input[-2:]
+            at = op.inputs.index("bias")
+            keys, mask = node.input[at - 1], node.input[at]
         else:
             return
         if all((self._editor.shapes.rank(name) or 0) > 1 for name in (keys, mask)):

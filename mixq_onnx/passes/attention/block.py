@@ -29,12 +29,37 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class Norm:
+    gamma: np.ndarray
+    """[H+Hkv,D]."""
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    cos: Expression
+    sin: Expression
+    size: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class HeadSteps:
+    """These are the steps of `ops/heads.py` that Q and K have yet to go through."""
+
+    norm: Norm | None = None
+    rope: Rope | None = None
+
+
+@dataclass(frozen=True)
 class Operands:
     """These are Q, K and V in one arrangement. The scale includes those factors that they are read without."""
 
     values: tuple[Expression, ...]
+    """By token, they may be one value that holds the three side by side."""
     kv_heads: int
     scale: float
+    steps: HeadSteps = HeadSteps()
 
 
 @dataclass(frozen=True)
@@ -54,7 +79,7 @@ class Block:
     extent: Extent
     by_head: Operands
     by_token: Operands | None
-    """Values of the graph, if all three are only rearranged on their way here and have the same tokens."""
+    """Values of the graph, if all three have the same tokens, and a node can do all that comes after them."""
     bias: Expression
     """Elementwise in numbers and terms, which broadcast to [B,H,Sq,Sk]."""
     spelling: Spelling | None = None

@@ -15,6 +15,7 @@ from mixq_onnx.passes.attention.masks import Mask, lengths_of, mask_of
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.projections import Projections
 from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.rule import key_of
 
 
 class Lowered(NamedTuple):
@@ -38,14 +39,24 @@ class Lowering:
         """Put a node with this mask in the place of the block."""
         options, operands, extent = self._options, block.by_token or block.by_head, block.extent
         inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
-        if block.by_token and mask.real and options.right_padded:
-            op = Attention("packed", "lengths", options.int8)
-            inputs.append(lengths_of(mask.real))
-        else:
-            op = Attention("packed" if block.by_token else "separate", "bias" if mask.bias else None, options.int8)
-            inputs += filter(None, [mask.bias])
+        has_lengths = bool(block.by_token and mask.real and options.right_padded)
+        inputs += filter(None, [lengths_of(mask.real) if mask.real and has_lengths else mask.bias])
         sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
-        settings = op.attributes({**sizes, "scale": operands.scale, "causal": mask.causal}, block.dtype)
+        given = {**sizes, "scale": operands.scale, "causal": mask.causal}
+        if norm := operands.steps.norm:
+            inputs.append(self._editor.store(f"{key_of(block.node)}.gamma", norm.gamma))
+            given["epsilon"] = norm.epsilon
+        if rope := operands.steps.rope:
+            inputs += [rope.cos, rope.sin]
+            given |= {"rotary_size": rope.size, "interleaved": rope.interleaved}
+        op = Attention(
+            "packed" if block.by_token else "separate",
+            "lengths" if has_lengths else "bias" if mask.bias else None,
+            options.int8,
+            normed=bool(norm),
+            rope=bool(rope),
+        )
+        settings = op.attributes(given, block.dtype)
         y = step(op.name, *inputs, **settings)
         values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
         for name in values:

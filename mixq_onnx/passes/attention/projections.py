@@ -22,6 +22,8 @@ class Projections:
 
     def packed(self, names: Sequence[str]) -> Expression:
         """Return Q, K and V as one value. That takes a copy only where their layers can't be merged."""
+        if len(names) == 1:
+            return names[0]
         return self.before_split(names) or self._merged_in_float(names) or step("Concat", *names, axis=-1)
 
     def before_split(self, names: Sequence[str]) -> str | None:

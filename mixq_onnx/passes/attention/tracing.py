@@ -1,6 +1,7 @@
 """This module follows a block's operands back, and its result on, through nodes that only rearrange or scale."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from onnx import NodeProto
@@ -13,8 +14,10 @@ from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Extent, Operands
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression
+from mixq_onnx.passes.attention.heads import projections_behind
 from mixq_onnx.passes.attention.layouts import AXES, Layout
 from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.patterns import View
 
 _MERGED: tuple[Arrangement, ...] = ("tokens", "rows")
 
@@ -65,9 +68,18 @@ class Tracer:
         plain = [
             form for forms in (q, k, v) for form in [f for f in forms if f.private and f.layout.fits("tokens")][:1]
         ]
-        if len(plain) < 3 or not all(self._have_same_tokens(plain[0].name, form.name) for form in plain):
-            return by_head, None
-        return by_head, Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain))
+        by_token = Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain)) if len(plain) == 3 else None
+        earliest = [form for forms in (q, k, v) for form in [f for f in forms if f.private][:1]]
+        is_turned = any(
+            node.op_type == "RotaryEmbedding" for form in plain if (node := self._editor.flow.producer.get(form.name))
+        )
+        if len(earliest) == 3 and (is_turned or not by_token):
+            view = View(self._editor, operands[0].reader, self._type, self._extent.head_size)
+            with suppress(Declined):  # The block is fused all the same, and those nodes stay in front of it.
+                names, steps = projections_behind(view, [(form.name, form.layout) for form in earliest])
+                by_token = Operands(names, kv_heads, scale_of(earliest), steps)
+        names = tuple(map(str, by_token.values)) if by_token else ()
+        return by_head, by_token if all(self._have_same_tokens(names[0], name) for name in names) else None
 
     def results(self, name: str, arrangement: Arrangement) -> dict[str, Arrangement]:
         """Return the block's own output, after the first value that has its heads merged again, if there is one."""

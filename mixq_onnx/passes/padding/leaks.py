@@ -259,7 +259,7 @@ class Leaks:
             if index >= operands or fact.places != (whole_axis(editor, name, 0), whole_axis(editor, name, -2)):
                 raise self._leak(node)
         if any(index or op.layout == "packed" for index in wrong):
-            bias, name = known.get(operands), node.input[-1]
+            bias, name = known.get(operands), node.input[operands if op.mask else 0]
             hides = op.mask == "bias" and bias and bias.hides_padding and all(known[index].finite for index in wrong)
             if not hides or not bias or bias.places != (whole_axis(editor, name, 0), whole_axis(editor, name, -1)):
                 raise Declined(_NOT_HIDDEN)

@@ -1,8 +1,11 @@
 """This module runs an encoder on its real tokens alone.
 
 Attention under a mask of keys, and the row-wise nodes around it, form a region. Values are packed where they enter it
-and unpacked, with zeros for padding, where they leave. Positions are already in the embedding, so any mask will do.
+and unpacked, with zeros for padding, where they leave. Positions are in the embedding, or in RoPE's tables, whose
+rows are packed too, so any mask will do.
 """
+
+from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto, TensorProto
@@ -20,7 +23,6 @@ from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.padding.leaks import Leaks
 from mixq_onnx.passes.padding.rowwise import RowWise
 
-VARLEN = Attention("varlen")
 CUT_TO_REAL_TOKENS = "This cuts the list of rows down to the real tokens."
 """The doc string by which a later pass finds that Slice."""
 _FIRST_AXIS, _SECOND_AXIS = (Number(axis, np.dtype(np.int64)) for axis in (0, 1))
@@ -77,8 +79,10 @@ class Padding:
             for name in inputs:
                 packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
             node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]
-            if Attention.named(node.op_type):
-                node.op_type, node.input[1] = VARLEN.name, writer.write(offsets, node)
+            if op := Attention.named(node.op_type):
+                node.op_type, node.input[1] = without_padding(op).name, writer.write(offsets, node)
+                if op.rope:
+                    node.input[-2:] = [writer.write(_packed_table(name, real, kept), node) for name in node.input[-2:]]
             rows.adapt(node)
             for name, value in outputs.items():
                 unpacked = step("Gather", step("Pad", value, (1, 0, 0, 0)), places)
@@ -115,6 +119,16 @@ def _indices(real: Expression) -> tuple[Step, Step, Step]:
     targets = step("Where", step("Cast", flat, to=TensorProto.BOOL), if_real, if_padding)
     kept = step("Slice", step("ScatterElements", rows, targets, rows), (0,), step("Cast", count, to=TensorProto.INT64))
     return kept, step("Mul", so_far, real), step("Concat", starts, count, axis=0)
+
+
+def _packed_table(table: str, real: Expression, kept: Step) -> Step:
+    """Return the rows [T,R] of the real tokens in one of RoPE's tables, which the sequences may share."""
+    whole = step("Expand", table, step("Concat", step("Shape", real), (1,), axis=0))
+    return step("Gather", step("Flatten", whole, axis=-1), kept)
+
+
+def without_padding(op: Attention) -> Attention:
+    return replace(op, layout="varlen", mask=None)
 
 
 def is_packed(node: NodeProto) -> bool:

@@ -11,7 +11,7 @@ from mixq_onnx.passes.attention.lower import Lowered
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.padding.packing import VARLEN, Padding, is_packed
+from mixq_onnx.passes.padding.packing import Padding, is_packed, without_padding
 from mixq_onnx.support.errors import MixQError
 
 
@@ -32,8 +32,8 @@ def remove_padding(editor: Editor, options: AttentionOptions) -> list[AttentionB
         again = (lowered[index] for index in declined)
         if not any(block.mask.padding and block.op.layout == "packed" for block in again):
             break
-    for index in lowered:
-        change = {"reason": str(kept[index])} if index in kept else {"op_type": VARLEN.name}
+    for index, block in lowered.items():
+        change = {"reason": str(kept[index])} if index in kept else {"op_type": without_padding(block.op).name}
         blocks[index] = replace(blocks[index], **change)  # type: ignore[arg-type]
     if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
         raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
