@@ -10,7 +10,8 @@ bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or p
 and so, where `causal` is set, are the keys after i + Sk - Sq from query i. Rows past the last offset may hold
 anything, in qkv and in y.
 
-In the last two layouts, Q and K can first go through the norm and the RoPE of heads.py.
+In the last two layouts, Q and K can first go through the norm and the RoPE of heads.py, and the window of window.py
+can take the place of `causal`. The bias is then [B|1,1,1,Sk].
 """
 
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
 from mixq_onnx.ops.heads import NORM_SCHEMA, rope_schema, transform_heads
 from mixq_onnx.ops.op import Op, Spellings, switch
 from mixq_onnx.ops.schema import FORMAT_VERSION, THIRD_VERSION, Schema, Tensor
+from mixq_onnx.ops.window import WINDOW_SCHEMA, Window
 
 LARGEST_HEAD = 256
 
@@ -46,6 +48,7 @@ _MASK_INPUTS = {
     "bias": Tensor("bias", ("B|1", "H|1", "Sq|1", "Sk")),
     "lengths": Tensor("lengths", ("B",), TensorProto.INT32),
 }
+_BIAS_OF_KEYS = Tensor("bias", ("B|1", 1, 1, "Sk"))
 _ATTRIBUTES = ("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float), ("causal", int)
 
 
@@ -55,6 +58,7 @@ class Attention(Op):
     mask: Mask = None
     int8: bool = False
     """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
+    windowed: bool = field(default=False, kw_only=True)
     normed: bool = field(default=False, kw_only=True)
     """Whether each head of Q and K gets an RMSNorm."""
     rope: bool = field(default=False, kw_only=True)
@@ -64,6 +68,7 @@ class Attention(Op):
     spellings: ClassVar[Spellings] = {
         "layout": {"separate": "", "packed": "Packed", "varlen": "Varlen"},
         "mask": {None: "", "bias": "Bias", "lengths": "Lengths"},
+        "windowed": switch("Windowed"),
         "normed": switch("Normed"),
         "rope": switch("Rope"),
         "int8": switch("Int8"),
@@ -75,8 +80,10 @@ class Attention(Op):
             raise ValueError("sequences that lie end to end take neither a mask nor INT8")
         if self.mask == "lengths" and self.layout != "packed":
             raise ValueError("only the packed layout takes lengths")
-        if self.layout == "separate" and self.transforms_heads:
-            raise ValueError("only a layout with Q, K and V side by side takes a norm or RoPE")
+        if self.layout == "separate" and (self.transforms_heads or self.windowed):
+            raise ValueError("only a layout with Q, K and V side by side takes a norm, RoPE or a window")
+        if self.mask == "lengths" and self.windowed:
+            raise ValueError("a window takes padding as a bias")
 
     @property
     def transforms_heads(self) -> bool:
@@ -84,7 +91,7 @@ class Attention(Op):
 
     @property
     def version(self) -> str:
-        return THIRD_VERSION if self.transforms_heads else FORMAT_VERSION
+        return THIRD_VERSION if self.transforms_heads or self.windowed else FORMAT_VERSION
 
     def with_count(self) -> Self | None:
         return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
@@ -94,11 +101,12 @@ class Attention(Op):
 
     @property
     def schema(self) -> Schema:
-        mask = Schema((_MASK_INPUTS[self.mask],) if self.mask else (), attributes=_ATTRIBUTES)
+        masks = () if not self.mask else (_BIAS_OF_KEYS if self.windowed else _MASK_INPUTS[self.mask],)
         rope = rope_schema("Sq") if self.layout == "varlen" else rope_schema("B or 1", "Sq")
         return (
             _SCHEMAS[self.layout]
-            + mask
+            + Schema(masks, attributes=_ATTRIBUTES)
+            + (WINDOW_SCHEMA if self.windowed else Schema())
             + (NORM_SCHEMA if self.normed else Schema())
             + (rope if self.rope else Schema())
         )
@@ -114,7 +122,7 @@ class Attention(Op):
         return self._attend(q, k, v, inputs, options)
 
     def function(self, opset: int) -> FunctionProto:
-        b = AttentionBody(opset, self.mask, self.int8, normed=self.normed, rope=self.rope)
+        b = AttentionBody(opset, self.mask, self.int8, windowed=self.windowed, normed=self.normed, rope=self.rope)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
         return self._function_of(b, [b.narrow(y)])
 
@@ -126,8 +134,12 @@ class Attention(Op):
             q, k = _rounded(q.astype(np.float32), k.astype(np.float32))
         k, v = (np.repeat(x.astype(np.float64), heads // x.shape[1], axis=1) for x in (k, v))
         scores = q.astype(np.float64) @ k.swapaxes(2, 3) * options["scale"]
-        if self.mask == "bias":
-            scores = (scores.astype(np.float32) + masks["bias"].astype(np.float32)).astype(np.float64)
+        bias = masks["bias"].astype(np.float32) if self.mask == "bias" else None
+        if self.windowed:
+            window = Window(int(options["left"]), int(options["right"]), options["outside"])
+            bias = np.where(window.holds(keys), 0 if bias is None else bias, np.float32(window.outside))
+        if bias is not None:
+            scores = (scores.astype(np.float32) + bias).astype(np.float64)
         if self.mask == "lengths":
             scores = np.where(np.arange(keys) < masks["lengths"].reshape(-1, 1, 1, 1), scores, -np.inf)
         if options["causal"]:

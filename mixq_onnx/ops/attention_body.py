@@ -8,6 +8,7 @@ from onnx import TensorProto
 from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.heads import norm_nodes, rope_nodes
+from mixq_onnx.ops.window import window_nodes
 
 KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
 
@@ -22,9 +23,9 @@ class AttentionBody(Builder):
     Reshape reads a 0 as "copy this axis".
     """
 
-    def __init__(self, opset: int, mask: str | None, int8: bool, *, normed: bool, rope: bool) -> None:
+    def __init__(self, opset: int, mask: str | None, int8: bool, *, windowed: bool, normed: bool, rope: bool) -> None:
         super().__init__(opset)
-        self._mask, self._int8, self._normed, self._rope = mask, int8, normed, rope
+        self._mask, self._int8, self._windowed, self._normed, self._rope = mask, int8, windowed, normed, rope
         self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
 
     def separate(self) -> str:
@@ -73,7 +74,11 @@ class AttentionBody(Builder):
         product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
         scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
         scores = self("Mul", scores, self("Constant", value_float=Ref("scale", float)))
-        if self._mask == "bias":
+        if self._windowed:
+            scores = self(
+                "Add", scores, window_nodes(self, self._range(keys), self.fp32("bias") if self._mask else 0.0)
+            )
+        elif self._mask == "bias":
             scores = self("Add", scores, self.fp32("bias"))
         scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
         weights = self("Exp", self("Sub", scores, self("Max", self.reduce("ReduceMax", scores, -1), _LOWEST)))

@@ -13,6 +13,9 @@ PARAMETER(WIDTH);
 PARAMETER(BM);
 PARAMETER(BN);
 PARAMETER(CAUSAL);
+PARAMETER(WINDOWED);
+PARAMETER(LEFT);         // the keys before a query that its window holds, or -1 for all
+PARAMETER(RIGHT);        // and those after it
 PARAMETER(BIAS);         // whether the scores get a bias
 PARAMETER(KEY_BIAS);     // whether all queries share it
 PARAMETER(BIAS_STAGES);  // the buffers through which a bias comes, or 0 if threads read it themselves
@@ -32,7 +35,7 @@ struct Problem {
   float* partial;
   i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
   int pitch, batch, queries, keys, splits;                                  // with VARLEN, queries = keys = tokens
-  float scale;
+  float scale, outside;
 };
 
 constexpr int GROUP = HEADS / KV_HEADS;
@@ -56,6 +59,7 @@ template <int SHARING>
 struct TileOf {
   int batch = 0, first_token = 0;  // one of them is 0
   int first_head, top, queries, keys, shift = 0;
+  bool reads_all = false;  // whether keys outside the windows may have weight
 
   DEVICE static int per_head(const Problem& p) { return ceil_div(p.queries * SHARING, BM); }
 
@@ -81,15 +85,35 @@ struct TileOf {
       top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
       queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
       if (CACHED) keys = cached_keys(p.sizes[batch], queries, p.keys), shift = keys - queries;
+      if (WINDOWED && BIAS) reads_all = has(0) && p.outside > minus_infinity() && !sees_real_keys(p);
     }
+  }
+
+  // Queries whose windows overlap are tried together, at the first and the last key that they all have.
+  DEVICE bool sees_real_keys(const Problem& p) const {
+    constexpr int TOGETHER = LEFT < 0 || RIGHT < 0 ? BM : LEFT + RIGHT + 1;
+    const T* bias = p.bias + batch * p.bias_batch;
+    bool all = true;
+    for (int row = 0; row < BM; row += TOGETHER)
+      all &= (widen(bias[lowest(min(row + TOGETHER, BM) - 1)]) == 0) | (widen(bias[visible(row) - 1]) == 0);
+    return all;
   }
 
   DEVICE bool has(int row) const { return top + row < queries * SHARING; }
   DEVICE int query(int row) const { return min((top + row) / SHARING, queries - 1); }
   DEVICE int head(int row) const { return first_head + (top + row) % SHARING; }
   DEVICE int kv_head() const { return first_head / GROUP; }
-  DEVICE int visible(int row) const { return CAUSAL ? clamp(query(row) + shift + 1, 0, keys) : keys; }
-  DEVICE int blocks() const { return ceil_div(visible(BM - 1), BN); }
+
+  // A row has the keys from `lowest` up to, but not including, `visible`.
+  DEVICE int lowest(int row) const {
+    return LEFT < 0 ? 0 : max(query(row) - LEFT, 0);
+  }
+  DEVICE int visible(int row) const {
+    return CAUSAL || RIGHT >= 0 ? clamp(query(row) + (CAUSAL ? shift : RIGHT) + 1, 0, keys) : keys;
+  }
+
+  DEVICE int first_block() const { return reads_all ? 0 : lowest(0) / BN; }
+  DEVICE int blocks() const { return ceil_div(reads_all ? keys : visible(BM - 1), BN); }
 
   // In y, taken as rows of HEAD values.
   DEVICE i64 place(const Problem& p, int row) const {
@@ -119,7 +143,9 @@ struct SoftmaxOf {
   // Such floats also compare as integers, three at a time.
   static constexpr float RAISED = ROWS == INT8 && !EXACT ? 12582912 : 0;
   float peak[2], total[2] = {}, factor[2], correction[2], part_scale[PARTS];
-  int visible[2], unmasked, last_part, keys;
+  int lowest[2], visible[2], unmasked_from, unmasked, last_part, keys;
+  float outside;
+  bool reads_all;
   const T* bias[2];
   const float* key_scale;
   u32 bias_tile;            // With BIAS_STAGES, the buffer that has this block's bias.
@@ -130,11 +156,12 @@ struct SoftmaxOf {
     UNROLL for (int h = 0; h < 2; h++) {
       const int row = 16 * warp + threadIdx.x % 32 / 4 + 8 * h;
       peak[h] = EXACT ? -3.4028235e38f : -1e30f, factor[h] = p.scale;
-      visible[h] = tile.visible(row) - threadIdx.x % 4 * 2;
+      lowest[h] = tile.lowest(row) - threadIdx.x % 4 * 2, visible[h] = tile.visible(row) - threadIdx.x % 4 * 2;
       bias[h] = p.bias + tile.batch * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
                 threadIdx.x % 4 * 2;
     }
     keys = p.keys, unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
+    unmasked_from = tile.lowest(16 * warp + 15), outside = p.outside, reads_all = tile.reads_all;
     key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
   }
 
@@ -171,7 +198,7 @@ struct SoftmaxOf {
   // Turns products into weights.
   DEVICE void weigh(Scores& scores, int first_key) {
     if constexpr (KEY_BIAS) {
-      bool biased = false;
+      bool biased = reads_all;
       UNROLL for (int i = 0; i < BN / 32; i++) biased |= widen(key_bias[i]) != 0;
       if (!__any_sync(~0u, biased)) return weigh_as<false>(scores, first_key);
     }
@@ -198,8 +225,15 @@ struct SoftmaxOf {
 #endif
   }
 
+  // Whether the row of this thread's value i has that value's key.
+  DEVICE bool has_key(int i, int first_key) const {
+    const int h = i / 2 % 2, column = i / 4 * 8 + i % 2;
+    return column < visible[h] - first_key && (LEFT < 0 || column >= lowest[h] - first_key);
+  }
+
   template <bool EXACTLY>
   DEVICE void weigh_as(Scores& scores, int first_key) {
+    constexpr bool FILLS = WINDOWED && BIAS && EXACTLY;  // whether keys outside a window get their finite bias
     float s[BN / 2], scale[PARTS][2];
     auto part_of = [](int i) { return PARTS > 1 ? 2 * i / KEY_BLOCK : 0; };
     UNROLL for (int i = 0; i < 2 * PARTS; i++) {
@@ -210,13 +244,16 @@ struct SoftmaxOf {
       s[i] = ROWS == INT8 && !RAISED ? (float)(int)scores[i] : __uint_as_float(scores[i] + __float_as_uint(RAISED));
     UNROLL for (int i = 0; EXACTLY && i < BN / 2; i += 4) {
       const float4 added = bias_of(i, first_key);
-      const float* by_row = scale[part_of(i)];
-      s[i] = fmaf(s[i], by_row[0], added.x), s[i + 1] = fmaf(s[i + 1], by_row[0], added.y);
-      s[i + 2] = fmaf(s[i + 2], by_row[1], added.z), s[i + 3] = fmaf(s[i + 3], by_row[1], added.w);
+      const float four[] = {added.x, added.y, added.z, added.w};
+      UNROLL for (int j = 0; j < 4; j++)
+        s[i + j] = fmaf(s[i + j], scale[part_of(i)][j / 2], !FILLS || has_key(i + j, first_key) ? four[j] : outside);
     }
-    if (first_key + BN > unmasked) {
+    if (FILLS && first_key + BN > keys) {
       UNROLL for (int i = 0; i < BN / 2; i++)
-        if (i / 4 * 8 + i % 2 >= visible[i / 2 % 2] - first_key) s[i] = minus_infinity();
+        if (i / 4 * 8 + i % 2 >= keys - first_key - (int)threadIdx.x % 4 * 2) s[i] = minus_infinity();
+    } else if (!FILLS && (first_key + BN > unmasked || (LEFT >= 0 && first_key < unmasked_from))) {
+      UNROLL for (int i = 0; i < BN / 2; i++)
+        if (!has_key(i, first_key)) s[i] = minus_infinity();
     }
     UNROLL for (int h = 0; h < 2; h++) {
       float largest[PARTS][2], top = minus_infinity();

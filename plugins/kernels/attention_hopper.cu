@@ -17,6 +17,7 @@ PARAMETER(STAGES);  // the buffers of keys, and of values
 PARAMETER(QUERY_STAGES);
 PARAMETER(RESIDENT);  // the blocks on an SM
 PARAMETER(STREAMS);
+PARAMETER(PAIRS);         // whether later tiles have more keys, so that they should be paired with earlier ones
 PARAMETER(PLAIN_SCORES);  // whether scores have a positive scale and no bias
 PARAMETER(SCORES);        // the form of the product of queries and keys
 PARAMETER(OUTPUTS);       // the form of the product of weights and values
@@ -30,7 +31,7 @@ typedef TileOf<STREAMS ? GROUP : 1> Tile;
 typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
 
 constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
-constexpr bool TURNS = WARPGROUPS > 1, PAIRS = CAUSAL && !VARLEN && !STREAMS;
+constexpr bool TURNS = WARPGROUPS > 1;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
 constexpr int BUFFER_BYTES =
@@ -64,7 +65,7 @@ struct Keys {
 // A part that has no keys reads one block past them, all of which is masked.
 DEVICE Keys keys_of(const Problem& p, const Tile& tile) {
   const int blocks = tile.blocks();
-  if (!STREAMS) return {0, max(blocks - 1, 0) * BN};
+  if (!STREAMS) return {tile.first_block() * BN, max(blocks - 1, 0) * BN};
   const int first = blocks * (i64)blockIdx.y / p.splits, end = blocks * (blockIdx.y + 1ll) / p.splits;
   return first < end ? Keys{first * BN, (end - 1) * BN} : Keys{blocks * BN, blocks * BN};
 }

@@ -96,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_consta
   let_next_launch_start();
   const Tile tile(p, blockIdx.x);
   if (!tile.has(0)) return;
-  const int each = ceil_div(tile.blocks(), p.splits), first = blockIdx.y * each, end = min(first + each, tile.blocks());
+  const int each = ceil_div(tile.blocks() - tile.first_block(), p.splits);
+  const int first = tile.first_block() + blockIdx.y * each, end = min(first + each, tile.blocks());
   const i64 kv_start = tile.batch * p.kv_batch + tile.kv_head() * p.kv_head + (i64)tile.first_token * p.pitch;
   // Each block takes two turns: first its keys, then its values.
   auto buffer = [&](int turn) { return memory + (BM + turn % BUFFERS * BN) * PITCH; };

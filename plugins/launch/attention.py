@@ -85,7 +85,7 @@ class HopperAttention:
         require(self, self.bm == 64 or alone, "several warpgroups neither share an SM nor stream a cache")
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        if not self.key_bias:
+        if not self.key_bias or spec.op.windowed:
             return [*_quantize_keys(spec, size, at), self._attend(spec, size, at, multiprocessors)]
         whole = replace(self, key_bias=False) if spec.wide_head > 64 else WHOLE_BIAS
         by_query = size.bias[2] > 1
@@ -104,7 +104,7 @@ class HopperAttention:
         self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value, splits: Value = 1
     ) -> Launch:
         width, int8 = spec.wide_head, spec.op.int8
-        pairs = bool(spec.causal) and spec.op.layout != "varlen"
+        pairs = spec.is_triangular and spec.op.layout != "varlen" and not self.streams
         source = Source.of(
             "attention_hopper.cu",
             _defines(spec),
@@ -120,6 +120,7 @@ class HopperAttention:
             KEY_BIAS=self.key_bias,
             BIAS_STAGES=self.bias_stages,
             STREAMS=self.streams,
+            PAIRS=pairs,
         )
         shares = _tiles(spec, size, 2 * self.bm if pairs else self.bm, 1)
         buffers = width * (2 * self.query_stages * self.bm + self.stages * self.bn * (3 if int8 else 4))
@@ -216,7 +217,7 @@ def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -
         *fields(Kind.LONG, bias_batch=where(batch > 1, heads * rows * size.keys)),
         *fields(Kind.LONG, bias_head=where(heads > 1, rows * size.keys), bias_row=where(rows > 1, size.keys)),
         *fields(Kind.INT, pitch=q.pitch, batch=size.batch, queries=size.queries, keys=size.keys, splits=splits),
-        *fields(Kind.FLOAT, scale=spec.scale),
+        *fields(Kind.FLOAT, scale=spec.scale, outside=spec.outside),
     ]
 
 
@@ -231,6 +232,9 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "KEY_BLOCK": KEY_BLOCK,
         "ALIGNED": spec.aligned,
         "CAUSAL": bool(spec.causal),
+        "WINDOWED": spec.op.windowed,
+        "LEFT": spec.left,
+        "RIGHT": spec.right,
         "BIAS": spec.op.mask == "bias",
         "KEY_BIAS": False,
         "BIAS_STAGES": 0,

@@ -72,8 +72,9 @@ class AttentionNode(Node):
             return [HopperAttention(128, 128, stages=3 if spec.op.int8 else 2, key_bias=key_bias)]
         if spec.op.int8 or (spec.op.mask == "bias" and not key_bias):
             return [WHOLE_BIAS]
-        if rows <= (512 if spec.op.layout == "varlen" else 128):
+        is_narrow = min(spec.left, spec.right) >= 0 and spec.left + spec.right <= 256
+        if is_narrow or rows <= (512 if spec.op.layout == "varlen" else 128):
             return [HopperAttention(64, 64, resident=3, key_bias=key_bias)]
-        if rows in (384, 1024) and not spec.causal:
+        if rows in (384, 1024) and not spec.is_triangular:
             return [HopperAttention(192, 128, stages=4, key_bias=key_bias)]
         return [HopperAttention(128, 128, stages=3, key_bias=key_bias)]

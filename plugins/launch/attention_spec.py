@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from mixq_onnx.ops.attention import LARGEST_HEAD, Attention
 from mixq_onnx.ops.heads import kernels_take
+from mixq_onnx.ops.window import HIDDEN, UNLIMITED, WIDEST
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
@@ -20,6 +21,9 @@ class AttentionSpec(Spec[Attention]):
     epsilon: float = 0.0
     rotary_size: int = 0
     interleaved: int = 0
+    left: int = UNLIMITED
+    right: int = UNLIMITED
+    outside: float = 0.0
     cached: ClassVar[bool] = False
     """Whether the keys are a cache with room to spare, and `lengths` has each sequence's last position in it."""
 
@@ -31,6 +35,17 @@ class AttentionSpec(Spec[Attention]):
             raise MixQError(f"the {self.heads} heads of a {self.op_type} can't share {self.kv_heads} KV heads")
         if self.op.transforms_heads:
             check_heads(self.op_type, self.head_size, self.rotary_size)
+        has_sizes = all(UNLIMITED <= size <= WIDEST for size in (self.left, self.right))
+        if self.op.windowed and (self.causal or not has_sizes or not self.outside <= HIDDEN):
+            raise MixQError(
+                f"a {self.op_type} can't be causal too, and needs sizes from {UNLIMITED} to {WIDEST:,} "
+                f"and at most {HIDDEN:,.0f} outside its window"
+            )
+
+    @property
+    def is_triangular(self) -> bool:
+        """Whether a query's keys grow in number with its position."""
+        return bool(self.causal) or self.left == UNLIMITED != self.right
 
     @property
     def group(self) -> int:

@@ -110,3 +110,23 @@ def test_a_bias_that_comes_in_tiles(queries, keys, shared, head_size):
     node, feed = attention_case(Attention("separate", "bias"), 3, queries, keys, head_size=head_size)
     feed["bias"][..., 1::3] = -np.inf
     check(node, feed | {"bias": feed["bias"][tuple(slice(1 if axis in shared else None) for axis in range(2))]})
+
+
+WINDOWS = [(64, 64), (-1, 0), (127, 0), (3, 2), (0, 0), (200, -1), (300, 700)]
+
+
+@pytest.mark.parametrize(("dtype", "head_size"), [(np.float16, 64), (ml_dtypes.bfloat16, 128), (np.float32, 32)])
+@pytest.mark.parametrize("sizes", WINDOWS, ids=str)
+def test_a_window_with_padding_on_either_side_or_in_holes(sizes, dtype, head_size):
+    for hidden in (-np.inf, float(ml_dtypes.finfo(dtype).min)):
+        op, given = Attention("packed", "bias", windowed=True), {"dtype": dtype, "head_size": head_size}
+        node, feed = attention_case(op, 5, 650, 650, window=(*sizes, hidden), heads=2, kv_heads=1, **given)
+        bias = np.zeros_like(feed["bias"])
+        bias[1, ..., 270:] = bias[2, ..., :333] = bias[3, ..., 100:480] = bias[3, ..., 500::2] = bias[4] = hidden
+        check(node, feed | {"bias": bias})
+
+
+@pytest.mark.parametrize("layout", ["packed", "varlen"])
+@pytest.mark.parametrize("sizes", WINDOWS, ids=str)
+def test_a_window_without_padding(sizes, layout):
+    check(*attention_case(Attention(layout, windowed=True), 5, 650, 650, window=(*sizes, -np.inf), heads=2, kv_heads=1))

@@ -28,11 +28,15 @@ def attention_case(
     rotary_size=32,
     interleaved=0,
     tables=1,
+    window=(20, 9, -30000.0),
 ):
     """The first sequence has the whole length, and the second, where lengths differ, is empty."""
     random, scale = np.random.default_rng(0), head_size**-0.5 if scale is None else scale
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     options = {"epsilon": 2.0**-10, "rotary_size": rotary_size, "interleaved": interleaved}
+    if op.windowed:  # A causal window ends at its query.
+        options |= {"left": window[0], "right": 0 if causal else window[1], "outside": window[2]}
+        causal = 0
     options = {name: value for name, value in options.items() if name in op.options}
     spec = AttentionSpec(op.name, element_type, heads, kv_heads, head_size, scale, causal, **options)
     lengths = np.array([keys, 0, *random.integers(0, keys + 1, batch)][:batch], np.int32)
@@ -41,7 +45,7 @@ def attention_case(
         "k": (batch, kv_heads, keys, head_size),
         "v": (batch, kv_heads, keys, head_size),
         "qkv": (*((lengths.sum(),) if op.layout == "varlen" else (batch, queries)), spec.packed_width),
-        "bias": (batch, heads, queries, keys),
+        "bias": (batch, 1, 1, keys) if op.windowed else (batch, heads, queries, keys),
     }
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
     angles = random.uniform(0, 7, (*((tables, queries) if op.layout == "packed" else (lengths.sum(),)), rotary_size))

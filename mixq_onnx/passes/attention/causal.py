@@ -1,6 +1,11 @@
-"""This module proves a value a causal triangle: one number where key j <= query i + Sk - Sq, and another elsewhere."""
+"""This module proves that a value depends only on where key j lies beside query i.
 
+A causal triangle has one number where j <= i + Sk - Sq, and another elsewhere. A band has its edges at other distances.
+"""
+
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +15,14 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.block import Extent
+from mixq_onnx.passes.attention.expressions import Band
 
 # Each comparison as `first - second <= margin`: whether it says the opposite, and the margin.
 COMPARISONS = {"LessOrEqual": (False, 0), "Less": (False, -1), "Greater": (True, 0), "GreaterOrEqual": (True, -1)}
-_SAME_ELEMENTS = ("Identity", "Squeeze", "Unsqueeze", "Reshape")
+_SAME_ELEMENTS = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Transpose")
 _WIDE = (TensorProto.INT64, TensorProto.INT32)
 _DEEPEST = 12
+_QUERY, _KEY = "place of the query", "place of the key"
 
 _Sum = Counter[Dim]
 """How many times each symbol is added. The key 1 holds the constant."""
@@ -63,6 +70,61 @@ class Triangles:
         offset = _combined([second.start, _of(margin)], [first.start])
         queries, keys = (_combined([positions.stop], [positions.start]) for positions in (second, first))
         return (not opposite, opposite) if self._is_causal(offset, queries, keys) else None
+
+    def band_of_constant(self, array: np.ndarray) -> Band | None:
+        if not self._is_square(array.shape) or (length := array.shape[-1]) < 2:
+            return None
+        first, ahead = array.reshape(-1, length, length)[0], np.arange(length) - np.arange(length)[:, None]
+        within, beyond = first[0, 0], first.flat[np.argmax(first != first[0, 0])]
+        distances = ahead[first == within]
+        low, high = int(distances.min()), int(distances.max())
+        is_band = (array == np.where((low <= ahead) & (ahead <= high), within, beyond)).all()
+        return Band(low, high, within.item(), beyond.item()) if is_band else None
+
+    def band_of_trilu(self, node: NodeProto, fill: float) -> Band | None:
+        diagonal = self._sum(node.input[1]) if any(node.input[1:]) else _Sum()
+        if set(diagonal) - {1} or not self._is_square(self._editor.shapes[node.output[0]].dims):
+            return None
+        low, high = (diagonal[1], math.inf) if attributes(node).get("upper", 1) else (-math.inf, diagonal[1])
+        return Band(low, high, fill, 0)
+
+    def band_of_comparison(self, node: NodeProto) -> Band | None:
+        """Follow a comparison of sums of positions, or of the absolute value of one with a number."""
+        if not is_op(node, *COMPARISONS) or not self._is_square(self._editor.shapes[node.output[0]].dims):
+            return None
+        (opposite, margin), (first, second) = COMPARISONS[node.op_type], node.input
+        absolute = self._editor.made_by(first, node, "Abs")
+        left, right = self._linear(absolute.input[0] if absolute else first), self._linear(second)
+        if left is None or right is None or (absolute and set(right) - {1}):
+            return None
+        tested = left if absolute else _combined([left], [right])
+        sign, limit = tested[_KEY], margin + (right[1] if absolute else 0)
+        is_distance = set(tested) <= {1, _KEY, _QUERY} and sign in (1, -1) and tested[_QUERY] == -sign
+        if not is_distance or (absolute and limit < 0):
+            return None
+        # Now sign * (j - i) + tested[1] is at most the limit, and if absolute, at least its negative.
+        edges = sorted(sign * (edge - tested[1]) for edge in (-limit if absolute else -math.inf, limit))
+        return Band(edges[0], edges[1], not opposite, opposite)
+
+    def _is_square(self, dims: Sequence[Dim]) -> bool:
+        extent = self._extent
+        return bool(extent and extent.keys != 1 and (*dims[-2:], extent.queries) == (extent.keys,) * 3)
+
+    def _linear(self, name: str, depth: int = _DEEPEST) -> _Sum | None:
+        """Return a value as a sum of the query's place, the key's place and sizes, or None if it is none."""
+        editor, node = self._editor, self._editor.flow.producer.get(name)
+        if editor.element_type(name) not in _WIDE or editor.shapes.rank(name) is None:
+            return None
+        if set(editor.shapes[name].dims) <= {1}:
+            return self._sum(name)
+        if (axis := self._axis(name)) in (-2, -1) and (positions := self._positions(name)):
+            return _combined([positions.start, _of(_KEY if axis == -1 else _QUERY)], [])
+        if not depth or not node or not is_op(node, "Add", "Sub"):
+            return None
+        left, right = (self._linear(operand, depth - 1) for operand in node.input)
+        if left is None or right is None:
+            return None
+        return _combined([left, right], []) if node.op_type == "Add" else _combined([left], [right])
 
     def counts_from_zero(self, name: str) -> bool:
         positions = self._positions(name)

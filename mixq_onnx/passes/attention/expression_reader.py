@@ -12,7 +12,17 @@ from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.attention.axes import COPYING
 from mixq_onnx.passes.attention.block import Extent
 from mixq_onnx.passes.attention.causal import COMPARISONS, Triangles
-from mixq_onnx.passes.attention.expressions import BOOL, ELEMENTWISE, Expression, Number, Step, Term, folded, terms
+from mixq_onnx.passes.attention.expressions import (
+    BOOL,
+    ELEMENTWISE,
+    Band,
+    Expression,
+    Number,
+    Step,
+    Term,
+    folded,
+    terms,
+)
 from mixq_onnx.passes.attention.intervals import Range
 from mixq_onnx.passes.attention.values import dims_of, type_of
 from mixq_onnx.passes.base import Declined
@@ -68,9 +78,11 @@ class ExpressionReader:
             cast = folded("Cast", value, to=editor.element_type(name))
             return _as_flag(cast) if type_of(editor, name) == BOOL else cast
         if is_op(node, "Trilu") and isinstance(fill := self._read(node.input[0]), Number):
-            return self._term(name, self._triangles.of_trilu(node, fill.value))
-        if triangle := self._triangles.of_comparison(node):
-            return self._term(name, triangle)
+            triangle, band = self._triangles.of_trilu(node, fill.value), self._triangles.band_of_trilu(node, fill.value)
+            return self._term(name, triangle, band)
+        triangle, band = self._triangles.of_comparison(node), self._triangles.band_of_comparison(node)
+        if triangle or band:
+            return self._term(name, triangle, band)
         if is_op(node, *ELEMENTWISE) and (len(node.input) == 2 or node.op_type not in ("Min", "Max")):
             return self._elementwise(node)
         return self._term(name)
@@ -111,10 +123,13 @@ class ExpressionReader:
     def _constant(self, name: str, array: np.ndarray) -> Expression:
         if array.size and (array == array.flat[0]).all():
             return Number(array.flat[0].item(), array.dtype)
-        return Term(name, array.shape, array.dtype, self._triangles.of_constant(array))
+        triangle = self._triangles.of_constant(array)
+        band = None if triangle else self._triangles.band_of_constant(array)
+        return Term(name, array.shape, array.dtype, triangle, band)
 
-    def _term(self, name: str, triangle: tuple[float, float] | None = None) -> Term:
-        return Term(name, dims_of(self._editor, name), type_of(self._editor, name), triangle)
+    def _term(self, name: str, triangle: tuple[float, float] | None = None, band: Band | None = None) -> Term:
+        dims, dtype = dims_of(self._editor, name), type_of(self._editor, name)
+        return Term(name, dims, dtype, triangle, None if triangle else band)
 
     def _adds_leading_axes(self, node: NodeProto) -> bool:
         if not is_op(node, "Unsqueeze", "Reshape", "Squeeze"):
@@ -128,7 +143,7 @@ class ExpressionReader:
 def _as_flag(test: Expression) -> Expression:
     """Return a test of one term as a term of its own, which has two values however many the tested one has."""
     found = set(terms(test))
-    if len(found) != 1 or (term := found.pop()).triangle:
+    if len(found) != 1 or (term := found.pop()).triangle or term.band:
         return test
     return Term(test, term.dims, BOOL)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,18 @@ class Number:
         return np.array(self.value, self.dtype)
 
 
+class Band(NamedTuple):
+    """A band has one value where key j lies between `low` and `high` places after query i, and another elsewhere."""
+
+    low: float
+    high: float
+    within: float
+    beyond: float
+
+    def at(self, distance: float) -> float:
+        return self.within if self.low <= distance <= self.high else self.beyond
+
+
 @dataclass(frozen=True)
 class Term:
     """A term is a value from which a mask is computed, element by element."""
@@ -36,6 +48,8 @@ class Term:
     dtype: np.dtype
     triangle: tuple[float, float] | None = None
     """If it is proved to be causal: its value at the keys that a query may see, and at the others."""
+    band: Band | None = None
+    """If it isn't causal, but is proved to depend on nothing but the distance from the query to the key."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,8 @@ def folded(op: str, *inputs: Expression, **attributes: Any) -> Expression:
         return Number(result.item(), result.dtype)
     if op == "Add" and isinstance(inputs[0], Number) and inputs[0].value == 0:
         return inputs[1]
+    if op == "And" and Number(True, BOOL) in inputs:
+        return inputs[1 - inputs.index(Number(True, BOOL))]
     return whole
 
 

@@ -10,8 +10,6 @@ import numpy as np
 from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.passes.attention.expressions import BOOL, Expression, Number, Step, Term, evaluate, step
 
-HIDDEN = -1e4
-"""A bias this low leaves a key no weight beside a visible one. The first BERT uses just that."""
 SWALLOWING = -1e20
 """A bias this low, once added in fp32, leaves no trace of the score."""
 _GAP = 1e3  # between two scores, for the lower one to have no weight

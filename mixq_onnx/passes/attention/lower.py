@@ -39,10 +39,15 @@ class Lowering:
         """Put a node with this mask in the place of the block."""
         options, operands, extent = self._options, block.by_token or block.by_head, block.extent
         inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
-        has_lengths = bool(block.by_token and mask.real and options.right_padded)
+        has_lengths = bool(block.by_token and mask.real and options.right_padded and not mask.window)
         inputs += filter(None, [lengths_of(mask.real) if mask.real and has_lengths else mask.bias])
         sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
-        given = {**sizes, "scale": operands.scale, "causal": mask.causal}
+        given = {
+            **sizes,
+            "scale": operands.scale,
+            "causal": mask.causal,
+            **(mask.window._asdict() if mask.window else {}),
+        }
         if norm := operands.steps.norm:
             inputs.append(self._editor.store(f"{key_of(block.node)}.gamma", norm.gamma))
             given["epsilon"] = norm.epsilon
@@ -53,6 +58,7 @@ class Lowering:
             "packed" if block.by_token else "separate",
             "lengths" if has_lengths else "bias" if mask.bias else None,
             options.int8,
+            windowed=bool(mask.window),
             normed=bool(norm),
             rope=bool(rope),
         )

@@ -10,12 +10,13 @@ import numpy as np
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.walk import is_op
+from mixq_onnx.ops.window import HIDDEN
 from mixq_onnx.passes.attention.axes import COPYING, whole_axis
 from mixq_onnx.passes.attention.axis_origins import Origins, Root
 from mixq_onnx.passes.attention.block import Unproved
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import BOOL, ELEMENTWISE, Expression, Number, Step, Term, evaluate, terms
-from mixq_onnx.passes.attention.intervals import HIDDEN, SCORES, Range, bounds, type_of_result
+from mixq_onnx.passes.attention.intervals import SCORES, Range, bounds, type_of_result
 
 MOST_CASES = 64
 """Combinations of values that are tried one by one. Beyond that, a term's values merge into one range."""
@@ -92,6 +93,8 @@ class MaskInputs:
         editor, name = self._editor, term.source
         if term.triangle or term.dtype == BOOL:
             return [Range.of(value) for value in term.triangle or (0, 1)]
+        if term.band:
+            return [Range.of(term.band.within), Range.of(term.band.beyond)]
         if inner := self._inner(term):
             return sorted({bounds(inner, case) for case in self.cases(set(terms(inner)))})
         if isinstance(name, str) and name in editor.constants and not editor.may_be_overridden(name):

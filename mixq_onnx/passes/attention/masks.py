@@ -1,17 +1,19 @@
 """This module proves what a bias amounts to, by bounding it for every value that each of its terms can take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import ml_dtypes
 from onnx import TensorProto
 
+from mixq_onnx.ops.window import HIDDEN, Window
 from mixq_onnx.passes.attention.block import Block, Unproved
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, Term, step, substituted, terms
-from mixq_onnx.passes.attention.intervals import HIDDEN, SCORES, SWALLOWING, ZERO, Range, bounds
+from mixq_onnx.passes.attention.intervals import SCORES, SWALLOWING, ZERO, Range, bounds
 from mixq_onnx.passes.attention.mask_inputs import Flags, MaskInputs, PaddingMask
+from mixq_onnx.passes.attention.windows import window_of
 from mixq_onnx.passes.base import Declined
 
 
@@ -26,6 +28,10 @@ class Mask:
     """With `padding`: [B,Sk] in int32, 1 at the real tokens."""
     doubt: Unproved | None = None
     """Why the keys that it hides don't count as padding."""
+    window: Window | None = None
+    """If there is one, the rest is about the keys within it."""
+    is_by_query: bool = False
+    """Whether the bias may differ from one query to the next."""
 
 
 class _Case(NamedTuple):
@@ -37,7 +43,17 @@ class _Case(NamedTuple):
 
 
 def mask_of(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:
-    """Return the least that a node needs in order to equal the block, or decline the block.
+    """Return the least that a node needs in order to equal the block, or decline the block."""
+    mask = _without_window(block, inputs, sees_a_real_key=sees_a_real_key)
+    if mask.is_by_query and block.by_token and (found := window_of(block.bias, inputs)):
+        window, row = found
+        within = _without_window(replace(block, bias=row, spelling=None), inputs, sees_a_real_key=False)
+        return replace(within, window=window)
+    return mask
+
+
+def _without_window(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:
+    """Return the block's mask as a bias and a causal triangle.
 
     A query that sees no key spreads its weight over all of them, later ones too, unless they are hidden by -inf.
     `sees_a_real_key` says that no query whose result matters is left so by padding.
@@ -73,7 +89,7 @@ def mask_of(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:
     floor = _floor(cases, levels)
     later = [level.high for case, level in zip(cases, levels, strict=True) if case.is_later]
     if not is_one_row or not all(level == -math.inf or level - floor.low <= HIDDEN for level in later):
-        return Mask(_as_input(block.bias, block), doubt=doubt)
+        return Mask(_as_input(block.bias, block), doubt=doubt, is_by_query=True)
     if not others and bounds(row, {}) == ZERO:
         return Mask(causal=bool(triangles))
     return Mask(_as_input(row, block), bool(triangles), flags and flags.mask, flags and _real(flags), doubt)

@@ -11,11 +11,12 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.ops.builder import is_mixq
+from mixq_onnx.ops.window import HIDDEN
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression, Number, Term, folded, substituted
-from mixq_onnx.passes.attention.intervals import HIDDEN, SWALLOWING
+from mixq_onnx.passes.attention.intervals import SWALLOWING
 from mixq_onnx.passes.attention.layouts import AXES, split_batch
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of

@@ -4,17 +4,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
 
 from mixq_onnx.graph.quantized import QuantizedNode
-from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.fusion import Fusion
-from mixq_onnx.ops.prologues import LAYER_NORM, PLAIN, RMS_NORM
-from mixq_onnx.passes.arithmetic import scaled
+from mixq_onnx.ops.prologues import PLAIN, RMS_NORM
 from mixq_onnx.passes.base import Declined, Match
 from mixq_onnx.passes.fusion.layer_rule import LayerRule, Site, check_fusable, convert, is_residual
 from mixq_onnx.passes.fusion.region import Region, region_from
-from mixq_onnx.passes.patterns import ANYTHING, Pattern, View, constant, either, node, value
 from mixq_onnx.passes.norms import NORM, NORM_OPS, settings_of
 from mixq_onnx.passes.rule import key_of
 

@@ -27,7 +27,7 @@ def remove_padding(editor: Editor, options: AttentionOptions) -> list[AttentionB
         blocks, lowered = fuse_from(editor, model, options, kept)
         origins = analyse(editor, editor.finish())
         padding = Padding(editor, origins, right_padded=options.right_padded)
-        declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept})
+        declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept}, options)
         kept |= declined
         again = (lowered[index] for index in declined)
         if not any(block.mask.padding and block.op.layout == "packed" for block in again):
@@ -41,12 +41,16 @@ def remove_padding(editor: Editor, options: AttentionOptions) -> list[AttentionB
     return blocks
 
 
-def _plan(padding: Padding, editor: Editor, lowered: dict[int, Lowered]) -> dict[int, Declined]:
+def _plan(
+    padding: Padding, editor: Editor, lowered: dict[int, Lowered], options: AttentionOptions
+) -> dict[int, Declined]:
     """Plan to pack the blocks of each mask together, and return why the others keep their padding."""
     declined, groups = {}, defaultdict(list)
     for index, (_, output, mask) in lowered.items():
         if not is_packed(editor.flow.producer[output]):
             declined[index] = Declined("its Q, K and V aren't plain projections of the same tokens")
+        elif mask.padding and mask.window and mask.window.counts_positions and not options.right_padded:
+            declined[index] = Unproved("its window would count padding between tokens, which --right-padded rules out")
         elif mask.padding:
             groups[mask.padding].append(index)
         else:
