@@ -10,7 +10,7 @@ from support.attention_cases import attention_case
 from mixq_onnx.ops import DOMAIN, Attention
 from mixq_onnx.ops.heads import apply_rope
 
-NAMES = [op.name for op in Attention.variants() if not op.transforms_heads]
+NAMES = [op.name for op in Attention.variants() if op.version == "1"]
 OPTIONS = {"heads": 4, "kv_heads": 2, "head_size": 5, "scale": 0.4, "causal": 0}
 
 
@@ -108,10 +108,12 @@ def test_int8_is_not_hurt_by_what_all_keys_share():
 
 
 @pytest.mark.parametrize(("opset", "dtype", "rotary_size", "interleaved"), [(13, "f", 32, 0), (21, "e", 16, 1)])
-@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.transforms_heads], ids=lambda op: op.name)
-def test_the_function_of_a_norm_and_rope_computes_the_reference(op, opset, dtype, rotary_size, interleaved):
+@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.name not in NAMES], ids=lambda op: op.name)
+def test_the_function_of_a_norm_rope_or_window_computes_the_reference(op, opset, dtype, rotary_size, interleaved):
     sizes = {"head_size": 32, "rotary_size": rotary_size, "interleaved": interleaved}
-    node, feed = attention_case(op, 3, 9, 9, dtype=np.dtype(dtype), tables=1 + 2 * interleaved, **sizes)
+    node, feed = attention_case(
+        op, 3, 9, 9, window=(3, 1, -1e4), dtype=np.dtype(dtype), tables=1 + 2 * interleaved, **sizes
+    )
     options = asdict(node.spec)
     expected = op.reference(feed, options)
     np.testing.assert_allclose(run_function(op, feed, options, opset), expected, atol=0.03 if op.int8 else 4e-3)

@@ -118,6 +118,9 @@ def _axis_map(editor: Editor, node: NodeProto, index: int, rank: int, new_rank: 
         return all_but(-1)
     if Attention.named(node.op_type) or is_op(node, "Attention"):
         return _through_attention(node, index, rank, new_rank)
+    if node.op_type == "RotaryEmbedding":
+        has_tokens = index == (1 if node.domain == MICROSOFT else 3) or rank == 3  # positions, or a row for each token
+        return all_but(-1) if not index else {0: 0, 1: new_rank - 2} if has_tokens and rank > 1 else {}
     if is_op(node, "MatMul", "MatMulInteger") and index < 2:
         if editor.shapes.rank(node.input[1 - index]) == 1:
             return dict(zip(all_but(-1 - index), every, strict=False))
@@ -171,8 +174,8 @@ def _unmoved_axes(editor: Editor, node: NodeProto, rank: int) -> list[int]:
 
 
 def _through_attention(node: NodeProto, index: int, rank: int, new_rank: int) -> dict[int, int]:
-    """The batch is carried from every input. The tokens are carried from the queries."""
-    if index:
+    """The batch is carried from every input. The tokens are carried from the queries, and from RoPE's tables."""
+    if index and not (Attention.named(node.op_type) and rank == 3):
         return {0: 0} if rank > 2 else {}
     if Attention.named(node.op_type) and rank == 4:
         return {0: 0, 2: 1}

@@ -69,11 +69,10 @@ class Tracer:
             form for forms in (q, k, v) for form in [f for f in forms if f.private and f.layout.fits("tokens")][:1]
         ]
         by_token = Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain)) if len(plain) == 3 else None
-        earliest = [form for forms in (q, k, v) for form in [f for f in forms if f.private][:1]]
-        is_turned = any(
-            node.op_type == "RotaryEmbedding" for form in plain if (node := self._editor.flow.producer.get(form.name))
-        )
-        if len(earliest) == 3 and (is_turned or not by_token):
+        earliest = [q[0], k[0], v[0]]
+        makers = (self._editor.flow.producer.get(form.name) for form in earliest)
+        is_turned = any(node and node.op_type == "RotaryEmbedding" for node in makers)
+        if all(form.private for form in earliest) and (is_turned or not by_token):
             view = View(self._editor, operands[0].reader, self._type, self._extent.head_size)
             with suppress(Declined):  # The block is fused all the same, and those nodes stay in front of it.
                 names, steps = projections_behind(view, [(form.name, form.layout) for form in earliest])

@@ -15,7 +15,7 @@ from mixq_onnx.graph.walk import attributes
 EXPORTERS = pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 NODES = {
     "bert": {"PackedBias": 2},
-    "gpt2": {"PackedBias": 2},
+    "gpt2": {"PackedBiasWindowed": 2},
     "smollm2-cache": {"Bias": 2},
     "t5": {"PackedBias": 4, "Bias": 2},
     "vit": {"Packed": 2},

@@ -89,32 +89,33 @@ def swapped(b, op, shift=0):
     return b.op(op, b.op("Unsqueeze", b.op("Add", positions, b.ints(shift)), b.ints([1])), positions)
 
 
-# What is visible, and whether that is the causal triangle.
+CAUSAL, WINDOW, BIAS = ("Packed", 1), ("PackedWindowed", 0), ("PackedBias", 0)
+# What is visible, and the node for that, with its `causal`.
 TRIANGLES = {
-    "j <= i": (lambda b: b.triangle(), 1),
-    "j < i + 1": (lambda b: b.triangle("Less", 1), 1),
-    "not j > i": (lambda b: b.op("Not", b.triangle("Greater")), 1),
-    "i >= j": (lambda b: swapped(b, "GreaterOrEqual"), 1),
-    "i + 1 > j": (lambda b: swapped(b, "Greater", 1), 1),
-    "not i < j": (lambda b: b.op("Not", swapped(b, "Less")), 1),
-    "tril": (lambda b: b.cast(b.op("Trilu", ones(b), upper=0), bool), 1),
-    "not triu": (lambda b: b.op("Equal", b.op("Trilu", ones(b), b.ints(1)), b.scalar(0)), 1),
-    "j < i": (lambda b: b.triangle("Less"), 0),
-    "j <= i + 1": (lambda b: b.triangle(shift=1), 0),
-    "j >= i": (lambda b: b.triangle("GreaterOrEqual"), 0),
-    "j > i": (lambda b: b.triangle("Greater"), 0),
-    "i <= j": (lambda b: swapped(b, "LessOrEqual"), 0),
-    "triu": (lambda b: b.cast(b.op("Trilu", ones(b)), bool), 0),
-    "a window": (lambda b: b.op("And", b.triangle(), b.triangle("Greater", -3)), 0),
-    "a prefix": (lambda b: b.op("Or", b.triangle(), b.keys()), 0),
+    "j <= i": (lambda b: b.triangle(), CAUSAL),
+    "j < i + 1": (lambda b: b.triangle("Less", 1), CAUSAL),
+    "not j > i": (lambda b: b.op("Not", b.triangle("Greater")), CAUSAL),
+    "i >= j": (lambda b: swapped(b, "GreaterOrEqual"), CAUSAL),
+    "i + 1 > j": (lambda b: swapped(b, "Greater", 1), CAUSAL),
+    "not i < j": (lambda b: b.op("Not", swapped(b, "Less")), CAUSAL),
+    "tril": (lambda b: b.cast(b.op("Trilu", ones(b), upper=0), bool), CAUSAL),
+    "not triu": (lambda b: b.op("Equal", b.op("Trilu", ones(b), b.ints(1)), b.scalar(0)), CAUSAL),
+    "j < i": (lambda b: b.triangle("Less"), BIAS),
+    "j <= i + 1": (lambda b: b.triangle(shift=1), WINDOW),
+    "j >= i": (lambda b: b.triangle("GreaterOrEqual"), WINDOW),
+    "j > i": (lambda b: b.triangle("Greater"), BIAS),
+    "i <= j": (lambda b: swapped(b, "LessOrEqual"), WINDOW),
+    "triu": (lambda b: b.cast(b.op("Trilu", ones(b)), bool), WINDOW),
+    "a window": (lambda b: b.op("And", b.triangle(), b.triangle("Greater", -3)), WINDOW),
+    "a prefix": (lambda b: b.op("Or", b.triangle(), b.keys()), BIAS),
 }
 
 
 @pytest.mark.parametrize("spelling", TRIANGLES)
 def test_only_the_causal_triangle_is_taken_for_it(spelling):
-    b, (visible, causal) = Net(), TRIANGLES[spelling]
+    b, (visible, expected) = Net(), TRIANGLES[spelling]
     kind, options = only_node(fused(b.finish(b.attention(bias=b.bias(visible(b))))))
-    assert (kind, options["causal"]) == ("Packed" if causal else "PackedBias", causal)
+    assert (kind, options["causal"]) == expected
 
 
 @pytest.mark.parametrize(("diagonal", "causal"), [(0, 1), (1, 0)])
@@ -152,11 +153,11 @@ def decoder(fill):
     return b.finish(b.attention(bias=b.bias(b.op("And", b.triangle(), b.keys()), fill), after=b.guard))
 
 
-@pytest.mark.parametrize(("fill", "causal", "rows"), [(-np.inf, 1, 1), (None, 0, 7)])
-def test_left_padding_under_a_finite_mask_sees_later_keys_as_in_the_source(fill, causal, rows):
+@pytest.mark.parametrize(("fill", "causal"), [(-np.inf, 1), (None, 0)])
+def test_left_padding_under_a_finite_mask_sees_later_keys_as_in_the_source(fill, causal):
     result = fused(decoder(fill))
     assert only_node(result)[1]["causal"] == causal
-    assert bias_shape(result, feed()) == (6, 1, rows, 7)
+    assert bias_shape(result, feed()) == (6, 1, 1, 7)
 
 
 def test_a_right_padded_decoder_needs_no_bias():
