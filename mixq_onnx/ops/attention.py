@@ -8,7 +8,7 @@ varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to at most T y [T,H*D]
 
 bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or past a sequence's length are hidden,
 and so, where `causal` is set, are the keys after i + Sk - Sq from query i. Rows past the last offset may hold
-anything, in qkv and in y.
+anything, in qkv and in y. With varlen, the sequences share a bias [1,H|1,L,L], where L is at least the longest length.
 
 In the last two layouts, Q and K can first go through the norm and the RoPE of heads.py, and the window of window.py
 can take the place of `causal`. The bias is then [B|1,1,1,Sk].
@@ -49,6 +49,7 @@ _MASK_INPUTS = {
     "lengths": Tensor("lengths", ("B",), TensorProto.INT32),
 }
 _BIAS_OF_KEYS = Tensor("bias", ("B|1", 1, 1, "Sk"))
+_SHARED_BIAS = Tensor("bias", (1, "H|1", "L", "L"))
 _ATTRIBUTES = ("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float), ("causal", int)
 
 
@@ -76,8 +77,8 @@ class Attention(Op):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layout == "varlen" and (self.mask or self.int8):
-            raise ValueError("sequences that lie end to end take neither a mask nor INT8")
+        if self.layout == "varlen" and (self.int8 or (self.mask and self.windowed)):
+            raise ValueError("sequences that lie end to end take neither INT8, nor a mask with a window")
         if self.mask == "lengths" and self.layout != "packed":
             raise ValueError("only the packed layout takes lengths")
         if self.layout == "separate" and (self.transforms_heads or self.windowed):
@@ -91,7 +92,8 @@ class Attention(Op):
 
     @property
     def version(self) -> str:
-        return THIRD_VERSION if self.transforms_heads or self.windowed else FORMAT_VERSION
+        is_new = self.transforms_heads or self.windowed or (self.layout == "varlen" and self.mask)
+        return THIRD_VERSION if is_new else FORMAT_VERSION
 
     def with_count(self) -> Self | None:
         return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
@@ -101,7 +103,8 @@ class Attention(Op):
 
     @property
     def schema(self) -> Schema:
-        masks = () if not self.mask else (_BIAS_OF_KEYS if self.windowed else _MASK_INPUTS[self.mask],)
+        special = _BIAS_OF_KEYS if self.windowed else _SHARED_BIAS if self.layout == "varlen" else None
+        masks = (special or _MASK_INPUTS[self.mask],) if self.mask else ()
         rope = rope_schema("Sq") if self.layout == "varlen" else rope_schema("B or 1", "Sq")
         return (
             _SCHEMAS[self.layout]
@@ -117,7 +120,7 @@ class Attention(Op):
             inputs = {**inputs, "qkv": transform_heads({name: inputs[name] for name in self.inputs}, options)}
         if self.layout == "varlen":
             sequences = [inputs["qkv"][None, start:end] for start, end in pairwise([0, *inputs["offsets"]])]
-            return np.concatenate([self._attend(*split_heads(qkv, options), {}, options)[0] for qkv in sequences])
+            return np.concatenate([self._attend(*split_heads(qkv, options), inputs, options)[0] for qkv in sequences])
         q, k, v = split_heads(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
         return self._attend(q, k, v, inputs, options)
 
@@ -134,7 +137,7 @@ class Attention(Op):
             q, k = _rounded(q.astype(np.float32), k.astype(np.float32))
         k, v = (np.repeat(x.astype(np.float64), heads // x.shape[1], axis=1) for x in (k, v))
         scores = q.astype(np.float64) @ k.swapaxes(2, 3) * options["scale"]
-        bias = masks["bias"].astype(np.float32) if self.mask == "bias" else None
+        bias = masks["bias"][..., :queries, :keys].astype(np.float32) if self.mask == "bias" else None
         if self.windowed:
             window = Window(int(options["left"]), int(options["right"]), options["outside"])
             bias = np.where(window.holds(keys), 0 if bias is None else bias, np.float32(window.outside))

@@ -26,6 +26,7 @@ class AttentionBody(Builder):
     def __init__(self, opset: int, mask: str | None, int8: bool, *, windowed: bool, normed: bool, rope: bool) -> None:
         super().__init__(opset)
         self._mask, self._int8, self._windowed, self._normed, self._rope = mask, int8, windowed, normed, rope
+        self._bias = self.fp32("bias") if mask == "bias" else None
         self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
 
     def separate(self) -> str:
@@ -44,6 +45,9 @@ class AttentionBody(Builder):
         real = self("Less", positions, self("Unsqueeze", lengths, [1]))
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
         qkv = self("Pad", self._qkv(leading=[0]), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
+        if self._bias:
+            spare = self("Pad", self._bias, [0] * 6 + [1, 1])
+            self._bias = self("Gather", self("Gather", spare, positions, axis=2), positions, axis=3)
         y = self._attend(*self._split(self("Gather", qkv, rows)), lengths)
         y = self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
         spare_rows = self("Sub", self._size("qkv", 0), self._size(y, 0))
@@ -74,12 +78,8 @@ class AttentionBody(Builder):
         product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
         scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
         scores = self("Mul", scores, self("Constant", value_float=Ref("scale", float)))
-        if self._windowed:
-            scores = self(
-                "Add", scores, window_nodes(self, self._range(keys), self.fp32("bias") if self._mask else 0.0)
-            )
-        elif self._mask == "bias":
-            scores = self("Add", scores, self.fp32("bias"))
+        if bias := window_nodes(self, self._range(keys), self._bias or 0.0) if self._windowed else self._bias:
+            scores = self("Add", scores, bias)
         scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
         weights = self("Exp", self("Sub", scores, self("Max", self.reduce("ReduceMax", scores, -1), _LOWEST)))
         total = self("Max", self("ReduceSum", weights, [-1]), 1.0)  # under 1 only where no key is visible

@@ -79,6 +79,7 @@ struct TileOf {
         if (sequence + step < p.batch && first_place(sequence + step) <= place) sequence += step;
       first_head = number % (HEADS / SHARING) * SHARING, top = max(place - first_place(sequence), 0) * BM;
       first_token = offset(sequence), queries = keys = offset(sequence + 1) - first_token;
+      if (BIAS) queries = keys = min(keys, (int)p.bias_row);  // No offsets can lead outside the bias.
     } else {
       const int tiles = per_head(p), head = number / tiles;
       batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;

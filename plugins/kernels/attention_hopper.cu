@@ -99,7 +99,7 @@ DEVICE void produce(const Params& params, Rings rings) {
     _Pragma("unroll 1") for (int row = tile.first_token + keys.last; row >= tile.first_token + keys.first; row -= BN) {
       feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
       const int2 shared_by = {params.problem.bias_head ? tile.first_head : 0, params.problem.bias_batch ? tile.batch : 0};
-      if (BIAS_STAGES) feed<BM, 2 * BN, 128>(rings.bias, params.bias, tile.top, shared_by, 2 * row);
+      if (BIAS_STAGES) feed<BM, 2 * BN, 128>(rings.bias, params.bias, tile.top, shared_by, 2 * (row - tile.first_token));
       feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
     }
   });

@@ -37,7 +37,7 @@ class AttentionNode(Node):
         spec, (batch, queries, keys, bias, tables) = self.spec, size
         sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries}
         sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in zip(list(sizes), bias, strict=True)}
-        sizes |= {"B or 1": where(tables - 1, batch, 1), "R": spec.rotary_size}
+        sizes |= {"B or 1": where(tables - 1, batch, 1), "R": spec.rotary_size, "L": bias[2]}
         return {**sizes, **self.op.fixed_sizes(vars(spec)), "Sk": keys, "B+1": maximum(batch, where(queries, 1)) + 1}
 
     def excess(self, size: Size) -> tuple[Value, str]:

@@ -130,3 +130,11 @@ def test_a_window_with_padding_on_either_side_or_in_holes(sizes, dtype, head_siz
 @pytest.mark.parametrize("sizes", WINDOWS, ids=str)
 def test_a_window_without_padding(sizes, layout):
     check(*attention_case(Attention(layout, windowed=True), 5, 650, 650, window=(*sizes, -np.inf), heads=2, kv_heads=1))
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("longest", [8, 203, 520])
+def test_sequences_end_to_end_share_a_bias(longest, head_size):
+    node, feed = attention_case(Attention("varlen", "bias"), 5, longest, longest, head_size=head_size)
+    check(node, feed)
+    check(node, feed | {"bias": np.pad(feed["bias"][:, :1], [(0, 0), (0, 0), (0, 8), (0, 8)], constant_values=9)})

@@ -27,6 +27,7 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),
     AttentionNode(AttentionSpec("MixQAttentionPackedNormedRope", FP16, 2, 1, 48, 0.2, 0, 1e-6, 32)),
+    AttentionNode(AttentionSpec("MixQAttentionPackedBiasWindowed", BF16, 2, 1, 32, 0.2, 0, left=9, outside=-1e4)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),
 ]
 

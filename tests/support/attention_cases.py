@@ -47,6 +47,8 @@ def attention_case(
         "qkv": (*((lengths.sum(),) if op.layout == "varlen" else (batch, queries)), spec.packed_width),
         "bias": (batch, 1, 1, keys) if op.windowed else (batch, heads, queries, keys),
     }
+    if op.layout == "varlen":
+        shapes["bias"] = (1, heads, keys, keys)
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
     angles = random.uniform(0, 7, (*((tables, queries) if op.layout == "packed" else (lengths.sum(),)), rotary_size))
     feed |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}

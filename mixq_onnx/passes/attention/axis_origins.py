@@ -84,7 +84,7 @@ class Origins:
         """Join the mask's last axis to the keys', which an attention op lines up where its output doesn't show it."""
         if is_op(node, "Attention") and any(node.input[3:4]) and not any(node.input[4:5]):
             keys, mask = node.input[1], node.input[3]
-        elif (op := Attention.named(node.op_type)) and op.mask == "bias":
+        elif (op := Attention.named(node.op_type)) and op.mask == "bias" and op.layout != "varlen":
             at = op.inputs.index("bias")
             keys, mask = node.input[at - 1], node.input[at]
         else:

@@ -39,7 +39,7 @@ class Lowering:
         """Put a node with this mask in the place of the block."""
         options, operands, extent = self._options, block.by_token or block.by_head, block.extent
         inputs = [self._projections.packed(list(map(str, operands.values)))] if block.by_token else [*operands.values]
-        has_lengths = bool(block.by_token and mask.real and options.right_padded and not mask.window)
+        has_lengths = bool(block.by_token and mask.real and options.right_padded and not (mask.window or mask.shared))
         inputs += filter(None, [lengths_of(mask.real) if mask.real and has_lengths else mask.bias])
         sizes = {"heads": extent.heads, "kv_heads": operands.kv_heads, "head_size": extent.head_size}
         given = {

@@ -1,11 +1,13 @@
 """This module proves what a bias amounts to, by bounding it for every value that each of its terms can take."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import ml_dtypes
+import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.window import HIDDEN, Window
@@ -23,7 +25,7 @@ class Mask:
     """Of rank 4."""
     causal: bool = False
     padding: PaddingMask | None = None
-    """The input whose padding the bias hides, if it does nothing else."""
+    """The input whose padding the bias hides, if it does nothing else but add `shared`."""
     real: Expression | None = None
     """With `padding`: [B,Sk] in int32, 1 at the real tokens."""
     doubt: Unproved | None = None
@@ -32,6 +34,13 @@ class Mask:
     """If there is one, the rest is about the keys within it."""
     is_by_query: bool = False
     """Whether the bias may differ from one query to the next."""
+    shared: Expression | None = None
+    """With `padding`: the bias [1,H|1,S,S] that real keys get in every sequence, if it isn't 0."""
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether it would change if padding were taken from before or between the tokens."""
+        return bool(self.shared or (self.window and self.window.counts_positions))
 
 
 class _Case(NamedTuple):
@@ -49,7 +58,32 @@ def mask_of(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:
         window, row = found
         within = _without_window(replace(block, bias=row, spelling=None), inputs, sees_a_real_key=False)
         return replace(within, window=window)
+    if mask.is_by_query and block.by_token and not block.spelling:
+        with suppress(Unproved):
+            return _with_shared_bias(mask, block, inputs)
     return mask
+
+
+def _with_shared_bias(mask: Mask, block: Block, inputs: MaskInputs) -> Mask:
+    """Add to a mask what is known if it hides padding, and is otherwise the same for all sequences."""
+    extent, found = block.extent, set(terms(block.bias))
+    by_query = {term for term in found if set(term.dims[-3:-1]) - {1}}
+    is_shared = all(term.dims[:-3] in ((), (1,)) for term in by_query)
+    is_square = any(term.dims[-2:] == (extent.queries, extent.keys) for term in by_query)
+    if not is_shared or not is_square or len(found - by_query) != 1:
+        return mask
+    (term,) = found - by_query
+    row = substituted(block.bias, lambda other: other if other == term else Number(0, other.dtype))
+    if not (flags := _flags(row, term, block, inputs)):
+        return mask
+    real, padding = (
+        Range.of(*np.ravel([bounds(block.bias, case | {term: Range.of(flag)}) for case in inputs.cases(by_query)]))
+        for flag in (flags.if_real, flags.if_padding)
+    )
+    if not padding.high - real.low <= HIDDEN / 2:
+        return mask
+    shared = substituted(block.bias, lambda other: Number(flags.if_real, term.dtype) if other == term else other)
+    return replace(mask, padding=flags.mask, real=_real(flags), shared=_as_input(shared, block))
 
 
 def _without_window(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:

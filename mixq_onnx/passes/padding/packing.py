@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.quantized import change_op
 from mixq_onnx.graph.walk import all_graphs, is_op
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.passes.attention.axis_origins import Origins
@@ -18,7 +19,7 @@ from mixq_onnx.passes.attention.block import Unproved
 from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import Expression, Number, Step, counting, step
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
-from mixq_onnx.passes.attention.masks import lengths_of
+from mixq_onnx.passes.attention.masks import Mask, lengths_of
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.padding.leaks import Leaks
 from mixq_onnx.passes.padding.rowwise import RowWise
@@ -36,10 +37,13 @@ class Padding:
         self._editor, self._origins, self._right_padded = editor, origins, right_padded
         self._writer = ExpressionWriter(editor)
         self._edits: list[tuple[Expression, RowWise, _Nodes]] = []
+        self._masks: dict[str, Mask] = {}
 
-    def plan(self, blocks: list[str], mask: PaddingMask, real: Expression) -> None:
-        """Prepare to pack the blocks that have these outputs and this mask, or decline them all."""
-        flow = self._editor.flow
+    def plan(self, masks: dict[str, Mask], mask: PaddingMask) -> None:
+        """Prepare to pack the blocks with these outputs and masks, all from this input, or decline them all."""
+        flow, blocks = self._editor.flow, list(masks)
+        real = masks[blocks[0]].real
+        assert real
         if len({flow.scope[name] for name in blocks}) > 1:
             raise Declined("its blocks lie in different subgraphs")
         rows = RowWise(self._editor, blocks[0])
@@ -53,6 +57,7 @@ class Padding:
         region = self._with_feeders(nodes, zeroed)
         if any(node.output[0] in region for _, _, others in self._edits for node, _ in others):
             raise Unproved("it shares nodes with the blocks of another mask")
+        self._masks |= masks
         self._edits.append((real, rows, [(node, inputs) for node, inputs in nodes if node.output[0] in region]))
 
     def apply(self) -> None:
@@ -80,7 +85,9 @@ class Padding:
                 packed.setdefault(name, step("Gather", step("Flatten", name, axis=-1), kept))
             node.input[:] = [writer.write(packed[name], node) if name in inputs else name for name in node.input]
             if op := Attention.named(node.op_type):
-                node.op_type, node.input[1] = without_padding(op).name, writer.write(offsets, node)
+                mask = self._masks[next(iter(outputs))]
+                change_op(node, without_padding(op, mask))
+                node.input[1:2] = [writer.write(value, node) for value in (offsets, mask.shared) if value]
                 if op.rope:
                     node.input[-2:] = [writer.write(_packed_table(name, real, kept), node) for name in node.input[-2:]]
             rows.adapt(node)
@@ -127,8 +134,8 @@ def _packed_table(table: str, real: Expression, kept: Step) -> Step:
     return step("Gather", step("Flatten", whole, axis=-1), kept)
 
 
-def without_padding(op: Attention) -> Attention:
-    return replace(op, layout="varlen", mask=None)
+def without_padding(op: Attention, mask: Mask) -> Attention:
+    return replace(op, layout="varlen", mask="bias" if mask.shared else None)
 
 
 def is_packed(node: NodeProto) -> bool:

@@ -33,7 +33,9 @@ def remove_padding(editor: Editor, options: AttentionOptions) -> list[AttentionB
         if not any(block.mask.padding and block.op.layout == "packed" for block in again):
             break
     for index, block in lowered.items():
-        change = {"reason": str(kept[index])} if index in kept else {"op_type": without_padding(block.op).name}
+        change = (
+            {"reason": str(kept[index])} if index in kept else {"op_type": without_padding(block.op, block.mask).name}
+        )
         blocks[index] = replace(blocks[index], **change)  # type: ignore[arg-type]
     if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
         raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
@@ -49,17 +51,15 @@ def _plan(
     for index, (_, output, mask) in lowered.items():
         if not is_packed(editor.flow.producer[output]):
             declined[index] = Declined("its Q, K and V aren't plain projections of the same tokens")
-        elif mask.padding and mask.window and mask.window.counts_positions and not options.right_padded:
-            declined[index] = Unproved("its window would count padding between tokens, which --right-padded rules out")
+        elif mask.padding and mask.counts_positions and not options.right_padded:
+            declined[index] = Unproved("its mask counts positions, which only --right-padded promises to keep")
         elif mask.padding:
             groups[mask.padding].append(index)
         else:
             declined[index] = mask.doubt or Declined("it has no mask of padding alone")
     for mask_input, group in groups.items():
-        real = lowered[group[0]].mask.real
-        assert real
         try:
-            padding.plan([lowered[index].output for index in group], mask_input, real)
+            padding.plan({lowered[index].output: lowered[index].mask for index in group}, mask_input)
         except Declined as reason:
             declined |= dict.fromkeys(group, reason)
     return declined

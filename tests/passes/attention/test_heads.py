@@ -126,21 +126,31 @@ def test_padding_goes_from_the_tables_too(has_positions):
     assert only_node(fused(source, feeds, where=MASK != 0, remove_padding=True))[0] == "VarlenRope"
 
 
-def reversed_rope(b, x, tables):
-    return b.turn(x, b.join(b.cut(x, 16, END), b.op("Neg", b.cut(x, 0, 16))), tables)
+def crossing(b, cut, signs):
+    """Return RoPE in halves, but cut at this column, and with these signs on the two parts."""
+    tables = b.tables(SIZE)
+
+    def turn(x):
+        parts = zip((b.cut(x, cut, END), b.cut(x, 0, cut)), signs, strict=True)
+        return b.turn(x, b.join(*(part if sign > 0 else b.op("Neg", part) for part, sign in parts)), tables)
+
+    return turn
+
+
+def after_rope(b, step):
+    rope = b.rope("halves")
+    return lambda x: step(rope, rope(x))
 
 
 NEAR_MISSES = {
     "other tables for K": lambda b: {"on_q": b.rope("halves"), "on_k": b.rope("halves")},
     "none on K": lambda b: {"on_q": b.rope("halves"), "on_k": lambda x: x},
-    "the other way round": lambda b: {"on_q": lambda x, tables=b.tables(SIZE): reversed_rope(b, x, tables)},
-    "no sign": lambda b: {"on_q": lambda x, t=b.tables(SIZE): b.turn(x, b.join(b.cut(x, 16, END), b.cut(x, 0, 16)), t)},
-    "uneven halves": lambda b: {
-        "on_q": lambda x, t=b.tables(SIZE): b.turn(x, b.join(b.op("Neg", b.cut(x, 8, END)), b.cut(x, 0, 8)), t)
-    },
+    "the other way round": lambda b: {"on_q": crossing(b, 16, (1, -1))},
+    "no sign": lambda b: {"on_q": crossing(b, 16, (1, 1))},
+    "uneven halves": lambda b: {"on_q": crossing(b, 8, (-1, 1))},
     "a size that the kernels lack": lambda b: {"on_q": b.rope("halves", 8)},
-    "twice": lambda b: {"on_q": lambda x, rope=b.rope("halves"): rope(rope(x))},
-    "a norm afterwards": lambda b: {"on_q": lambda x, rope=b.rope("halves"): b.norm(rope(x), SIZE, 17, centred=False)},
+    "twice": lambda b: {"on_q": after_rope(b, lambda rope, x: rope(x))},
+    "a norm afterwards": lambda b: {"on_q": after_rope(b, lambda _, x: b.norm(x, SIZE, 17, centred=False))},
     "LayerNorm": lambda b: {"on_q": b.rope("halves"), "norm": lambda x: b.norm(x, SIZE, 17, centred=True)},
     "tokens in reverse": lambda b: {"on_q": lambda x: b.op("Slice", x, *map(b.ints, ([-1], [-END], [2], [-1])))},
 }

@@ -1,9 +1,11 @@
-"""Local and sliding windows, and a causal mask that hides keys by a finite number."""
+"""Masks that depend on distance: windows, a triangle that hides keys by a finite number, and a position bias."""
 
 import numpy as np
 import pytest
-from support.attending import MASK, RIGHT_PADDED, WIDTH, Net, bias_shape, feed, fused, only_node
+from support.attending import HEADS, MASK, RIGHT_PADDED, WIDTH, Net, bias_shape, feed, fused, only_node
 from support.graphs import info
+
+from mixq_onnx import MixQError
 
 
 def ahead(b):
@@ -90,3 +92,26 @@ def test_padding_goes_only_where_it_cannot_lie_between_tokens():
     assert "--right-padded" in block.reason
     result = fused(source, [feed(RIGHT_PADDED)], where=RIGHT_PADDED != 0, remove_padding=True, right_padded=True)
     assert window_in(result) == ("VarlenWindowed", 2, 2)
+
+
+def by_distance(b):
+    """Return a learned bias [1, HEADS, tokens, tokens]."""
+    looked_up = b.op("Gather", b.weight(13, HEADS), b.op("Add", ahead(b), b.ints(6)))
+    return b.op("Unsqueeze", b.op("Transpose", looked_up, perm=[2, 0, 1]), b.ints([0]))
+
+
+def test_sequences_without_padding_share_a_position_bias():
+    b = Net()
+    source = b.finish(b.layer("x", b.op("Add", by_distance(b), b.bias(b.keys()))))
+    assert "--right-padded" in fused(source, remove_padding=True).attention[0].reason
+    assert only_node(fused(source, [feed(RIGHT_PADDED)], right_padded=True))[0] == "PackedBias"
+    result = fused(source, [feed(RIGHT_PADDED)], where=RIGHT_PADDED != 0, remove_padding=True, right_padded=True)
+    assert only_node(result)[0] == "VarlenBias"
+    assert bias_shape(result, feed(RIGHT_PADDED)) == (1, HEADS, 7, 7)
+
+
+def test_padding_stays_if_the_shared_bias_could_outweigh_it():
+    b = Net()
+    bias = b.op("Add", b.op("Mul", by_distance(b), b.scalar(1e5)), b.bias(b.keys(), -1e4))
+    with pytest.raises(MixQError, match="applies to no block"):
+        fused(b.finish(b.layer("x", bias)), remove_padding=True, right_padded=True)
