@@ -32,7 +32,7 @@ from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu
+from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu, remove_unseen_padding
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import HOPPER, architecture_for, check_support
@@ -116,6 +116,7 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
     rewrites: dict[str, Rewrite] = {
+        "Removing padding": remove_unseen_padding,
         "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
         "Counting tokens on the GPU": keep_count_on_gpu,
     }

@@ -11,11 +11,12 @@ from mixq_onnx.ops.cached_attention import CachedAttention
 from mixq_onnx.ops.linear import Linear
 from mixq_onnx.ops.op import NAMESPACE, Op
 from mixq_onnx.ops.packed import Packed
+from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
-FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention]
+FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention, TokenOrder, MoveRows]
 
 
 def op_of(op_type: str) -> Op | None:

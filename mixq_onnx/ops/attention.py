@@ -8,10 +8,11 @@ varlen     qkv [T,(H+2*Hkv)*D], offsets [B+1] from 0 to at most T y [T,H*D]
 
 bias is [B|1,H|1,Sq|1,Sk]. Query head h reads KV head h // (H/Hkv). Keys at or past a sequence's length are hidden,
 and so, where `causal` is set, are the keys after i + Sk - Sq from query i. Rows past the last offset may hold
-anything, in qkv and in y. With varlen, the sequences share a bias [1,H|1,L,L], where L is at least the longest length.
+anything, in qkv and in y. With varlen, the bias is [B|1,H|1,L|1,L], where L is at least the longest length, and a
+sequence has its first rows and columns.
 
 In the last two layouts, Q and K can first go through the norm and the RoPE of heads.py, and the window of window.py
-can take the place of `causal`. The bias is then [B|1,1,1,Sk].
+can take the place of `causal`. The bias then has one row for all heads and queries.
 """
 
 from collections.abc import Mapping
@@ -49,7 +50,10 @@ _MASK_INPUTS = {
     "lengths": Tensor("lengths", ("B",), TensorProto.INT32),
 }
 _BIAS_OF_KEYS = Tensor("bias", ("B|1", 1, 1, "Sk"))
-_SHARED_BIAS = Tensor("bias", (1, "H|1", "L", "L"))
+_VARLEN_BIAS = Tensor("bias", ("B|1", "H|1", "L|1", "L"))
+_VARLEN_BIAS_OF_KEYS = Tensor("bias", ("B|1", 1, 1, "L"))
+_CAP = Schema(attributes=(("softcap", float),))
+_SINKS = Schema((Tensor("sinks", ("H",)),))
 _ATTRIBUTES = ("heads", int), ("kv_heads", int), ("head_size", int), ("scale", float), ("causal", int)
 
 
@@ -60,6 +64,10 @@ class Attention(Op):
     int8: bool = False
     """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
     windowed: bool = field(default=False, kw_only=True)
+    capped: bool = field(default=False, kw_only=True)
+    """Whether a score s becomes softcap * tanh(s / softcap) before it gets its bias."""
+    sinks: bool = field(default=False, kw_only=True)
+    """Whether each head's softmax has one more score, whose weight goes to no value."""
     normed: bool = field(default=False, kw_only=True)
     """Whether each head of Q and K gets an RMSNorm."""
     rope: bool = field(default=False, kw_only=True)
@@ -70,6 +78,8 @@ class Attention(Op):
         "layout": {"separate": "", "packed": "Packed", "varlen": "Varlen"},
         "mask": {None: "", "bias": "Bias", "lengths": "Lengths"},
         "windowed": switch("Windowed"),
+        "capped": switch("Capped"),
+        "sinks": switch("Sinks"),
         "normed": switch("Normed"),
         "rope": switch("Rope"),
         "int8": switch("Int8"),
@@ -77,8 +87,8 @@ class Attention(Op):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layout == "varlen" and (self.int8 or (self.mask and self.windowed)):
-            raise ValueError("sequences that lie end to end take neither INT8, nor a mask with a window")
+        if self.int8 and (self.layout == "varlen" or self.capped or self.sinks):
+            raise ValueError("INT8 takes neither sequences that lie end to end, nor a soft cap, nor sinks")
         if self.mask == "lengths" and self.layout != "packed":
             raise ValueError("only the packed layout takes lengths")
         if self.layout == "separate" and (self.transforms_heads or self.windowed):
@@ -92,8 +102,8 @@ class Attention(Op):
 
     @property
     def version(self) -> str:
-        is_new = self.transforms_heads or self.windowed or (self.layout == "varlen" and self.mask)
-        return THIRD_VERSION if is_new else FORMAT_VERSION
+        later = self.transforms_heads, self.windowed, self.capped, self.sinks, self.layout == "varlen" and self.mask
+        return THIRD_VERSION if any(later) else FORMAT_VERSION
 
     def with_count(self) -> Self | None:
         return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
@@ -103,13 +113,18 @@ class Attention(Op):
 
     @property
     def schema(self) -> Schema:
-        special = _BIAS_OF_KEYS if self.windowed else _SHARED_BIAS if self.layout == "varlen" else None
+        special: Tensor | None
+        if self.layout == "varlen":
+            special, rope = _VARLEN_BIAS_OF_KEYS if self.windowed else _VARLEN_BIAS, rope_schema("Sq")
+        else:
+            special, rope = _BIAS_OF_KEYS if self.windowed else None, rope_schema("B or 1", "Sq")
         masks = (special or _MASK_INPUTS[self.mask],) if self.mask else ()
-        rope = rope_schema("Sq") if self.layout == "varlen" else rope_schema("B or 1", "Sq")
         return (
             _SCHEMAS[self.layout]
             + Schema(masks, attributes=_ATTRIBUTES)
             + (WINDOW_SCHEMA if self.windowed else Schema())
+            + (_CAP if self.capped else Schema())
+            + (_SINKS if self.sinks else Schema())
             + (NORM_SCHEMA if self.normed else Schema())
             + (rope if self.rope else Schema())
         )
@@ -119,13 +134,17 @@ class Attention(Op):
         if self.transforms_heads:
             inputs = {**inputs, "qkv": transform_heads({name: inputs[name] for name in self.inputs}, options)}
         if self.layout == "varlen":
-            sequences = [inputs["qkv"][None, start:end] for start, end in pairwise([0, *inputs["offsets"]])]
-            return np.concatenate([self._attend(*split_heads(qkv, options), inputs, options)[0] for qkv in sequences])
+            rows = [np.zeros((0, int(options["heads"] * options["head_size"])))]
+            for number, (start, end) in enumerate(pairwise(inputs["offsets"])):
+                own = {"bias": inputs["bias"][None, number % len(inputs["bias"])]} if self.mask else {}
+                heads = split_heads(inputs["qkv"][None, start:end], options)
+                rows.append(self._attend(*heads, inputs | own, options)[0])
+            return np.concatenate(rows)
         q, k, v = split_heads(inputs["qkv"], options) if self.layout == "packed" else (inputs[name] for name in "qkv")
         return self._attend(q, k, v, inputs, options)
 
     def function(self, opset: int) -> FunctionProto:
-        b = AttentionBody(opset, self.mask, self.int8, windowed=self.windowed, normed=self.normed, rope=self.rope)
+        b = AttentionBody(opset, self, int8=self.int8)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
         return self._function_of(b, [b.narrow(y)])
 
@@ -137,6 +156,8 @@ class Attention(Op):
             q, k = _rounded(q.astype(np.float32), k.astype(np.float32))
         k, v = (np.repeat(x.astype(np.float64), heads // x.shape[1], axis=1) for x in (k, v))
         scores = q.astype(np.float64) @ k.swapaxes(2, 3) * options["scale"]
+        if self.capped:
+            scores = options["softcap"] * np.tanh(scores / options["softcap"])
         bias = masks["bias"][..., :queries, :keys].astype(np.float32) if self.mask == "bias" else None
         if self.windowed:
             window = Window(int(options["left"]), int(options["right"]), options["outside"])
@@ -147,8 +168,11 @@ class Attention(Op):
             scores = np.where(np.arange(keys) < masks["lengths"].reshape(-1, 1, 1, 1), scores, -np.inf)
         if options["causal"]:
             scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+        if self.sinks:
+            sinks = np.broadcast_to(masks["sinks"].astype(np.float64)[:, None, None], (batch, heads, queries, 1))
+            scores = np.concatenate([scores, sinks], axis=-1)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min))
-        y = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
+        y = weights[..., :keys] @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
         return y.swapaxes(1, 2).reshape(batch, queries, heads * size)
 
 

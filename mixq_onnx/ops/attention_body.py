@@ -8,6 +8,7 @@ from onnx import TensorProto
 from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.heads import norm_nodes, rope_nodes
+from mixq_onnx.ops.op import Op
 from mixq_onnx.ops.window import window_nodes
 
 KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
@@ -23,17 +24,18 @@ class AttentionBody(Builder):
     Reshape reads a 0 as "copy this axis".
     """
 
-    def __init__(self, opset: int, mask: str | None, int8: bool, *, windowed: bool, normed: bool, rope: bool) -> None:
+    def __init__(self, opset: int, op: Op, *, int8: bool) -> None:
+        """The op's inputs and attributes tell which steps it has."""
         super().__init__(opset)
-        self._mask, self._int8, self._windowed, self._normed, self._rope = mask, int8, windowed, normed, rope
-        self._bias = self.fp32("bias") if mask == "bias" else None
+        self._int8, self._has = int8, {*op.inputs, *op.options}
+        self._bias = self.fp32("bias") if "bias" in self._has else None
         self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
 
     def separate(self) -> str:
         return self._attend(self.fp32("q"), self.fp32("k"), self.fp32("v"), None)
 
     def packed(self) -> str:
-        lengths = self("Cast", "lengths", to=TensorProto.INT64) if self._mask == "lengths" else None
+        lengths = self("Cast", "lengths", to=TensorProto.INT64) if "lengths" in self._has else None
         return self._attend(*self._split(self._qkv(leading=[0, 0])), lengths)
 
     def varlen(self) -> str:
@@ -46,8 +48,10 @@ class AttentionBody(Builder):
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
         qkv = self("Pad", self._qkv(leading=[0]), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
         if self._bias:
+            has_one_row = self("Equal", self._size(self._bias, 2), 1)
             spare = self("Pad", self._bias, [0] * 6 + [1, 1])
-            self._bias = self("Gather", self("Gather", spare, positions, axis=2), positions, axis=3)
+            by_query = self("Gather", spare, self("Where", has_one_row, 0, positions), axis=2)
+            self._bias = self("Gather", by_query, positions, axis=3)
         y = self._attend(*self._split(self("Gather", qkv, rows)), lengths)
         y = self("Compress", self("Flatten", y, axis=2), self("Reshape", real, [-1]), axis=0)
         spare_rows = self("Sub", self._size("qkv", 0), self._size(y, 0))
@@ -55,13 +59,13 @@ class AttentionBody(Builder):
 
     def _qkv(self, leading: list[int]) -> str:
         """Return qkv after any norm and RoPE. `leading` has a 0 for each of its axes but the last."""
-        if not (self._normed or self._rope):
+        if not self._has & {"gamma", "cos"}:
             return self.fp32("qkv")
         counts = self._shape(self("Add", self._heads, self._kv_heads), self._kv_heads)
         by_head = self("Reshape", self.fp32("qkv"), self._shape(leading, self("ReduceSum", counts), self._head_size))
         changed, values = self.several(2, "Split", by_head, counts, axis=-2)
-        changed = norm_nodes(self, changed) if self._normed else changed
-        changed = self.fp32(self.narrow(rope_nodes(self, changed) if self._rope else changed))
+        changed = norm_nodes(self, changed) if "gamma" in self._has else changed
+        changed = self.fp32(self.narrow(rope_nodes(self, changed) if "cos" in self._has else changed))
         return self("Reshape", self("Concat", changed, values, axis=-2), self("Shape", "qkv"))
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
@@ -78,11 +82,19 @@ class AttentionBody(Builder):
         product = self._int8_product(q, k, keys) if self._int8 else self._product(q, k)
         scores = self("Reshape", product, self._shape([0], self._heads, queries, keys))
         scores = self("Mul", scores, self("Constant", value_float=Ref("scale", float)))
-        if bias := window_nodes(self, self._range(keys), self._bias or 0.0) if self._windowed else self._bias:
+        if "softcap" in self._has:
+            cap = self("Constant", value_float=Ref("softcap", float))
+            scores = self("Mul", self("Tanh", self("Div", scores, cap)), cap)
+        if bias := window_nodes(self, self._range(keys), self._bias or 0.0) if "left" in self._has else self._bias:
             scores = self("Add", scores, bias)
         scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
-        weights = self("Exp", self("Sub", scores, self("Max", self.reduce("ReduceMax", scores, -1), _LOWEST)))
-        total = self("Max", self("ReduceSum", weights, [-1]), 1.0)  # under 1 only where no key is visible
+        sinks = [self("Reshape", self.fp32("sinks"), [-1, 1, 1])] if "sinks" in self._has else []
+        peak = self("Max", self.reduce("ReduceMax", scores, -1), _LOWEST, *sinks)
+        weights = self("Exp", self("Sub", scores, peak))
+        total = self("ReduceSum", weights, [-1])
+        if sinks:
+            total = self("Add", total, self("Exp", self("Sub", *sinks, peak)))
+        total = self("Max", total, 1.0)  # under 1 only where no key is visible
         y = self("MatMul", self("Reshape", weights, self("Shape", product)), v)
         y = self("Div", self("Reshape", y, self._shape([0], self._heads, queries, self._head_size)), total)
         width = self("Mul", self._heads, self._head_size)

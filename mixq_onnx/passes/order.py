@@ -61,6 +61,19 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
     return run_passes(model, inline_attention(raise_opset_with_ranks(model, _OPSET)), [run])
 
 
+def remove_unseen_padding(model: Model) -> Outcome[Match]:
+    """Fuse attention and remove its padding, if no output can tell and the model still replays as a CUDA graph.
+
+    This is done on loading, since TensorRT would wait for the number of tokens.
+    """
+    if any(len(output.type.tensor_type.shape.dim) > 2 for output in model.proto.graph.output):
+        return Outcome(model)  # Such an output is nearly always by token, so this spares a proof that would fail.
+    removed, blocks, _ = fuse_attention(model, AttentionOptions(remove_padding=True, keep_outputs=True))
+    counted, counts, _ = keep_count_on_gpu(removed)
+    is_new = any(block.op and block.op.layout == "varlen" for block in blocks)
+    return Outcome(counted, blocks + counts) if is_new and all(count.op_type for count in counts) else Outcome(model)
+
+
 def keep_count_on_gpu(model: Model) -> Outcome[Match]:
     """Let a model without padding replay as a CUDA graph. This is done on loading, since a CPU is faster without it."""
     return run_passes(model, model, [CountOnGpu])

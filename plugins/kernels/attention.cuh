@@ -16,6 +16,8 @@ PARAMETER(CAUSAL);
 PARAMETER(WINDOWED);
 PARAMETER(LEFT);         // the keys before a query that its window holds, or -1 for all
 PARAMETER(RIGHT);        // and those after it
+PARAMETER(CAPPED);       // whether the scores get a soft cap
+PARAMETER(SINKS);        // whether each head has a score whose weight goes to no value
 PARAMETER(BIAS);         // whether the scores get a bias
 PARAMETER(KEY_BIAS);     // whether all queries share it
 PARAMETER(BIAS_STAGES);  // the buffers through which a bias comes, or 0 if threads read it themselves
@@ -27,7 +29,7 @@ PARAMETER(CODE_PITCH);   // the bytes of a key in INT8
 PARAMETER(KEY_BLOCK);    // the keys that share a scale in INT8
 
 struct Problem {
-  const T *q, *k, *v, *bias;
+  const T *q, *k, *v, *bias, *sinks;
   const int* sizes;  // each sequence's length, with CACHED its last position, or with VARLEN the offsets
   T* y;
   u8* codes;         // [batch][KV_HEADS][keys][CODE_PITCH]
@@ -35,7 +37,8 @@ struct Problem {
   float* partial;
   i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
   int pitch, batch, queries, keys, splits;                                  // with VARLEN, queries = keys = tokens
-  float scale, outside;
+  int longest;  // with VARLEN, the keys that the bias has
+  float scale, outside, softcap;
 };
 
 constexpr int GROUP = HEADS / KV_HEADS;
@@ -48,6 +51,11 @@ DEVICE float two_to(float power) {
   return power;
 }
 
+// The hardware's tanh is off by up to 2^-11, which a cap of 50 would turn into an error of 2% in a weight.
+DEVICE float soft_capped(float score, float cap) {
+  return cap - __fdividef(2 * cap, two_to(score * (2 * LOG2_E / cap)) + 1);
+}
+
 template <typename Merge>
 DEVICE float over_row(float value, Merge merge) {
   value = merge(value, __shfl_xor_sync(~0u, value, 1));
@@ -58,7 +66,7 @@ DEVICE float over_row(float value, Merge merge) {
 template <int SHARING>
 struct TileOf {
   int batch = 0, first_token = 0;  // one of them is 0
-  int first_head, top, queries, keys, shift = 0;
+  int sequence = 0, first_head, top, queries, keys, shift = 0;
   bool reads_all = false;  // whether keys outside the windows may have weight
 
   DEVICE static int per_head(const Problem& p) { return ceil_div(p.queries * SHARING, BM); }
@@ -72,28 +80,27 @@ struct TileOf {
   DEVICE TileOf(const Problem& p, int number) {
     if (VARLEN) {
       const int place = number / (HEADS / SHARING);
-      auto offset = [&](int sequence) { return clamp(p.sizes[sequence], 0, p.queries); };
-      auto first_place = [&](int sequence) { return offset(sequence) * SHARING / BM + sequence; };
-      int sequence = 0;
+      auto offset = [&](int of) { return clamp(p.sizes[of], 0, p.queries); };
+      auto first_place = [&](int of) { return offset(of) * SHARING / BM + of; };
       for (int step = 1 << 31 - __clz(p.batch); step; step /= 2)
         if (sequence + step < p.batch && first_place(sequence + step) <= place) sequence += step;
       first_head = number % (HEADS / SHARING) * SHARING, top = max(place - first_place(sequence), 0) * BM;
       first_token = offset(sequence), queries = keys = offset(sequence + 1) - first_token;
-      if (BIAS) queries = keys = min(keys, (int)p.bias_row);  // No offsets can lead outside the bias.
+      if (BIAS) queries = keys = min(keys, p.longest);  // No offsets can lead outside the bias.
     } else {
       const int tiles = per_head(p), head = number / tiles;
-      batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
+      sequence = batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
       top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
       queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
       if (CACHED) keys = cached_keys(p.sizes[batch], queries, p.keys), shift = keys - queries;
-      if (WINDOWED && BIAS) reads_all = has(0) && p.outside > minus_infinity() && !sees_real_keys(p);
     }
+    if (WINDOWED && BIAS) reads_all = has(0) && p.outside > minus_infinity() && !sees_real_keys(p);
   }
 
   // Queries whose windows overlap are tried together, at the first and the last key that they all have.
   DEVICE bool sees_real_keys(const Problem& p) const {
     constexpr int TOGETHER = LEFT < 0 || RIGHT < 0 ? BM : LEFT + RIGHT + 1;
-    const T* bias = p.bias + batch * p.bias_batch;
+    const T* bias = p.bias + sequence * p.bias_batch;
     bool all = true;
     for (int row = 0; row < BM; row += TOGETHER)
       all &= (widen(bias[lowest(min(row + TOGETHER, BM) - 1)]) == 0) | (widen(bias[visible(row) - 1]) == 0);
@@ -139,13 +146,14 @@ typedef u32 QueryCodes[WIDTH / 8];
 // block's values ahead and hands them out by shuffles. A block whose bias is all zeros takes the quicker steps.
 template <bool EXACT>
 struct SoftmaxOf {
+  static_assert(EXACT || !CAPPED, "only the exact steps apply a soft cap");
   static constexpr int PARTS = ROWS == INT8 ? (BN + KEY_BLOCK - 1) / KEY_BLOCK : 1;
   // An integer added to the bits of 1.5 * 2^23 is a float that much larger, which is quicker than converting it.
   // Such floats also compare as integers, three at a time.
   static constexpr float RAISED = ROWS == INT8 && !EXACT ? 12582912 : 0;
   float peak[2], total[2] = {}, factor[2], correction[2], part_scale[PARTS];
   int lowest[2], visible[2], unmasked_from, unmasked, last_part, keys;
-  float outside;
+  float outside, softcap;
   bool reads_all;
   const T* bias[2];
   const float* key_scale;
@@ -157,11 +165,16 @@ struct SoftmaxOf {
     UNROLL for (int h = 0; h < 2; h++) {
       const int row = 16 * warp + threadIdx.x % 32 / 4 + 8 * h;
       peak[h] = EXACT ? -3.4028235e38f : -1e30f, factor[h] = p.scale;
+      if (SINKS && blockIdx.y == 0) {  // Of a row's parts and threads, only the first has its weight.
+        const float sink = widen(p.sinks[tile.head(row)]);
+        peak[h] = fmaxf(peak[h], sink), total[h] = threadIdx.x % 4 ? 0 : two_to((sink - peak[h]) * LOG2_E);
+      }
       lowest[h] = tile.lowest(row) - threadIdx.x % 4 * 2, visible[h] = tile.visible(row) - threadIdx.x % 4 * 2;
-      bias[h] = p.bias + tile.batch * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
+      bias[h] = p.bias + tile.sequence * p.bias_batch + tile.head(row) * p.bias_head + tile.query(row) * p.bias_row +
                 threadIdx.x % 4 * 2;
     }
-    keys = p.keys, unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
+    keys = VARLEN ? tile.keys : p.keys, softcap = p.softcap;
+    unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
     unmasked_from = tile.lowest(16 * warp + 15), outside = p.outside, reads_all = tile.reads_all;
     key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
   }
@@ -198,7 +211,7 @@ struct SoftmaxOf {
 
   // Turns products into weights.
   DEVICE void weigh(Scores& scores, int first_key) {
-    if constexpr (KEY_BIAS) {
+    if constexpr (KEY_BIAS && !CAPPED) {
       bool biased = reads_all;
       UNROLL for (int i = 0; i < BN / 32; i++) biased |= widen(key_bias[i]) != 0;
       if (!__any_sync(~0u, biased)) return weigh_as<false>(scores, first_key);
@@ -246,8 +259,10 @@ struct SoftmaxOf {
     UNROLL for (int i = 0; EXACTLY && i < BN / 2; i += 4) {
       const float4 added = bias_of(i, first_key);
       const float four[] = {added.x, added.y, added.z, added.w};
-      UNROLL for (int j = 0; j < 4; j++)
-        s[i + j] = fmaf(s[i + j], scale[part_of(i)][j / 2], !FILLS || has_key(i + j, first_key) ? four[j] : outside);
+      UNROLL for (int j = 0; j < 4; j++) {
+        const float times = scale[part_of(i)][j / 2], bias = !FILLS || has_key(i + j, first_key) ? four[j] : outside;
+        s[i + j] = CAPPED ? soft_capped(s[i + j] * times, softcap) + bias : fmaf(s[i + j], times, bias);
+      }
     }
     if (FILLS && first_key + BN > keys) {
       UNROLL for (int i = 0; i < BN / 2; i++)

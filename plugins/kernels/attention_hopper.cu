@@ -18,7 +18,7 @@ PARAMETER(QUERY_STAGES);
 PARAMETER(RESIDENT);  // the blocks on an SM
 PARAMETER(STREAMS);
 PARAMETER(PAIRS);         // whether later tiles have more keys, so that they should be paired with earlier ones
-PARAMETER(PLAIN_SCORES);  // whether scores have a positive scale and no bias
+PARAMETER(PLAIN_SCORES);  // whether scores have a positive scale, and neither a bias nor a soft cap
 PARAMETER(SCORES);        // the form of the product of queries and keys
 PARAMETER(OUTPUTS);       // the form of the product of weights and values
 
@@ -98,7 +98,7 @@ DEVICE void produce(const Params& params, Rings rings) {
     if (!STREAMS) feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
     _Pragma("unroll 1") for (int row = tile.first_token + keys.last; row >= tile.first_token + keys.first; row -= BN) {
       feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
-      const int2 shared_by = {params.problem.bias_head ? tile.first_head : 0, params.problem.bias_batch ? tile.batch : 0};
+      const int2 shared_by = {params.problem.bias_head ? tile.first_head : 0, params.problem.bias_batch ? tile.sequence : 0};
       if (BIAS_STAGES) feed<BM, 2 * BN, 128>(rings.bias, params.bias, tile.top, shared_by, 2 * (row - tile.first_token));
       feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
     }

@@ -88,13 +88,12 @@ class HopperAttention:
         if not self.key_bias or spec.op.windowed:
             return [*_quantize_keys(spec, size, at), self._attend(spec, size, at, multiprocessors)]
         whole = replace(self, key_bias=False) if spec.wide_head > 64 else WHOLE_BIAS
-        is_varlen, width = spec.op.layout == "varlen", _bias_width(spec, size)
-        by_query: Value = 1 if is_varlen else size.bias[2] > 1
+        width, by_query = size.bias[3], size.bias[2] > 1
         in_tiles = by_query * (round_up(width, 8) < width + 1) * (width > 0)
         chosen = [(whole, by_query)]
         if spec.wide_head <= 128:
             chosen = [(whole, in_tiles < by_query), (self._with_tiles_of_bias(spec), in_tiles)]
-        chosen = chosen if is_varlen else [(self, by_query < 1), *chosen]
+        chosen = [(self, by_query < 1), *chosen]
         return [tiles._attend(spec, size, at, where(serves, multiprocessors)) for tiles, serves in chosen]
 
     def _with_tiles_of_bias(self, spec: AttentionSpec) -> "HopperAttention":
@@ -118,7 +117,7 @@ class HopperAttention:
             STAGES=self.stages,
             QUERY_STAGES=self.query_stages,
             RESIDENT=self.resident,
-            PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0,
+            PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0 and not spec.op.capped,
             KEY_BIAS=self.key_bias,
             BIAS_STAGES=self.bias_stages,
             STREAMS=self.streams,
@@ -157,7 +156,7 @@ class HopperAttention:
             key_map = TensorMap(codes, self.bn, min(spec.wide_head, 128), outer)
         bias_map = None
         if self.bias_stages:
-            (sequences, count, rows), row_bytes = size.bias, 2 * _bias_width(spec, size)
+            (sequences, count, rows, _), row_bytes = size.bias, 2 * size.bias[3]
             planes = (count, rows * row_bytes), (sequences, count * rows * row_bytes)
             bias_map = TensorMap(Matrix(at["bias"], rows, row_bytes, row_bytes), self.bm, outer=planes)
         return fields(Kind.MAP, q=boxes(q, self.bm), k=key_map, v=boxes(v, self.bn), bias=bias_map)
@@ -210,21 +209,18 @@ def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
 def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -> list[Field]:
     """Return the fields of `Problem` in attention.cuh. A bias has a stride of 0 along each axis that is broadcast."""
     q, k, v = _operands(spec, size, at)
-    (batch, heads, rows), width = size.bias, _bias_width(spec, size)
+    batch, heads, rows, width = size.bias
     return [
         *fields(Kind.POINTER, q=q.address, k=k.address, v=v.address, bias=at.get("bias", 0)),
-        *fields(Kind.POINTER, sizes=at.get("lengths", at.get("offsets", 0))),
+        *fields(Kind.POINTER, sinks=at.get("sinks", 0), sizes=at.get("lengths", at.get("offsets", 0))),
         *fields(Kind.POINTER, **{name: at[name] for name in ("y", "codes", "key_scale", "partial")}),
         *fields(Kind.LONG, q_batch=q.batch_stride, q_head=q.stride, kv_batch=k.batch_stride, kv_head=k.stride),
         *fields(Kind.LONG, bias_batch=where(batch > 1, heads * rows * width), bias_head=where(heads > 1, rows * width)),
-        *fields(Kind.LONG, bias_row=width if spec.op.layout == "varlen" else where(rows > 1, width)),
+        *fields(Kind.LONG, bias_row=where(rows > 1, width)),
         *fields(Kind.INT, pitch=q.pitch, batch=size.batch, queries=size.queries, keys=size.keys, splits=splits),
-        *fields(Kind.FLOAT, scale=spec.scale, outside=spec.outside),
+        *fields(Kind.INT, longest=minimum(width, size.keys)),
+        *fields(Kind.FLOAT, scale=spec.scale, outside=spec.outside, softcap=spec.softcap),
     ]
-
-
-def _bias_width(spec: AttentionSpec, size: Size) -> Value:
-    return size.bias[2] if spec.op.layout == "varlen" else size.keys
 
 
 def _defines(spec: AttentionSpec) -> dict[str, object]:
@@ -241,6 +237,8 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "WINDOWED": spec.op.windowed,
         "LEFT": spec.left,
         "RIGHT": spec.right,
+        "CAPPED": spec.op.capped,
+        "SINKS": spec.op.sinks,
         "BIAS": spec.op.mask == "bias",
         "KEY_BIAS": False,
         "BIAS_STAGES": 0,

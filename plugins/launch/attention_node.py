@@ -30,14 +30,15 @@ class AttentionNode(Node):
         else:
             queries = keys = shapes["qkv"][-2]
             batch = shapes["qkv"][0] if self.op.layout == "packed" else shapes["offsets"][0] - 1
-        bias = tuple(shapes["bias"])[:3] if "bias" in shapes else (1, 1, 1)
+        bias = tuple(shapes.get("bias", (1, 1, 1, 0)))
         return Size(batch, queries, keys, bias, shapes["cos"][0] if len(shapes.get("cos", ())) == 3 else 1)
 
     def named_sizes(self, size: Size) -> Mapping[str, Value]:
         spec, (batch, queries, keys, bias, tables) = self.spec, size
-        sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries}
-        sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in zip(list(sizes), bias, strict=True)}
-        sizes |= {"B or 1": where(tables - 1, batch, 1), "R": spec.rotary_size, "L": bias[2]}
+        sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries, "L": bias[3]}
+        broadcast = {"B": bias[0], "H": bias[1], "Sq": bias[2], "L": bias[2]}
+        sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in broadcast.items()}
+        sizes |= {"B or 1": where(tables - 1, batch, 1), "R": spec.rotary_size}
         return {**sizes, **self.op.fixed_sizes(vars(spec)), "Sk": keys, "B+1": maximum(batch, where(queries, 1)) + 1}
 
     def excess(self, size: Size) -> tuple[Value, str]:

@@ -1,5 +1,6 @@
 """What the kernels need to know about one attention node, and about one call of it."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -24,6 +25,7 @@ class AttentionSpec(Spec[Attention]):
     left: int = UNLIMITED
     right: int = UNLIMITED
     outside: float = 0.0
+    softcap: float = 0.0
     cached: ClassVar[bool] = False
     """Whether the keys are a cache with room to spare, and `lengths` has each sequence's last position in it."""
 
@@ -35,6 +37,8 @@ class AttentionSpec(Spec[Attention]):
             raise MixQError(f"the {self.heads} heads of a {self.op_type} can't share {self.kv_heads} KV heads")
         if self.op.transforms_heads:
             check_heads(self.op_type, self.head_size, self.rotary_size)
+        if self.op.capped and not 0 < self.softcap < math.inf:
+            raise MixQError(f"a {self.op_type} needs a positive softcap, not {self.softcap}")
         has_sizes = all(UNLIMITED <= size <= WIDEST for size in (self.left, self.right))
         if self.op.windowed and (self.causal or not has_sizes or not self.outside <= HIDDEN):
             raise MixQError(
@@ -78,7 +82,6 @@ class Size(NamedTuple):
     batch: Value
     queries: Value
     keys: Value
-    bias: tuple[Value, ...] = (1, 1, 1)
-    """All its dimensions but the last."""
+    bias: tuple[Value, ...] = (1, 1, 1, 0)
     tables: Value = 1
     """The sequences that RoPE's tables have rows for."""

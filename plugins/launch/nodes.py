@@ -1,15 +1,19 @@
 """The kind of node that launches each family of ops."""
 
 from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
+from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
+from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
 
 _KINDS: dict[type[Op], type[Node]] = {
     Linear: LinearNode,
     Attention: AttentionNode,
     CachedAttention: CachedAttentionNode,
+    TokenOrder: TokenOrderNode,
+    MoveRows: MoveRowsNode,
 }
 
 

@@ -235,8 +235,8 @@ class Inference {
     keep_fitting(tables, shapes_);
     if (tables.empty()) throw no_kernel("a " + op.name);
     if (tables.size() > 1 || shapes_[0].rank == 0) return;
-    const size_t known = op.takes_length ? 1 : op.outputs;  // The others' shapes follow from that length.
-    for (size_t i = 0; i < known; i++) {
+    for (size_t i = 0; i < op.outputs; i++) {
+      if (!has_origins(*tables[0], tables[0]->outputs[i])) continue;
       const Owned<ort::TensorInfo> output(runtime_.get<ort::TensorInfo*>(runtime_.CreateTensorTypeAndShapeInfo),
                                           runtime_.ReleaseTensorTypeAndShapeInfo);
       runtime_.check(runtime_.SetTensorElementType(output.get(), ort::ElementType(tables[0]->outputs[i].type)));

@@ -164,17 +164,25 @@ const Table& best_fit(const std::vector<const Table*>& tables, const Call& call)
   return **std::min_element(tables.begin(), tables.end(), [&](auto a, auto b) { return misfits(a) < misfits(b); });
 }
 
+bool has_origins(const Table& table, const Tensor& output) {
+  return std::all_of(output.dims.begin(), output.dims.end(), [&](Register dim) {
+    const Instruction& source = table.code[dim];
+    return source.operation == Operation::kConstant ||
+           (source.operation == Operation::kDimension && !table.inputs[source.a].has_rows);
+  });
+}
+
 std::vector<Origin> origins(const Table& table, const Tensor& output, size_t first_rank) {
+  if (!has_origins(table, output))
+    throw Error("the shape of a " + table.op + "'s " + output.name + " is known only when it runs");
   std::vector<Origin> found;
   for (size_t axis = 0; output.has_rows && axis + 1 < first_rank; axis++) found.push_back({std::nullopt, 0, axis});
   for (Register dim : output.dims) {
     const Instruction& source = table.code[dim];
     if (source.operation == Operation::kConstant)
       found.push_back({source.a, 0, 0});
-    else if (source.operation == Operation::kDimension && !table.inputs[source.a].has_rows)
-      found.push_back({std::nullopt, size_t(source.a), size_t(source.b)});
     else
-      throw Error("the shape of a " + table.op + "'s " + output.name + " is known only when it runs");
+      found.push_back({std::nullopt, size_t(source.a), size_t(source.b)});
   }
   return found;
 }

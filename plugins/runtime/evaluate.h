@@ -75,6 +75,8 @@ struct Origin {
   size_t input, axis;
 };
 
+// Whether each of an output's dimensions is a constant or an input's, and not computed.
+bool has_origins(const Table& table, const Tensor& output);
 std::vector<Origin> origins(const Table& table, const Tensor& output, size_t first_rank);
 
 }  // namespace mixq

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
-from support.attention_cases import attention_case, model_of
+from support.attention_cases import SOME_OPS, attention_case, model_of
 from support.flows import in_control_flow
 from support.gpu import assert_matches, needs_gpu, skip_unless
 from support.graphs import Builder, chain, samples, small_decoder
@@ -23,7 +23,7 @@ from mixq_onnx.models.benchmarks.model import without_padding
 from mixq_onnx.models.benchmarks.sessions import bound
 from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
-from mixq_onnx.ops import Attention, Linear
+from mixq_onnx.ops import Linear
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import used_bytes
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -63,7 +63,7 @@ def test_other_float_types(dtype):
         check(session, case, case.feed(1, rows))
 
 
-@pytest.mark.parametrize("op", Attention.variants(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", SOME_OPS, ids=lambda op: op.name)
 def test_every_attention_op(op):
     node, feed = attention_case(op, 3, 150, 150, causal=1)
     (y,) = mixq_onnx.session(model_of(node, feed)).run(None, feed)

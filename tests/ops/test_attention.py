@@ -5,7 +5,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper
-from support.attention_cases import attention_case
+from support.attention_cases import SOME_OPS, attention_case
 
 from mixq_onnx.ops import DOMAIN, Attention
 from mixq_onnx.ops.heads import apply_rope
@@ -108,8 +108,8 @@ def test_int8_is_not_hurt_by_what_all_keys_share():
 
 
 @pytest.mark.parametrize(("opset", "dtype", "rotary_size", "interleaved"), [(13, "f", 32, 0), (21, "e", 16, 1)])
-@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.name not in NAMES], ids=lambda op: op.name)
-def test_the_function_of_a_norm_rope_or_window_computes_the_reference(op, opset, dtype, rotary_size, interleaved):
+@pytest.mark.parametrize("op", [op for op in SOME_OPS if op.name not in NAMES], ids=lambda op: op.name)
+def test_the_function_of_each_further_option_computes_the_reference(op, opset, dtype, rotary_size, interleaved):
     sizes = {"head_size": 32, "rotary_size": rotary_size, "interleaved": interleaved}
     node, feed = attention_case(
         op, 3, 9, 9, window=(3, 1, -1e4), dtype=np.dtype(dtype), tables=1 + 2 * interleaved, **sizes

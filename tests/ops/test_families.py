@@ -63,7 +63,7 @@ def test_an_op_type_that_spells_no_op(name):
         lambda: Linear("w3a3"),
         lambda: Linear("w8a8", dynamic=True, rotated=True),
         lambda: Linear("w8a8", Fusion(GELU, addend=True)),
-        lambda: Attention("varlen", "bias"),
+        lambda: Attention("varlen", int8=True),
     ],
 )
 def test_options_that_do_not_go_together_make_no_op(make):

@@ -1,11 +1,11 @@
 """The attention kernels against the float64 reference. Outputs and the workspace start out as NaN."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support.attention_cases import attention_case
+from support.attention_cases import SOME_OPS, attention_case
 from support.gpu import every_tactic, needs_gpu
 
 from mixq_onnx.ops.attention import Attention
@@ -28,7 +28,7 @@ def check(node, feed):
 
 
 @pytest.mark.parametrize("causal", [0, 1])
-@pytest.mark.parametrize("op", Attention.variants(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", SOME_OPS, ids=lambda op: op.name)
 def test_every_op_on_edge_lengths(op, causal):
     for batch, length in [(1, 1), (3, 17), (2, 128), (4, 193), (2, 700), (0, 5), (2, 0)]:
         check(*attention_case(op, batch, length, length, causal=causal))
@@ -42,7 +42,7 @@ def test_head_sizes_and_types(head_size, dtype, int8):
 
 
 @pytest.mark.parametrize("causal", [0, 1])
-@pytest.mark.parametrize("op", [op for op in Attention.variants() if op.layout == "separate"], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in SOME_OPS if op.layout == "separate"], ids=lambda op: op.name)
 def test_cross_attention_and_few_tokens_over_a_long_cache(op, causal):
     for queries, keys in [(1, 5000), (5, 1025), (1, 3), (150, 40), (40, 333), (3, 0)]:
         check(*attention_case(op, 2, queries, keys, causal=causal))
@@ -134,7 +134,30 @@ def test_a_window_without_padding(sizes, layout):
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("longest", [8, 203, 520])
-def test_sequences_end_to_end_share_a_bias(longest, head_size):
+def test_sequences_end_to_end_with_any_bias(longest, head_size):
     node, feed = attention_case(Attention("varlen", "bias"), 5, longest, longest, head_size=head_size)
-    check(node, feed)
-    check(node, feed | {"bias": np.pad(feed["bias"][:, :1], [(0, 0), (0, 0), (0, 8), (0, 8)], constant_values=9)})
+    bias = feed["bias"]
+    wider = np.pad(bias[:1, :1], [(0, 0), (0, 0), (0, 8), (0, 8)], constant_values=9)
+    for given in (bias, bias[:1], wider, bias[:, :1, :1], np.where(bias[:, :1, :1] > 2, -np.inf, 0).astype(bias.dtype)):
+        check(node, feed | {"bias": given})
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (-1, 0)], ids=str)
+def test_a_window_over_sequences_end_to_end_that_keep_some_padding(sizes):
+    op = Attention("varlen", "bias", windowed=True)
+    node, feed = attention_case(op, 5, 650, 650, window=(*sizes, -65504.0), heads=2, kv_heads=1)
+    bias = np.zeros_like(feed["bias"])
+    bias[0, ..., :333] = bias[2] = bias[3, ..., 5::2] = -65504
+    check(node, feed | {"bias": bias})
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(50.0, 0.125), (50.0, 4.0), (0.5, 0.125)])
+def test_a_soft_cap_alone(softcap, scale):
+    node, feed = attention_case(Attention("packed", capped=True), 2, 300, 300, causal=1, scale=scale)
+    check(replace(node, spec=replace(node.spec, softcap=softcap)), feed)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(200, 200), (1, 3000), (40, 0)])
+def test_sinks_alone_of_any_size(queries, keys):
+    node, feed = attention_case(Attention("separate", sinks=True), 2, queries, keys, causal=1)
+    check(node, feed | {"sinks": np.array([-np.inf, -65504, -3, 0, 6, 11], np.float16)})

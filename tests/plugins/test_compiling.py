@@ -17,6 +17,8 @@ from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
+from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
+from mixq_onnx.plugins.launch.spec import Spec
 
 FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 NODES = [
@@ -28,6 +30,9 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),
     AttentionNode(AttentionSpec("MixQAttentionPackedNormedRope", FP16, 2, 1, 48, 0.2, 0, 1e-6, 32)),
     AttentionNode(AttentionSpec("MixQAttentionPackedBiasWindowed", BF16, 2, 1, 32, 0.2, 0, left=9, outside=-1e4)),
+    AttentionNode(AttentionSpec("MixQAttentionCappedSinks", FP16, 2, 1, 32, 0.2, 1, softcap=30.0)),
+    TokenOrderNode(Spec("MixQTokenOrderTrimmed", FP16)),
+    MoveRowsNode(Spec("MixQTokensPack", FP32)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),
 ]
 

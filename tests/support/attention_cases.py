@@ -6,11 +6,16 @@ import numpy as np
 from onnx import helper
 from support.graphs import info
 
-from mixq_onnx.ops import CachedAttention
+from mixq_onnx.ops import Attention, CachedAttention
 from mixq_onnx.ops.builder import DOMAIN, MICROSOFT
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
+
+SOME_OPS = [
+    op for op in Attention.variants() if op.normed == op.rope and op.capped == op.sinks and not (op.rope and op.sinks)
+]
+"""Every layout and mask, with the options that are independent of each other taken in pairs."""
 
 
 def attention_case(
@@ -33,7 +38,7 @@ def attention_case(
     """The first sequence has the whole length, and the second, where lengths differ, is empty."""
     random, scale = np.random.default_rng(0), head_size**-0.5 if scale is None else scale
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    options = {"epsilon": 2.0**-10, "rotary_size": rotary_size, "interleaved": interleaved}
+    options = {"epsilon": 2.0**-10, "softcap": 3.0, "rotary_size": rotary_size, "interleaved": interleaved}
     if op.windowed:  # A causal window ends at its query.
         options |= {"left": window[0], "right": 0 if causal else window[1], "outside": window[2]}
         causal = 0
@@ -46,9 +51,8 @@ def attention_case(
         "v": (batch, kv_heads, keys, head_size),
         "qkv": (*((lengths.sum(),) if op.layout == "varlen" else (batch, queries)), spec.packed_width),
         "bias": (batch, 1, 1, keys) if op.windowed else (batch, heads, queries, keys),
+        "sinks": (heads,),
     }
-    if op.layout == "varlen":
-        shapes["bias"] = (1, heads, keys, keys)
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
     angles = random.uniform(0, 7, (*((tables, queries) if op.layout == "packed" else (lengths.sum(),)), rotary_size))
     feed |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}

@@ -82,6 +82,9 @@ class Block:
     """Values of the graph, if all three have the same tokens, and a node can do all that comes after them."""
     bias: Expression
     """Elementwise in numbers and terms, which broadcast to [B,H,Sq,Sk]."""
+    softcap: float | None = None
+    sinks: np.ndarray | None = None
+    """[H]."""
     spelling: Spelling | None = None
     """Given if the graph replaces or clamps scores, which the bias can only approximate."""
     key_roots: frozenset[tuple[str, int]]

@@ -16,9 +16,10 @@ from mixq_onnx.graph.walk import all_nodes, drop, is_op
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.axis_origins import Origins, analyse
 from mixq_onnx.passes.attention.block import Block
+from mixq_onnx.passes.attention.chains import Chain, chain_of
 from mixq_onnx.passes.attention.lower import Lowered, Lowering
 from mixq_onnx.passes.attention.masks import Mask
-from mixq_onnx.passes.attention.match_decomposed import Chain, chain_of, decomposed_block
+from mixq_onnx.passes.attention.match_decomposed import decomposed_block
 from mixq_onnx.passes.attention.match_onnx_op import onnx_op_block
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock

@@ -33,6 +33,8 @@ class Lowering:
         """Return the block's mask, or decline it. If it `loses_padding`, its results for padding don't matter."""
         if not 0 < (scale := (block.by_token or block.by_head).scale) < math.inf:
             raise Declined(f"its scale is {scale:g}")
+        if self._options.int8 and (block.softcap or block.sinks is not None):
+            raise Declined("INT8 attention takes neither a soft cap nor sinks")
         return mask_of(block, self._inputs, sees_a_real_key=self._options.right_padded or loses_padding)
 
     def lower(self, block: Block, mask: Mask) -> Lowered:
@@ -46,8 +48,11 @@ class Lowering:
             **sizes,
             "scale": operands.scale,
             "causal": mask.causal,
+            "softcap": block.softcap or 0,
             **(mask.window._asdict() if mask.window else {}),
         }
+        if block.sinks is not None:
+            inputs.append(self._editor.store(f"{key_of(block.node)}.sinks", block.sinks.astype(block.dtype)))
         if norm := operands.steps.norm:
             inputs.append(self._editor.store(f"{key_of(block.node)}.gamma", norm.gamma))
             given["epsilon"] = norm.epsilon
@@ -59,6 +64,8 @@ class Lowering:
             "lengths" if has_lengths else "bias" if mask.bias else None,
             options.int8,
             windowed=bool(mask.window),
+            capped=bool(block.softcap),
+            sinks=block.sinks is not None,
             normed=bool(norm),
             rope=bool(rope),
         )

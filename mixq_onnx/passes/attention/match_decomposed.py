@@ -1,7 +1,6 @@
 """This module matches attention in standard ops: a MatMul, scales and masks, a Softmax, and another MatMul."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -10,10 +9,10 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
-from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.ops.window import HIDDEN
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
+from mixq_onnx.passes.attention.chains import Chain, sinks_by_head, without_sinks
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression, Number, Term, folded, substituted
 from mixq_onnx.passes.attention.intervals import SWALLOWING
@@ -22,56 +21,20 @@ from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.passes.base import Declined
 
-_FARTHEST = 16  # nodes from the Softmax to either product
 _RESHAPED = "its scores change shape between the two products"
-
-
-@dataclass(frozen=True)
-class Chain:
-    """In a chain, each node reads the first output of the one before it."""
-
-    scores: tuple[NodeProto, ...]
-    """From the product of Q and K to the Softmax."""
-    weights: tuple[NodeProto, ...]
-    """From the Softmax to the product with V."""
-
-
-def chain_of(editor: Editor, softmax: NodeProto) -> Chain | None:
-    """Return the chain, or None unless the Softmax lies between two products of activations, as attention does."""
-    flow = editor.flow
-    before = _path(editor, softmax, lambda node: (flow.producer[name] for name in node.input if name in flow.producer))
-    after = _path(editor, softmax, lambda node: flow.readers[node.output[0]])
-    return Chain(before[::-1], after) if before and after else None
-
-
-def _path(
-    editor: Editor, start: NodeProto, neighbours: Callable[[NodeProto], Iterable[NodeProto]]
-) -> tuple[NodeProto, ...] | None:
-    """Return the shortest way to a product of activations that passes no layer."""
-    paths: list[tuple[NodeProto, ...]] = [(start,)]
-    seen = {start.output[0]}
-    for path in paths:
-        for node in neighbours(path[-1]) if len(path) <= _FARTHEST else ():
-            is_barrier = is_op(node, "Shape", "Softmax", "Gemm") or is_mixq(node.op_type)
-            if is_op(node, "MatMul", "Einsum"):
-                if not any(name in editor.constants for name in node.input):
-                    return (*path, node)
-            elif not is_barrier and node.output[0] not in seen:
-                seen.add(node.output[0])
-                paths.append((*path, node))
-    return None
 
 
 def decomposed_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
     softmax, last = chain.weights[0], chain.weights[-1]
     _check_chain(editor, chain)
+    chain, sinks = without_sinks(editor, chain)
     dtype = float_type_of(editor, last.output[0])
     arrangement, operands = _operands(editor, chain)
     extent = extent_of(*(operand.dims for operand in operands))
     reader = ExpressionReader(editor, extent)
     _check_weights(editor, chain, reader)
-    _check_scores(editor, softmax, extent)
-    scale, bias, spelling = _scale_and_bias(editor, chain, reader, extent)
+    _check_scores(editor, chain.scores[-2], extent)
+    scale, softcap, bias, spelling = _scale_and_bias(editor, chain, reader, extent)
     if type_of(editor, softmax.input[0]) != dtype:
         bias = folded("Cast", bias, to=editor.element_type(last.output[0]))
     tracer = Tracer(editor, origins, extent, editor.element_type(last.output[0]))
@@ -84,6 +47,8 @@ def decomposed_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
         by_head=by_head,
         by_token=by_token,
         bias=bias,
+        softcap=softcap,
+        sinks=None if sinks is None else sinks_by_head(sinks, extent.heads),
         spelling=spelling,
         key_roots=origins.of_axis(operands[1].name, -1),
         results=results,
@@ -136,9 +101,9 @@ def _batch(editor: Editor, both: Dim, heads: Dim) -> Dim:
     return batch
 
 
-def _check_scores(editor: Editor, softmax: NodeProto, extent: Extent) -> None:
+def _check_scores(editor: Editor, last: NodeProto, extent: Extent) -> None:
     """A mask may be broadcast over the scores, but the ops can't broadcast the scores over a mask."""
-    dims = dims_of(editor, softmax.input[0])
+    dims = dims_of(editor, last.output[0])
     leading = (
         (extent.batch, extent.heads) if len(dims) == 4 else (editor.shapes.sizes.product([extent.batch, extent.heads]),)
     )
@@ -150,7 +115,7 @@ def _check_scores(editor: Editor, softmax: NodeProto, extent: Extent) -> None:
 
 def _check_weights(editor: Editor, chain: Chain, reader: ExpressionReader) -> None:
     """The ops give zeros to a query that sees no key, as IsNaN and Where do."""
-    inner = [*chain.scores, *chain.weights]
+    inner = [*chain.scores, *chain.weights, *chain.aside]
     for before, node in zip(chain.weights, chain.weights[1:-1], strict=False):
         guard = editor.made_by(node.input[0], node, "IsNaN") if is_op(node, "Where") else None
         if guard and guard.input[0] == node.input[2] == before.output[0] and reader.number(node.input[1]) == 0:
@@ -172,18 +137,22 @@ def _passes_on(editor: Editor, reader: ExpressionReader, node: NodeProto) -> boo
 
 def _scale_and_bias(
     editor: Editor, chain: Chain, reader: ExpressionReader, extent: Extent
-) -> tuple[float, Expression, Spelling | None]:
-    """The bias is what the nodes make of scores that are zero."""
+) -> tuple[float, float | None, Expression, Spelling | None]:
+    """Return the scale, any soft cap, and the bias, which is what the nodes make of scores that are zero."""
     scores, scale, is_exact = chain.scores[0].output[0], 1.0, True
     product = Term(scores, (), type_of(editor, scores))
     bias: Expression = Number(0, product.dtype)
     spelled: Expression = product
+    before_tanh = None
     for node in chain.scores[1:-1]:
         op, dtype, place = node.op_type, type_of(editor, node.output[0]), list(node.input).index(scores)
         refusal = Declined(f"a {op} stands between Q.K and its Softmax")
         if _passes_on(editor, reader, node):
             if dtype != type_of(editor, scores):
                 bias, spelled = (folded("Cast", x, to=editor.element_type(node.output[0])) for x in (bias, spelled))
+        elif is_op(node, "Tanh") and before_tanh is None and bias == Number(0, dtype):
+            before_tanh, scale = scale, 1.0
+            spelled = product = Term(node.output[0], (), dtype)
         elif is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Where") and list(node.input).count(scores) == 1:
             lift = partial(_lifted, editor, extent) if _has_batched_heads(editor, node, extent) else lambda term: term
             others = [substituted(reader.read(name), lift) for name in node.input if name != scores]
@@ -203,7 +172,8 @@ def _scale_and_bias(
         else:
             raise refusal
         scores = node.output[0]
-    return scale, bias, None if is_exact else Spelling(spelled, product, scale)
+    spelling = None if is_exact else Spelling(spelled, product, scale)
+    return (scale, None, bias, spelling) if before_tanh is None else (before_tanh * scale, scale, bias, spelling)
 
 
 def _has_batched_heads(editor: Editor, node: NodeProto, extent: Extent) -> bool:

@@ -12,13 +12,12 @@ from mixq_onnx.graph.walk import attributes, opset_of
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Operands
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
-from mixq_onnx.passes.attention.expressions import BOOL, Expression, Number, Term, counting, folded, size_of, step
+from mixq_onnx.passes.attention.expressions import BOOL, Band, Expression, Number, Term, counting, folded, size_of, step
 from mixq_onnx.passes.attention.layouts import AXES, to_heads
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.passes.base import Declined
 
-_UNSUPPORTED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}  # and their defaults
 _SHORT_MASKS_OPSET = 24
 
 
@@ -26,8 +25,8 @@ def onnx_op_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
     options = attributes(node)
     mask, past_key, past_value, lengths = [*node.input[3:], *[""] * 4][:4]
     dtype = float_type_of(editor, node.output[0])
-    if used := [name for name, default in _UNSUPPORTED.items() if options.get(name, default) != default]:
-        raise Declined(f"it sets {used[0]}")
+    if (softcap := options.get("softcap", 0)) < 0:
+        raise Declined("its softcap is negative")
     if any(editor.is_needed(name, []) for name in node.output[3:] if name):
         raise Declined("its scores or weights are also used elsewhere")
     if any(type_of(editor, name) != dtype for name in node.input[:3]):
@@ -57,14 +56,19 @@ def onnx_op_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
         length = step("Reshape", lengths, (-1, 1, 1, 1))
         valid = Term(step("Less", counting(keys), length), (extent.batch, 1, 1, extent.keys), BOOL)
         bias = folded("Where", valid, bias, hidden)
+    rows: Expression = step("Unsqueeze", counting(queries), (1,))
+    if lengths or past_key:
+        rows = step("Add", rows, step("Sub", length, queries) if lengths else size_of(past_key, 2))
+    dims = (extent.batch, 1, extent.queries, extent.keys) if lengths else (extent.queries, extent.keys)
+    aligned = new.queries == new.keys and not lengths
     if options.get("is_causal"):
-        rows: Expression = step("Unsqueeze", counting(queries), (1,))
-        if lengths or past_key:
-            rows = step("Add", rows, step("Sub", length, queries) if lengths else size_of(past_key, 2))
-        dims = (extent.batch, 1, extent.queries, extent.keys) if lengths else (extent.queries, extent.keys)
-        aligned = new.queries == new.keys and not lengths
         seen = Term(step("LessOrEqual", counting(keys), rows), dims, BOOL, (True, False) if aligned else None)
         bias = folded("Where", seen, bias, hidden)
+    for side, sign, comparison in (("left", -1, "GreaterOrEqual"), ("right", 1, "LessOrEqual")):
+        if (size := options.get(f"{side}_window_size", -1)) >= 0:
+            band = Band(*sorted([sign * size, -sign * math.inf]), True, False) if aligned and not past_key else None
+            within = step(comparison, counting(keys), step("Add", rows, (sign * size,)))
+            bias = folded("Where", Term(within, dims, BOOL, band=band), bias, hidden)
     return Block(
         node=node,
         dtype=dtype,
@@ -72,6 +76,7 @@ def onnx_op_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
         by_head=by_head,
         by_token=by_token,
         bias=bias,
+        softcap=softcap or None,
         key_roots=origins.of_axis(node.input[1], -2),
         results=tracer.results(node.output[0], arrangement),
         caches={name: cache for name, cache in zip(node.output[1:], caches, strict=False) if name},

@@ -13,6 +13,8 @@ class AttentionOptions:
     precision: str | None = None
     remove_padding: bool = False
     right_padded: bool = False
+    keep_outputs: bool = False
+    """Whether padding is removed only where no output can tell, as it is when nobody has asked."""
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "float", "int8"):

@@ -12,6 +12,7 @@ from onnx import NodeProto
 from mixq_onnx.graph.quantized import change_op
 from mixq_onnx.graph.walk import is_op
 from mixq_onnx.ops import Op, op_of
+from mixq_onnx.ops.packing import MoveRows
 from mixq_onnx.passes.attention.axes import POINTWISE
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.padding.packing import CUT_TO_REAL_TOKENS
@@ -36,7 +37,7 @@ class CountOnGpu(NodeRule[list[tuple[NodeProto, Op]]]):
             if value in flow.graph_outputs:
                 raise Declined("packed tokens are an output")
             for node in flow.readers[value]:
-                if is_op(node, "Pad") or node.output[0] in nodes:  # Unpacking starts with a Pad.
+                if _unpacks(node) or node.output[0] in nodes:
                     continue
                 if not (_with_count(node) or is_op(node, "ReduceMean", *POINTWISE, *ALONG_A_ROW)):
                     raise Declined(f"a {node.op_type} would otherwise work on the padding too")
@@ -51,6 +52,11 @@ class CountOnGpu(NodeRule[list[tuple[NodeProto, Op]]]):
             node.input.append(count)
         self.editor.reroute(cut.output[0], cut.input[0])
         return "Identity"
+
+
+def _unpacks(node: NodeProto) -> bool:
+    """Where standard ops unpack, they start with a Pad."""
+    return is_op(node, "Pad") or op_of(node.op_type) == MoveRows(unpacks=True)
 
 
 def _with_count(node: NodeProto) -> Op | None:

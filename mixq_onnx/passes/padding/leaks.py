@@ -22,6 +22,7 @@ from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.intervals import SCORES, ZERO, Range, applied
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
+from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.base import Declined
 
 _Places = tuple[Place | None, Place | None]
@@ -57,11 +58,18 @@ class Leaks:
     """This proves for one mask that no padded position reaches a real one."""
 
     def __init__(
-        self, editor: Editor, origins: Origins, mask: PaddingMask, blocks: list[str], *, right_padded: bool
+        self,
+        editor: Editor,
+        origins: Origins,
+        mask: PaddingMask,
+        blocks: list[str],
+        options: AttentionOptions,
+        *,
+        keeps_first_token: bool,
     ) -> None:
         """`blocks` has the outputs of the attention nodes to be packed, in the order of the graph."""
         self._editor, self._origins, self._reader = editor, origins, ExpressionReader(editor, None)
-        self._blocks, self._right_padded = blocks, right_padded
+        self._blocks, self._options, self._keeps_first_token = blocks, options, keeps_first_token
         rank = len(editor.shapes[mask.name].dims)
         places = whole_axis(editor, mask.name, 0) if rank > 1 else None, whole_axis(editor, mask.name, -1)
         is_float = editor.element_type(mask.name) in (*FLOATS, TensorProto.DOUBLE)
@@ -101,6 +109,8 @@ class Leaks:
         self._facts[name] = fact
         if not fact.differs:
             return
+        if self._options.keep_outputs and name in self._editor.flow.graph_outputs:
+            raise Unproved(f"'{name}' has a result for each padded position")
         if (tokens := fact.places[1]) and not self._origins.places(name).get(tokens, frozenset()) <= self._tokens:
             raise Unproved(f"a {node.op_type} lines its tokens up with those of another sequence")
         for outer in self._editor.flow.leaves_as[name]:
@@ -215,7 +225,7 @@ class Leaks:
         if is_op(node, "MatMul", "Einsum") and len(known) == len(node.input) == 2 and len(wrong) == 1:
             weights = known[1 - wrong[0]]
             return fact.finite and weights.padded == ZERO and self._sums_over_tokens(node, known)
-        return self._right_padded and wrong == [0] and self._takes_first_token(node)
+        return self._keeps_first_token and wrong == [0] and self._takes_first_token(node)
 
     def _sums_over_tokens(self, node: NodeProto, known: dict[int, _Fact]) -> bool:
         """Return whether a product pairs each token with itself in its two operands, and sums over the tokens."""
@@ -263,7 +273,7 @@ class Leaks:
             hides = op.mask == "bias" and bias and bias.hides_padding and all(known[index].finite for index in wrong)
             if not hides or not bias or bias.places != (whole_axis(editor, name, 0), whole_axis(editor, name, -1)):
                 raise Declined(_NOT_HIDDEN)
-            if attributes(node)["causal"] and op.layout == "separate" and not self._right_padded:
+            if attributes(node)["causal"] and op.layout == "separate" and not self._options.right_padded:
                 raise Unproved("a later block may leave a query nothing but padding to see")
         if 0 not in wrong:
             return None

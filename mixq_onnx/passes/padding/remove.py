@@ -11,7 +11,7 @@ from mixq_onnx.passes.attention.lower import Lowered
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock, listed_reasons
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.padding.packing import Padding, is_packed, without_padding
+from mixq_onnx.passes.padding.packing import Padding, is_packed
 from mixq_onnx.support.errors import MixQError
 
 
@@ -26,33 +26,30 @@ def remove_padding(editor: Editor, options: AttentionOptions) -> list[AttentionB
     while True:
         blocks, lowered = fuse_from(editor, model, options, kept)
         origins = analyse(editor, editor.finish())
-        padding = Padding(editor, origins, right_padded=options.right_padded)
-        declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept}, options)
+        padding = Padding(editor, origins, options)
+        declined = _plan(padding, editor, {i: block for i, block in lowered.items() if i not in kept})
         kept |= declined
         again = (lowered[index] for index in declined)
         if not any(block.mask.padding and block.op.layout == "packed" for block in again):
             break
+    ops = padding.apply()
     for index, block in lowered.items():
-        change = (
-            {"reason": str(kept[index])} if index in kept else {"op_type": without_padding(block.op, block.mask).name}
-        )
-        blocks[index] = replace(blocks[index], **change)  # type: ignore[arg-type]
-    if all(block.reason for block in blocks) and not any(isinstance(reason, Unproved) for reason in kept.values()):
+        if index in kept:
+            blocks[index] = replace(blocks[index], reason=str(kept[index]))
+        else:
+            blocks[index] = replace(blocks[index], op_type=ops[block.output].name)
+    is_hopeless = all(block.reason for block in blocks) and not any(isinstance(why, Unproved) for why in kept.values())
+    if is_hopeless and not options.keep_outputs:
         raise MixQError(f"{model.name}: --remove-padding applies to no block ({listed_reasons(blocks)})")
-    padding.apply()
     return blocks
 
 
-def _plan(
-    padding: Padding, editor: Editor, lowered: dict[int, Lowered], options: AttentionOptions
-) -> dict[int, Declined]:
+def _plan(padding: Padding, editor: Editor, lowered: dict[int, Lowered]) -> dict[int, Declined]:
     """Plan to pack the blocks of each mask together, and return why the others keep their padding."""
     declined, groups = {}, defaultdict(list)
     for index, (_, output, mask) in lowered.items():
         if not is_packed(editor.flow.producer[output]):
             declined[index] = Declined("its Q, K and V aren't plain projections of the same tokens")
-        elif mask.padding and mask.counts_positions and not options.right_padded:
-            declined[index] = Unproved("its mask counts positions, which only --right-padded promises to keep")
         elif mask.padding:
             groups[mask.padding].append(index)
         else:

@@ -11,7 +11,7 @@ from support.graphs import op_types, save_samples
 def quantize(tmp_path, capsys, monkeypatch):
     """On a model with two blocks, of which the first is declined."""
     b = Net()
-    y = b.layer(b.attention(before=lambda scores: b.op("Tanh", scores)), b.bias(b.keys()))
+    y = b.layer(b.attention(before=lambda scores: b.op("Relu", scores)), b.bias(b.keys()))
     monkeypatch.chdir(tmp_path)
     onnx.save(b.finish(y), "in.onnx")
     save_samples(tmp_path / "data", [feed(seed=seed) for seed in (1, 2)])
@@ -23,7 +23,7 @@ def test_without_data_only_attention_is_fused(quantize):
     assert outcome.code == 0
     assert "No layer was quantized" in outcome.out
     assert "fused 1 of 2 blocks (1 MixQAttentionPackedBias)" in outcome.out
-    assert "Declined 1, a Tanh stands between Q.K and its Softmax" in outcome.out
+    assert "Declined 1, a Relu stands between Q.K and its Softmax" in outcome.out
     assert not any(op.startswith("MixQLinear") for op in op_types(onnx.load("out.onnx")))
 
 

@@ -33,7 +33,10 @@ def before(op, *others):
 
 
 DECLINED = {
-    "a Tanh stands between Q.K and its Softmax": before("Tanh"),
+    "a Relu stands between Q.K and its Softmax": before("Relu"),
+    "a Tanh stands between Q.K and its Softmax": lambda b: b.attention(
+        before=lambda scores: b.op("Tanh", b.op("Add", scores, b.bias(b.keys())))
+    ),
     "a Mul stands between Q.K and its Softmax": before("Mul", lambda b: b.weight(HEADS, 1, 1)),
     "a Div stands between Q.K and its Softmax": before("Div", lambda b: b.scalar(-2)),
     "a Where stands between Q.K and its Softmax": lambda b: b.attention(
@@ -69,8 +72,8 @@ def test_a_declined_block_stays_beside_a_fused_one(reason):
 
 def test_a_model_with_nothing_to_fuse_is_refused_with_the_reasons():
     b = Net()
-    with pytest.raises(mixq_onnx.MixQError, match=r"has no attention to fuse \(a Tanh stands .*: 1\)"):
-        mixq_onnx.quantize(b.finish(before("Tanh")(b)), fuse_attention=True)
+    with pytest.raises(mixq_onnx.MixQError, match=r"has no attention to fuse \(a Relu stands .*: 1\)"):
+        mixq_onnx.quantize(b.finish(before("Relu")(b)), fuse_attention=True)
 
 
 def test_a_softmax_after_a_layer_is_no_attention_and_the_layers_are_still_quantized():

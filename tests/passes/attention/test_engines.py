@@ -26,7 +26,7 @@ def every_kind(b):
 @pytest.mark.parametrize("precision", ["float", "int8"])
 def test_padded_attention(precision):
     model = mixq_onnx.quantize(every_kind(Net(np.float16)), attention=precision, right_padded=True).model
-    plain = [op for op in Attention.variants() if not op.transforms_heads and not op.windowed]
+    plain = [op for op in Attention.variants() if op.version == "1"]
     wanted = {op.name for op in plain if op.int8 == (precision == "int8") and op.layout != "varlen"}
     assert {node.op_type for node in attention_nodes(model)} == wanted
     assert mixq_onnx.build(model, shapes=SHAPES, **QUICKLY).plugin_layers == 5

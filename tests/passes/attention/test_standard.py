@@ -89,7 +89,16 @@ def test_a_mask_may_be_shorter_than_the_keys(length, dtype):
     assert check(source, operands(short=MASK[1:4, :length].astype(dtype)))[0] == "Bias"
 
 
-@pytest.mark.parametrize(("options", "opset"), [({"softcap": 30.0}, 23), ({"left_window_size": 2}, 25)])
-def test_what_the_ops_lack_is_declined(options, opset):
-    with pytest.raises(mixq_onnx.MixQError, match=f"it sets {next(iter(options))}"):
-        mixq_onnx.quantize(over_other_keys(opset=opset, **options), fuse_attention=True)
+@pytest.mark.parametrize(
+    ("options", "packed", "separate"),
+    [
+        ({"softcap": 0.7}, "PackedCapped", "Capped"),
+        ({"left_window_size": 2, "is_causal": 1}, "PackedWindowed", "Bias"),
+        ({"left_window_size": 1, "right_window_size": 2}, "PackedWindowed", "Bias"),
+    ],
+)
+def test_a_soft_cap_and_windows(options, packed, separate):
+    b = Net()
+    y = b.op("Attention", *(b.dense("x") for _ in "qkv"), q_num_heads=HEADS, kv_num_heads=HEADS, **options)
+    assert check(finish(b, y, opset=25), feed())[0] == packed
+    assert check(over_other_keys(opset=25, **options), operands())[0] == separate

@@ -15,6 +15,13 @@ FAMILIES = {
         ["PackedBiasRope", "PackedBiasWindowedRope"],
         ["VarlenRope", "VarlenWindowedRope"],
     ),
+    "Gemma2Model": (
+        DECODER_SIZES
+        | TWO_KINDS
+        | {"sliding_window": 3, "attn_logit_softcapping": 0.05, "attn_implementation": "eager"},
+        ["PackedBiasWindowedCappedRope"] * 2,
+        ["VarlenCappedRope", "VarlenWindowedCappedRope"],
+    ),
     "MPNetModel": (TEXT_SIZES, ["PackedBias"], ["VarlenBias"]),
     "Qwen3Model": (DECODER_SIZES, ["PackedBiasWindowedNormedRope"], ["VarlenNormedRope"]),
     "Gemma3TextModel": (

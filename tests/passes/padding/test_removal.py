@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from support.attending import MASK, TOKENS, WIDTH, Net, feed, fused, only_node
-from support.graphs import info, op_types, run
+from support.graphs import error, info, op_types, run
 
 import mixq_onnx
 from mixq_onnx.execution.cuda import for_kernels
@@ -72,7 +72,7 @@ def test_the_cut_stays_for_layers_that_take_no_count(options, op_type, caplog):
 
 def test_tokens_are_packed_once_and_unpacked_for_each_output():
     counts = op_types(unpadded(encoder()).model)
-    assert counts.count("Gather") == 2 + 1 + 2  # the positions' two, then packing, then unpacking
+    assert [counts.count(f"MixQToken{name}") for name in ("Order", "sPack", "sUnpack")] == [1, 1, 2]
 
 
 @pytest.mark.parametrize("mask", [np.ones((1, 1)), np.ones((3, 5)), np.eye(4)])
@@ -99,6 +99,69 @@ def test_pooling_after_the_encoder():
     weights = b.op("Unsqueeze", b.cast("mask"), b.ints([2]))
     y = b.op("ReduceSum", b.op("Mul", b.layer("x", b.bias(b.keys())), weights), b.ints([1]), keepdims=0)
     assert only_node(fused(b.finish(b.dense(y), shape=["batch", WIDTH]), remove_padding=True))[0] == "Varlen"
+
+
+def classifier(bias=lambda b: b.bias(b.keys())):
+    b = Net()
+    hidden = b.layer(b.layer("x", (shared := bias(b))), shared)
+    return b.finish(b.dense(b.op("Gather", hidden, b.ints(0), axis=1)), shape=["batch", WIDTH])
+
+
+def window(b):
+    return b.bias(b.op("And", b.op("And", b.triangle(shift=1), b.triangle("GreaterOrEqual", -1)), b.keys()))
+
+
+def position_bias(b):
+    positions = b.count(b.size("x", 1))
+    return b.op("Add", b.bias(b.keys()), b.op("Gather", b.op("Gather", b.weight(9, 9), positions), positions, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [(classifier(), "Bias"), (classifier(window), "BiasWindowed"), (classifier(position_bias), "Bias")],
+    ids=["padding", "window", "position bias"],
+)
+def test_the_first_token_and_every_position_are_kept_with_no_promise(source, kind):
+    result = fused(source, remove_padding=True)
+    assert [block.op_type for block in result.attention] == [f"MixQAttentionVarlen{kind}"] * 2
+    assert rows_into_layers(result.model) == {(7 + 4 + 7 + 7 + 7 + 7,), (len(MASK),)}
+
+
+def test_a_causal_models_first_token_needs_the_promise():
+    source = classifier(lambda b: b.bias(b.op("And", b.triangle(), b.keys())))
+    assert "takes the first token" in fused(source, remove_padding=True).attention[0].reason
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "removed"),
+    [(classifier(), {}, True), (classifier(), {"dynamic_outliers": True}, False), (encoder(), {}, False)],
+    ids=["classifier", "layers that take no count", "outputs by token"],
+)
+def test_the_gpu_drops_padding_unasked_where_no_output_can_tell(source, options, removed, caplog):
+    stored = mixq_onnx.quantize(source, calib=[feed(seed=2)], **options).model
+    ready, nodes = for_kernels(load_model(stored))
+    assert any(node.op.name == "MixQTokenOrderTrimmed" for node in nodes) == removed
+    assert "CUDA graph" not in caplog.text
+    assert error(run(stored, [feed()]), run(ready.to_proto(), [feed()])) < 0.01
+
+
+def test_a_score_for_each_token_keeps_its_padding_unasked():
+    b = Net()
+    scores = b.op("Squeeze", b.dense(b.layer("x", b.bias(b.keys())), 1), b.ints([2]))
+    stored = mixq_onnx.quantize(b.finish(scores, shape=TOKENS), calib=[feed()], quantize_head=True).model
+    assert "MixQAttentionPackedBias" in op_types(for_kernels(load_model(stored))[0].proto)
+
+
+def test_values_that_are_no_floats_pass_in_and_out():
+    b = Net()
+    flags = b.op("Greater", b.op("CumSum", "x", b.ints(1)), b.scalar(0))
+    hidden = b.layer("x", b.bias(b.keys()))
+    either = b.op("Or", b.op("Greater", hidden, b.scalar(0)), b.op("Not", flags))
+    counts = b.cast(b.op("Where", either, b.ints(3), b.ints(5)), np.int64)
+    result = fused(
+        b.finish(hidden, outputs={counts: info(counts, [*TOKENS, WIDTH], np.int64)}), where=REAL, remove_padding=True
+    )
+    assert "Pad" in op_types(result.model)
 
 
 def test_a_decoder_may_attend_to_the_packed_encoder():
