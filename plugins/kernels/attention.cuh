@@ -37,7 +37,7 @@ struct Problem {
   float* partial;
   i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
   int pitch, batch, queries, keys, splits;                                  // with VARLEN, queries = keys = tokens
-  int longest;  // with VARLEN, the keys that the bias has
+  int longest;                                                              // with VARLEN, the keys that the bias has
   float scale, outside, softcap;
 };
 

@@ -54,7 +54,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) place(const __grid_constan
     const bool exists = at < p.positions, kept = exists && (TRIMS ? at < length : p.real[flat] != 0);
     const u32 all_kept = __ballot_sync(~0u, kept);
     const int kept_before = before + __popc(all_kept & (1u << lane) - 1);
-    if (exists) p.places[flat] = kept ? kept_before : -1, p.order[kept ? kept_before : count + flat - kept_before] = flat;
+    if (exists)
+      p.places[flat] = kept ? kept_before : -1, p.order[kept ? kept_before : count + flat - kept_before] = flat;
     before += __popc(all_kept);
   }
 }

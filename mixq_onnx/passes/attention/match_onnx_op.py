@@ -66,7 +66,8 @@ def onnx_op_block(editor: Editor, origins: Origins, node: NodeProto) -> Block:
         bias = folded("Where", seen, bias, hidden)
     for side, sign, comparison in (("left", -1, "GreaterOrEqual"), ("right", 1, "LessOrEqual")):
         if (size := options.get(f"{side}_window_size", -1)) >= 0:
-            band = Band(*sorted([sign * size, -sign * math.inf]), True, False) if aligned and not past_key else None
+            low, high = sorted([sign * size, -sign * math.inf])
+            band = Band(low, high, True, False) if aligned and not past_key else None
             within = step(comparison, counting(keys), step("Add", rows, (sign * size,)))
             bias = folded("Where", Term(within, dims, BOOL, band=band), bias, hidden)
     return Block(

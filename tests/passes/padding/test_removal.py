@@ -154,13 +154,12 @@ def test_a_score_for_each_token_keeps_its_padding_unasked():
 
 def test_values_that_are_no_floats_pass_in_and_out():
     b = Net()
-    flags = b.op("Greater", b.op("CumSum", "x", b.ints(1)), b.scalar(0))
+    flags = b.op("Greater", "x", b.scalar(0))
     hidden = b.layer("x", b.bias(b.keys()))
-    either = b.op("Or", b.op("Greater", hidden, b.scalar(0)), b.op("Not", flags))
+    either = b.op("Or", b.op("Greater", hidden, b.scalar(0)), flags)
     counts = b.cast(b.op("Where", either, b.ints(3), b.ints(5)), np.int64)
-    result = fused(
-        b.finish(hidden, outputs={counts: info(counts, [*TOKENS, WIDTH], np.int64)}), where=REAL, remove_padding=True
-    )
+    outputs = {counts: info(counts, [*TOKENS, WIDTH], np.int64), flags: info(flags, [*TOKENS, WIDTH], bool)}
+    result = fused(b.finish(hidden, outputs=outputs), where=REAL, remove_padding=True)
     assert "Pad" in op_types(result.model)
 
 
