@@ -19,6 +19,7 @@ from mixq_onnx.passes.fusion.casts import BypassCasts
 from mixq_onnx.passes.fusion.factors import FoldFactors
 from mixq_onnx.passes.fusion.merge import MergeLayers
 from mixq_onnx.passes.fusion.norms import FuseNorms
+from mixq_onnx.passes.fusion.patches import RewritePatches
 from mixq_onnx.passes.fusion.reshapes import DropReshapes
 from mixq_onnx.passes.fusion.residuals import FuseResiduals
 from mixq_onnx.passes.linear.layer import Layer
@@ -29,7 +30,7 @@ from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
 BEFORE_FUSION = (BypassCasts, DropReshapes)
-FUSION = (MergeLayers, FoldFactors, FuseNorms, FuseActivations, FuseResiduals)
+FUSION = (MergeLayers, FoldFactors, FuseNorms, FuseActivations, FuseResiduals, RewritePatches)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 

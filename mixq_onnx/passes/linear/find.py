@@ -20,6 +20,8 @@ from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped
 ALREADY_QUANTIZED = "already quantized"
 PART_OF_A_LAYER = "a float part of a quantized layer"
 """The doc string of the side products in a native export, and the reason why they are skipped."""
+PATCHES = "a convolution over patches, which is sensitive to rounding"
+"""The same for the product that has taken such a convolution's place."""
 FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
@@ -74,8 +76,8 @@ class _Finder:
 
     def layer(self, node: NodeProto, key: str) -> Layer:
         left, right = node.input[:2]
-        if node.doc_string == PART_OF_A_LAYER:
-            raise Declined(PART_OF_A_LAYER)
+        if node.doc_string in (PART_OF_A_LAYER, PATCHES):
+            raise Declined(node.doc_string)
         if self._is_dequantized(left) or self._is_dequantized(right):
             raise Declined(ALREADY_QUANTIZED)
         if left not in self.constants and right not in self.constants:
