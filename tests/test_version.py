@@ -57,7 +57,7 @@ def test_what_is_made_from_another_releases_model_records_this_one(monkeypatch):
     model = mixq_onnx.quantize("source.onnx", calib=FEEDS).model
     onnx.helper.set_model_props(model, {"mixq.version": "0.0.1"})
     Path("library").write_bytes(b"library")
-    monkeypatch.setattr(folder, "op_library", lambda choices: Path("library"))
+    monkeypatch.setattr(folder, "op_library", lambda *_, **__: Path("library"))
     monkeypatch.setattr(folder.Targets, "choices", lambda *_: {})
     built = mixq_onnx.build(model, "built", runtime="onnxruntime", architectures=[90], tune=False)
     mixq_onnx.export_native(model, "native.onnx")

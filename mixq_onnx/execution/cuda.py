@@ -33,11 +33,13 @@ from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu, remove_unseen_padding
+from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import HOPPER, architecture_for, check_support
 from mixq_onnx.plugins.launch.driver import Gpu, gpu_number
 from mixq_onnx.plugins.launch.node import Node
+from mixq_onnx.plugins.launch.run import Run
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, loadable_copy, op_library
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.keywords import checking_keywords
@@ -69,40 +71,49 @@ def session(
     if library:
         return open_on_gpu(loaded, options, provider_options, loadable_copy(library))
     ready, nodes = for_kernels(loaded, [gpu.capability])
-    return open_on_gpu(ready, options, provider_options, _library_for(nodes, gpu))
+    grouped, runs = group_runs(ready)
+    return open_on_gpu(grouped, options, provider_options, _library_for(nodes, gpu, runs))
 
 
 def measured_session(
-    model: Model, options: ort.SessionOptions | None = None, provider_options: Mapping[str, Any] | None = None
+    model: Model,
+    options: ort.SessionOptions | None = None,
+    provider_options: Mapping[str, Any] | None = None,
+    *,
+    node_by_node: bool = False,
 ) -> ort.InferenceSession:
     """Open a source model as it is, or a quantized one as `session` does.
 
-    ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32.
+    ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32. A profile needs `node_by_node`,
+    which leaves each MixQ node a call of its own.
     """
     gpu, prepared = usable_gpu(), prepare(model)
     if any(is_mixq(node.op_type) for node in all_nodes(prepared.proto.graph)):
         ready, nodes = for_kernels(prepared, [gpu.capability])
-        return open_on_gpu(widen_interface(ready), options, provider_options, _library_for(nodes, gpu))
+        ready, runs = (widen_interface(ready), []) if node_by_node else group_runs(widen_interface(ready))
+        return open_on_gpu(ready, options, provider_options, _library_for(nodes, gpu, runs))
     return open_on_gpu(widen_interface(runnable(prepared)), options, provider_options)
 
 
 @checking_keywords
 def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOptions:
     """Return options with the kernels of these quantized models, for CUDA sessions that the caller makes."""
-    gpu, nodes = usable_gpu(device_id), []
+    gpu, nodes, runs = usable_gpu(device_id), [], []
     if not models:
         raise MixQError("session_options needs the quantized model that the session will open")
     for source in models:
         loaded, _ = _load(source)
-        stored = [node for _, node in checked_nodes(prepare(loaded))]
+        prepared = prepare(loaded)
+        stored = [node for _, node in checked_nodes(prepared)]
         if len(ready := for_kernels(loaded, [gpu.capability])[1]) > len(stored):
             cached = any(isinstance(node, CachedAttentionNode) for node in ready)
             cure = "load a folder from `mixq build`" if cached else "quantize it with --fuse-attention"
             _log.warning("%s would be faster with its attention fused: %s", loaded.name, cure)
         nodes += stored
+        runs += group_runs(prepared)[1]  # A built model has them as nodes.
     options = ort.SessionOptions()
     # The caller may open some other model, whose nodes must then fail, and not run as their slow functions.
-    register_library(options, _library_for(nodes, gpu, refused=every_op()))
+    register_library(options, _library_for(nodes, gpu, runs, refused=every_op()))
     return options
 
 
@@ -195,9 +206,9 @@ def _load(model: ModelSource) -> tuple[Model, Path | None]:
     return load_model(file), library if (library := Path(model, FILE_NAME)).is_file() else None
 
 
-def _library_for(nodes: Iterable[Node], gpu: Gpu, refused: Iterable[Op] = ()) -> Path:
+def _library_for(nodes: Iterable[Node], gpu: Gpu, runs: Iterable[Run], refused: Iterable[Op] = ()) -> Path:
     architecture, choices = architecture_for(gpu.capability), {}
     for node in dict.fromkeys(nodes):
         check_support(gpu.capability, node.needs_fp8)
         choices[node] = {architecture: node.default_tactics(architecture, gpu.multiprocessors, node.row_bounds[-1])}
-    return op_library(choices, refused)
+    return op_library(choices, refused, runs)

@@ -14,6 +14,7 @@ from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.save import record_version, save_model
+from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
 from mixq_onnx.plugins.onnxruntime.versions import lower_versions
@@ -75,10 +76,11 @@ def build_folder(
         quantized = {name: model for name, model in models.items() if any(mixq_nodes(model))} or models
         ready = {name: for_kernels(model, targets.chosen(needs_fp8=False)) for name, model in quantized.items()}
         nodes = [node for _, own in ready.values() for node in own]
-        library = op_library(targets.choices(nodes, progress))
+        grouped = {name: group_runs(model) for name, (model, _) in ready.items()}
+        library = op_library(targets.choices(nodes, progress), runs=[run for _, own in grouped.values() for run in own])
         with naming(folder / FILE_NAME, "write"):
             shutil.copyfile(library, draft / FILE_NAME)
-        final = models | {name: model for name, (model, _) in ready.items()}
+        final = models | {name: model for name, (model, _) in grouped.items()}
         saved = {name: record_version(lower_versions(model)) for name, model in final.items()} | unchanged
         written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
         if genai:

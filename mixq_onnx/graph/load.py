@@ -12,6 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from mixq_onnx.graph import wire
 from mixq_onnx.graph.limits import check_limits, too_deep
 from mixq_onnx.graph.model import Model, Weights, byte_size, copied, is_lazy
+from mixq_onnx.graph.runs import expand_runs
 from mixq_onnx.graph.validity import check_validity
 from mixq_onnx.graph.walk import all_tensors, opset_of
 from mixq_onnx.support.errors import MixQError
@@ -21,7 +22,10 @@ ModelSource = StrPath | ModelProto
 
 
 def load_model(source: ModelSource) -> Model:
-    """Return a checked model whose large tensors are lazy. The source is never changed."""
+    """Return a checked model whose large tensors are lazy. The source is never changed.
+
+    A built model's runs become their nodes again.
+    """
     model = _from_proto(source) if isinstance(source, ModelProto) else _from_file(Path(source))
     if not model.proto.graph.output or not model.proto.opset_import:
         raise MixQError(f"{model.name} is not a whole ONNX model: it has no graph outputs or no opset")
@@ -31,6 +35,7 @@ def load_model(source: ModelSource) -> Model:
             f"{model.name} uses opset {opset_of(model.proto)}, but onnx {onnx.__version__} knows only up to {newest}; "
             "upgrade onnx and onnxruntime"
         )
+    expand_runs(model.proto)
     check_limits(model.proto, model.name)
     check_validity(model.proto, model.name)
     return model

@@ -78,7 +78,7 @@ def _profiled(path: Path, feeds: Sequence[Feed]) -> dict[str, float]:
         options = ort.SessionOptions()
         options.log_severity_level, options.enable_profiling = 4, True
         options.profile_file_prefix = os.path.join(folder, "profile")
-        session = measured_session(load_model(path), options)
+        session = measured_session(load_model(path), options, node_by_node=True)
         for feed in feeds:
             binding = bound(session, feed, {})
             for _ in range(1 + _PROFILED_RUNS):

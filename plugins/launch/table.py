@@ -14,6 +14,7 @@ from mixq_onnx.plugins.launch.compiler import HOPPER, capabilities_of, compile_a
 from mixq_onnx.plugins.launch.description import Launch
 from mixq_onnx.plugins.launch.expressions import ROWS, Code, Value
 from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
+from mixq_onnx.plugins.launch.run import Run
 
 VERSION = 1
 
@@ -22,11 +23,16 @@ Choices = Mapping[Node, Mapping[int, Tactics]]
 
 
 def bundle(
-    choices: Choices, name: str = "", compiled: Mapping[str, bytes] | None = None, refused: Iterable[Op] = ()
+    choices: Choices,
+    name: str = "",
+    compiled: Mapping[str, bytes] | None = None,
+    refused: Iterable[Op] = (),
+    runs: Iterable[Run] = (),
 ) -> bytes:
     """Return the bundle of these nodes. `compiled` has kernels by digest, and any others are compiled now.
 
-    It names the nodes' ops, and also the `refused` ones, for which it need have no table.
+    It names the nodes' ops, and also the `refused` ones, for which it need have no table. The nodes of the `runs`
+    must be among the choices.
     """
     images, digests = dict(compiled or {}), list[str]()
     for architecture in sorted({architecture for tactics in choices.values() for architecture in tactics}):
@@ -41,7 +47,14 @@ def bundle(
     named = dict.fromkeys([*(node.op for node in choices), *refused])
     ops = [(op.name, op.version, len(op.outputs), op.takes_length, _share_a_type(op)) for op in named]
     tables = [_table(node, tactics, numbers) for node, tactics in choices.items()]
-    return _words((VERSION, name, ops, [images[digest] for digest in digests], tables))
+    places = {node: place for place, node in enumerate(choices)}
+    joined = [_run(run, places) for run in dict.fromkeys(runs)]
+    return _words((VERSION, name, ops, [images[digest] for digest in digests], tables, joined))
+
+
+def _run(run: Run, tables: Mapping[Node, int]) -> tuple:
+    steps = [(tables[step.node], [*step.values]) for step in run.steps]
+    return run.name, run.inputs, run.outputs, [*run.types], [*run.lengths], steps
 
 
 def _share_a_type(op: Op) -> bool:

@@ -51,18 +51,20 @@ def shared_library(
     adapter: Path,
     bundle: bytes = b"",
     *,
+    parts: Sequence[Path] = (),
     flags: Sequence[str] = (),
     headers: Mapping[str, bytes] | None = None,
     unloadable: bool = False,
 ) -> Path:
     """Return the library of the core and one adapter, with `bundle` inside it.
 
-    `headers` are further files that the adapter includes, by name. A library stays in its process for good, unless it
-    is `unloadable`. Its adapter must then withdraw its exit handlers when it is unloaded, which Zig has no code for.
+    `parts` are further sources that the adapter needs, and `headers` further files that it includes, by name. A library
+    stays in its process for good, unless it is `unloadable`. Its adapter must then withdraw its exit handlers when it
+    is unloaded, which Zig has no code for.
     """
     if bundle and sys.platform != "linux":
         raise MixQError("the ONNX Runtime ops and the C++ plugin are built on Linux only; on Windows, use WSL")
-    sources = [*CORE, adapter]
+    sources = [*CORE, *parts, adapter]
     ours = [file.read_bytes() for file in sorted(PLUGINS.glob("*/*.h"))]
     keys = [_digest(_compiler()[1], _FLAGS, flags, ours, source.read_bytes()) for source in sources]
     keys[-1] = _digest(keys[-1], headers)

@@ -98,6 +98,7 @@ struct CustomOp {
   CALL(231, KernelInfo_GetOutputCount, Status*, const KernelInfo*, size_t*)                                   \
   CALL(234, KernelInfo_GetInputTypeInfo, Status*, const KernelInfo*, size_t, TypeInfo**)                      \
   CALL(244, KernelInfo_GetNodeName, Status*, const KernelInfo*, char*, size_t*)                               \
+  CALL(249, KernelInfoGetConstantInput_tensor, Status*, const KernelInfo*, size_t, int*, const Value**)       \
   CALL(267, ShapeInferContext_GetInputCount, Status*, const InferContext*, size_t*)                           \
   CALL(268, ShapeInferContext_GetInputTypeShape, Status*, const InferContext*, size_t, TensorInfo**)          \
   CALL(269, ShapeInferContext_GetAttribute, Status*, const InferContext*, const char*, const Attribute**)     \

@@ -1,4 +1,5 @@
 // The MixQ ops for ONNX Runtime's CUDA provider. A node finds its table by its attributes and its weights' shapes.
+// A run of nodes is an op of its own, whose tables are known from its name.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -8,6 +9,7 @@
 
 #include "onnxruntime/api.h"
 #include "runtime/linked.h"
+#include "runtime/run.h"
 
 #ifndef MIXQ_PROVIDER  // Tests name the CPU's, together with a stand-in for the driver.
 #define MIXQ_PROVIDER "CUDAExecutionProvider"
@@ -51,6 +53,17 @@ struct Runtime : ort::Api {
     return Shape::of(dims, rank);
   }
 
+  Shape shape_of(const ort::Value* value) const {
+    const Owned<ort::TensorInfo> tensor(get<ort::TensorInfo*>(GetTensorTypeAndShape, value),
+                                        ReleaseTensorTypeAndShapeInfo);
+    return shape_of(tensor.get());
+  }
+
+  // Returns the address of a new output.
+  uint64_t make_output(ort::KernelContext* context, size_t number, const Shape& shape) const {
+    return address_of(get<ort::Value*>(KernelContext_GetOutput, context, number, shape.dims, shape.rank));
+  }
+
   uint64_t address_of(const ort::Value* value) const {
     return reinterpret_cast<uint64_t>(get<void*>(GetTensorMutableData, const_cast<ort::Value*>(value)));
   }
@@ -80,6 +93,40 @@ void keep_fitting(std::vector<const Table*>& tables, const std::vector<Shape>& s
     return false;
   };
   tables.erase(std::remove_if(tables.begin(), tables.end(), misfit), tables.end());
+}
+
+// The session's memory on its GPU. It is null in ONNX Runtime 1.17, which doesn't hand out its allocator.
+Owned<ort::Allocator> arena_of(const Runtime& runtime, const ort::KernelInfo* info) {
+  if (!runtime.KernelInfoGetAllocator) return {nullptr, runtime.ReleaseAllocator};
+  return {runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory),
+          runtime.ReleaseAllocator};
+}
+
+// Without a number the kernels go to this thread's GPU, which the CUDA provider has just set.
+std::optional<int> gpu_of(const Runtime& runtime, const ort::Allocator* arena) {
+  if (!arena) return std::nullopt;
+  return runtime.get<int>(runtime.MemoryInfoGetId, arena->Info(arena));
+}
+
+// Turns an input that is a length into the form in which the core takes it: a vector of that length, at address 0.
+void read_length(const Table& table, Shape& shape, uint64_t& address) {
+  if (std::any_of(shape.dims, shape.dims + shape.rank, [](int64_t dim) { return dim != 1; }))
+    throw Error("the " + table.inputs[kLengthInput].name + " of a " + table.op + " must be one number");
+  shape = {1, {*reinterpret_cast<const int32_t*>(std::exchange(address, 0))}};
+}
+
+// A check waits for the GPU, which would be slow at every layer. But a model's layers share the values, so only the
+// first in each call of the model reads them. A node that comes by a second time shows that another call has begun.
+void check_bounds_once(const void* node, const Program& program, const Call& call, const Sizes& sizes) {
+  static thread_local std::vector<uint64_t> checked;  // each input's address and bound
+  static thread_local std::set<const void*> served;
+  std::vector<uint64_t> wanted;
+  for (const Bound& bound : program.table.bounds)
+    wanted.insert(wanted.end(), {call.addresses[bound.input], uint64_t(sizes.end_of(bound))});
+  if (wanted == checked && served.insert(node).second) return;
+  checked.clear();
+  program.check_bounds(call, sizes);
+  checked = wanted, served = {node};
 }
 
 // Memory for one call's kernels. Its source knows the stream, so it can go back as soon as they are launched.
@@ -118,7 +165,7 @@ class Kernel {
   Kernel(const Runtime& runtime, const Op& op, const ort::KernelInfo* info)
       : runtime(runtime),
         takes_length_(op.takes_length),
-        arena_(arena_of(info), runtime.ReleaseAllocator),
+        arena_(arena_of(runtime, info)),
         tables_(tables_for(linked_kernels().bundle, op.name, [&](auto& which) { return attribute(info, which); })) {
     std::vector<Shape> shapes;
     std::vector<int64_t> types;
@@ -136,8 +183,7 @@ class Kernel {
       if (const Tensor& input = tables_[0]->inputs[i]; input.type != types[i])
         throw Error("the " + input.name + " of '" + node_name(info) + "' must have ONNX's type " +
                     std::to_string(input.type) + ", not " + std::to_string(types[i]));
-    std::optional<int> gpu;  // Without it the kernels go to this thread's GPU, which the CUDA provider has just set.
-    if (arena_) gpu = runtime.get<int>(runtime.MemoryInfoGetId, arena_->Info(arena_.get()));
+    const std::optional<int> gpu = gpu_of(runtime, arena_.get());
     for (const Table* table : tables_) programs_.try_emplace(table, linked_kernels(), *table, gpu);
   }
 
@@ -146,22 +192,16 @@ class Kernel {
     const size_t inputs = tables_[0]->inputs.size();
     for (size_t i = 0; i < inputs; i++) {
       const auto* value = runtime.get<const ort::Value*>(runtime.KernelContext_GetInput, context, i);
-      const Owned<ort::TensorInfo> tensor(runtime.get<ort::TensorInfo*>(runtime.GetTensorTypeAndShape, value),
-                                          runtime.ReleaseTensorTypeAndShapeInfo);
-      call.shapes[i] = runtime.shape_of(tensor.get());
-      call.addresses[i] = runtime.address_of(value);
+      call.shapes[i] = runtime.shape_of(value), call.addresses[i] = runtime.address_of(value);
     }
-    if (takes_length_) read_length(call);
+    if (takes_length_) read_length(*tables_[0], call.shapes[kLengthInput], call.addresses[kLengthInput]);
     const Table& table = best_fit(tables_, call);
     const Sizes sizes(table, call);
-    for (size_t i = 0; i < table.outputs.size(); i++) {
-      const Shape shape = sizes.shape_of(table.outputs[i]);
-      call.addresses[inputs + i] = runtime.address_of(
-          runtime.get<ort::Value*>(runtime.KernelContext_GetOutput, context, i, shape.dims, shape.rank));
-    }
+    for (size_t i = 0; i < table.outputs.size(); i++)
+      call.addresses[inputs + i] = runtime.make_output(context, i, sizes.shape_of(table.outputs[i]));
     call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
     call.settled = true;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
-    if (!table.bounds.empty()) check_bounds_once(table, call, sizes);
+    if (!table.bounds.empty()) check_bounds_once(this, programs_.at(&table), call, sizes);
     const Workspace workspace(runtime, arena_.get(), context, call.stream, sizes.workspace_bytes());
     call.workspace = workspace.address();
     programs_.at(&table).run(call, sizes);
@@ -170,33 +210,6 @@ class Kernel {
   const Runtime& runtime;
 
  private:
-  // Returns null in ONNX Runtime 1.17, which doesn't hand out its allocator.
-  ort::Allocator* arena_of(const ort::KernelInfo* info) const {
-    if (!runtime.KernelInfoGetAllocator) return nullptr;
-    return runtime.get<ort::Allocator*>(runtime.KernelInfoGetAllocator, info, ort::kProvidersMemory);
-  }
-
-  // A check waits for the GPU, which would be slow at every layer. But a model's layers share the values, so only the
-  // first in each run reads them. A node that comes by a second time shows that another run has begun.
-  void check_bounds_once(const Table& table, const Call& call, const Sizes& sizes) const {
-    static thread_local std::vector<uint64_t> checked;  // each input's address and bound
-    static thread_local std::set<const Kernel*> served;
-    std::vector<uint64_t> wanted;
-    for (const Bound& bound : table.bounds)
-      wanted.insert(wanted.end(), {call.addresses[bound.input], uint64_t(sizes.end_of(bound))});
-    if (wanted == checked && served.insert(this).second) return;
-    checked.clear();
-    programs_.at(&table).check_bounds(call, sizes);
-    checked = wanted, served = {this};
-  }
-
-  void read_length(Call& call) const {
-    Shape& shape = call.shapes[kLengthInput];
-    if (std::any_of(shape.dims, shape.dims + shape.rank, [](int64_t dim) { return dim != 1; }))
-      throw Error("the " + tables_[0]->inputs[kLengthInput].name + " of a " + tables_[0]->op + " must be one number");
-    shape = {1, {*reinterpret_cast<const int32_t*>(std::exchange(call.addresses[kLengthInput], 0))}};
-  }
-
   std::optional<int64_t> attribute(const ort::KernelInfo* info, const Attribute& which) const {
     float real;
     int64_t whole;
@@ -218,6 +231,59 @@ class Kernel {
   Owned<ort::Allocator> arena_;
   std::vector<const Table*> tables_;  // several, where the graph doesn't state the weights' shapes
   std::map<const Table*, Program> programs_;
+};
+
+// One run of nodes in one session.
+class RunKernel {
+ public:
+  RunKernel(const Runtime& runtime, const Run& run, const ort::KernelInfo* info)
+      : runtime(runtime),
+        run_(run),
+        arena_(arena_of(runtime, info)),
+        program_(linked_kernels(), run, gpu_of(runtime, arena_.get())) {
+    for (size_t i = 0; i < run.inputs; i++) {
+      int is_constant = 0;
+      const auto* value =
+          runtime.get<const ort::Value*>(runtime.KernelInfoGetConstantInput_tensor, info, i, &is_constant);
+      const Table* length_of = table_with_length(i);
+      if (is_constant && !length_of)  // Most are weights, and asking for them in every call would be slow.
+        program_.fix_input(i, runtime.shape_of(value), runtime.address_of(value));
+      else
+        varying_.push_back({i, length_of});
+    }
+  }
+
+  void compute(ort::KernelContext* context) {
+    void* stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
+    RunCall call(program_, stream);
+    for (const auto& [number, length_of] : varying_) {
+      const auto* value = runtime.get<const ort::Value*>(runtime.KernelContext_GetInput, context, number);
+      Shape shape = runtime.shape_of(value);
+      uint64_t address = runtime.address_of(value);
+      if (length_of) read_length(*length_of, shape, address);
+      call.set_input(number, shape, address);
+    }
+    const size_t bytes = call.lay_out();
+    for (size_t i = 0; i < run_.outputs; i++) call.set_output(i, runtime.make_output(context, i, call.output_shape(i)));
+    call.check_bounds(check_bounds_once);
+    call.launch(Workspace(runtime, arena_.get(), context, stream, bytes).address());
+  }
+
+  const Runtime& runtime;
+
+ private:
+  // Returns the table of a node that takes this input as a length, or null if it is no length.
+  const Table* table_with_length(size_t input) const {
+    if (!run_.is_length(input)) return nullptr;
+    for (const Step& step : run_.steps)
+      if (step.values[kLengthInput] == input) return &linked_kernels().bundle.tables[step.table];
+    return nullptr;
+  }
+
+  const Run& run_;
+  Owned<ort::Allocator> arena_;
+  RunProgram program_;
+  std::vector<std::pair<size_t, const Table*>> varying_;
 };
 
 // Tells ONNX Runtime the shapes of a node's outputs, where they can be known, while it loads a model.
@@ -337,17 +403,52 @@ struct Definition : ort::CustomOp {
   const Op& op;
 };
 
+// A run serves one place in one model, so each of its inputs and outputs has one type. The model states their shapes.
+struct RunDefinition : ort::CustomOp {
+  RunDefinition(const Runtime& runtime, const Run& run) : CustomOp{}, runtime(runtime), run(run) {
+    version = ort::kVersion;
+    GetName = [](auto* self) { return of(self).run.name.c_str(); };
+    GetExecutionProviderType = [](auto*) -> const char* { return MIXQ_PROVIDER; };
+    GetInputType = [](auto* self, size_t i) { return ort::ElementType(of(self).run.types[i]); };
+    GetOutputType = [](auto* self, size_t i) { return ort::ElementType(of(self).run.types[of(self).run.inputs + i]); };
+    GetInputTypeCount = [](auto* self) { return of(self).run.inputs; };
+    GetOutputTypeCount = [](auto* self) { return of(self).run.outputs; };
+    GetInputCharacteristic = GetOutputCharacteristic = [](auto*, size_t) { return ort::kRequired; };
+    GetInputMemoryType = [](auto* self, size_t i) {
+      return of(self).run.is_length(i) ? ort::kHostInput : ort::kProvidersMemory;
+    };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](auto*) { return 1; };
+    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](auto*) { return 0; };
+    CreateKernelV2 = [](auto* self, const void*, const ort::KernelInfo* info, void** kernel) {
+      return of(self).runtime.guarded([&] { *kernel = new RunKernel(of(self).runtime, of(self).run, info); });
+    };
+    KernelComputeV2 = [](void* self, ort::KernelContext* context) {
+      RunKernel& kernel = *static_cast<RunKernel*>(self);
+      return kernel.runtime.guarded([&] { kernel.compute(context); });
+    };
+    KernelDestroy = [](void* self) { delete static_cast<RunKernel*>(self); };
+  }
+
+  static const RunDefinition& of(const ort::CustomOp* self) { return *static_cast<const RunDefinition*>(self); }
+
+  const Runtime& runtime;
+  const Run& run;
+};
+
 // The ops of the bundle are defined. A node of one that has no table here fails, and doesn't run as its slow function.
 struct Registration {
   explicit Registration(const Runtime& given)
       : runtime(given), domain(runtime.get<ort::Domain*>(runtime.CreateCustomOpDomain, kDomain)) {
     for (const Op& op : linked_kernels().bundle.ops)
       runtime.check(runtime.CustomOpDomain_Add(domain, &definitions.emplace_back(runtime, op)));
+    for (const Run& run : linked_kernels().bundle.runs)
+      runtime.check(runtime.CustomOpDomain_Add(domain, &runs.emplace_back(runtime, run)));
   }
 
   const Runtime runtime;
   ort::Domain* domain;
   std::deque<Definition> definitions;
+  std::deque<RunDefinition> runs;
 };
 
 // Returns the N of "1.N.M". A later major release counts as the newest.

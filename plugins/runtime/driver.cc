@@ -64,4 +64,21 @@ void check(Result result, const char* action) {
   if (result) throw Error(std::string(action) + " failed: " + name_of(driver(), result));
 }
 
+bool is_capturing(Handle stream) {
+  int status = 0;
+  check(driver().cuStreamIsCapturing(stream, &status), "asking about a stream");
+  return status != 0;
+}
+
+InContext::InContext(Handle context) {
+  Handle current = nullptr;
+  driver().cuCtxGetCurrent(&current);
+  pushed_ = current != context && !driver().cuCtxPushCurrent_v2(context);
+}
+
+InContext::~InContext() {
+  Handle popped;
+  if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+}
+
 }  // namespace mixq::cuda

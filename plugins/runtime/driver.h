@@ -7,7 +7,7 @@
 namespace mixq::cuda {
 
 using Result = int;
-using Handle = void*;  // a context, a module, a function or a stream
+using Handle = void*;  // a context, a module, a function, a stream, a graph or a graph's node
 
 enum DeviceAttribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kMostSharedBytes = 97 };
 enum FunctionAttribute { kMostDynamicSharedBytes = 8 };
@@ -27,7 +27,21 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNode {
+  Handle function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra;
+  Handle kernel, context;
+};
+
+struct Edge {
+  uint8_t from_port, to_port, type, reserved[5];
+};
+
+constexpr Edge kWaitingEdge{}, kOverlappingEdge{1, 0, 1, {}};  // The latter is a programmatic dependency.
+
 static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56, "these are the sizes in cuda.h");
+static_assert(sizeof(KernelNode) == 72 && sizeof(Edge) == 8, "and so are these");
 
 #define MIXQ_DRIVER_CALLS(CALL)                                                                        \
   CALL(cuInit, unsigned)                                                                               \
@@ -51,6 +65,15 @@ static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56, "thes
   CALL(cuStreamSynchronize, Handle)                                                                    \
   CALL(cuMemsetD32Async, uint64_t, unsigned, size_t, Handle)                                           \
   CALL(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                                  \
+  CALL(cuGraphCreate, Handle*, unsigned)                                                               \
+  CALL(cuGraphDestroy, Handle)                                                                         \
+  CALL(cuGraphAddKernelNode_v2, Handle*, Handle, const Handle*, size_t, const KernelNode*)             \
+  CALL(cuGraphKernelNodeSetAttribute, Handle, LaunchAttributeId, const void*)                          \
+  CALL(cuGraphAddDependencies_v2, Handle, const Handle*, const Handle*, const Edge*, size_t)           \
+  CALL(cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)                               \
+  CALL(cuGraphExecKernelNodeSetParams_v2, Handle, Handle, const KernelNode*)                           \
+  CALL(cuGraphExecDestroy, Handle)                                                                     \
+  CALL(cuGraphLaunch, Handle, Handle)                                                                  \
   CALL(cuTensorMapEncodeTiled, void*, MapOption, uint32_t, uint64_t, const uint64_t*, const uint64_t*, \
        const uint32_t*, const uint32_t*, MapOption, Swizzle, MapOption, MapOption)
 
@@ -65,5 +88,18 @@ const Driver& driver();
 
 // Throws "ACTION failed: CUDA_ERROR_..." unless the call succeeded.
 void check(Result result, const char* action);
+
+bool is_capturing(Handle stream);
+
+// Makes a context current for a scope. A host may call from a thread that has another, or none.
+class InContext {
+ public:
+  explicit InContext(Handle context);
+  InContext(const InContext&) = delete;
+  ~InContext();
+
+ private:
+  bool pushed_;
+};
 
 }  // namespace mixq::cuda

@@ -10,38 +10,16 @@ namespace {
 
 using cuda::check;
 using cuda::driver;
+using cuda::InContext;
 
 constexpr uint64_t kAlignment = 16;  // of every tensor, for the kernels' widest loads
 
-// Makes a context current for a scope. A host may call from a thread that has another, or none.
-class InContext {
- public:
-  explicit InContext(cuda::Handle context) {
-    cuda::Handle current = nullptr;
-    driver().cuCtxGetCurrent(&current);
-    pushed_ = current != context && !driver().cuCtxPushCurrent_v2(context);
-  }
-  InContext(const InContext&) = delete;
-  ~InContext() {
-    cuda::Handle popped;
-    if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
-  }
-
- private:
-  bool pushed_;
-};
-
-bool overlap_allowed() {
-  const char* setting = std::getenv("MIXQ_OVERLAP");
-  return !setting || std::strcmp(setting, "0") != 0;
-}
-
-void check_alignment(const Table& table, const Call& call, const Sizes& sizes) {
+void check_alignment(const Table& table, const Call& call) {
   const size_t inputs = table.inputs.size();
   for (size_t i = 0; i < inputs + table.outputs.size(); i++) {
     if (call.addresses[i] % kAlignment == 0) continue;
     const Tensor& tensor = i < inputs ? table.inputs[i] : table.outputs[i - inputs];
-    const Shape shape = sizes.shape_of(tensor);
+    const Shape shape = Sizes(table, call).shape_of(tensor);
     const bool empty = std::count(shape.dims, shape.dims + shape.rank, 0) > 0;  // Its address can be anything.
     if (!empty) throw Error("the " + tensor.name + " of a " + table.op + " doesn't start at a multiple of 16 bytes");
   }
@@ -64,6 +42,28 @@ void encode(const TensorMap& map, const Registers& registers, char* argument) {
 }
 
 }  // namespace
+
+bool is_turned_off(const char* variable) {
+  const char* setting = std::getenv(variable);
+  return setting && std::strcmp(setting, "0") == 0;
+}
+
+void Prepared::clear_words(cuda::Handle stream) const {
+  if (launch->zeroed_words > 0)
+    check(driver().cuMemsetD32Async(zeroed, 0, launch->zeroed_words, stream), "clearing a workspace");
+}
+
+void Prepared::start(cuda::Handle stream) const {
+  cuda::LaunchAttribute attributes[2];
+  cuda::LaunchConfig config{
+      {across, down, 1}, {unsigned(launch->threads), 1, 1}, unsigned(launch->shared_bytes), stream, attributes, 0};
+  clear_words(stream);
+  if (overlaps) attributes[config.attribute_count++] = {cuda::kOverlap, {1}};
+  if (launch->cluster > 1)
+    attributes[config.attribute_count++] = {cuda::kClusterDimension, {unsigned(launch->cluster), 1, 1}};
+  void* arguments[] = {const_cast<char*>(argument)};
+  check(driver().cuLaunchKernelEx(&config, function, arguments, nullptr), "launching a MixQ kernel");
+}
 
 Gpu::Gpu(std::optional<int> number) {
   const cuda::Driver& cu = driver();
@@ -104,7 +104,7 @@ Program::Program(Kernels& kernels, const Table& table, std::optional<int> gpu_nu
     : table(table),
       gpu_(std::make_shared<Gpu>(gpu_number)),
       variant_(table.variant_for(gpu_->capability)),
-      overlap_(variant_.may_overlap && overlap_allowed()) {
+      overlap_(variant_.may_overlap && !is_turned_off("MIXQ_OVERLAP")) {
   const InContext scope(gpu_->context);
   for (const Range& range : variant_.ranges) {
     std::vector<cuda::Handle>& functions = functions_.emplace_back();
@@ -120,23 +120,36 @@ Program::Program(Kernels& kernels, const Table& table, std::optional<int> gpu_nu
 }
 
 void Program::run(const Call& call, const Sizes& sizes) const {
-  if (sizes.rows() == 0) return;
-  check_alignment(table, call, sizes);
+  const InContext scope(gpu_->context);
+  prepare(call, sizes.rows(), [&](const Prepared& launch) { launch.start(call.stream); });
+}
+
+void Program::prepare(const Call& call, int64_t rows, const std::function<void(const Prepared&)>& take) const {
+  if (rows == 0) return;
+  check_alignment(table, call);
   size_t chosen = 0;
-  while (chosen + 1 < variant_.ranges.size() && variant_.ranges[chosen].most_rows < sizes.rows()) chosen++;
+  while (chosen + 1 < variant_.ranges.size() && variant_.ranges[chosen].most_rows < rows) chosen++;
   const Range& range = variant_.ranges[chosen];
   Registers registers;
   evaluate(range.code, table, call, gpu_->multiprocessors, registers);
-  const InContext scope(gpu_->context);
-  for (size_t i = 0; i < range.launches.size(); i++)
-    launch(range.launches[i], functions_[chosen][i], registers, call.stream);
+  for (size_t i = 0; i < range.launches.size(); i++) {
+    const Launch& launch = range.launches[i];
+    Prepared prepared;
+    prepared.across = registers[launch.grid_x], prepared.down = registers[launch.grid_y];
+    if (prepared.across == 0 || prepared.down == 0) continue;
+    prepared.launch = &launch, prepared.function = functions_[chosen][i];
+    prepared.zeroed = registers[launch.zeroed], prepared.overlaps = overlap_ && launch.zeroed_words == 0;
+    std::memset(prepared.argument, 0, launch.argument_bytes);
+    for (const Scalar& scalar : launch.scalars)  // Every CUDA host is little-endian.
+      std::memcpy(prepared.argument + scalar.offset, &registers[scalar.value], scalar.bytes);
+    for (const TensorMap& map : launch.maps) encode(map, registers, prepared.argument);
+    take(prepared);
+  }
 }
 
 void Program::check_bounds(const Call& call, const Sizes& sizes) const {
   const InContext scope(gpu_->context);
-  int capturing = 0;
-  check(driver().cuStreamIsCapturing(call.stream, &capturing), "asking about a stream");
-  if (capturing || sizes.rows() == 0) return;
+  if (cuda::is_capturing(call.stream) || sizes.rows() == 0) return;
   for (const Bound& bound : table.bounds) {
     const Shape& shape = call.shapes[bound.input];
     std::vector<int32_t> values(std::accumulate(shape.dims, shape.dims + shape.rank, size_t{1}, std::multiplies{}));
@@ -149,30 +162,6 @@ void Program::check_bounds(const Call& call, const Sizes& sizes) const {
                     " is " + std::to_string(values[i]) + ", but must be below " + std::to_string(sizes.end_of(bound)) +
                     ": " + bound.reason);
   }
-}
-
-void Program::launch(const Launch& launch, cuda::Handle function, const Registers& registers,
-                     cuda::Handle stream) const {
-  const unsigned across = registers[launch.grid_x], down = registers[launch.grid_y];
-  if (across == 0 || down == 0) return;
-
-  alignas(64) char argument[kMostArgumentBytes];
-  std::memset(argument, 0, launch.argument_bytes);
-  for (const Scalar& scalar : launch.scalars)  // Every CUDA host is little-endian.
-    std::memcpy(argument + scalar.offset, &registers[scalar.value], scalar.bytes);
-  for (const TensorMap& map : launch.maps) encode(map, registers, argument);
-
-  cuda::LaunchAttribute attributes[2];
-  cuda::LaunchConfig config{
-      {across, down, 1}, {unsigned(launch.threads), 1, 1}, unsigned(launch.shared_bytes), stream, attributes, 0};
-  if (launch.zeroed_words > 0)
-    check(driver().cuMemsetD32Async(registers[launch.zeroed], 0, launch.zeroed_words, stream), "clearing a workspace");
-  else if (overlap_)
-    attributes[config.attribute_count++] = {cuda::kOverlap, {1}};
-  if (launch.cluster > 1)
-    attributes[config.attribute_count++] = {cuda::kClusterDimension, {unsigned(launch.cluster), 1, 1}};
-  void* arguments[] = {argument};
-  check(driver().cuLaunchKernelEx(&config, function, arguments, nullptr), "launching a MixQ kernel");
 }
 
 }  // namespace mixq

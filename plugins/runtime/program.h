@@ -1,4 +1,4 @@
-// A table's kernels, loaded on one GPU. This is the only code in the project that launches them.
+// A table's kernels, loaded on one GPU. Every launch in the project is prepared here.
 #pragma once
 
 #include <map>
@@ -9,6 +9,24 @@
 #include "runtime/evaluate.h"
 
 namespace mixq {
+
+// Returns whether an environment variable is 0.
+bool is_turned_off(const char* variable);
+
+// One launch of one call, with all that the driver needs.
+struct Prepared {
+  void clear_words(cuda::Handle stream) const;
+
+  // Clears the words, if it has any, and launches the kernel. Its context must be current.
+  void start(cuda::Handle stream) const;
+
+  const Launch* launch;
+  cuda::Handle function;
+  unsigned across, down;
+  uint64_t zeroed;
+  bool overlaps;  // whether it may start while the launch before it finishes
+  alignas(64) char argument[kMostArgumentBytes];
+};
 
 // A CUDA context and its GPU.
 class Gpu {
@@ -48,15 +66,18 @@ class Program {
   // Never compiles, allocates or waits, and may be called from several threads at once.
   void run(const Call& call, const Sizes& sizes) const;
 
+  // Hands over the launches that `run` would make, in order. `rows` are those of the call's Sizes.
+  void prepare(const Call& call, int64_t rows, const std::function<void(const Prepared&)>& take) const;
+
   // Waits for the stream, and throws if a value is past one of the table's bounds. A stream that is being captured has
   // no values yet, and is not checked.
   void check_bounds(const Call& call, const Sizes& sizes) const;
 
+  cuda::Handle context() const { return gpu_->context; }
+
   const Table& table;
 
  private:
-  void launch(const Launch& launch, cuda::Handle function, const Registers& registers, cuda::Handle stream) const;
-
   std::shared_ptr<const Gpu> gpu_;
   const Variant& variant_;
   bool overlap_;

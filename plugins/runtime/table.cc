@@ -132,6 +132,19 @@ Table read_table(Reader& in, size_t images) {
   return table;
 }
 
+Run read_run(Reader& in, const std::vector<Table>& tables) {
+  Run run{in.text(), in.count(), in.count(), in.list([&] { return in.word(); }), {}, {}};
+  require(run.inputs + run.outputs <= run.types.size());
+  run.lengths = in.list([&] { return in.below(run.inputs); });
+  run.steps = in.list([&] {
+    Step step{in.below(tables.size()), in.list([&] { return in.below(run.types.size()); })};
+    require(step.values.size() == tables[step.table].inputs.size() + tables[step.table].outputs.size());
+    return step;
+  });
+  require(!run.steps.empty());
+  return run;
+}
+
 // Machine code never serves two major versions.
 bool is_ptx(const Variant& variant) { return variant.highest_capability / 10 != variant.lowest_capability / 10; }
 
@@ -173,6 +186,7 @@ Bundle::Bundle(std::string_view bytes) {
   ops = in.list([&] { return Op{in.text(), in.text(), in.below(kMostTensors), in.word() != 0, in.word() != 0}; });
   images = in.list([&] { return in.bytes(); });
   tables = in.list([&] { return read_table(in, images.size()); });
+  runs = in.list([&] { return read_run(in, tables); });
   require(in.finished());
 }
 

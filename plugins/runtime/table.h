@@ -4,6 +4,7 @@
 // call's shapes and addresses.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -138,6 +139,23 @@ struct Op {
   bool outputs_share_a_type;
 };
 
+// A node of a run.
+struct Step {
+  size_t table;
+  std::vector<size_t> values;  // its inputs, then its outputs
+};
+
+// Nodes that a host calls as one. Its values are numbered: its inputs, its outputs, and those that stay inside it.
+struct Run {
+  std::string name;
+  size_t inputs, outputs;
+  std::vector<int64_t> types;   // ONNX's number for each value's type
+  std::vector<size_t> lengths;  // the inputs that are one int32 on the host, as in Op::takes_length
+  std::vector<Step> steps;
+
+  bool is_length(size_t input) const { return std::count(lengths.begin(), lengths.end(), input) > 0; }
+};
+
 struct Bundle {
   // Throws unless every index in the bundle is in range. The bytes start at a multiple of 8 and outlive this object.
   explicit Bundle(std::string_view bytes);
@@ -146,6 +164,7 @@ struct Bundle {
   std::vector<Op> ops;                   // those of the tables, and any whose nodes are to be refused
   std::vector<std::string_view> images;  // cubins or PTX
   std::vector<Table> tables;
+  std::vector<Run> runs;
 };
 
 }  // namespace mixq

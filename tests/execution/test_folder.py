@@ -14,6 +14,7 @@ from support.graphs import chain, op_types, samples, small_decoder
 import mixq_onnx
 from mixq_onnx.execution import cuda, folder
 from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.runs import RUN_PREFIX
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.plugins.launch import driver
 from mixq_onnx.storage.manifest import MANIFEST
@@ -33,7 +34,7 @@ def quantized(tmp_path):
 def no_compiling(monkeypatch, tmp_path):
     """Put a few bytes in place of the op library, for tests of what lies around it."""
     (tmp_path / "library").write_bytes(b"library")
-    monkeypatch.setattr(folder, "op_library", lambda choices: tmp_path / "library")
+    monkeypatch.setattr(folder, "op_library", lambda *_, **__: tmp_path / "library")
     monkeypatch.setattr(folder.Targets, "choices", lambda *_: {})
 
 
@@ -58,7 +59,8 @@ def test_attention_is_fused_and_fp32_gets_a_warning(tmp_path, capsys):
     model = onnx.load(tmp_path / "half.onnx")
     assert "Softmax" in op_types(model)
     assert "--dtype fp16" not in build(capsys, tmp_path / "half.onnx", tmp_path / "half").err
-    assert "Softmax" not in op_types(onnx.load(tmp_path / "half/model.onnx"))
+    assert "Softmax" not in op_types(built := onnx.load(tmp_path / "half/model.onnx"))
+    assert any(op_type.startswith(RUN_PREFIX) for op_type in op_types(built))
     mixq_onnx.quantize(chain(1), tmp_path / "full.onnx", calib=samples(4, 64))
     assert "quantize it with --dtype fp16" in build(capsys, tmp_path / "full.onnx", tmp_path / "full").err
 

@@ -13,15 +13,16 @@ from support.flows import in_control_flow
 from support.gpu import assert_matches, needs_gpu, skip_unless
 from support.graphs import Builder, chain, samples, small_decoder
 from support.layers import node_model
+from support.runs import cached_decoder
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import CUDA, open_session
 from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.runs import RUN_PREFIX
 from mixq_onnx.graph.widen import widened
 from mixq_onnx.models.benchmarks.model import without_padding
 from mixq_onnx.models.benchmarks.sessions import bound
-from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops import Linear
 from mixq_onnx.plugins.launch.cases import random_case
@@ -74,16 +75,15 @@ def test_every_attention_op(op):
 @pytest.mark.parametrize(("batch", "tokens", "cached"), [(3, 1, 700), (2, 150, 0), (1, 40, 90)])
 def test_grouped_queries_give_what_onnx_runtimes_own_kernel_gives(batch, tokens, cached, in_place, tmp_path, caplog):
     skip_unless(90, exactly=True)
-    decoder = Decoder(layers=2, width=256, heads=4, intermediate=512, vocabulary=100)
-    block = mixq_onnx.quantize(decoder.block(), calib=[decoder.block_sample()]).model
-    path, feed = decoder.write(block, tmp_path / "model.onnx"), decoder.feed(batch, tokens, cached)
+    decoder, path = cached_decoder(tmp_path)
+    feed = decoder.feed(batch, tokens, cached)
     shared = decoder.in_place if in_place else {}
     if not in_place:
         feed |= {name: feed[name][:, :, :cached].copy() for name in decoder.in_place.values()}
     sessions = mixq_onnx.session(path), ort.InferenceSession(path, mixq_onnx.session_options(path), [CUDA])
     assert "load a folder from `mixq build`" in caplog.text
-    nodes = [node for part in sessions[0].get_provider_graph_assignment_info() for node in part.get_nodes()]
-    assert [node.op_type for node in nodes if "Attention" in node.op_type] == ["MixQAttentionCachedRotary"] * 2
+    ours = [node.op_type for part in sessions[0].get_provider_graph_assignment_info() for node in part.get_nodes()]
+    assert ("GroupQueryAttention" in ours, sum(op_type.startswith(RUN_PREFIX) for op_type in ours)) == (False, 1)
     results = []
     for session in sessions:
         session.run_with_iobinding(binding := bound(session, feed, shared))

@@ -133,14 +133,16 @@ def test_a_new_build_replaces_the_built_folder(tmp_path, monkeypatch):
     shutil.copytree(HERE / "built-v1", "built-v1")
     for name, content in {"built-v1/libmixq_ops.so": b"earlier", "library": b"new"}.items():
         Path(name).write_bytes(content)
-    monkeypatch.setattr(folder, "op_library", lambda choices: Path("library"))
+    monkeypatch.setattr(folder, "op_library", lambda *_, **__: Path("library"))
     monkeypatch.setattr(folder.Targets, "choices", lambda *_: {})
     today = mixq_onnx.build(MODEL, "built-v1", runtime="onnxruntime", architectures=[90], tune=False).to_dict()
     then = json.loads((HERE / "built-v1.json").read_text())
     assert {*map(Path, then.pop("files"))} <= {*map(Path, today["files"])}
     assert_has(today, then)
     assert Path("built-v1/libmixq_ops.so").read_bytes() == b"new"
-    assert op_types(onnx.load("built-v1/model.onnx")) == op_types(onnx.load(HERE / "built-v1/model.onnx"))
+    assert sorted(op_types(load_model("built-v1/model.onnx").proto)) == sorted(
+        op_types(onnx.load(HERE / "built-v1/model.onnx"))
+    )
     assert error(answer("built-v1/model.onnx"), ANSWERS["built-v1"]) < 0.005
 
 

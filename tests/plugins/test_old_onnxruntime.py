@@ -20,19 +20,20 @@ from support.flows import in_control_flow
 from support.gpu import assert_matches, needs_gpu
 from support.graphs import chain, small_decoder
 from support.layers import node_model
-from support.native import default_choices, fake_driver, hollow_bundle
+from support.native import default_choices, fake_driver, hollow_op_library
 
 import mixq_onnx
 from mixq_onnx.execution.cuda import for_kernels, open_on_gpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.save import save_model
 from mixq_onnx.ops import Linear
+from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import architecture_for
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.table import bundle
-from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
+from mixq_onnx.plugins.onnxruntime.library import library_around
 from mixq_onnx.plugins.onnxruntime.versions import lower_versions
 
 FOLDER = os.environ.get("MIXQ_OLD_ONNXRUNTIMES")
@@ -60,7 +61,7 @@ print(json.dumps(seen))
 @pytest.fixture(scope="module")
 def run_host(tmp_path_factory):
     """Return a function that runs some built models in a process with the given packages."""
-    work, folder, nodes = tmp_path_factory.mktemp("decoder"), tmp_path_factory.mktemp("built"), []
+    work, folder, nodes, runs = tmp_path_factory.mktemp("decoder"), tmp_path_factory.mktemp("built"), [], []
     mixq_onnx.quantize(small_decoder(work), work / "quantized.onnx", calib=work / "calib", dtype="fp16")
     layer, (cached, cached_feed) = random_case(Linear("w4a8"), 64, 64, 8), cached_case(1, [8, 3], past=7)
     tokens = np.load(next((work / "calib").glob("*.npz")))
@@ -71,11 +72,12 @@ def run_host(tmp_path_factory):
     }
     for name, (source, feed) in models.items():
         ready, own = for_kernels(load_model(source), [90])
-        save_model(lower_versions(ready), folder / f"{name}.onnx")
+        grouped, own_runs = group_runs(ready)
+        save_model(lower_versions(grouped), folder / f"{name}.onnx")
         np.savez(folder / name, **feed)
-        nodes += own
-    flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
-    library = shared_library(PLUGINS / "onnxruntime/ops.cc", hollow_bundle(default_choices(nodes)), flags=flags)
+        nodes, runs = nodes + own, runs + own_runs
+    assert runs
+    library = hollow_op_library(nodes, runs=runs)
 
     def run_host(packages=""):
         command = [sys.executable, "-c", HOST, library, fake_driver().path, folder]
@@ -126,7 +128,7 @@ def test_the_ways_of_the_oldest_release_work_on_a_gpu():
     """That release gives neither the GPU's number nor memory for a stream."""
     case = random_case(Linear("w8a8"), 200, 320, 16)
     choices = default_choices([LinearNode.packed(case.op, case.packed)], architecture_for(current_gpu().capability))
-    library = shared_library(PLUGINS / "onnxruntime/ops.cc", bundle(choices), flags=["-DMIXQ_NEWEST_RELEASE=17"])
+    library = library_around(bundle(choices), ["-DMIXQ_NEWEST_RELEASE=17"])
     session = open_on_gpu(load_model(node_model(case.op, case.packed)), library=library)
     for rows in (270, 3000, 270):
         feed = case.feed(1, rows)

@@ -13,14 +13,14 @@ import pytest
 from support.attention_cases import cached_case, model_of
 from support.flows import in_control_flow
 from support.layers import node_model
-from support.native import compiled, default_choices, fake_driver, hollow_bundle
+from support.native import compiled, fake_driver, hollow_op_library
 
 from mixq_onnx.ops import Linear, every_op
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
+from mixq_onnx.plugins.launch.toolchain import PLUGINS
 
 NARROW, SQUARE = (random_case(Linear("w8a8"), n, 64, 8) for n in (48, 64))
 TWO_OUTPUTS = random_case(Linear("w4a16", Fusion(LAYER_NORM, True, "sum")), 40, 64, 0, np.float32)
@@ -31,9 +31,7 @@ HEADERS = os.environ.get("MIXQ_ONNXRUNTIME_INCLUDE")
 @cache
 def library():
     layers = [LinearNode.packed(case.op, case.packed) for case in (NARROW, SQUARE, TWO_OUTPUTS)]
-    choices = default_choices([*layers, CACHED])
-    flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
-    return shared_library(PLUGINS / "onnxruntime/ops.cc", hollow_bundle(choices, refused=every_op()), flags=flags)
+    return hollow_op_library([*layers, CACHED], every_op())
 
 
 def opened(model, capability=90):

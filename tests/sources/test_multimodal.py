@@ -46,7 +46,7 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def no_compiling(monkeypatch):
     Path("library").write_bytes(b"library")
-    monkeypatch.setattr(building, "op_library", lambda choices: Path("library"))
+    monkeypatch.setattr(building, "op_library", lambda *_, **__: Path("library"))
     monkeypatch.setattr(building.Targets, "choices", lambda *_: {})
 
 

@@ -30,7 +30,7 @@ def _project(tmp_path, monkeypatch):
     for seed, name in enumerate("ab"):
         save_folder(Path(name), {"model.onnx": encoder(seed)}, config=CONFIG)
     Path("library").write_bytes(b"library")
-    monkeypatch.setattr(building, "op_library", lambda choices: Path("library"))
+    monkeypatch.setattr(building, "op_library", lambda *_, **__: Path("library"))
     monkeypatch.setattr(building.Targets, "choices", lambda *_: {})
 
 

@@ -1,8 +1,10 @@
 // Stands in for the CUDA driver. It runs nothing, and writes down what it is asked to launch.
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "runtime/driver.h"
 
@@ -19,6 +21,17 @@ void note(const std::string& line) {
   journal += line + "\n";
 }
 
+struct FakeLaunch {
+  std::string line;
+  bool overlaps;
+};
+
+// A node's handle is its place in the list, counted from 1.
+using FakeGraph = std::vector<FakeLaunch>;
+
+FakeGraph& graph_of(Handle graph) { return *static_cast<FakeGraph*>(graph); }
+FakeLaunch& node_of(Handle graph, Handle node) { return graph_of(graph).at(reinterpret_cast<size_t>(node) - 1); }
+
 }  // namespace
 
 extern "C" {
@@ -26,6 +39,8 @@ extern "C" {
 int fake_version = 13000, fake_capability = 90, fake_modules = 0, fake_contexts = 0, fake_blocks = 0;
 int fake_overlaps = 0;  // launches that may start while the one before finishes
 int fake_capturing = 0, fake_waits = 0;
+std::atomic<int> fake_graphs, fake_graphs_made, fake_graph_launches, fake_updates;
+int fake_clears = 0;
 size_t fake_argument_bytes = 0;
 char fake_image[8];  // the start of the last kernel that was loaded
 
@@ -64,7 +79,7 @@ Result cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t bytes, Handle) {
 }
 Result cuStreamIsCapturing(Handle, int* status) { return *status = fake_capturing, 0; }
 Result cuStreamSynchronize(Handle) { return fake_waits++, 0; }
-Result cuMemsetD32Async(uint64_t, unsigned, size_t, Handle) { return 0; }
+Result cuMemsetD32Async(uint64_t, unsigned, size_t, Handle) { return fake_clears++, 0; }
 
 // A map is its address, then the size and the box of each axis, then the strides.
 Result cuTensorMapEncodeTiled(void* map, MapOption, uint32_t rank, uint64_t address, const uint64_t* sizes,
@@ -78,14 +93,45 @@ Result cuTensorMapEncodeTiled(void* map, MapOption, uint32_t rank, uint64_t addr
 }
 
 // A line is the kernel, its grid and threads, and the first `fake_argument_bytes` of its argument in hexadecimal.
-Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments, void**) {
-  std::string line = static_cast<const char*>(function);
-  for (unsigned number : {config->grid[0], config->grid[1], config->block[0]}) line += " " + std::to_string(number);
+static void describe(std::string& line, Handle function, const unsigned* grid, unsigned threads, void** arguments) {
+  line = static_cast<const char*>(function);
+  for (unsigned number : {grid[0], grid[1], threads}) line += " " + std::to_string(number);
   line += " ";
   for (size_t i = 0; i < fake_argument_bytes; i++)
     for (int shift : {4, 0}) line += "0123456789abcdef"[static_cast<unsigned char*>(arguments[0])[i] >> shift & 15];
+}
+
+Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments, void**) {
+  std::string line;
+  describe(line, function, config->grid, config->block[0], arguments);
   for (unsigned i = 0; i < config->attribute_count; i++) fake_overlaps += config->attributes[i].id == kOverlap;
   note(line);
   return !current;
+}
+
+Result cuGraphCreate(Handle* graph, unsigned) { return fake_graphs++, *graph = new FakeGraph, 0; }
+Result cuGraphDestroy(Handle graph) { return fake_graphs--, delete &graph_of(graph), 0; }
+Result cuGraphExecDestroy(Handle graph) { return cuGraphDestroy(graph); }
+Result cuGraphAddKernelNode_v2(Handle* added, Handle graph, const Handle*, size_t, const KernelNode* node) {
+  describe(graph_of(graph).emplace_back().line, node->function, node->grid, node->block[0], node->arguments);
+  return *added = reinterpret_cast<Handle>(graph_of(graph).size()), !current;
+}
+Result cuGraphKernelNodeSetAttribute(Handle, LaunchAttributeId, const void*) { return 0; }
+
+// It takes only the edges of a chain.
+Result cuGraphAddDependencies_v2(Handle graph, const Handle* from, const Handle* to, const Edge* edge, size_t) {
+  node_of(graph, *to).overlaps = edge->type == kOverlappingEdge.type;
+  return &node_of(graph, *from) + 1 != &node_of(graph, *to);
+}
+Result cuGraphInstantiateWithFlags(Handle* executable, Handle graph, unsigned long long) {
+  return fake_graphs++, fake_graphs_made++, *executable = new FakeGraph(graph_of(graph)), !current;
+}
+Result cuGraphExecKernelNodeSetParams_v2(Handle graph, Handle which, const KernelNode* node) {
+  describe(node_of(graph, which).line, node->function, node->grid, node->block[0], node->arguments);
+  return fake_updates++, !current;
+}
+Result cuGraphLaunch(Handle graph, Handle) {
+  for (const FakeLaunch& launch : graph_of(graph)) fake_overlaps += launch.overlaps, note(launch.line);
+  return fake_graph_launches++, !current || fake_capturing;
 }
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.plugins.launch.table import bundle
 from mixq_onnx.plugins.launch.toolchain import PLUGINS
+from mixq_onnx.plugins.onnxruntime.library import library_around
 
 HERE = Path(__file__).parent
 
@@ -61,7 +62,7 @@ def default_choices(nodes, architecture=90):
     return {node: {architecture: node.default_tactics(architecture, 132, node.row_bounds[-1])} for node in nodes}
 
 
-def hollow_bundle(choices, name="", refused=()):
+def hollow_bundle(choices, name="", refused=(), runs=()):
     """Return a bundle whose kernels hold only their architecture's number, which saves compiling them."""
     digests = {
         source.digest(architecture): b"%04d" % architecture + b"hollow"
@@ -69,4 +70,10 @@ def hollow_bundle(choices, name="", refused=()):
         for architecture, tactics in variants.items()
         for source in node.sources(tactics.values())
     }
-    return bundle(choices, name, digests, refused)
+    return bundle(choices, name, digests, refused, runs)
+
+
+def hollow_op_library(nodes, refused=(), runs=()):
+    """Return the op library for ONNX Runtime's CPU provider, over the stand-in."""
+    flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
+    return library_around(hollow_bundle(default_choices(nodes), refused=refused, runs=runs), flags)

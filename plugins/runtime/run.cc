@@ -1,0 +1,153 @@
+#include "runtime/run.h"
+
+namespace mixq {
+namespace {
+
+constexpr size_t kMostLanes = 8;  // Further streams share them.
+constexpr uint64_t kAlignment = 256;
+constexpr uint64_t kMostBytes = uint64_t{1} << 48;  // more than any GPU has, and few enough to add up
+
+uint64_t aligned(uint64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+// Returns the size of an element of one of ONNX's types.
+uint64_t item_bytes(int64_t type) {
+  enum { kFloat = 1, kUint16 = 4, kInt16, kInt32, kInt64, kHalf = 10, kDouble, kUint32, kUint64, kBfloat = 16 };
+  if (type == kInt64 || type == kUint64 || type == kDouble) return 8;
+  if (type == kFloat || type == kInt32 || type == kUint32) return 4;
+  return type == kHalf || type == kBfloat || type == kInt16 || type == kUint16 ? 2 : 1;
+}
+
+uint64_t bytes_of(const Table& table, const Tensor& tensor, const Shape& shape) {
+  uint64_t bytes = item_bytes(tensor.type);
+  for (size_t axis = 0; axis < shape.rank; axis++)
+    if (__builtin_mul_overflow(bytes, shape.dims[axis], &bytes) || bytes > kMostBytes) throw Error(table.limit);
+  return bytes;
+}
+
+// Hands out the parts of a block. Each takes the first gap that fits it, and keeps that until its last step is over.
+class Block {
+ public:
+  uint64_t take(uint64_t bytes, size_t last_step) {
+    if (bytes == 0) return 0;
+    uint64_t start = 0;
+    auto next = taken_.begin();
+    for (; next != taken_.end() && next->start - start < bytes; ++next) start = next->end;
+    end = std::max(end, taken_.insert(next, {start, start + aligned(bytes), last_step})->end);
+    return start;
+  }
+
+  void finish(size_t step) {
+    auto is_over = [&](const Part& part) { return part.last_step <= step; };
+    taken_.erase(std::remove_if(taken_.begin(), taken_.end(), is_over), taken_.end());
+  }
+
+  uint64_t end = 0;
+
+ private:
+  struct Part {
+    uint64_t start, end;
+    size_t last_step;
+  };
+
+  std::vector<Part> taken_;  // in the order of their starts
+};
+
+}  // namespace
+
+RunProgram::RunProgram(Kernels& kernels, const Run& run, std::optional<int> gpu_number)
+    : run_(run), uses_graphs_(!is_turned_off("MIXQ_GRAPHS")), last_steps_(run.types.size()), fixed_(run.types.size()) {
+  for (const Step& step : run.steps) {
+    for (size_t value : step.values) last_steps_[value] = steps_.size();
+    const Table& table = kernels.bundle.tables[step.table];
+    steps_.push_back(&programs_.try_emplace(step.table, kernels, table, gpu_number).first->second);
+  }
+}
+
+RunProgram::~RunProgram() {
+  const cuda::InContext scope(steps_[0]->context());
+  lanes_.clear();
+}
+
+RunProgram::Lane& RunProgram::lane_for(cuda::Handle stream) {
+  const std::lock_guard lock(mutex_);
+  auto lane = std::find_if(lanes_.begin(), lanes_.end(), [&](const Lane& each) { return each.stream == stream; });
+  if (lane == lanes_.end()) {
+    if (lanes_.size() < kMostLanes) lanes_.emplace_back();
+    (lane = std::prev(lanes_.end()))->stream = stream;
+  }
+  lanes_.splice(lanes_.begin(), lanes_, lane);
+  return *lane;
+}
+
+RunCall::RunCall(RunProgram& program, cuda::Handle stream)
+    : program_(program), run_(program.run_), stream_(stream), lane_(program.lane_for(stream)), lock_(lane_.mutex) {
+  if (!lane_.values.empty()) return;
+  lane_.steps.resize(run_.steps.size());
+  lane_.values = program.fixed_;
+}
+
+void RunCall::set_input(size_t number, const Shape& shape, uint64_t address) {
+  const Shape& last = lane_.values[number].shape;
+  if (!std::equal(shape.dims, shape.dims + shape.rank, last.dims, last.dims + last.rank)) lane_.is_laid_out = false;
+  lane_.values[number] = {shape, address};
+}
+
+uint64_t RunCall::lay_out() {
+  if (lane_.is_laid_out) return lane_.bytes;
+  Block block;
+  Call call;
+  for (size_t step = 0; step < run_.steps.size(); step++) {
+    const Table& table = program_.steps_[step]->table;
+    describe(step, 0, call);
+    const Sizes sizes(table, call);
+    for (size_t i = 0; i < table.outputs.size(); i++) {
+      const size_t number = run_.steps[step].values[table.inputs.size() + i];
+      RunProgram::Value& value = lane_.values[number];
+      value.shape = sizes.shape_of(table.outputs[i]);
+      if (number >= run_.inputs + run_.outputs)
+        value.address = block.take(bytes_of(table, table.outputs[i], value.shape), program_.last_steps_[number]);
+    }
+    lane_.steps[step] = {sizes.rows(), block.take(sizes.workspace_bytes(), step)};
+    block.finish(step);
+  }
+  lane_.is_laid_out = true;
+  return lane_.bytes = block.end + kAlignment;
+}
+
+void RunCall::check_bounds(BoundsCheck& check) const {
+  for (size_t step = 0; step < run_.steps.size(); step++) {
+    const Program& program = *program_.steps_[step];
+    if (program.table.bounds.empty()) continue;
+    Call call;
+    describe(step, 0, call);
+    check(&lane_.steps[step], program, call, Sizes(program.table, call));
+  }
+}
+
+void RunCall::launch(uint64_t block) {
+  const cuda::InContext scope(program_.steps_[0]->context());
+  const bool as_graphs = program_.uses_graphs_ && !cuda::is_capturing(stream_);
+  const std::function take = [&](const Prepared& launch) {
+    as_graphs ? lane_.graphs.add(launch) : launch.start(stream_);
+  };
+  lane_.graphs.begin(stream_);
+  Call call;
+  for (size_t step = 0; step < run_.steps.size(); step++) {
+    describe(step, aligned(block), call);
+    program_.steps_[step]->prepare(call, lane_.steps[step].rows, take);
+  }
+  lane_.graphs.flush();
+}
+
+void RunCall::describe(size_t step, uint64_t block, Call& call) const {
+  const std::vector<size_t>& numbers = run_.steps[step].values;
+  for (size_t i = 0; i < numbers.size(); i++) {
+    const RunProgram::Value& value = lane_.values[numbers[i]];
+    call.shapes[i] = value.shape;
+    call.addresses[i] = value.address + (numbers[i] >= run_.inputs + run_.outputs ? block : 0);
+  }
+  call.workspace = block + lane_.steps[step].workspace, call.stream = stream_;
+  call.settled = true;  // No node makes another's stored tensors.
+}
+
+}  // namespace mixq
