@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.speed import show_profile, show_speed
+from mixq_onnx.cli.speed import show_models, show_profile, show_speed
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.version import WRITTEN_BY
@@ -33,7 +33,6 @@ class Suite(StrEnum):
 
 
 _PEERS = {
-    Suite.MODEL: "fp16",
     Suite.LINEAR: "cuBLAS fp16",
     Suite.BLOCK: "torch.compile",
     Suite.ATTENTION: "cuDNN",
@@ -65,16 +64,25 @@ def bench(
         int | None, typer.Option(min=1, help=f"Time this many samples, evenly spaced. Default: {_DEFAULT_SAMPLES}.")
     ] = None,
     window: options.Window = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Show where the time goes, by op type.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show where the time goes, by op type or by kernel.")
+    ] = False,
     torch: Annotated[bool, typer.Option(help="Time a checkpoint under torch.compile too.")] = True,
     suite: Annotated[Suite | None, typer.Option(help="Time a fixed set of models or shapes.")] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Of the linear suite: a scheme, `dynamic` or `small`. Of the model suite: `decoder`, `base` or "
-            "`large`. Repeatable.",
+            help="Of the linear suite: a scheme, `dynamic` or `small`. Of the model suite: a model such as "
+            "`modernbert-base`, or `decoder`. Repeatable.",
         ),
+    ] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Of the model suite: cut each architecture down to this many layers.")
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="SECONDS", help="Of the model suite: leave out what takes longer to prepare."),
     ] = None,
     json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the times as JSON.")] = None,
 ) -> None:
@@ -83,7 +91,9 @@ def bench(
         raise MixQError(f"name either a quantized model or a --suite ({', '.join(Suite)}), or two models to time whole")
     if only and suite not in (Suite.LINEAR, Suite.MODEL):
         raise MixQError("--only goes with --suite linear or model")
-    if not quantized and (shape or data or profile):
+    if (layers or timeout) and suite != Suite.MODEL:
+        raise MixQError("--layers and --timeout go with --suite model")
+    if not quantized and (shape or data or (profile and suite != Suite.MODEL)):
         raise MixQError("--shape, --data and --profile go with two models: the source, and then the quantized one")
     if shape and data:
         raise MixQError("give either --shape or --data")
@@ -112,10 +122,14 @@ def bench(
         feeds = found.feeds(next(iter(sources[0].graphs)), models[0], silent).spaced(count)
         in_pytorch = sources[0] if torch and sources[0].checkpoint else None
         report = _time_whole(models[0], models[1], feeds, profile, in_pytorch)
+    elif suite == Suite.MODEL:
+        report = _time_models(only or (), layers, timeout, profile)
     else:
         report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
     if json_path:
         write_json(json_path, {"version": _REPORT_VERSION, **WRITTEN_BY, **report})
+    if report.get("failures"):
+        raise typer.Exit(1)
 
 
 def _time_whole(
@@ -157,18 +171,39 @@ def _require_torch_with_cuda() -> None:
         raise MixQError("the peers need PyTorch with CUDA: install mixq-onnx with its `bench` extra")
 
 
+def _time_models(only: Sequence[str], layers: int | None, timeout: int | None, profile: bool) -> dict[str, Any]:
+    from mixq_onnx.models.benchmarks import decoder, model
+    from mixq_onnx.plugins.launch.driver import current_gpu
+
+    architectures = model.choose(only, layers)
+    device, results = current_gpu().name, model.Results()
+    if architectures:
+        _require_torch_with_cuda()
+        with display.progress_bars() as progress:
+            results = model.time_models(architectures, timeout, profile, progress)
+        show_models(results, device)
+    if decoder.NAME in only:
+        with display.progress_bars() as progress, results.noting_failure(decoder.NAME):
+            rows = sorted(decoder.rows(progress), key=lambda row: row.band)
+            results.rows += rows
+            _show(rows, device, "fp16")
+    for what, cause in results.failures.items():
+        display.fail(f"{what}: {cause}")
+    report = {"device": device, "rows": [row.to_dict() for row in results.rows], "failures": results.failures}
+    return report | ({"most_layers": layers} if layers else {})
+
+
 def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:
     from mixq_onnx.plugins.launch.driver import current_gpu
 
     device = current_gpu().name
-    if suite != Suite.MODEL:
-        _require_torch_with_cuda()
+    _require_torch_with_cuda()
     module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:
             rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only), progress))
         else:
-            rows = list(module.rows(only, progress) if suite == Suite.MODEL else module.rows(progress))
+            rows = list(module.rows(progress))
     rows.sort(key=lambda row: row.band)
     _show(rows, device, _PEERS[suite])
     return {"device": device, "rows": [row.to_dict() for row in rows]}

@@ -7,7 +7,9 @@ from mixq_onnx.cli import display
 from mixq_onnx.cli.summary import size
 
 if TYPE_CHECKING:
+    from mixq_onnx.models.benchmarks.model import Results
     from mixq_onnx.models.benchmarks.pair import Measurement
+    from mixq_onnx.models.benchmarks.report import Row
 
 
 def show_speed(peers: Mapping[str, "Measurement"], quantized: "Measurement", device: str) -> None:
@@ -32,6 +34,24 @@ def show_profile(source: Mapping[str, float], quantized: Mapping[str, float]) ->
     rows = ([op_type, *cells(source, op_type), *cells(quantized, op_type)] for op_type in op_types)
     display.show_table(["op type", "source, ms", "share", "quantized, ms", "share"], rows)
     display.say("Each node was timed alone, with its launches, so the sums are more than the latency.", "dim")
+
+
+def show_models(results: "Results", device: str) -> None:
+    def cells(row: "Row") -> list[object]:
+        found, times = row.findings, (row.peer_us, row.us, row.others.get("session_run"))
+        return [row.band, *map(_ms, times), found.get("launches", ""), found["least_cosine"], f"{row.speed:.2f}"]
+
+    for row in results.rows:
+        if kernels := row.findings.get("kernels"):
+            costliest = ([kernel["name"], kernel["launches"], _ms(kernel["us"])] for kernel in kernels)
+            display.show_table([row.band, "launches", "ms"], costliest)
+    headings = ["model and case", "torch.compile", "MixQ", "session.run", "launches", "least cosine", "speed"]
+    display.show_table(headings, map(cells, results.rows))
+    display.say(f"Times are milliseconds on {device}. Speed is a multiple of torch.compile's, both as CUDA graphs.")
+    for row in results.rows:
+        for key, who in (("why_no_graph", "MixQ"), ("peer_why_no_graph", "torch.compile")):
+            if reason := row.findings.get(key):
+                display.warn(f"{row.band}: {who} was timed without a CUDA graph, as {reason}.")
 
 
 def _ms(us: float | None) -> str:

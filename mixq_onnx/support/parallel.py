@@ -25,11 +25,11 @@ def one_blas_thread() -> Iterator[None]:
 
 def in_blocks(work: Callable[[slice], object], start: int, stop: int, size: int) -> None:
     """Do some work in place on each block of a range, on all cores."""
-    with ThreadPoolExecutor(_cores()) as pool:
+    with ThreadPoolExecutor(count_cores()) as pool:
         list(pool.map(work, (slice(first, min(first + size, stop)) for first in range(start, stop, size))))
 
 
-def _cores() -> int:
+def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -44,7 +44,7 @@ class Workers:
         self, work: Callable[[Item], Result], items: Iterable[Item], bytes_of: Callable[[Item], int]
     ) -> Iterator[Result]:
         """Yield the results in the order of the items."""
-        cores = _cores()
+        cores = count_cores()
         limit = (self.memory_mib or cores * _MIB_PER_CORE) << 20
         started: deque[tuple[Future[Result], int]] = deque()
         with ThreadPoolExecutor(cores) as pool:

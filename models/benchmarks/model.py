@@ -1,153 +1,175 @@
-"""Whole models on ONNX Runtime's CUDA provider: MixQ, beside fp16 and MatMulNBits in ONNX Runtime's own fused ops."""
+"""Real architectures through `quantize` and `session`, beside fp16 under `torch.compile`, both as CUDA graphs.
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+Preparing a model takes minutes of the CPU and timing it a second of the GPU. So every contender has a process, all of
+them prepare side by side, and when the last is ready they take turns.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-import onnx
-from onnx import ModelProto
-
-import mixq_onnx
-from mixq_onnx.data import Feed
-from mixq_onnx.graph.load import load_model
-from mixq_onnx.graph.model import copied
-from mixq_onnx.models.benchmarks.report import Row
-from mixq_onnx.models.benchmarks.sessions import TimedModel, Timing
-from mixq_onnx.models.decoder import Decoder
-from mixq_onnx.models.encoder import Encoder
+from mixq_onnx.models.architectures import ARCHITECTURES, Architecture, Case
+from mixq_onnx.models.benchmarks import decoder
+from mixq_onnx.models.benchmarks.contenders import Compiled, Contender, Quantized, Times
+from mixq_onnx.models.benchmarks.report import Row, least_cosine
+from mixq_onnx.models.benchmarks.worker import Worker
 from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.parallel import count_cores
 from mixq_onnx.support.progress import Progress, tracked
 
+DEFAULT, UNPADDED, PEER, FLEX = "default", "remove-padding", "torch.compile", "torch.compile with FlexAttention"
+_LEAST_COSINE = 0.95
+_HOST_BYTES, _GPU_BYTES = 10 << 30, 6 << 30  # what one model's contenders take together
+_LONGEST_TURN_S = 30
+_FEW_THREADS = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # The processes already fill the cores.
 
-class Case(NamedTuple):
-    band: str
-    batch: int
-    tokens: int
-    cached: int = 0
-
-
-MODELS: dict[str, Decoder | Encoder] = {
-    "decoder": Decoder(layers=8, vocabulary=8000),  # a quarter of Llama-2-7B
-    "base": Encoder(layers=12, width=768, heads=12),
-    "large": Encoder(layers=24, width=1024, heads=16),
-}
-_DECODER_CASES = (
-    *(Case("decode", 1, 1, 1024), Case("batch", 16, 1, 1024)),
-    *(Case("batch", 64, 1, 256), Case("prefill", 1, 2048)),
-)
-_ENCODER_CASES = (
-    *(Case("few", 1, 128), Case("few", 8, 128)),
-    *(Case("many", 32, 128), Case("many", 128, 128), Case("many", 32, 384)),
-)
-_PADDED_MODEL, _PADDED = "base", Case("padded", 32, 128)
-_PEER, _SCHEMES = "fp16", ("w8a8", "w4a16", "w4a8")
-_NBITS = {"nbits8": 8, "nbits4": 4}
-_NBITS_GROUP = 128
-_LEAST_COSINE = {"w8a8": 0.995, "nbits8": 0.995, "w4a16": 0.95, "w4a8": 0.95, "nbits4": 0.95}
+Measured = Mapping[str, Mapping[Case, Times]]
+"""One model's times, by contender."""
 
 
-def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
-    if unknown := [name for name in only if name not in MODELS]:
-        raise MixQError(f"the model suite has {', '.join(MODELS)}, but no {unknown[0]}")
-    for name in dict.fromkeys(only or MODELS):
-        model = MODELS[name]
+@dataclass
+class Results:
+    rows: list[Row] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    """The cause of each, by what failed."""
+
+    @contextmanager
+    def noting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except MixQError as error:
+            self.failures[what] = str(error)
+
+
+def choose(only: Sequence[str], layers: int | None) -> dict[str, Architecture]:
+    """Return the named architectures, or all of them, with no more than so many layers."""
+    if unknown := [name for name in only if name not in (*ARCHITECTURES, decoder.NAME)]:
+        raise MixQError(f"the model suite has {', '.join(ARCHITECTURES)} and {decoder.NAME}, but no {unknown[0]}")
+    chosen = {name: ARCHITECTURES[name] for name in only or ARCHITECTURES if name != decoder.NAME}
+    return {name: each.with_layers(layers) if layers else each for name, each in chosen.items()}
+
+
+def time_models(
+    models: Mapping[str, Architecture], timeout: float | None, profile: bool, progress: Progress
+) -> Results:
+    """Time as many models at once as the machine has room for. Each such group has `timeout` seconds to prepare."""
+    results, names, size = Results(), list(models), _count_room()
+    for start in range(0, len(names), size):
         with TemporaryDirectory(prefix="mixq-") as folder:
-            progress(f"Making {name}", 0, 1)
-            files = contenders(model, Path(folder))
-            progress(f"Making {name}", 1, 1)
-            cases: Sequence[Case]
-            if isinstance(model, Decoder):
-                cases, in_place = _DECODER_CASES, model.in_place
-                feeds = [model.feed(case.batch, case.tokens, case.cached) for case in cases]
-            else:
-                cases, in_place = _ENCODER_CASES, {}
-                feeds = [model.feed(case.batch, case.tokens) for case in cases]
-            timings = {
-                contender: _timings(files[contender], feeds, in_place)
-                for contender in tracked(files, f"Timing {name}", len(files), progress)
+            group = {name: contenders_for(models[name], Path(folder, name)) for name in names[start : start + size]}
+            _time_group(group, timeout, profile, progress, results)
+    return results
+
+
+def _count_room() -> int:
+    import torch
+
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    gpu = torch.cuda.get_device_properties(0).total_memory
+    return max(min(count_cores(), host // _HOST_BYTES, gpu // _GPU_BYTES), 1)
+
+
+def contenders_for(model: Architecture, folder: Path) -> dict[str, Contender]:
+    contenders = {PEER: Compiled(model, folder, model.cases), DEFAULT: Quantized(model, folder, model.cases)}
+    if uneven := tuple(case for case in model.cases if case.uneven):
+        contenders[UNPADDED] = Quantized(model, folder, uneven, {"right_padded": True, "remove_padding": True})
+    if model.windowed_cases:
+        contenders[FLEX] = Compiled(model, folder, model.windowed_cases, "flex_attention")
+    return contenders
+
+
+def _time_group(
+    group: Mapping[str, Mapping[str, Contender]],
+    timeout: float | None,
+    profile: bool,
+    progress: Progress,
+    results: Results,
+) -> None:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    everyone = {(name, who): contender for name in group for who, contender in group[name].items()}
+
+    def take_turns(step: str, keys: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Any]:
+        found = {}
+        for key in tracked(keys, "Timing" if step == "time" else "Profiling", len(keys), progress):
+            with results.noting_failure(", ".join(key)):
+                found[key] = workers[key].call(step, time.monotonic() + _LONGEST_TURN_S)
+        return found
+
+    def wait_for(stage: str, futures: Mapping[tuple[str, str], Future[Any]]) -> list[tuple[str, str]]:
+        """Return the contenders that succeeded."""
+        keys = {future: key for key, future in futures.items()}
+        for future in tracked(as_completed(keys), stage, len(keys), progress):
+            with results.noting_failure(", ".join(keys[future])):
+                future.result()
+        return [key for key, future in futures.items() if not future.exception()]
+
+    # The processes end first, which frees the threads that wait for them.
+    with ThreadPoolExecutor(3 * len(everyone)) as threads, ExitStack() as closing:
+        workers = {}
+        for key, contender in everyone.items():
+            workers[key] = Worker(contender, _FEW_THREADS)
+            closing.callback(workers[key].close)
+
+        def start(key: tuple[str, str], steps: Sequence[str], *after: Future[None]) -> Future[None]:
+            return threads.submit(_take_steps, workers[key], steps, after, deadline)
+
+        ready = {}
+        for name, contenders in group.items():
+            saved, imported = start((name, PEER), ["save"]), start((name, DEFAULT), ["import_exporter"])
+            exported = start((name, DEFAULT), ["export"], imported, saved)
+            for who, contender in contenders.items():
+                steps, after = (["quantize"], exported) if isinstance(contender, Quantized) else ([], saved)
+                ready[name, who] = start((name, who), [*steps, "warm_up"], after)
+        times = take_turns("time", wait_for("Preparing", ready))
+        ours = [key for key in times if profile and isinstance(everyone[key], Quantized)]
+        soon = time.monotonic() + _LONGEST_TURN_S
+        loading = {key: threads.submit(workers[key].call, "load_profiler", soon) for key in ours}
+        profiles = take_turns("profile", wait_for("Loading the profiler", loading))
+    for name, contenders in group.items():
+        measured, profiled = (
+            {who: x for (model, who), x in each.items() if model == name} for each in (times, profiles)
+        )
+        add_rows(results, name, contenders[PEER].architecture, measured, profiled)
+
+
+def _take_steps(worker: Worker, steps: Sequence[str], after: Sequence[Future[None]], deadline: float | None) -> None:
+    for earlier in after:
+        earlier.result()
+    for step in steps:
+        worker.call(step, deadline)
+
+
+def add_rows(
+    results: Results, name: str, model: Architecture, measured: Measured, profiles: Mapping[str, Mapping[Case, Any]]
+) -> None:
+    """Add a row for each of our times, beside the fastest peer's. A wrong answer is a failure too."""
+    for who in (DEFAULT, UNPADDED):
+        for case, ours in measured.get(who, {}).items():
+            band = f"{name}/{case}" + ("" if who == DEFAULT else f"/{who}")
+            peers = {peer: measured[peer][case] for peer in (PEER, FLEX) if case in measured.get(peer, {})}
+            if not peers:
+                results.failures[band] = f"it took {ours.us:.0f} µs, but has no peer"
+                continue
+            peer_name, peer = min(peers.items(), key=lambda item: item[1].us)
+            mask = model.feed(case).get("attention_mask")
+            real = slice(None) if mask is None else mask == 1
+            cosine = least_cosine(ours.timing.first_output[real], peer.timing.first_output[real])
+            if cosine < _LEAST_COSINE:
+                results.failures[band] = f"its answer is wrong: one token has a cosine of {cosine:.4f} with PyTorch's"
+            others = {"no_graph": ours.timing.us, "peer_no_graph": peer.timing.us}
+            if ours.session_run_us:
+                others["session_run"] = ours.session_run_us
+            findings = {
+                **{"peer": peer_name, "least_cosine": round(cosine, 5)},
+                **{"why_no_graph": ours.why_no_graph, "peer_why_no_graph": peer.why_no_graph},
+                **profiles.get(who, {}).get(case, {}),
             }
-            for number, case in enumerate(cases):
-                yield from _rows(name, case, {contender: each[number] for contender, each in timings.items()})
-            if isinstance(model, Encoder) and name == _PADDED_MODEL:
-                yield from _rows(name, _PADDED, _padded_timings(model, files))
-
-
-def without_padding(model: Encoder, path: Path) -> Path:
-    """Write the model as `--remove-padding` quantizes it."""
-    mixq_onnx.quantize(model.models()[0], path, calib=[model.feed(1, 128, seed=1)], remove_padding=True)
-    return path
-
-
-def _padded_timings(model: Encoder, files: Mapping[str, Path]) -> dict[str, Timing]:
-    """Time a batch of uneven lengths, and keep only the real tokens' answers."""
-    feed, scheme = model.feed(_PADDED.batch, _PADDED.tokens, padded=True), _SCHEMES[0]
-    files = {**files, scheme: without_padding(model, files[scheme].with_name("unpadded.onnx"))}
-    timings = {contender: _timings(path, [feed], {})[0] for contender, path in files.items()}
-    real = feed["attention_mask"] == 1
-    return {contender: replace(each, first_output=each.first_output[real]) for contender, each in timings.items()}
-
-
-def contenders(model: Decoder | Encoder, folder: Path) -> dict[str, Path]:
-    """Write the model in every form that is timed, and return the files by their contenders' names."""
-    schemes: Sequence[str]
-    write: Callable[[ModelProto, Path], Path]
-    if isinstance(model, Decoder):
-        source = fused = model.block()
-        sample, schemes, write = model.block_sample(), _SCHEMES, model.write
-    else:
-        source, fused = model.models()
-        sample, schemes, write = model.feed(1, 128, seed=1), _SCHEMES[:1], _write
-    forms = {scheme: mixq_onnx.quantize(source, calib=[sample], scheme=scheme).model for scheme in schemes}
-    forms |= {name: _with_nbits(fused, bits) for name, bits in _NBITS.items()} | {_PEER: fused}
-    return {name: write(form, folder / f"{name}.onnx") for name, form in forms.items()}
-
-
-def _write(model: ModelProto, path: Path) -> Path:
-    onnx.save(model, path)
-    return path
-
-
-def _with_nbits(model: ModelProto, bits: int) -> ModelProto:
-    try:
-        from onnxruntime.quantization import matmul_nbits_quantizer as nbits
-    except ModuleNotFoundError as error:
-        raise MixQError(f"the peers need {error.name}: install mixq-onnx with its `bench` extra") from error
-    nbits.logger.setLevel(logging.WARNING)
-    settings = nbits.DefaultWeightOnlyQuantConfig(block_size=_NBITS_GROUP, is_symmetric=True, bits=bits)
-    quantizer = nbits.MatMulNBitsQuantizer(copied(model), bits=bits, algo_config=settings)
-    quantizer.process()
-    return quantizer.model.model
-
-
-def _timings(path: Path, feeds: Sequence[Feed], in_place: Mapping[str, str]) -> list[Timing]:
-    model = TimedModel(load_model(path), in_place)
-    if model.why_no_graph:
-        raise MixQError(f"{path.name} can't be a CUDA graph: {model.why_no_graph}")
-    return [model.time(feed) for feed in feeds]
-
-
-def _rows(name: str, case: Case, timings: Mapping[str, Timing]) -> Iterator[Row]:
-    peer, width = timings[_PEER], MODELS[name].width
-    graph_us = {contender: timing.graph_us for contender, timing in timings.items() if timing.graph_us}
-    for contender in timings.keys() - {_PEER}:
-        check_answers(timings[contender].first_output, peer.first_output, contender, f"{name} at {case}")
-    for scheme in (scheme for scheme in _SCHEMES if scheme in timings):
-        others = {other: graph_us[other] for other in _NBITS} | {
-            "peer_no_graph": peer.us,
-            "no_graph": timings[scheme].us,
-        }
-        details = {"batch": case.batch, "tokens": case.tokens, "cached": case.cached}
-        band, m = f"{name}/{scheme}/{case.band}", case.batch * case.tokens
-        yield Row(band, m, width, width, graph_us[scheme], graph_us[_PEER], others, details)
-
-
-def check_answers(actual: np.ndarray, expected: np.ndarray, contender: str, what: str) -> None:
-    """Hold every token's output to a least cosine with that of fp16."""
-    a, b = actual.astype(np.float32), expected.astype(np.float32)
-    cosine = (np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))).min()
-    if not cosine >= _LEAST_COSINE[contender]:
-        raise MixQError(f"{contender} gave a wrong result for {what}: one token has a cosine of {cosine:.4f} with fp16")
+            shape = case.batch * case.tokens, model.width, model.width
+            details = {"batch": case.batch, "tokens": case.tokens}
+            results.rows.append(Row(band, *shape, ours.us, peer.us, others, details, findings))

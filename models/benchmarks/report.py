@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 TOKENS = 1, 16, 64, 256, 2048, 8192
 
 
@@ -20,6 +22,8 @@ class Row:
     """Further contenders' microseconds, by name."""
     details: dict[str, int] = field(default_factory=dict)
     """The rest of the shape."""
+    findings: dict[str, Any] = field(default_factory=dict)
+    """What was found besides the times."""
 
     @property
     def speed(self) -> float:
@@ -28,7 +32,15 @@ class Row:
     def to_dict(self) -> dict[str, Any]:
         times = {"us": self.us, "peer_us": self.peer_us, **{f"{name}_us": us for name, us in self.others.items()}}
         shape = {"m": self.m, "n": self.n, "k": self.k, **self.details}
-        return {"band": self.band, **shape, **{name: round(us, 2) for name, us in times.items()}}
+        return {"band": self.band, **shape, **{name: round(us, 2) for name, us in times.items()}, **self.findings}
+
+
+def least_cosine(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Return the least cosine between two answers' tokens. A token that isn't finite counts as -1."""
+    a, b = actual.astype(np.float32), expected.astype(np.float32)
+    with np.errstate(all="ignore"):
+        cosines = np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
+    return float(np.where(np.isfinite(cosines), cosines, -1).min())
 
 
 def band_of(scheme: str, m: int) -> str:

@@ -1,18 +1,20 @@
 """A checkpoint in fp16 under `torch.compile`, timed as the ONNX models are. Importing this module loads PyTorch."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import PreTrainedModel, masking_utils
 from transformers.utils import import_utils
 
 from mixq_onnx.data import Feed
 from mixq_onnx.models.benchmarks.pair import Measurement
-from mixq_onnx.models.benchmarks.sessions import latency_us
+from mixq_onnx.models.benchmarks.sessions import Calls
 from mixq_onnx.sources.examples import Tensors
 from mixq_onnx.sources.exporting import explain, quiet
 from mixq_onnx.sources.loading import loaded
@@ -23,7 +25,9 @@ from mixq_onnx.sources.tracing import Function
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, tracked
 
+NO_CAPTURE = "PyTorch can't capture the model's code"
 _MASK = "attention_mask"
+_RUNS_BEFORE_CAPTURE = 2  # Nothing can be compiled or tuned during a capture.
 _MOST_COMPILATIONS = 10_000  # PyTorch stops at 8 by default, and would then run the later shapes uncompiled.
 
 
@@ -35,14 +39,15 @@ def measure_checkpoint(source: Source, feeds: Sequence[Feed], progress: Progress
             torch.cuda.reset_peak_memory_stats()
             with compiled(function, "cuda"):
                 steps = tracked(feeds, "Timing torch.compile", len(feeds), progress)
-                times, graph_times = zip(*(_time(function, feed) for feed in steps), strict=True)
+                timings = [warm_up(function, feed).time() for feed in steps]
     except (ModuleNotFoundError, MemoryError):
         raise
     except Exception as error:  # This runs the model's own code and a compiler, which may raise anything.
         raise MixQError(explain(error)) from error
-    graph_us = None if None in graph_times else statistics.fmean(graph_times)
-    why_no_graph = None if graph_us else "PyTorch can't capture the model's code"
-    return Measurement(statistics.fmean(times), graph_us, why_no_graph, torch.cuda.max_memory_reserved())
+    graph_times = [timing.graph_us for timing in timings if timing.graph_us]
+    graph_us = statistics.fmean(graph_times) if len(graph_times) == len(timings) else None
+    us = statistics.fmean(timing.us for timing in timings)
+    return Measurement(us, graph_us, None if graph_us else NO_CAPTURE, torch.cuda.max_memory_reserved())
 
 
 def load_function(source: Source) -> Function:
@@ -65,11 +70,27 @@ def compiled(function: Function, device: str, backend: str | Callable[..., Any] 
 
     Equal blocks share their code, so this is much quicker than compiling the whole model.
     """
-    for block in _find_blocks(function.model.half().to(device)):
-        block.compile(dynamic=False, backend=backend)
+    model, options = _in_fp16(function.model.to(device)), {"dynamic": False, "backend": backend}
+    for block in _find_blocks(model):
+        block.compile(**options)
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _MOST_COMPILATIONS)
-    with torch._dynamo.config.patch(limits), torch.no_grad(), torch.device(device):
+    with torch._dynamo.config.patch(limits), torch.no_grad(), torch.device(device), ExitStack() as patches:
+        # TorchScript makes its constants on the CPU, and a CUDA graph can't copy them from there.
+        module = sys.modules[type(model).__module__]
+        for name, value in list(vars(module).items()):
+            if isinstance(value, torch.jit.ScriptFunction):
+                patches.enter_context(patch.object(module, name, torch.compile(value._torchdynamo_inline, **options)))
         yield
+
+
+def _in_fp16(model: Any) -> Any:
+    """Convert a model as loading it in fp16 would have, which leaves RoPE's frequencies in fp32."""
+    buffers = [(part, name, x) for part in model.modules() for name, x in part.named_buffers(recurse=False)]
+    model.half()
+    for part, name, buffer in buffers:
+        if name.endswith("inv_freq"):
+            setattr(part, name, buffer)
+    return model
 
 
 def _find_blocks(module: Any) -> Iterator[Any]:
@@ -87,37 +108,46 @@ def calls_for(function: Function, feed: Feed) -> list[Callable[[], Sequence[Any]
     tensors = {name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
     def call(given: Tensors) -> Sequence[Any]:
-        return function.call(function.model, dict(given))
+        with _without_waiting(_MASK in given):
+            return function.call(function.model, dict(given))
 
-    def call_without_mask() -> Sequence[Any]:
-        # During a capture, transformers would make up a mask, since it then can't look at one to see if it is needed.
-        with patch.object(import_utils, "is_cuda_stream_capturing", lambda: False):
-            return call({name: tensor for name, tensor in tensors.items() if name != _MASK})
-
-    as_given = partial(call, tensors)
-    return [call_without_mask, as_given] if _MASK in tensors and feed[_MASK].all() else [as_given]
+    without_mask = {name: tensor for name, tensor in tensors.items() if name != _MASK}
+    ways = [without_mask, tensors] if _MASK in tensors and feed[_MASK].all() else [tensors]
+    return [partial(call, given) for given in ways]
 
 
-def _time(function: Function, feed: Feed) -> tuple[float, float | None]:
-    """Return the microseconds of a call, and of its replay if it can be a CUDA graph."""
+@contextmanager
+def _without_waiting(has_mask: bool) -> Iterator[None]:
+    """Keep transformers from reading its inputs on the CPU, which no CUDA graph can, and from making up a mask."""
+    with (
+        patch.object(import_utils, "is_cuda_stream_capturing", lambda: has_mask),
+        patch.object(masking_utils, "find_packed_sequence_indices", lambda *_: None),
+        patch.object(PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *_: None),
+    ):
+        yield
+
+
+def warm_up(function: Function, feed: Feed) -> Calls:
+    """Compile a function for a feed, and capture it as a CUDA graph if it can be one."""
     calls = calls_for(function, feed)
-    us = latency_us(calls[0], torch.cuda.synchronize)
-    for call in calls:  # Some models can be captured only with a mask.
-        if graph := _capture(call):
-            return us, latency_us(graph.replay, torch.cuda.synchronize)
-    return us, None
+    captured = next(filter(None, map(_capture, calls)), None)  # Some models can be captured only with a mask.
+    replay, outputs = captured or (None, calls[0]())
+    return Calls(calls[0], replay, torch.cuda.synchronize, lambda: outputs[0].cpu().numpy())
 
 
-def _capture(call: Callable[[], object]) -> Any:
-    """Return a call as a CUDA graph, or None if it does what a graph can't, such as waiting for the GPU."""
+def _capture(call: Callable[[], Sequence[Any]]) -> tuple[Callable[[], object], Sequence[Any]] | None:
+    """Return a call's replay and its outputs, or None if it does what a graph can't, such as waiting for the GPU."""
     graph = torch.cuda.CUDAGraph()
-    # Nothing can be compiled during a capture, so a first call takes the path that transformers takes in one.
-    with patch.object(import_utils, "is_cuda_stream_capturing", lambda: True):
+    for _ in range(_RUNS_BEFORE_CAPTURE):
         call()
     try:
         # A failed capture leaves its own stream current, so the outer context puts ours back.
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-            call()
+            outputs = call()
     except RuntimeError:
         return None
-    return graph
+
+    def replay(_holding_its_inputs: object = call) -> None:
+        graph.replay()
+
+    return replay, outputs

@@ -26,6 +26,8 @@ from mixq_onnx.sources.locate import Source
         ([], "either a quantized model or a --suite"),
         (["model.onnx", "--suite", "linear"], "either a quantized model or a --suite"),
         (["--suite", "block", "--only", "fp8"], "--only goes with --suite linear"),
+        (["--suite", "linear", "--layers", "2"], "go with --suite model"),
+        (["--suite", "model", "--only", "bert"], "but no bert"),
         (["missing.onnx"], "missing.onnx"),
         (["model.onnx", "--profile"], "go with two models"),
         (["a.onnx", "b.onnx", "--shape", "x:1x2", "--data", "samples"], "either --shape or --data"),

@@ -21,7 +21,6 @@ from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.runs import RUN_PREFIX
 from mixq_onnx.graph.widen import widened
-from mixq_onnx.models.benchmarks.model import without_padding
 from mixq_onnx.models.benchmarks.sessions import bound
 from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops import Linear
@@ -108,7 +107,8 @@ def test_a_cuda_graph_reads_the_bound_input_again(rows):
 
 def test_a_model_without_padding_replays_as_a_cuda_graph_whatever_the_mask(tmp_path):
     encoder = Encoder(2, 128, 2)
-    path = without_padding(encoder, tmp_path / "model.onnx")
+    path = tmp_path / "model.onnx"
+    mixq_onnx.quantize(encoder.models()[0], path, calib=[encoder.feed(1, 128, seed=1)], remove_padding=True)
     session, on_cpu = mixq_onnx.session(path, provider_options={"enable_cuda_graph": 1}), open_session(path)
     feed, binding = encoder.feed(8, 70), session.io_binding()
     held = {name: ort.OrtValue.ortvalue_from_numpy(array, "cuda") for name, array in feed.items()}

@@ -1,4 +1,4 @@
-"""The models of `mixq bench --suite model`, small and on the CPU."""
+"""The decoder of `mixq bench --suite model`, small and on the CPU."""
 
 import numpy as np
 import onnx
@@ -8,18 +8,14 @@ import pytest
 from mixq_onnx import MixQError
 from mixq_onnx.execution.cuda import for_kernels
 from mixq_onnx.graph.load import load_model
-from mixq_onnx.models.benchmarks.model import check_answers, contenders
+from mixq_onnx.models.benchmarks.decoder import check_answers, contenders
 from mixq_onnx.models.decoder import Decoder
-from mixq_onnx.models.encoder import Encoder
 
-DECODER, ENCODER = Decoder(layers=2, width=128, intermediate=256, heads=2, vocabulary=100), Encoder(2, 128, 2)
+DECODER = Decoder(layers=2, width=128, intermediate=256, heads=2, vocabulary=100)
 
 
-@pytest.mark.parametrize(
-    ("model", "feed", "nodes"), [(DECODER, DECODER.feed(1, 5, 0), 8), (ENCODER, ENCODER.feed(2, 9), 10)]
-)
-def test_every_contender_computes_the_same_model(model, feed, nodes, tmp_path):
-    files = contenders(model, tmp_path)
+def test_every_contender_computes_the_same_model(tmp_path):
+    files, feed = contenders(DECODER, tmp_path), DECODER.feed(1, 5, 0)
     outputs = {
         name: ort.InferenceSession(file, providers=["CPUExecutionProvider"]).run(None, feed)[0]
         for name, file in files.items()
@@ -28,7 +24,7 @@ def test_every_contender_computes_the_same_model(model, feed, nodes, tmp_path):
     for name, actual in outputs.items():
         assert not np.array_equal(actual, expected)
         check_answers(actual, expected, name, "a test")
-    assert len(for_kernels(load_model(files["w8a8"]))[1]) == nodes
+    assert len(for_kernels(load_model(files["w8a8"]))[1]) == 8
 
 
 def test_no_two_layers_share_an_initializer(tmp_path):
