@@ -38,14 +38,16 @@ def show_profile(source: Mapping[str, float], quantized: Mapping[str, float]) ->
 
 def show_models(results: "Results", device: str) -> None:
     def cells(row: "Row") -> list[object]:
-        found, times = row.findings, (row.peer_us, row.us, row.others.get("session_run"))
+        found = row.findings
+        times = row.peer_us, row.us, *map(row.others.get, ("session_run", "session_run_new_shapes"))
         return [row.band, *map(_ms, times), found.get("launches", ""), found["least_cosine"], f"{row.speed:.2f}"]
 
     for row in results.rows:
         if kernels := row.findings.get("kernels"):
             costliest = ([kernel["name"], kernel["launches"], _ms(kernel["us"])] for kernel in kernels)
             display.show_table([row.band, "launches", "ms"], costliest)
-    headings = ["model and case", "torch.compile", "MixQ", "session.run", "launches", "least cosine", "speed"]
+    timed = "torch.compile", "MixQ", "session.run", "with new shapes"
+    headings = ["model and case", *timed, "launches", "least cosine", "speed"]
     display.show_table(headings, map(cells, results.rows))
     display.say(f"Times are milliseconds on {device}. Speed is a multiple of torch.compile's, both as CUDA graphs.")
     for row in results.rows:

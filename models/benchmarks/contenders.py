@@ -3,17 +3,20 @@
 Each lives in a `Worker`. Its steps up to `warm_up` run beside those of the others, and it has the GPU alone for `time`.
 """
 
+import itertools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+import onnxruntime as ort
 
 import mixq_onnx
 from mixq_onnx.data import Feed
@@ -37,6 +40,8 @@ class Times:
     timing: Timing
     why_no_graph: str | None
     session_run_us: float | None = None
+    new_shapes_us: float | None = None
+    """The time of a `session.run` whose length the session has not seen before."""
 
     @property
     def us(self) -> float:
@@ -97,7 +102,7 @@ class Quantized(Contender):
 
     flags: Mapping[str, Any] = field(default_factory=dict)
     _why_no_graph: str | None = field(default=None, init=False)
-    _session_runs: dict[Case, Callable[[], object]] = field(default_factory=dict, init=False)
+    _plain: ort.InferenceSession | None = field(default=None, init=False)
 
     @property
     def output(self) -> Path:
@@ -125,13 +130,14 @@ class Quantized(Contender):
         self.calls = dict(zip(feeds, model.warm_up(list(feeds.values())), strict=True))
         self._why_no_graph = model.why_no_graph
         if (first := self.architecture.cases[0]) in feeds:
-            plain = mixq_onnx.session(self.output)
-            self._session_runs[first] = lambda: plain.run(None, feeds[first])
-            self._session_runs[first]()
+            self._plain = mixq_onnx.session(self.output)
+            self._plain.run(None, feeds[first])
 
     def time(self) -> dict[Case, Times]:
-        plain = {case: latency_us(run, lambda: None) for case, run in self._session_runs.items()}
-        return {case: Times(calls.time(), self._why_no_graph, plain.get(case)) for case, calls in self.calls.items()}
+        plain = {self.architecture.cases[0]: time_plain_runs(self._plain, self.architecture)} if self._plain else {}
+        return {
+            case: Times(calls.time(), self._why_no_graph, *plain.get(case, ())) for case, calls in self.calls.items()
+        }
 
     def load_profiler(self) -> None:
         """Profile one case and forget it, since the profiler takes seconds to start."""
@@ -147,6 +153,18 @@ class Quantized(Contender):
         with patch.dict(os.environ, MIXQ_CACHE_DIR=str(self.folder / "cache")):
             yield
         logging.getLogger("mixq_onnx").setLevel(logging.WARNING)
+
+
+def time_plain_runs(session: ort.InferenceSession, architecture: Architecture) -> tuple[float, float | None]:
+    """Time `session.run` on NumPy arrays: at the first case, and for text at lengths that count down from there."""
+
+    def time(cases: Iterable[Case]) -> float:
+        feeds = itertools.cycle([_only(architecture.feed(case), session.get_inputs()) for case in cases])
+        return latency_us(lambda: session.run(None, next(feeds)), lambda: None)
+
+    first = architecture.cases[0]
+    shorter = [first._replace(tokens=tokens) for tokens in range(first.tokens - 1, 0, -1)]
+    return time([first]), time(shorter) if "input_ids" in architecture.feed(first) else None
 
 
 def _only(feed: Feed, inputs: Iterable[Any]) -> Feed:

@@ -165,6 +165,8 @@ def add_rows(
             others = {"no_graph": ours.timing.us, "peer_no_graph": peer.timing.us}
             if ours.session_run_us:
                 others["session_run"] = ours.session_run_us
+            if ours.new_shapes_us:
+                others["session_run_new_shapes"] = ours.new_shapes_us
             findings = {
                 **{"peer": peer_name, "least_cosine": round(cosine, 5)},
                 **{"why_no_graph": ours.why_no_graph, "peer_why_no_graph": peer.why_no_graph},

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from support.gpu import needs_gpu
 
 from mixq_onnx import MixQError
 from mixq_onnx.models.architectures import ARCHITECTURES, Architecture, Case
-from mixq_onnx.models.benchmarks.contenders import Times, sum_by_kernel
+from mixq_onnx.models.benchmarks.contenders import Times, sum_by_kernel, time_plain_runs
 from mixq_onnx.models.benchmarks.model import DEFAULT, FLEX, PEER, Results, add_rows
 from mixq_onnx.models.benchmarks.sessions import Timing
 from mixq_onnx.models.benchmarks.worker import Worker
@@ -55,6 +56,14 @@ def test_a_row_has_the_fastest_peer_and_only_real_tokens_must_agree():
     ours[1, 0] = -1
     assert "wrong" in results_for(ours=(2, ours), peer=(8, right)).failures[row.band]
     assert "no peer" in results_for(ours=(2, right)).failures[row.band]
+
+
+def test_plain_runs_repeat_the_first_shape_and_then_never_repeat_one():
+    lengths, inputs = [], [SimpleNamespace(name="input_ids")]
+    session = SimpleNamespace(get_inputs=lambda: inputs, run=lambda _, feed: lengths.append(feed["input_ids"].shape[1]))
+    assert all(time_plain_runs(session, BERT))
+    half = len(lengths) // 2
+    assert lengths == [128] * half + [*range(127, 127 - half, -1)]
 
 
 def test_a_profile_joins_the_instances_of_a_template():
