@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from support.gpu import needs_gpu, skip_unless
-from support.runs import DYNAMIC, SQUARE, blocks, cached_decoder, tokens
+from support.runs import DYNAMIC, SQUARE, blocks, cached_decoder, packed_encoder, tokens
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import CUDA
@@ -14,6 +14,7 @@ from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.runs import RUN_PREFIX
 from mixq_onnx.models.benchmarks.sessions import bound
+from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.plugins.launch.driver import used_bytes
 
 pytestmark = needs_gpu
@@ -42,6 +43,13 @@ def test_shapes_and_values_change_on_every_call(first):
     together, apart = both_forms(blocks(12, first))
     for seed, shape in enumerate(SHAPES * 2):
         assert_equal(together.run(None, feed := tokens(*shape, seed)), apart.run(None, feed))
+
+
+def test_packing_and_the_count_of_tokens_stay_inside_a_run():
+    together, apart = both_forms(packed_encoder())
+    for seed, (batch, length) in enumerate([(1, 128), (8, 70), (8, 70), (40, 127), (3, 5), (1, 127)]):
+        feed = Encoder.feed(batch, length, seed, padded=batch > 1)
+        assert_equal(together.run(None, feed), apart.run(None, feed))
 
 
 def test_a_graph_is_updated_while_its_last_launch_still_waits():

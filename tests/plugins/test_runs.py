@@ -11,10 +11,11 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from support.native import fake_driver, hollow_op_library
-from support.runs import DYNAMIC, WIDTH, blocks, cached_decoder, tokens
+from support.runs import DYNAMIC, WIDTH, blocks, cached_decoder, packed_encoder, tokens
 
 from mixq_onnx.execution.cuda import for_kernels
 from mixq_onnx.graph.load import load_model
+from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -36,6 +37,7 @@ def models(tmp_path_factory):
     """Return a decoder, and a function that opens a model by its name, with its runs or node by node."""
     decoder, path = cached_decoder(tmp_path_factory.mktemp("decoder"))
     sources = {"blocks": blocks(12), "dynamic": blocks(3, DYNAMIC), "echo": blocks(4), "decoder": path}
+    sources["packed"] = packed_encoder()
     forms, nodes, runs = {}, [], {}
     for name, source in sources.items():
         ready, own = for_kernels(load_model(source), [90])
@@ -86,6 +88,14 @@ def test_a_run_makes_the_launches_of_its_nodes_at_every_shape(name, models):
         assert (*same, 0) == observed(apart, tokens(*shape), "clears", "graph_launches")
         assert (graphs > 0) == (shape[1] > 0)
         assert graphs <= len(same[0]) / 3
+
+
+def test_a_run_takes_in_the_packing_of_tokens(models):
+    assert models.runs["packed"].steps[0].node.op.name.startswith("MixQTokenOrder")
+    together, apart = models("packed"), models("packed", grouped=False)
+    for batch, length in [(1, 128), (8, 70), (3, 5)]:
+        feed = Encoder.feed(batch, length, padded=True)
+        assert observed(together, feed) == observed(apart, feed)
 
 
 def test_only_the_first_launch_of_each_graph_loses_its_overlap(models):

@@ -7,6 +7,7 @@ from support.graphs import Builder
 import mixq_onnx
 from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.models.decoder import Decoder
+from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops import DOMAIN, Linear
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
@@ -53,6 +54,12 @@ def blocks(count, first=SQUARE):
 
 def tokens(batch, rows, seed=0):
     return {"x": np.random.default_rng(seed).standard_normal((batch, rows, WIDTH)).astype(np.float16)}
+
+
+def packed_encoder():
+    """Return a small BERT, quantized without its padding."""
+    encoder = Encoder(2, WIDTH, 2)
+    return mixq_onnx.quantize(encoder.models()[0], calib=[encoder.feed(1, 128)], remove_padding=True).model
 
 
 def cached_decoder(folder):
