@@ -69,6 +69,8 @@ class Linear(Op):
         # Finding outliers looks at all rows of x together, and needs each column's own weights.
         if self.dynamic and (not self.rows or self.rotated or not self.is_plain):
             raise ValueError("only a plain layer that rounds its activations, and isn't rotated, finds outliers")
+        if self.counted and self.fusion.vectors:
+            raise ValueError("only a layer that needs no token's sequence can count its tokens")
 
     @property
     def grid(self) -> type[Grid]:
@@ -90,7 +92,7 @@ class Linear(Op):
         return replace(self, fusion=UNFUSED, counted=False)
 
     def with_count(self) -> Self | None:
-        return None if self.dynamic else replace(self, counted=True)
+        return None if self.dynamic or self.fusion.vectors else replace(self, counted=True)
 
     @property
     def min_opset(self) -> int:
@@ -98,15 +100,20 @@ class Linear(Op):
 
     @property
     def version(self) -> str:
-        return max(SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION, self.fusion.prologue.version)
+        return max(SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION, self.fusion.version)
 
     @cached_property
     def schema(self) -> Schema:
-        x, levels = Tensor("x", (TOKENS, "2K" if self.fusion.prologue.is_gated else "K")), self.grid.schema()
+        x, levels = Tensor("x", (TOKENS, self.fusion.input_width)), self.grid.schema()
         inputs = x, levels.inputs[0], *_BESIDE_THE_WEIGHT, *levels.inputs[1:]
         layer = Schema(inputs, (Tensor("y", (TOKENS, "N")),), levels.attributes)
         count = Schema((Tensor("count", (1,), TensorProto.INT32),) if self.counted else ())
         return layer + (DYNAMIC_SCHEMA if self.dynamic else Schema()) + self.fusion.schema + count
+
+    @cached_property
+    def token_inputs(self) -> tuple[str, ...]:
+        """With vectors for each sequence, a token's result depends on where its row lies."""
+        return () if self.fusion.vectors else super().token_inputs
 
     @cached_property
     def per_channel(self) -> tuple[str, ...]:
@@ -184,21 +191,17 @@ class Linear(Op):
     ) -> dict[str, np.ndarray]:
         """The reference of the whole node, from and to its values by name."""
         wide = {name: array.astype(np.float64) for name, array in inputs.items()}
-        total = (wide["x"] + wide.get("addend", 0)).astype(packed.dtype)
-        transformed = self.fusion.prologue.reference(total.astype(np.float64), packed).astype(packed.dtype)
-        y = self.reference(transformed, packed, weight_only=weight_only) + wide.get("residual", 0)
-        values = {"y": y, "sum": total, "transformed": transformed}
+        values = self.fusion.before(wide, packed)
+        result = self.reference(values["transformed"], packed, weight_only=weight_only)
+        values["y"] = self.fusion.after(result, wide, packed)
         return {name: values[name].astype(np.float64) for name in self.outputs}
 
     def function(self, opset: int) -> FunctionProto:
         b, fusion, values = Builder(opset), self.fusion, {}
-        x = b.fp32("x")
         if fusion != UNFUSED:
-            values["sum"] = b.narrow(b("Add", x, b.fp32("addend")) if fusion.addend else x)
-            values["transformed"] = b.narrow(fusion.prologue.body(b, b.fp32(values["sum"])))
-            x = b.fp32(values["transformed"])
-        y = self._layer_body(b, x)
-        values["y"] = b.narrow(b("Add", y, b.fp32("residual")) if fusion.residual else y)
+            values["sum"] = fusion.sum_body(b) if fusion.addend else b.narrow(b.fp32("x"))
+            values["transformed"] = fusion.transformed_body(b, values["sum"])
+        values["y"] = fusion.after_body(b, self._layer_body(b, b.fp32(values.get("transformed", "x"))))
         return self._function_of(b, [values[name] for name in self.outputs])
 
     def _layer_body(self, b: Builder, x: str) -> str:

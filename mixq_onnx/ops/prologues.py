@@ -8,7 +8,8 @@ import numpy as np
 
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.packed import Packed
-from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION
+from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, THIRD_VERSION
+from mixq_onnx.ops.vectors import MODULATION, Vectors
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,10 +28,12 @@ class Prologue:
     """That of the format with which it came."""
     kernel: str = field(kw_only=True)
     """The name of its norm or activation in plugins/kernels/prologue.cuh."""
+    vectors: Vectors | None = field(default=None, kw_only=True)
+    """What it reads for each sequence. `reference` finds that input among the stored arrays."""
 
     @property
     def is_norm(self) -> bool:
-        return "gamma" in self.stored
+        return "epsilon" in self.options
 
     @property
     def is_gated(self) -> bool:
@@ -44,9 +47,9 @@ def rms_normalized(x: np.ndarray, epsilon: float) -> np.ndarray:
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon)
 
 
-def rms_normalized_nodes(b: Builder, x: str) -> str:
-    """Add the nodes of `rms_normalized` to the function of an op that has the attribute `epsilon`."""
-    epsilon = b("Constant", value_float=Ref("epsilon", float))
+def rms_normalized_nodes(b: Builder, x: str, attribute: str = "epsilon") -> str:
+    """Add the nodes of `rms_normalized` to the function of an op that has its epsilon as this attribute."""
+    epsilon = b("Constant", value_float=Ref(attribute, float))
     return b("Div", x, b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", x, x), -1), epsilon)))
 
 
@@ -64,6 +67,17 @@ def _layer_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
 
 def _layer_norm_body(b: Builder, x: str) -> str:
     return b("Add", _rms_norm_body(b, b("Sub", x, b.reduce("ReduceMean", x, -1))), b.fp32("beta"))
+
+
+def _ada_layer_norm(x: np.ndarray, packed: Packed) -> np.ndarray:
+    scale, shift = MODULATION.read(packed.arrays["modulation"], packed.options, x.shape)
+    return rms_normalized(x - x.mean(-1, keepdims=True), packed.options["epsilon"]) * (1 + scale) + shift
+
+
+def _ada_layer_norm_body(b: Builder, x: str) -> str:
+    scale, shift = MODULATION.nodes(b)
+    normalized = rms_normalized_nodes(b, b("Sub", x, b.reduce("ReduceMean", x, -1)))
+    return b("Add", b("Mul", normalized, b("Add", scale, 1.0)), shift)
 
 
 def _gelu(x: np.ndarray, packed: Packed) -> np.ndarray:
@@ -105,13 +119,22 @@ def _gated(name: str, activation: Prologue, version: str) -> Prologue:
 PLAIN = Prologue("", lambda x, packed: x, lambda b, x: x, kernel="PLAIN")
 RMS_NORM = Prologue("RmsNorm", _rms_norm, _rms_norm_body, ("gamma",), ("epsilon",), kernel="RMS_NORM")
 LAYER_NORM = Prologue("LayerNorm", _layer_norm, _layer_norm_body, ("gamma", "beta"), ("epsilon",), kernel="LAYER_NORM")
+ADA_LAYER_NORM = Prologue(
+    "AdaLayerNorm",
+    _ada_layer_norm,
+    _ada_layer_norm_body,
+    options=("epsilon",),
+    version=THIRD_VERSION,
+    kernel="ADA_LAYER_NORM",
+    vectors=MODULATION,
+)
+"""This is adaLN, the norm of diffusion transformers, whose scale and shift differ from sequence to sequence."""
 GELU = Prologue("Gelu", _gelu, _gelu_body, kernel="GELU")
 GELU_TANH = Prologue("GeluTanh", _gelu_tanh, _gelu_tanh_body, kernel="GELU_TANH")
 RELU = Prologue(
     "Relu", lambda x, packed: np.maximum(x, 0), lambda b, x: b("Relu", x), version=SECOND_VERSION, kernel="RELU"
 )
-SILU = Prologue("Silu", _silu, lambda b, x: b("Mul", x, b("Sigmoid", x)), kernel="SILU")
-"""No op has it without a gate."""
+SILU = Prologue("Silu", _silu, lambda b, x: b("Mul", x, b("Sigmoid", x)), version=THIRD_VERSION, kernel="SILU")
 GATED = {
     SILU: _gated("SwiGlu", SILU, FORMAT_VERSION),
     GELU: _gated("GeGlu", GELU, SECOND_VERSION),
@@ -119,4 +142,4 @@ GATED = {
 }
 """The gated form of each activation that has one."""
 NORMS = (RMS_NORM, LAYER_NORM)
-ACTIVATIONS = (GELU, GELU_TANH, RELU, *GATED.values())
+ACTIVATIONS = (GELU, GELU_TANH, RELU, SILU, *GATED.values())

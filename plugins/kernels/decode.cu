@@ -14,6 +14,7 @@
 // Each warp asks for its stored tensors before it waits for x, and the first AHEAD buffers get their weights then.
 #include "copy_engine.cuh"
 #include "rotation.cuh"
+#include "vectors.cuh"
 #include "weights.cuh"
 #if HOLDS_TOKENS
 #include "token.cuh"
@@ -32,6 +33,7 @@ PARAMETER(RUN);               // the neighbouring channels that a thread finishe
 PARAMETER(STAGE_KEPT);        // whether shared memory has room for the outlier columns
 PARAMETER(STAGE_GROUPS);      // whether it has room for the groups
 PARAMETER(RESIDUAL);          // whether y gets a residual
+PARAMETER(GATE);              // whether each sequence has factors for what the residual is added to
 PARAMETER(ROTATED);           // whether z is rotated by a Hadamard matrix
 PARAMETER(WHOLE_BLOCKS);      // whether K is a multiple of that matrix's size
 PARAMETER(ALIGNED);           // whether every row of x and of the weights starts at a multiple of 16 bytes
@@ -45,6 +47,7 @@ struct Params {
   const int* index;
   const float *scale, *bias;
   T* y;
+  Vectors gate;
   int m, n, k, outliers, group_shift, last_columns, settled;
 #if HOLDS_TOKENS
   Tokens tokens;
@@ -246,7 +249,7 @@ struct Reader : Block {
   DEVICE void hold_tokens(const Constants<true>& constants) const {
     _Pragma("unroll 1") for (int t = 0; t < tokens; t++) {
       Eight* own = (Eight*)&unit_at(held + t * held_pitch);
-      Token<true> token(p.tokens, constants, Inputs(p.tokens, first_token + t));
+      Token<true> token(p.tokens, constants, Inputs(p.tokens, first_token + t), first_token + t);
       token.finish_prologue(first_token + t, blockIdx.x == 0, (float*)&unit_at(held + TOKENS * held_pitch));
       token.keep_outliers<(WIDTH + 7) / 8 * 8>(own, kept + t * kept_pitch);
       meet(1, CONSUMERS);
@@ -377,6 +380,7 @@ struct Reader : Block {
       if (c >= channels) continue;
       const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
       Run<T> y = RESIDUAL ? *(const Run<T>*)(p.residual + at) : Run<T>{};
+      const Run<T> gate = GATE ? *(const Run<T>*)(p.gate.of_token(first_token + token) + first_channel + c) : Run<T>{};
       Run<float> total = {};
       UNROLL for (int s = 0; s < ALONG; s++) {
         const Run<float> part = *(const Run<float>*)(partial + (8 * OCTETS * s + token) * PITCH + c);
@@ -384,7 +388,10 @@ struct Reader : Block {
       }
       const Run<float> scale = *(const Run<float>*)(scale_and_bias + c);
       const Run<float> bias = *(const Run<float>*)(scale_and_bias + CHANNELS + c);
-      UNROLL for (int j = 0; j < RUN; j++) y.v[j] = narrow(fmaf(total.v[j], scale.v[j], bias.v[j]) + widen(y.v[j]));
+      UNROLL for (int j = 0; j < RUN; j++) {
+        const float result = fmaf(total.v[j], scale.v[j], bias.v[j]);
+        y.v[j] = narrow((GATE ? result * widen(gate.v[j]) : result) + widen(y.v[j]));
+      }
       *(Run<T>*)(p.y + at) = y;
     }
   }

@@ -146,6 +146,7 @@ struct Consumer {
   DEVICE u64 weights() const { return matrix_at(ring.data() + BM * BLOCK_BYTES); }
   DEVICE int row(int2 corner) const { return corner.x + 16 * warp + lane / 4; }
   DEVICE int column(int2 corner) const { return corner.y + lane % 4 * 2; }
+  DEVICE const T* gate_of(int2 corner, int half) const { return p.gate.of_token(min(row(corner) + 8 * half, p.m - 1)); }
   DEVICE void advance() { in_use = ring.empty(), ring.advance(); }
   DEVICE void release() const { barrier_arrive_in_each<CLUSTER>(in_use, lane); }
 
@@ -188,6 +189,9 @@ struct Consumer {
       const T* from = p.residual + (i64)min(row(corner) + i % 2 * 8, p.m - 1) * p.n + at;
       if (at < p.n) asm volatile("ld.global.b32 %0, [%1];" : "=r"(outbox.pairs[i]) : "l"(from));
     }
+    // No registers are left for the gates, so they wait in L1. A lane asks for every fourth of the sectors.
+    UNROLL for (int i = 0; GATE && i < ceil_div(BN, 64); i++)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(gate_of(corner, 0) + min(corner.y + 64 * i + lane % 4 * 16, p.n - 2)));
 #endif
   }
 
@@ -206,12 +210,16 @@ struct Consumer {
 
   DEVICE void finish(const Place& place) {
     const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(place.channels) + lane % 4;
+    const int columns = p.n - column(place.corner);
+    const T* gates[] = {gate_of(place.corner, 0) + column(place.corner), gate_of(place.corner, 1) + column(place.corner)};
     UNROLL for (int i = 0; i < BN / 4; i++) {
       const float4 c = scale_and_bias[i / 2 * 4];
       const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z);
       const float b = fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w);
 #if BOX && RESIDUAL
-      outbox.pairs[i] = pack(a + unpack(outbox.pairs[i]).x, b + unpack(outbox.pairs[i]).y);
+      Pair gate = 0;
+      if (GATE && i / 2 * 8 < columns) asm volatile("ld.global.b32 %0, [%1];" : "=r"(gate) : "l"(gates[i % 2] + i / 2 * 8));
+      outbox.pairs[i] = with_residual(a, b, gate, outbox.pairs[i]);
 #elif BOX
       outbox.pairs[i] = pack(a, b);
 #else

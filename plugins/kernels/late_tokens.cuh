@@ -7,7 +7,8 @@
 #include "fragments.cuh"
 #include "token.cuh"
 
-static_assert(ROWS == UNROUNDED && !NORM && ALIGNED, "a token's columns must be independent and aligned");
+static_assert(ROWS == UNROUNDED && !NORM && !ADD && !LEAD && ALIGNED,
+              "a token's columns must be independent and aligned");
 
 struct LateTokens {
   static constexpr int TOGETHER = 3;  // A thread waits for so many loads at once.

@@ -261,14 +261,14 @@ struct Consumer {
       UNROLL for (int o = 0; o < TOGETHER; o++)
         if (RESIDUAL && inside(o)) added[o] = *(const Run*)(p.residual + (i64)token(o) * p.n + column);
       UNROLL for (int o = 0; o < TOGETHER; o++) {
-        Run run;
+        Run run, gate = GATE && inside(o) ? *(const Run*)(p.gate.of_token(token(o)) + column) : Run{};
         UNROLL for (int i = 0; i < 2 * TILES; i++) {
           const u32* two = sums[i / 2] + 4 * (first + o) + i % 2 * 2;
           const float2 c = scale_and_bias[i];
           run.pairs[i] = transposed(pack(fmaf(__uint_as_float(two[0]), c.x, c.y), fmaf(__uint_as_float(two[1]), c.x, c.y)));
-          const float2 values = unpack(run.pairs[i]), more = unpack(added[o].pairs[i]);
+          const float2 values = unpack(run.pairs[i]);
           if (!WHOLE_RUNS) store_pair(p, token(o), column + 2 * i, values.x, values.y);
-          if (RESIDUAL) run.pairs[i] = pack(values.x + more.x, values.y + more.y);
+          if (RESIDUAL) run.pairs[i] = with_residual(values.x, values.y, gate.pairs[i], added[o].pairs[i]);
         }
         if (inside(o)) *(Run*)(p.y + (i64)token(o) * p.n + column) = run;
       }

@@ -90,7 +90,7 @@ DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants
   Inputs inputs(p.tokens, row);
   _Pragma("unroll 1") while (true) {
     const int next = PERSISTENT ? row - (int)gridDim.x * TEAMS : -1;
-    Token<OPERANDS> token(p.tokens, constants, inputs);
+    Token<OPERANDS> token(p.tokens, constants, inputs, row);
     if (next >= 0) inputs = Inputs(p.tokens, next);
     token.finish_prologue(row, true, room.by_warp[0]);
     if (OPERANDS) write_operands(p, token, row, room);

@@ -1,12 +1,14 @@
 // What the two product kernels share:
-//   y = scale * (row_scale * (codes @ levels.T) + kept @ outlier_weight.T) + bias + residual
+//   y = gate * (scale * (row_scale * (codes @ levels.T) + kept @ outlier_weight.T) + bias) + residual
 // Both walk K in blocks of 128 bytes, first the codes and then the outlier columns, with one set of accumulators.
 #pragma once
 #include "codes.cuh"
+#include "vectors.cuh"
 
 PARAMETER(BM);        // the tokens in a tile
 PARAMETER(STAGES);    // the buffers in shared memory
 PARAMETER(RESIDUAL);  // whether y gets a residual
+PARAMETER(GATE);      // whether each sequence has factors for what the residual is added to
 PARAMETER(COUNTED);   // whether a tensor says how many rows are tokens
 
 constexpr int BLOCK_BYTES = 128;
@@ -16,6 +18,7 @@ struct Product {
   const T* residual;
   T* y;
   const int* count;  // The launch before this one has waited for it, so it can be read at once.
+  Vectors gate;
   int m, n, k_bytes, kept_bytes, band;
 };
 
@@ -32,15 +35,25 @@ DEVICE u32 rescaled(u32 sum, float row_scale) {
   return __float_as_uint((ROWS == INT8 ? (float)(int)sum : __uint_as_float(sum)) * row_scale);
 }
 
+// Return two neighbouring results times their gates, plus their residuals.
+DEVICE Pair with_residual(float a, float b, Pair gate, Pair residual) {
+  const float2 factor = unpack(gate), added = unpack(residual);
+  return GATE ? pack(fmaf(a, factor.x, added.x), fmaf(b, factor.y, added.y)) : pack(a + added.x, b + added.y);
+}
+
 // Two neighbours in a row; `column` is even.
 DEVICE void store_pair(const Product& p, int row, int column, float a, float b) {
   if (row >= p.m || column >= p.n) return;
   const i64 at = (i64)row * p.n + column;
+  const T* gate = GATE ? p.gate.of_token(row) + column : nullptr;
   if (p.n % 2 == 0) {
-    float2 added = RESIDUAL ? unpack(*(const Pair*)(p.residual + at)) : float2{};
-    *(Pair*)(p.y + at) = pack(a + added.x, b + added.y);
+    *(Pair*)(p.y + at) =
+        with_residual(a, b, GATE ? *(const Pair*)gate : Pair{}, RESIDUAL ? *(const Pair*)(p.residual + at) : Pair{});
     return;
   }
-  p.y[at] = narrow(a + (RESIDUAL ? widen(p.residual[at]) : 0));
-  if (column + 1 < p.n) p.y[at + 1] = narrow(b + (RESIDUAL ? widen(p.residual[at + 1]) : 0));
+  auto store = [&](int j, float value) {
+    p.y[at + j] = narrow((GATE ? value * widen(gate[j]) : value) + (RESIDUAL ? widen(p.residual[at + j]) : 0));
+  };
+  store(0, a);
+  if (column + 1 < p.n) store(1, b);
 }

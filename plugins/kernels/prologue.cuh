@@ -3,9 +3,11 @@
 #pragma once
 #include "common.cuh"
 
-PARAMETER(PROLOGUE);  // one of the names below
-PARAMETER(ADD);       // whether an addend joins x before a norm
-PARAMETER(GATED);     // whether x holds a gate, and then what the gate's activation multiplies
+PARAMETER(PROLOGUE);       // one of the names below
+PARAMETER(ADD);            // whether an addend joins x first
+PARAMETER(NORMED_ADDEND);  // whether it gets an RMSNorm before that
+PARAMETER(LEAD);           // the first columns, which come from another tensor and skip the activation
+PARAMETER(GATED);          // whether x holds a gate, and then what the gate's activation multiplies
 
 #define PLAIN 0
 #define RMS_NORM 1
@@ -14,8 +16,10 @@ PARAMETER(GATED);     // whether x holds a gate, and then what the gate's activa
 #define GELU_TANH 4
 #define RELU 5
 #define SILU 6
+#define ADA_LAYER_NORM 7  // Each sequence has its own scale and shift.
 
-constexpr bool NORM = PROLOGUE == RMS_NORM || PROLOGUE == LAYER_NORM;
+constexpr bool MODULATED = PROLOGUE == ADA_LAYER_NORM, CENTRED = PROLOGUE == LAYER_NORM || MODULATED;
+constexpr bool NORM = PROLOGUE == RMS_NORM || CENTRED;
 constexpr bool TWO_INPUTS = ADD || GATED;  // x and the addend, or the gate and what it multiplies
 
 // Each smooth activation is x * (1 + tanh(u)) / 2 for some u. For GELU, u is a fit that keeps within 3e-5 of it.
@@ -29,9 +33,9 @@ DEVICE float activation(float x) {
   return fmaf(half, u, half);
 }
 
-// The layer's input, or with a norm that norm's input.
+// The layer's input, or with a norm that norm's input. An addend with a norm of its own joins later.
 DEVICE Pair combine(Pair first, Pair second) {
-  if (NORM || PROLOGUE == PLAIN) return ADD ? plus(first, second) : first;
+  if (NORM || PROLOGUE == PLAIN) return ADD && !NORMED_ADDEND ? plus(first, second) : first;
   const float2 x = unpack(first), factor = GATED ? unpack(second) : float2{1, 1};
   return pack(activation(x.x) * factor.x, activation(x.y) * factor.y);
 }
@@ -39,8 +43,8 @@ DEVICE Pair combine(Pair first, Pair second) {
 struct Moments {
   float mean, inverse_deviation;
 
-  DEVICE Pair normalize(Pair values, Pair gamma, Pair beta) const {
-    const float2 x = unpack(values), scale = unpack(gamma), shift = PROLOGUE == LAYER_NORM ? unpack(beta) : float2{};
+  DEVICE Pair normalize(Pair values, float2 scale, float2 shift) const {
+    const float2 x = unpack(values);
     return pack(fmaf((x.x - mean) * inverse_deviation, scale.x, shift.x),
                 fmaf((x.y - mean) * inverse_deviation, scale.y, shift.y));
   }

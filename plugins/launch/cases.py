@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.dynamic import with_spare_slots
-from mixq_onnx.ops.fusion import UNFUSED
+from mixq_onnx.ops.fusion import UNFUSED, Fusion
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE
 
 THRESHOLD = 6.0
@@ -28,13 +28,16 @@ class Case:
         x[..., self.packed.arrays["outlier_index"]] *= 20
         others = np.flatnonzero(self.packed.arrays["column_gain"])
         x[..., random.permutation(others)[:unseen]] *= 100
-        return x.astype(self.packed.dtype)
+        return x[..., int(self.packed.options.get("lead_width", 0)) :].astype(self.packed.dtype)
 
     def feed(self, *rows: int, unseen: int = 0) -> dict[str, np.ndarray]:
-        """Every input that isn't stored."""
-        random, (n, k) = np.random.default_rng(2), self.weight.shape
-        widths = {name: width for name, width in (("addend", k), ("residual", n)) if name in self.op.inputs}
-        others = {name: random.standard_normal((*rows, w)).astype(self.packed.dtype) for name, w in widths.items()}
+        """Every input that isn't stored. The first of two axes of rows counts sequences, and otherwise there is one."""
+        random, (n, k), options = np.random.default_rng(2), self.weight.shape, self.packed.options
+        widths = {"addend": k, "residual": n, "lead": int(options.get("lead_width", 0))}
+        shapes = {name: (*rows, width) for name, width in widths.items() if name in self.op.inputs}
+        for vectors in self.op.fusion.vectors:
+            shapes[vectors.name] = (rows[0] if len(rows) == 2 else 1, int(options[vectors.width]))
+        others = {name: random.standard_normal(shape).astype(self.packed.dtype) for name, shape in shapes.items()}
         return {"x": self.inputs(*rows, unseen=unseen), **others}
 
     def tolerance(self, weight_only: bool) -> float:
@@ -53,6 +56,16 @@ def row_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.abs(actual.astype(expected.dtype) - expected).max(-1) / np.abs(expected).max(-1)
 
 
+def fusion_options(fusion: Fusion, n: int, k: int) -> dict[str, float]:
+    """Return attributes for what a layer from `k` columns to `n` has taken in, no two of which are alike."""
+    options = dict.fromkeys(fusion.prologue.options, 2.0**-10) | (
+        {"addend_epsilon": 0.25} if fusion.normed_addend else {}
+    )
+    for first, vectors in enumerate(fusion.vectors, 1):
+        options |= vectors.side_by_side({"K": k, "N": n}[vectors.length], 8 * first)
+    return options | ({"lead_width": 8 + k // 40 * 8} if fusion.lead else {})
+
+
 def random_case(
     op: Linear, n: int, k: int, outliers: int, dtype: DTypeLike = np.float16, group_size: int = DEFAULT_GROUP_SIZE
 ) -> Case:
@@ -61,7 +74,6 @@ def random_case(
     columns = np.sort(random.permutation(k)[:outliers])
     gain, options = random.uniform(0.7, 1, k), {"group_size": group_size} if op.grid.grouped else {}
     packed = op.pack(weight, bias, columns, np.dtype(dtype), gain=gain, grid_options=options)
-    prologue = op.fusion.prologue
-    arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in prologue.stored}
-    packed = Packed({**packed.arrays, **arrays}, {**packed.options, **dict.fromkeys(prologue.options, 2.0**-10)})
+    arrays = {name: random.uniform(0.5, 1.5, k).astype(dtype) for name in op.stored if name not in packed.arrays}
+    packed = Packed({**packed.arrays, **arrays}, {**packed.options, **fusion_options(op.fusion, n, k)})
     return Case(op, with_spare_slots(packed, THRESHOLD) if op.dynamic else packed, weight, bias)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.ops.rotation import BLOCK
+from mixq_onnx.ops.vectors import GATE
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap, fields
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields
+from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields, vector_fields
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import pitch
 
@@ -95,7 +95,7 @@ class Decode:
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         before = []
-        if spec.fusion.prologue is not PLAIN and not self.holds_tokens:
+        if spec.fusion.changes_input and not self.holds_tokens:
             at = {"transformed": at["scratch"], **at}
             before, at = [prepare(spec, m, at, multiprocessors, 1, operands=False)], {**at, "x": at["transformed"]}
         per_byte = 2 if spec.packs_nibbles else 1
@@ -123,6 +123,7 @@ class Decode:
             ALIGNED=spec.aligned,
             OUTLIERS_ALIGNED=spec.outliers % 8 == 0,
             RESIDUAL=spec.fusion.residual,
+            GATE=spec.fusion.gate,
         )
         boxes, x_boxes, x_rows = self._boxes(spec)
         maps: dict[str, TensorMap | None] = {
@@ -138,6 +139,7 @@ class Decode:
             fields(Kind.MAP, **(maps if copy_engine else dict.fromkeys(maps))),
             fields(Kind.POINTER, x=at["x"], gain=at["column_gain"], **optional),
             fields(Kind.POINTER, index=at["outlier_index"], scale=at["scale"], bias=at["bias"], y=at["y"]),
+            vector_fields(spec, at, GATE),
             fields(Kind.INT, m=m, n=spec.n, k=spec.k, outliers=spec.outliers, group_shift=spec.group_shift),
             fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n if self.lead else spec.k),
             fields(Kind.INT, settled=1 if before else at["settled"]),  # That launch has waited for all others.

@@ -1,16 +1,16 @@
 """What the kernels need to know about one linear node."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from onnx import helper
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.linear import layer_sizes
-from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.ops.schema import TOKENS
+from mixq_onnx.ops.vectors import ALIGNMENT
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, GROUP_SIZES
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
@@ -28,17 +28,37 @@ class LayerSpec(Spec[Linear]):
     spare_slots: int = 0
     threshold: float = 0.0
     epsilon: float = 0.0
+    addend_epsilon: float = 0.0
+    lead_width: int = 0
+    modulation_width: int = 0
+    scale_start: int = 0
+    shift_start: int = 0
+    gate_width: int = 0
+    gate_start: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.group_size not in GROUP_SIZES:
             raise MixQError(f"a {self.op_type} has groups of one of {GROUP_SIZES} columns, not {self.group_size}")
+        if self.fusion.lead and self.lead_width not in range(ALIGNMENT, self.k, ALIGNMENT):
+            raise MixQError(f"a {self.op_type}'s lead_width is a multiple of 8 below {self.k}, not {self.lead_width}")
+        for vectors in self.fusion.vectors:
+            if fault := vectors.fault(vars(self), self.sizes[vectors.length]):
+                raise MixQError(f"a {self.op_type} {fault}")
 
     @classmethod
     def of(cls, op: Linear, packed: Packed) -> Self:
         (n, outliers), k = packed.arrays["outlier_weight"].shape, len(packed.arrays["column_gain"])
         options: Mapping = packed.options
         return cls(op.name, helper.np_dtype_to_tensor_dtype(packed.dtype), n, k, outliers, **options)
+
+    @property
+    def for_tuning(self) -> Self:
+        """The spec that stands for all whose vectors only lie in other columns."""
+        places: dict[str, Any] = {}
+        for vectors in self.fusion.vectors:
+            places |= vectors.side_by_side(self.sizes[vectors.length])
+        return replace(self, **places)
 
     @property
     def fusion(self) -> Fusion:
@@ -90,13 +110,15 @@ class LayerSpec(Spec[Linear]):
         """Up to this many tokens, activations stay float and the decode kernel does the whole product."""
         rows = 64 if self.converts_weights and not self.fits_registers else 16
         per_row = self.n * max(self.k, 768)  # A shorter row leaves warps idle.
-        while self.fusion.prologue is PLAIN and rows < 256 and 2 * rows * per_row <= _CHEAPER_THAN_A_LAUNCH:
+        while not self.fusion.changes_input and rows < 256 and 2 * rows * per_row <= _CHEAPER_THAN_A_LAUNCH:
             rows *= 2
         return rows
 
     @property
     def sizes(self) -> dict[str, int]:
-        return layer_sizes(self.n, self.k, self.outliers, self.group_size)
+        widths = {name: getattr(self, name) for name in ("lead_width", "modulation_width", "gate_width")}
+        widths["K-lead_width"] = self.k - self.lead_width
+        return layer_sizes(self.n, self.k, self.outliers, self.group_size) | widths
 
     def widths(self) -> dict[str, int]:
         """The last dimension of each input and output that has a row for every token."""

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.schema import TOKENS
+from mixq_onnx.ops.vectors import SEQUENCES
 from mixq_onnx.plugins.launch import tactics, workspace
 from mixq_onnx.plugins.launch.decode import Decode
-from mixq_onnx.plugins.launch.expressions import Value, maximum, minimum
+from mixq_onnx.plugins.launch.description import Launch, Pointers
+from mixq_onnx.plugins.launch.expressions import Expression, Operation, Value, maximum, minimum, where
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
@@ -38,7 +40,19 @@ class LinearNode(Node):
         return reduce(mul, leading) if leading else 1
 
     def named_sizes(self, size: Value) -> Mapping[str, Value]:
-        return {TOKENS: size, **self.spec.sizes}
+        return {TOKENS: size, SEQUENCES: self._sequences(size), **self.spec.sizes}
+
+    def _sequences(self, size: Value) -> Value:
+        """Return the rows that a call's vectors must have: those of the first, if they share the tokens evenly."""
+        if not (vectors := self.spec.fusion.vectors):
+            return 1
+        given = Expression(Operation.DIMENSION, (self.op.inputs.index(vectors[0].name), 0))
+        return where(given * (size // maximum(given, 1)) < size, 1, given)
+
+    def launches_at(self, tactic: Tactic, size: Value, at: Pointers) -> list[Launch]:
+        if self.spec.fusion.vectors:
+            at = {**at, "sequence_length": size // maximum(self._sequences(size), 1)}
+        return super().launches_at(tactic, size, at)
 
     def excess(self, size: Value) -> tuple[Value, str]:
         return size > _MOST_ROWS, f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} tokens at once"

@@ -100,6 +100,7 @@ class Mixed:
             PRODUCER_REGISTERS=producer_registers,
             GROUP_SHIFT=spec.group_shift,
             RESIDUAL=spec.fusion.residual,
+            GATE=spec.fusion.gate,
             COUNTED=spec.op.counted,
             LATE_TOKENS=self.late_tokens,
             WHOLE_RUNS=spec.n % (4 * self.tiles) == 0,

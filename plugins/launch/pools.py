@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from mixq_onnx.ops.vectors import GATE
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
@@ -32,8 +33,15 @@ class PooledLayer:
     def __init__(self, spec: LayerSpec) -> None:
         case = random_case(spec.op, min(_POOL, spec.n), spec.k, spec.outliers, spec.numpy_type, spec.group_size)
         options = {name: getattr(spec, name) for name in spec.op.options}
+        options |= GATE.side_by_side(len(case.weight)) if spec.fusion.gate else {}
         self._spec, self._case = spec, replace(case, packed=replace(case.packed, options=options))
-        self._channels, self._tokens = _draw(spec.n), case.feed(_POOL)
+        self._channels, self._tokens = _draw(spec.n), self._case.feed(_POOL)
+        self._vectors = {each.name: self._tokens.pop(each.name) for each in spec.fusion.vectors}
+        self.vectors = dict(self._vectors)
+        """The inputs that have a row for each sequence. All tokens are one sequence."""
+        if spec.fusion.gate:
+            spare = spec.gate_start, spec.gate_width - spec.gate_start - spec.n
+            self.vectors["gate"] = np.pad(self._vectors["gate"][:, self._channels], ((0, 0), spare))
         self._evaluate = lru_cache(maxsize=1)(self._evaluate_afresh)  # All calls of many tokens have one answer.
         self.stored = {
             name: array[self._channels] if name in spec.op.per_channel else array
@@ -47,7 +55,7 @@ class PooledLayer:
 
     def _evaluate_afresh(self, tokens: int, weight_only: bool) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         inputs = {name: array[:tokens] for name, array in self._tokens.items()}
-        outputs = self._case.op.evaluate(inputs, self._case.packed, weight_only=weight_only)
+        outputs = self._case.op.evaluate(inputs | self._vectors, self._case.packed, weight_only=weight_only)
         return self._widen(inputs), self._widen({name: array.astype(np.float32) for name, array in outputs.items()})
 
     def _widen(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Launches of prepare.cu and detect.cu."""
 
+from mixq_onnx.ops.vectors import MODULATION, Vectors
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, fields, nested
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, minimum, round_up
@@ -19,6 +20,8 @@ def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, ob
         "PROLOGUE": spec.fusion.prologue.kernel,
         "GATED": spec.fusion.prologue.is_gated,
         "ADD": spec.fusion.addend,
+        "NORMED_ADDEND": spec.fusion.normed_addend,
+        "LEAD": spec.lead_width,
         "ROTATED": spec.op.rotated,
         "TEAMS": teams,
         **shape,
@@ -29,15 +32,25 @@ def token_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
     """Return the member `tokens` of a kernel's argument."""
     at = {
         "gain": at["column_gain"],  # unless `detect` has made another in the workspace
-        "second": at.get("addend", at["x"] + spec.k * spec.item_bytes),
+        "second": at.get("addend", at.get("lead", at["x"] + spec.k * spec.item_bytes)),
         "index": at["outlier_index"],
         **at,
     }
-    names = "x", "second", "gamma", "beta", "sum", "transformed", "gain", "index"
+    names = "x", "second", "gamma", "beta", "addend_gamma", "sum", "transformed", "gain", "index"
     pointers = fields(Kind.POINTER, **{name: at.get(name, 0) for name in names})
-    return nested(
-        "tokens", pointers + fields(Kind.INT, outliers=spec.outliers) + fields(Kind.FLOAT, epsilon=spec.epsilon)
-    )
+    epsilons = fields(Kind.FLOAT, epsilon=spec.epsilon, addend_epsilon=spec.addend_epsilon)
+    sizes = fields(Kind.INT, outliers=spec.outliers)
+    return nested("tokens", pointers + vector_fields(spec, at, MODULATION) + sizes + epsilons)
+
+
+def vector_fields(spec: LayerSpec, at: Pointers, vectors: Vectors) -> list[Field]:
+    """Return a member of the type `Vectors` for each of these vectors, whether or not the node has them."""
+    sizes = fields(Kind.INT, pitch=getattr(spec, vectors.width), sequence_length=at.get("sequence_length", 1))
+    members = []
+    for start in vectors.starts:
+        first = fields(Kind.POINTER, first=at.get(vectors.name, 0) + getattr(spec, start) * spec.item_bytes)
+        members += nested(start.removesuffix("_start"), first + sizes)
+    return members
 
 
 def prepare(

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from mixq_onnx.ops.vectors import GATE
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import detect, prepare
+from mixq_onnx.plugins.launch.prepare import detect, prepare, vector_fields
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.wgmma import wgmma_form
 from mixq_onnx.plugins.launch.workspace import Operands
@@ -23,11 +24,11 @@ def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int)
     addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y", "count")}
     sizes = fields(Kind.INT, m=operands.codes.rows, n=spec.n, k_bytes=operands.codes.row_bytes)
     sizes += fields(Kind.INT, kept_bytes=operands.kept.row_bytes, band=band)
-    return nested("product", fields(Kind.POINTER, **addresses) + sizes)
+    return nested("product", fields(Kind.POINTER, **addresses) + vector_fields(spec, at, GATE) + sizes)
 
 
 def _defines(spec: LayerSpec) -> dict[str, object]:
-    return {**spec.defines, "RESIDUAL": spec.fusion.residual, "COUNTED": spec.op.counted}
+    return {**spec.defines, "RESIDUAL": spec.fusion.residual, "GATE": spec.fusion.gate, "COUNTED": spec.op.counted}
 
 
 @dataclass(frozen=True)

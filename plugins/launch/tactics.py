@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, product
 
-from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.expressions import ceil_div, round_up
@@ -47,7 +46,7 @@ def _chunks(spec: LayerSpec, m: int) -> int:
     """Return how many times 8 values of a token one thread of the quantizing launch takes."""
     if m <= 512:  # Few tokens are soonest done by many threads each.
         return 1 if 512 < spec.k <= 4096 else 2
-    choices = (3, 2) if spec.fusion.prologue.is_norm else (3, 4, 2)
+    choices = (3, 2) if spec.fusion.prologue.is_norm or spec.fusion.addend else (3, 4, 2)
     return min(choices, key=lambda chunks: round_up(spec.k, 8 * team_size(spec, chunks)))  # the fewest idle threads
 
 
@@ -55,10 +54,11 @@ def _teams(spec: LayerSpec, m: int, chunks: int) -> int:
     """Return how many teams of the quantizing launch fit in one SM's registers, or 0 for a team for each token."""
     if m <= 256 and spec.k <= 2048:  # So little work isn't slowed by crowding, and the product can start beside it.
         return 0
-    size, prologue = team_size(spec, chunks), spec.fusion.prologue
+    size, fusion = team_size(spec, chunks), spec.fusion
     # A thread holds its part of this token and the next, of the gains and any other operand, and of z in fp32.
-    arrays = 3 + (spec.fusion.addend or prologue.is_gated) + len(prologue.stored)
-    registers = (28 if prologue.stored else 16) + ceil_div(spec.k, 8 * size) * (8 + 2 * spec.item_bytes * arrays)
+    factors = (2 if fusion.prologue.vectors else len(fusion.prologue.stored)) + 2 * fusion.normed_addend
+    arrays = 3 + (fusion.addend or fusion.prologue.is_gated) + factors
+    registers = (28 if factors else 16) + ceil_div(spec.k, 8 * size) * (8 + 2 * spec.item_bytes * arrays)
     threads = min(_REGISTERS // round_up(registers, 8) // 128 * 128, 1024)
     return min(threads // size, 32 if size == 32 else _MOST_BARRIERS)
 
@@ -82,7 +82,7 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         most_along = 4 if m > 16 and (spec.k <= 1024 or size > 2) else 8 // across
         tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
-        pays = spec.fusion.prologue is not PLAIN or (spec.op.rotated and spec.packs_nibbles)
+        pays = spec.fusion.changes_input or (spec.op.rotated and spec.packs_nibbles)
         largest = replace(tactic, kibibytes=227) if architecture == HOPPER else tactic
         holds = tokens <= 2 and pays and replace(largest, holds_tokens=True).can_hold(spec)
         tactic = replace(tactic, holds_tokens=holds)
@@ -117,7 +117,7 @@ def _has_late_tokens(spec: LayerSpec, m: int) -> bool:
 
     A narrower layer reads new tokens too soon, and a shorter token doesn't repay the time that handing it over takes.
     """
-    in_pieces = not spec.op.rows and not spec.fusion.prologue.stored
+    in_pieces = not (spec.op.rows or spec.fusion.prologue.is_norm or spec.fusion.addend or spec.fusion.lead)
     return in_pieces and m > EARLY_TOKENS and spec.n >= 3584 and spec.k >= 2048
 
 

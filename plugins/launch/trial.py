@@ -37,6 +37,7 @@ class Trial:
     def __init__(self, layer: TrialLayer, rows: int) -> None:
         self._layer, self._problem, self._stream = layer, layer.pooled.problem(rows), Stream()
         feed, tokens = {name: pool[self._problem.draws] for name, pool in self._problem.inputs.items()}, rows
+        feed |= layer.pooled.vectors
         if layer.resident.node.op.counted:
             tokens = max(rows * 5 // 8, 1)
             feed["count"] = np.array([tokens], np.int32)

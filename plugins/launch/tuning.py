@@ -27,6 +27,7 @@ def tuned_tactics(node: Node, most_rows: int) -> Tactics:
     architecture = architecture_for(gpu.capability)
     if not isinstance(node, LinearNode):
         return node.default_tactics(architecture, gpu.multiprocessors, most_rows)
+    node = LinearNode(node.spec.for_tuning)
     options = {rows: node.candidates(rows, architecture, gpu.multiprocessors) for rows in node.bounds(most_rows)}
     compile_all(node.sources(chain(*options.values())), architecture)  # on every core at once
     tuner = Tuner(node)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mixq_onnx.ops.prologues import PLAIN
 from mixq_onnx.plugins.launch.arguments import Matrix
 from mixq_onnx.plugins.launch.description import Pointers
 from mixq_onnx.plugins.launch.expressions import Value, round_up, where
@@ -32,7 +31,7 @@ def parts(spec: LayerSpec, m: Value) -> dict[str, Value]:
     if spec.spare_slots:
         operands |= {"peaks": 4 * spec.k, "gain": spec.k * spec.item_bytes, "found": 4 * spec.spare_slots}
     many = m > spec.weight_only_rows
-    scratch = 0 if spec.fusion.prologue is PLAIN else where(many, 0, m * spec.k * spec.item_bytes)
+    scratch = where(many, 0, m * spec.k * spec.item_bytes) if spec.fusion.changes_input else 0
     return {"scratch": scratch} | {name: where(many, size) for name, size in operands.items()}
 
 

@@ -24,7 +24,9 @@ FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 NODES = [
     LinearNode(LayerSpec("MixQLinearW8A8Dynamic", FP16, 512, 1024, 32, spare_slots=16)),
     LinearNode(LayerSpec("MixQLinearW4A16_AddLayerNorm", FP32, 77, 333, 5)),
-    LinearNode(LayerSpec("MixQLinearW4A8Rotated_RmsNorm", BF16, 256, 1056, 16)),
+    LinearNode(LayerSpec("MixQLinearW4A8Rotated_NormedAddRmsNormEmitsSum", BF16, 256, 1056, 16)),
+    LinearNode(LayerSpec("MixQLinearW8A8_AdaLayerNorm", FP16, 256, 512, 0, modulation_width=1024, shift_start=512)),
+    LinearNode(LayerSpec("MixQLinearW8A16_LeadGeluGatedResidual", FP16, 256, 512, 0, lead_width=64, gate_width=256)),
     LinearNode(LayerSpec("MixQLinearFP8_SwiGluResidual", BF16, 256, 512, 0)),
     AttentionNode(AttentionSpec("MixQAttentionBiasInt8", FP16, 4, 2, 32, 0.2, 1)),
     AttentionNode(AttentionSpec("MixQAttentionVarlen", FP32, 2, 2, 20, 0.2, 0)),

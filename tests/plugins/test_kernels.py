@@ -8,7 +8,7 @@ from support.layers import DYNAMIC_OPS
 
 from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.fusion import Fusion, fusions
-from mixq_onnx.ops.prologues import GATED, GELU_TANH, LAYER_NORM
+from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GATED, GELU_TANH, LAYER_NORM, RMS_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
@@ -139,6 +139,7 @@ def test_a_row_too_long_for_registers():
         Linear("w8a8", dynamic=True),
         Linear("w8a8", Fusion(LAYER_NORM, True, "sum"), rotated=True),
         Linear("w8a8", Fusion(GATED[GELU_TANH], residual=True), rotated=True),
+        Linear("w8a8", Fusion(RMS_NORM, True, "sum", normed_addend=True), rotated=True),
     ],
     ids=lambda op: op.name,
 )
@@ -171,10 +172,35 @@ def test_outliers_found_at_run_time(op, shape, dtype):
 @pytest.mark.parametrize("fusion", fusions(), ids=lambda fusion: fusion.name)
 def test_fused_neighbours(fusion, scheme, rotated, shape, dtype):
     case = random_case(Linear(scheme, fusion, rotated=rotated), *shape, dtype)
-    check(case, (1, 2))
-    check(case, (1, 7))
+    check(case, (2, 1))
+    check(case, (3, 3))
     check(case, (2, 129))
     check(case, (258,), Portable(64, 64))
+
+
+@pytest.mark.parametrize("n", [520, 518, 519])
+@pytest.mark.parametrize(
+    ("scheme", "tactic"),
+    [
+        ("w8a8", Portable(128, 128)),
+        ("w8a8", Hopper(128, 256, 2, chunks=1, teams=2)),
+        ("w8a8", Hopper(64, 96, chunks=4, teams=1)),
+        ("w4a16", Portable(64, 64)),
+        ("w4a16", Mixed(128, 2, 2, sharers=2)),
+        ("w4a8", Mixed(64, 1, 1, split=2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "fusion",
+    [Fusion(ADA_LAYER_NORM), Fusion(GELU_TANH, residual=True, lead=True, gate=True)],
+    ids=lambda fusion: fusion.name,
+)
+def test_tiles_that_hold_several_sequences(fusion, scheme, tactic, n):
+    skip_unless(*((80,) if isinstance(tactic, Portable) else (90, True)))
+    case = random_case(Linear(scheme, fusion), n, 384, 16)
+    for rows in [(7, 101), (300, 1), (700,)]:
+        check(case, rows, tactic)
 
 
 @pytest.mark.parametrize("m", [2, 4, 260])

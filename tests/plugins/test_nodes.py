@@ -1,5 +1,7 @@
 """Shapes that don't belong together are refused before any launch."""
 
+from dataclasses import replace
+
 import pytest
 from onnx import TensorProto
 
@@ -58,6 +60,18 @@ def test_a_residual_is_never_broadcast():
     assert node.size({"x": (2, 3, 16), "residual": (2, 3, 8)}) == 6
     with pytest.raises(MixQError, match="the residual of"):
         measure(node, {"x": (2, 3, 16), "residual": (1, 3, 8)})
+
+
+def test_a_gate_has_a_row_for_each_sequence_or_one_for_all():
+    spec = LayerSpec("MixQLinearW8A8_GatedResidual", TensorProto.FLOAT16, 8, 16, 0, gate_width=24, gate_start=16)
+    node, shapes = LinearNode(spec), {"x": (2, 3, 16), "residual": (2, 3, 8)}
+    assert measure(node, shapes | {"gate": (2, 24)}) == measure(node, shapes | {"gate": (1, 24)})
+    for wrong in [(0, 24), (4, 24), (7, 24), (2, 16), (2, 1, 24)]:
+        with pytest.raises(MixQError, match="the gate of"):
+            measure(node, shapes | {"gate": wrong})
+    for start in (-8, 4, 24):
+        with pytest.raises(MixQError, match="can't read 8 values"):
+            replace(spec, gate_start=start)
 
 
 def test_a_workspace_serves_every_smaller_size():

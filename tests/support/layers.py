@@ -12,6 +12,8 @@ def node_model(op, packed, shape=("batch", "rows"), opset=None):
     kind, stored = helper.np_dtype_to_tensor_dtype(packed.dtype), packed.arrays
     widths = LayerSpec.of(op, packed).widths()
     values = {name: helper.make_tensor_value_info(name, kind, [*shape, width]) for name, width in widths.items()}
+    for each in op.fusion.vectors:
+        values[each.name] = helper.make_tensor_value_info(each.name, kind, ["sequences", packed.options[each.width]])
     graph = helper.make_graph(
         [
             helper.make_node(

@@ -4,7 +4,8 @@ from onnx import TensorProto
 
 from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.fusion import UNFUSED, Fusion
-from mixq_onnx.ops.prologues import GATED, GELU, LAYER_NORM, RMS_NORM, SILU
+from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GATED, GELU, GELU_TANH, LAYER_NORM, RMS_NORM, SILU
+from mixq_onnx.plugins.launch.cases import fusion_options
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.quantization.planning.schemes import gains_by_rotation
@@ -26,6 +27,11 @@ ENCODERS = {
     "vit-large": (1024, 1024, 3072, 4096),
 }
 MODELS = DECODERS | ENCODERS
+_FLUX_AND_GEMMA = (
+    (Fusion(ADA_LAYER_NORM), 9216, 3072),
+    (Fusion(GELU_TANH, residual=True, lead=True, gate=True), 3072, 15360),
+    (Fusion(RMS_NORM, True, "sum", normed_addend=True), 2304, 768),
+)
 
 
 def block_of(model, scheme):
@@ -42,7 +48,7 @@ def block_of(model, scheme):
 
 def layer(op, n, k, dtype=TensorProto.FLOAT16):
     options = {"epsilon": 1e-5, "spare_slots": 16, "threshold": 6.0}
-    given = {name: value for name, value in options.items() if name in op.options}
+    given = fusion_options(op.fusion, n, k) | {name: value for name, value in options.items() if name in op.options}
     return LinearNode(LayerSpec(op.name, dtype, n, k, min(k // 256 * 8, 128), **given))
 
 
@@ -53,6 +59,7 @@ def other_forms():
         *(layer(Linear(scheme), 768, 768, TensorProto.FLOAT) for scheme in ("w8a8", "w4a16")),
         *(layer(Linear(scheme, counted=True), 4096, 2048) for scheme in ("w8a8", "w4a16")),
         layer(Linear("w8a8", dynamic=True), 4096, 4096),
+        *(layer(Linear(scheme, fusion), n, k) for scheme in ("w8a8", "w4a16") for fusion, n, k in _FLUX_AND_GEMMA),
     ]
 
 

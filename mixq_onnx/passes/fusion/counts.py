@@ -21,6 +21,7 @@ class Fusions:
         nodes = quantized_nodes(model)
         fusions = [node.op.fusion for node in nodes]
         prologues = [fusion.prologue for fusion in fusions if fusion.prologue != PLAIN]
-        norms = len([prologue for prologue in prologues if prologue.is_norm])
+        norms = sum(fusion.prologue.is_norm + fusion.normed_addend for fusion in fusions)
+        activations = len([prologue for prologue in prologues if not prologue.is_norm])
         additions = len([add for fusion in fusions for add in (fusion.addend, fusion.residual) if add])
-        return cls(sum(len(parts_of(node)) for node in nodes), len(nodes), norms, len(prologues) - norms, additions)
+        return cls(sum(len(parts_of(node)) for node in nodes), len(nodes), norms, activations, additions)

@@ -43,14 +43,18 @@ def _spell_out_neighbours(editor: Editor, layer: QuantizedNode) -> None:
     values = dict(zip((*layer.op.inputs, *layer.op.outputs), (*old.input, *old.output), strict=True))
     b, x = editor.builder(layer.key), "x"
     if fusion.addend:
-        x = b("Add", x, "addend", outputs=["sum"] if "sum" in values else ())
+        x = fusion.sum_body(b) if fusion.normed_addend else b("Add", x, "addend")
+        values[x] = values.get("sum", x)
     if fusion.prologue != PLAIN:
-        x = b.narrow(fusion.prologue.body(b, b.fp32(x)))
+        x = fusion.transformed_body(b, x)
         values[x] = values.get("transformed", x)
     options = op.attributes(layer.options, dtype_of(attributes(old)["dtype"]))
     plain = b.node(op.name, x, *op.stored, name=old.name, **options)
     plain.metadata_props.extend(old.metadata_props)
-    values[b("Add", plain.output[0], "residual") if fusion.residual else plain.output[0]] = values["y"]
+    y = plain.output[0]
+    if fusion.residual:
+        y = fusion.after_body(b, b.fp32(y)) if fusion.gate else b("Add", y, "residual")
+    values[y] = values["y"]
     b.bind(values, old)
     editor.replace(old, b.nodes)
 

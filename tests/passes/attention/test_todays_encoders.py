@@ -57,4 +57,6 @@ def test_nothing_is_left_between_the_projections_and_attention(family, tmp_path)
     pytest.importorskip("tensorrt_rtx")
     shapes = [f"{name}:1x2:2x16:4x16" for name in ("input_ids", "attention_mask")]
     built = mixq_onnx.build(model, shapes=shapes, architectures=[89], tune=False)
-    assert built.plugin_layers == sum(op_type.startswith(("MixQLinear", "MixQAttention")) for op_type in op_types(model))
+    assert built.plugin_layers == sum(
+        op_type.startswith(("MixQLinear", "MixQAttention")) for op_type in op_types(model)
+    )
