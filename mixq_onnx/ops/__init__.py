@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.builder import DOMAIN
 from mixq_onnx.ops.cached_attention import CachedAttention
+from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.linear import Linear
 from mixq_onnx.ops.op import NAMESPACE, Op
 from mixq_onnx.ops.packed import Packed
@@ -16,7 +17,7 @@ from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
-FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention, TokenOrder, MoveRows]
+FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention, JoinStreams, TokenOrder, MoveRows]
 
 
 def op_of(op_type: str) -> Op | None:

@@ -57,16 +57,25 @@ class AttentionBody(Builder):
         spare_rows = self("Sub", self._size("qkv", 0), self._size(y, 0))
         return self("Pad", y, self._shape([0, 0], spare_rows, [0]))
 
-    def _qkv(self, leading: list[int]) -> str:
+    def joined(self) -> str:
+        """This is the op of join.py, in which each token gets the gamma of its stream."""
+        qkv, gamma = self("Concat", self.fp32("first"), self.fp32("second"), axis=1), "gamma"
+        if "gamma" in self._has:
+            is_second = self("GreaterOrEqual", self._range(self._size(qkv, 1)), self._size("first", 1))
+            both = [self("Unsqueeze", self.fp32(name), [0]) for name in ("gamma", "second_gamma")]
+            gamma = self("Gather", self("Concat", *both, axis=0), self("Cast", is_second, to=TensorProto.INT64))
+        return self._qkv([0, 0], qkv, gamma)
+
+    def _qkv(self, leading: list[int], qkv: str = "qkv", gamma: str = "gamma") -> str:
         """Return qkv after any norm and RoPE. `leading` has a 0 for each of its axes but the last."""
         if not self._has & {"gamma", "cos"}:
-            return self.fp32("qkv")
+            return self.fp32(qkv)
         counts = self._shape(self("Add", self._heads, self._kv_heads), self._kv_heads)
-        by_head = self("Reshape", self.fp32("qkv"), self._shape(leading, self("ReduceSum", counts), self._head_size))
+        by_head = self("Reshape", self.fp32(qkv), self._shape(leading, self("ReduceSum", counts), self._head_size))
         changed, values = self.several(2, "Split", by_head, counts, axis=-2)
-        changed = norm_nodes(self, changed) if "gamma" in self._has else changed
+        changed = norm_nodes(self, changed, gamma) if "gamma" in self._has else changed
         changed = self.fp32(self.narrow(rope_nodes(self, changed) if "cos" in self._has else changed))
-        return self("Reshape", self("Concat", changed, values, axis=-2), self("Shape", "qkv"))
+        return self("Reshape", self("Concat", changed, values, axis=-2), self("Shape", qkv))
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
         counts = self._shape(self._heads, self._kv_heads, self._kv_heads)

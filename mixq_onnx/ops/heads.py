@@ -59,9 +59,9 @@ def transform_heads(inputs: Mapping[str, np.ndarray], options: Mapping[str, floa
     return heads.reshape(qkv.shape).astype(qkv.dtype)
 
 
-def norm_nodes(b: Builder, heads: str) -> str:
+def norm_nodes(b: Builder, heads: str, gamma: str) -> str:
     """Add the norm of the heads of Q and K, which are [..., H + Hkv, D] in fp32."""
-    return b("Mul", rms_normalized_nodes(b, heads), b.fp32("gamma"))
+    return b("Mul", rms_normalized_nodes(b, heads), b.fp32(gamma))
 
 
 def rope_nodes(b: Builder, heads: str) -> str:

@@ -1,12 +1,21 @@
 """The launch of attention_heads.cu, which gives Q and K their norm and RoPE."""
 
+from typing import NamedTuple
+
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
-from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, Size
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec, Size
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div
 from mixq_onnx.plugins.launch.source import Source
 
 _THREADS = 256
+
+
+class Tokens(NamedTuple):
+    in_all: Value
+    table_rows: Value
+    streams: tuple[Value, Value] | None = None
+    """The tokens that a sequence has in each of two streams, if the launch joins them."""
 
 
 def copy_bytes(spec: AttentionSpec, size: Size) -> Value:
@@ -15,26 +24,31 @@ def copy_bytes(spec: AttentionSpec, size: Size) -> Value:
 
 
 def transform_heads(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launch]:
-    if not spec.op.transforms_heads:
-        return []
-    lanes, tokens = 1 << (spec.head_size // 8 - 1).bit_length(), _tokens(spec, size)
+    tokens = Tokens(_tokens(spec, size), size.tables * size.queries)
+    return [launch_transform(spec, tokens, at)] if spec.op.transforms_heads else []
+
+
+def launch_transform(spec: AttentionSpec | JoinSpec, tokens: Tokens, at: Pointers) -> Launch:
+    lanes, (first, second) = 1 << (spec.head_size // 8 - 1).bit_length(), tokens.streams or (0, 0)
+    names = "qkv", "second", "gamma", "second_gamma", "cos", "sin", "copy"
     source = Source.of(
         "attention_heads.cu",
         {"DTYPE": spec.type_name, "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD": spec.head_size},
         ROTARY_SIZE=spec.rotary_size,
         INTERLEAVED=bool(spec.interleaved),
         NORMED=spec.op.normed,
+        JOINS=bool(tokens.streams),
         LANES=lanes,
         THREADS=_THREADS,
     )
     argument = Argument(
         "Params",
-        fields(Kind.POINTER, **{name: at.get(name, 0) for name in ("qkv", "gamma", "cos", "sin", "copy")}),
-        fields(Kind.INT, tokens=tokens, table_rows=size.tables * size.queries),
+        fields(Kind.POINTER, **{name: at.get(name, 0) for name in names}),
+        fields(Kind.INT, tokens=tokens.in_all, table_rows=tokens.table_rows, in_first=first, in_second=second),
         fields(Kind.FLOAT, epsilon=spec.epsilon),
     )
-    grid = ceil_div(tokens * (spec.heads + spec.kv_heads), _THREADS // lanes), 1
-    return [Launch(kernel=source, entry="transform", grid=grid, threads=_THREADS, argument=argument)]
+    grid = ceil_div(tokens.in_all * (spec.heads + spec.kv_heads * (2 if tokens.streams else 1)), _THREADS // lanes), 1
+    return Launch(kernel=source, entry="transform", grid=grid, threads=_THREADS, argument=argument)
 
 
 def _tokens(spec: AttentionSpec, size: Size) -> Value:

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from mixq_onnx.ops.attention import LARGEST_HEAD, Attention
 from mixq_onnx.ops.heads import kernels_take
+from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.window import HIDDEN, UNLIMITED, WIDEST
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
@@ -68,6 +69,22 @@ class AttentionSpec(Spec[Attention]):
     def wide_head(self) -> int:
         """The padded head size of Hopper's kernel, and of the keys' INT8 codes."""
         return max(64, 1 << (self.head_size - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class JoinSpec(Spec[JoinStreams]):
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float = 0.0
+    rotary_size: int = 0
+    interleaved: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.heads, self.kv_heads, self.head_size) < 1 or self.head_size > LARGEST_HEAD:
+            raise MixQError(f"a {self.op_type} takes one head or more of each kind, of up to {LARGEST_HEAD} values")
+        check_heads(self.op_type, self.head_size, self.rotary_size)
 
 
 def check_heads(op_type: str, head_size: int, rotary_size: int) -> None:

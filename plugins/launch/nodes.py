@@ -1,9 +1,11 @@
 """The kind of node that launches each family of ops."""
 
 from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
+from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
+from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
@@ -12,6 +14,7 @@ _KINDS: dict[type[Op], type[Node]] = {
     Linear: LinearNode,
     Attention: AttentionNode,
     CachedAttention: CachedAttentionNode,
+    JoinStreams: JoinNode,
     TokenOrder: TokenOrderNode,
     MoveRows: MoveRowsNode,
 }

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx import helper
 from support.attending import MASK
 from support.gpu import needs_gpu
-from support.graphs import info, run
+from support.graphs import run
+from support.layers import op_model
 
 import mixq_onnx
-from mixq_onnx.ops import DOMAIN
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 
 MASKS = [MASK, MASK[:1, :1], np.random.default_rng(0).random((70, 131)) < 0.1, np.tri(45, 300, 7), MASK[:0]]
@@ -26,16 +25,6 @@ def cases(mask, dtype, width):
     yield MoveRows(unpacks=True), {"x": x, "places": indices["places"]}
 
 
-def model_of(op, feed, dtype, opset):
-    node = helper.make_node(op.name, op.inputs, op.outputs, domain=DOMAIN, **op.attributes({}, dtype))
-    types = op.output_types(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-    inputs = [info(name, [None] * array.ndim, array.dtype) for name, array in feed.items()]
-    outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
-    graph = helper.make_graph([node], "packing", inputs, outputs)
-    return helper.make_model(graph, functions=[op.function(opset)], opset_imports=opsets, ir_version=10)
-
-
 def assert_equal(op, feed, outputs):
     for actual, expected in zip(outputs, op.reference(feed).values(), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
@@ -50,7 +39,7 @@ def test_trimming_keeps_every_token_in_its_place():
 @pytest.mark.parametrize("mask", MASKS[:-1], ids=lambda mask: str(mask.shape))
 def test_each_function_computes_the_reference(mask, opset):
     for op, feed in cases(mask, np.float16, 3):
-        assert_equal(op, feed, run(model_of(op, feed, np.float16, opset), [feed])[0])
+        assert_equal(op, feed, run(op_model(op, feed, np.float16, opset), [feed])[0])
 
 
 @needs_gpu
@@ -58,5 +47,5 @@ def test_each_function_computes_the_reference(mask, opset):
 def test_each_kernel_computes_the_reference(dtype, width):
     sessions = {}
     for op, feed in (case for mask in MASKS for case in cases(mask, dtype, width)):
-        sessions[op] = sessions.get(op) or mixq_onnx.session(model_of(op, feed, dtype, 18))
+        sessions[op] = sessions.get(op) or mixq_onnx.session(op_model(op, feed, dtype, 18))
         assert_equal(op, feed, sessions[op].run(None, feed))

@@ -13,8 +13,9 @@ from mixq_onnx import MixQError
 from mixq_onnx.plugins.launch import compiler, disk_cache
 from mixq_onnx.plugins.launch.arguments import Argument, Kind
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
-from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
+from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
@@ -33,6 +34,7 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionPackedNormedRope", FP16, 2, 1, 48, 0.2, 0, 1e-6, 32)),
     AttentionNode(AttentionSpec("MixQAttentionPackedBiasWindowed", BF16, 2, 1, 32, 0.2, 0, left=9, outside=-1e4)),
     AttentionNode(AttentionSpec("MixQAttentionCappedSinks", FP16, 2, 1, 32, 0.2, 1, softcap=30.0)),
+    JoinNode(JoinSpec("MixQJoinStreamsNormedRope", FP16, 2, 1, 32, 1e-6, 32, 1)),
     TokenOrderNode(Spec("MixQTokenOrderTrimmed", FP16)),
     MoveRowsNode(Spec("MixQTokensPack", FP32)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),

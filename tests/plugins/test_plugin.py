@@ -19,7 +19,7 @@ from mixq_onnx import MixQError
 from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, description, deserialized, reloaded
 from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.fusion import Fusion
-from mixq_onnx.ops.prologues import LAYER_NORM
+from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GELU, LAYER_NORM
 from mixq_onnx.plugins.launch import compiler
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.driver import Buffer, Gpu, Stream
@@ -32,6 +32,7 @@ from mixq_onnx.plugins.tensorrt.scratch import SCRATCH_VERSION
 from mixq_onnx.plugins.tensorrt.state import State, make_state
 
 OPS = [*map(Linear, SCHEMES), Linear("w8a8", dynamic=True), Linear("w8a8", Fusion(LAYER_NORM, True, "sum"))]
+OPS += [Linear("w8a8", Fusion(GELU, residual=True, lead=True, gate=True)), Linear("w8a8", Fusion(ADA_LAYER_NORM))]
 
 
 def shapes_of(case, feed):

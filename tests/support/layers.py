@@ -2,6 +2,7 @@
 
 import numpy as np
 from onnx import helper, numpy_helper
+from support.graphs import info
 
 from mixq_onnx.ops import DOMAIN, Linear
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -35,3 +36,14 @@ def relative_error(actual, expected):
 
 DYNAMIC_OPS = [op for op in Linear.variants() if op.dynamic]
 PLAIN_OPS = [op for op in Linear.variants() if op.is_plain]
+
+
+def op_model(op, feed, dtype, opset, **options):
+    """Return a model of one node, which takes inputs like these in any size."""
+    node = helper.make_node(op.name, op.inputs, op.outputs, domain=DOMAIN, **op.attributes(options, dtype))
+    types = op.output_types(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    inputs = [info(name, [None] * array.ndim, array.dtype) for name, array in feed.items()]
+    outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
+    graph = helper.make_graph([node], "op", inputs, outputs)
+    return helper.make_model(graph, functions=[op.function(opset)], opset_imports=opsets, ir_version=10)

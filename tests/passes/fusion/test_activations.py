@@ -26,13 +26,13 @@ SPELLINGS = {
     "tanh": ("GeluTanh", tanh_gelu),
     "factored": ("GeluTanh", factored_gelu),
     "ReLU": ("Relu", lambda b, x: b.op("Relu", x)),
+    "SiLU": ("Silu", silu),
 }
 NEAR_MISSES = {
     "slope": lambda b, x: gelu(b, x, root=1.4),
     "factor": lambda b, x: gelu(b, x, half=0.6),
     "factor for each column": lambda b, x: gelu(b, x, half=np.linspace(0.5, 1, K)),
     "cubic term": lambda b, x: tanh_gelu(b, x, cubic=0.045),
-    "SiLU alone": silu,
     "twice ReLU": lambda b, x: b.op("Mul", b.op("Relu", x), number(b, 2)),
     "GELU gated by another value": lambda b, x: b.op("Mul", gelu(b, x), b.op("Tanh", x)),
 }
@@ -71,10 +71,10 @@ def test_swiglu_takes_gate_and_up_from_one_node(up_first):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_each_gelu_fuses_with_a_gate_and_relu_does_not(name):
+def test_each_but_relu_fuses_with_a_gate(name):
     b, (kind, activation) = Builder(), SPELLINGS[name]
     b.linear(b.op("Mul", activation(b, b.linear("x")), b.linear("x")), N, K, out="y")
-    expected = {"Gelu": "Q_GeGlu", "GeluTanh": "Q_GeGluTanh", "Relu": "Q"}[kind]
+    expected = {"Gelu": "Q_GeGlu", "GeluTanh": "Q_GeGluTanh", "Silu": "Q_SwiGlu", "Relu": "Q"}[kind]
     assert fused_ops(b.model({"x": X}, {"y": X}, opset=20, ir_version=9))[-1] == expected
 
 
