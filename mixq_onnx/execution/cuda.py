@@ -32,8 +32,15 @@ from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
 from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.order import fuse_attention, fuse_cached_attention, keep_count_on_gpu, remove_unseen_padding
+from mixq_onnx.passes.order import (
+    fuse_attention,
+    fuse_cached_attention,
+    keep_count_on_gpu,
+    remove_unseen_padding,
+    take_ends,
+)
 from mixq_onnx.passes.runs import group_runs
+from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.checks import checked_nodes
 from mixq_onnx.plugins.launch.compiler import HOPPER, architecture_for, check_support
@@ -105,7 +112,8 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
         loaded, _ = _load(source)
         prepared = prepare(loaded)
         stored = [node for _, node in checked_nodes(prepared)]
-        if len(ready := for_kernels(loaded, [gpu.capability])[1]) > len(stored):
+        ready = for_kernels(loaded, [gpu.capability])[1]
+        if _count_attention(ready) > _count_attention(stored):
             cached = any(isinstance(node, CachedAttentionNode) for node in ready)
             cure = "load a folder from `mixq build`" if cached else "quantize it with --fuse-attention"
             _log.warning("%s would be faster with its attention fused: %s", loaded.name, cure)
@@ -115,6 +123,10 @@ def session_options(*models: ModelSource, device_id: int = 0) -> ort.SessionOpti
     # The caller may open some other model, whose nodes must then fail, and not run as their slow functions.
     register_library(options, _library_for(nodes, gpu, runs, refused=every_op()))
     return options
+
+
+def _count_attention(nodes: Iterable[Node]) -> int:
+    return sum(isinstance(node, AttentionNode | CachedAttentionNode) for node in nodes)
 
 
 def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Model, list[Node]]:
@@ -133,6 +145,7 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     }
     if set(capabilities) == {HOPPER}:
         rewrites["Our attention over a cache"] = fuse_cached_attention
+    rewrites["Our lookups, norms and pooling"] = take_ends
     rewritten, matches, _ = rewrite_checked(require_inputs(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
     for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
         if kind == "padding":

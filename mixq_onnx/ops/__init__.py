@@ -10,14 +10,20 @@ from mixq_onnx.ops.builder import DOMAIN
 from mixq_onnx.ops.cached_attention import CachedAttention
 from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.linear import Linear
+from mixq_onnx.ops.lookup import Lookup, Positions
+from mixq_onnx.ops.norm import Norm
 from mixq_onnx.ops.op import NAMESPACE, Op
 from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
+from mixq_onnx.ops.pool import Pool
 from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
-FAMILIES: list[type[Op]] = [Linear, Attention, CachedAttention, JoinStreams, TokenOrder, MoveRows]
+FAMILIES: list[type[Op]] = [
+    *(Linear, Attention, CachedAttention, JoinStreams),
+    *(TokenOrder, MoveRows, Lookup, Positions, Norm, Pool),
+]
 
 
 def op_of(op_type: str) -> Op | None:

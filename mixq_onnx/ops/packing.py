@@ -8,39 +8,24 @@ Unpack       x [T,K], places [B,S]                        y [B,S,K]    y[b,s] = 
 that list, or -1 if it isn't kept. Sequence b has the rows from offsets[b] to offsets[b + 1].
 """
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from onnx import FunctionProto, TensorProto
+from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder
-from mixq_onnx.ops.op import Op, Spellings, switch
-from mixq_onnx.ops.schema import THIRD_VERSION, Schema, Tensor
+from mixq_onnx.ops.lowered import LoweredOp
+from mixq_onnx.ops.op import Spellings, switch
+from mixq_onnx.ops.schema import Schema, Tensor
 
 _ORDER, _PLACES = Tensor("order", ("T",), TensorProto.INT32), Tensor("places", ("B", "S"), TensorProto.INT32)
 _ZERO, _ONE = np.int32(0), np.int32(1)
 
 
-class _Lowered(Op):
-    """TensorRT fuses such steps itself, so an engine gets the nodes of the op's function."""
-
-    is_plugin: ClassVar[bool] = False
-    min_opset: ClassVar[int] = 13
-    version: ClassVar[str] = THIRD_VERSION
-
-    def function(self, opset: int) -> FunctionProto:
-        b = Builder(opset)
-        return self._function_of(b, self.lower(b, self.inputs))
-
-    @abstractmethod
-    def reference(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
-
-
 @dataclass(frozen=True)
-class TokenOrder(_Lowered):
+class TokenOrder(LoweredOp):
     trims: bool = False
     """Whether every token keeps its position. A sequence then loses only what follows its last real token, and one that
     starts with padding loses nothing. Otherwise just the real tokens are kept."""
@@ -81,7 +66,7 @@ class TokenOrder(_Lowered):
 
 
 @dataclass(frozen=True)
-class MoveRows(_Lowered):
+class MoveRows(LoweredOp):
     unpacks: bool
 
     prefix: ClassVar[str] = "MixQTokens"

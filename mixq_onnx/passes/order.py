@@ -8,12 +8,17 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset_with_ranks
 from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.surgery import pruned
+from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.passes.attention.cached import TakeGroupedQueries
 from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import QuantizeTables
+from mixq_onnx.passes.ends.lookups import TakeLookups
+from mixq_onnx.passes.ends.norms import TakeNorms
+from mixq_onnx.passes.ends.pooling import TakePooling
+from mixq_onnx.passes.ends.positions import TakePositions
 from mixq_onnx.passes.fusion.activations import FuseActivations
 from mixq_onnx.passes.fusion.casts import BypassCasts
 from mixq_onnx.passes.fusion.factors import FoldFactors
@@ -31,6 +36,7 @@ from mixq_onnx.support.scratch import Scratch
 
 BEFORE_FUSION = (BypassCasts, DropReshapes)
 FUSION = (MergeLayers, FoldFactors, FuseNorms, FuseActivations, FuseResiduals, RewritePatches)
+ENDS = (TakeLookups, TakePositions, TakePooling, TakeNorms)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 
@@ -83,6 +89,11 @@ def keep_count_on_gpu(model: Model) -> Outcome[Match]:
 def fuse_cached_attention(model: Model) -> Outcome[Match]:
     """Replace GroupQueryAttention. This is done on loading, since it depends on the GPU."""
     return run_passes(model, model, [TakeGroupedQueries])
+
+
+def take_ends(model: Model) -> Outcome[Match]:
+    """Give kernels to lookups, pooling and leftover norms. This is done on loading, as TensorRT fuses them itself."""
+    return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
 
 
 def quantize_embeddings(

@@ -4,8 +4,8 @@
     MEAN_SQUARE = node("ReduceMean", X * X | X**2, ...) + constant("epsilon")
 
 `View.match` tries a pattern at a value, and returns what it captured by role: here "x" and "epsilon". A role that comes
-twice must be the same value both times. `a | b` is either, the operands of Add and Mul may come in any order, and a
-number stands for a constant that is exactly that number. `arithmetic.py` has patterns that allow for more algebra.
+twice must be the same value both times. `a | b` is either and `a & b` is both. The operands of Add and Mul may come in
+any order, and a number stands for a constant that is exactly that number. `arithmetic.py` allows for more algebra.
 
 The idea is that of onnxscript's rewriter. We don't use that, since it works on a graph in onnx-ir, while our shapes and
 constants are proved on the `Editor`'s. It is also no dependency of ours but for exporting.
@@ -106,6 +106,9 @@ class Pattern:
     def __or__(self, other: "Pattern") -> "Pattern":
         return either(self, other)
 
+    def __and__(self, other: "Pattern") -> "Pattern":
+        return Pattern(lambda view, name, known: fit_each([self, other], view, [name, name], known))
+
     def __add__(self, other: "Pattern | float") -> "Pattern":
         return node("Add", self, other)
 
@@ -163,6 +166,12 @@ def node(
                 yield from fit_each(operands, view, names, known)
 
     return Pattern(fits)
+
+
+def at_least(inner: Pattern, role: str) -> Pattern:
+    """Match `inner` as it is, or raised to a constant lower bound, which is then captured."""
+    clipped = node("Clip", inner, constant(role), ...).where(lambda view, name: not any(view.producer(name).input[2:]))
+    return inner | clipped | node("Max", inner, constant(role))
 
 
 def fit_each(patterns: Sequence[Pattern], view: View, names: Sequence[str], known: Captures) -> Iterator[Captures]:

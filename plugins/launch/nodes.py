@@ -2,9 +2,13 @@
 
 from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
 from mixq_onnx.ops.join import JoinStreams
+from mixq_onnx.ops.lookup import Lookup, Positions
+from mixq_onnx.ops.norm import Norm
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
+from mixq_onnx.ops.pool import Pool
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
+from mixq_onnx.plugins.launch.ends import LookupNode, NormNode, PoolNode, PositionsNode
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
@@ -17,6 +21,10 @@ _KINDS: dict[type[Op], type[Node]] = {
     JoinStreams: JoinNode,
     TokenOrder: TokenOrderNode,
     MoveRows: MoveRowsNode,
+    Lookup: LookupNode,
+    Positions: PositionsNode,
+    Norm: NormNode,
+    Pool: PoolNode,
 }
 
 

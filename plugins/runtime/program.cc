@@ -12,13 +12,15 @@ using cuda::check;
 using cuda::driver;
 using cuda::InContext;
 
-constexpr uint64_t kAlignment = 16;  // of every tensor, for the kernels' widest loads
+constexpr uint64_t kAlignment = 16;  // of a tensor, for the kernels' widest loads
+constexpr int64_t kInt64 = 7;        // ONNX's number for the type of ids and masks, which are read one at a time
 
 void check_alignment(const Table& table, const Call& call) {
   const size_t inputs = table.inputs.size();
   for (size_t i = 0; i < inputs + table.outputs.size(); i++) {
     if (call.addresses[i] % kAlignment == 0) continue;
     const Tensor& tensor = i < inputs ? table.inputs[i] : table.outputs[i - inputs];
+    if (tensor.type == kInt64 && call.addresses[i] % 8 == 0) continue;
     const Shape shape = Sizes(table, call).shape_of(tensor);
     const bool empty = std::count(shape.dims, shape.dims + shape.rank, 0) > 0;  // Its address can be anything.
     if (!empty) throw Error("the " + tensor.name + " of a " + table.op + " doesn't start at a multiple of 16 bytes");

@@ -10,6 +10,7 @@ from mixq_onnx.execution.cuda import for_kernels
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.models.benchmarks.decoder import check_answers, contenders
 from mixq_onnx.models.decoder import Decoder
+from mixq_onnx.ops import Linear
 
 DECODER = Decoder(layers=2, width=128, intermediate=256, heads=2, vocabulary=100)
 
@@ -24,7 +25,7 @@ def test_every_contender_computes_the_same_model(tmp_path):
     for name, actual in outputs.items():
         assert not np.array_equal(actual, expected)
         check_answers(actual, expected, name, "a test")
-    assert len(for_kernels(load_model(files["w8a8"]))[1]) == 8
+    assert sum(isinstance(node.op, Linear) for node in for_kernels(load_model(files["w8a8"]))[1]) == 8
 
 
 def test_no_two_layers_share_an_initializer(tmp_path):

@@ -91,11 +91,12 @@ def test_a_run_makes_the_launches_of_its_nodes_at_every_shape(name, models):
 
 
 def test_a_run_takes_in_the_packing_of_tokens(models):
-    assert models.runs["packed"].steps[0].node.op.name.startswith("MixQTokenOrder")
+    assert any(step.node.op.name.startswith("MixQTokenOrder") for step in models.runs["packed"].steps)
     together, apart = models("packed"), models("packed", grouped=False)
     for batch, length in [(1, 128), (8, 70), (3, 5)]:
         feed = Encoder.feed(batch, length, padded=True)
-        assert observed(together, feed) == observed(apart, feed)
+        (launches, shapes), (expected, expected_shapes) = observed(together, feed), observed(apart, feed)
+        assert (sorted(launches), shapes) == (sorted(expected), expected_shapes)  # The lookup may come first or later.
 
 
 def test_only_the_first_launch_of_each_graph_loses_its_overlap(models):

@@ -11,6 +11,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import attributes, initializers, is_op, opset_of
 from mixq_onnx.ops.builder import MICROSOFT
+from mixq_onnx.ops.lookup import Lookup
 
 _ROWS = 256
 _MOD_OPSET = 10
@@ -40,20 +41,14 @@ class ThinTables:
                 rows = b("DequantizeLinear", rows, *editor.flow.producer[node.input[table_at]].input[1:])
             index = b("Mod", b("Cast", node.input[index_at], to=TensorProto.INT64), np.array(_ROWS, np.int64))
             node.input[table_at] = rows
-            node.input[index_at] = index if is_op(node, "Gather") else b("Cast", index, to=TensorProto.INT32)
-            editor.replace(node, [*b.nodes, node])
+            node.input[index_at] = b("Cast", index, to=TensorProto.INT32) if node.domain == MICROSOFT else index
+            editor.insert(node, b.nodes)
 
 
 def _lookups(editor: Editor) -> Iterator[tuple[NodeProto, tuple[int, int], str, tuple[int, ...]]]:
     """Yield each lookup's node, the places of its table and index among the inputs, and the table with its shape."""
     stored = initializers(editor.graph)
-    for node in editor.nodes():
-        if is_op(node, "Gather") and not attributes(node).get("axis"):
-            places = 0, 1
-        elif (node.domain, node.op_type) == (MICROSOFT, "EmbedLayerNormalization"):
-            places = 2, 0
-        else:
-            continue
+    for node, places in ((each, pair) for each in editor.nodes() for pair in _places(each)):
         table, index = (node.input[place] for place in places)
         maker = editor.flow.producer.get(table)
         if maker and is_op(maker, "DequantizeLinear") and _is_scalar(editor, maker.input[1]):
@@ -61,6 +56,15 @@ def _lookups(editor: Editor) -> Iterator[tuple[NodeProto, tuple[int, int], str, 
         if table in editor.constants and index not in editor.constants:
             shape = tuple(stored[table].dims) if table in stored else editor.constants.describe(table)[0]
             yield from [(node, places, table, shape)] if shape else ()
+
+
+def _places(node: NodeProto) -> list[tuple[int, int]]:
+    if is_op(node, "Gather") and not attributes(node).get("axis"):
+        return [(0, 1)]
+    if op := Lookup.named(node.op_type):
+        pairs = [*op.pairs, ("scale", "ids")] if op.int8 else op.pairs
+        return [(op.inputs.index(table), op.inputs.index(ids)) for table, ids in pairs]
+    return [(2, 0)] if (node.domain, node.op_type) == (MICROSOFT, "EmbedLayerNormalization") else []
 
 
 def _is_scalar(editor: Editor, name: str) -> bool:

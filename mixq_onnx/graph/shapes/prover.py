@@ -158,9 +158,12 @@ class Shapes:
 
     def reduces_last_axis(self, node: NodeProto) -> bool:
         """Return whether a reduction takes that axis alone, and keeps it."""
-        options = attributes(node)
-        axes = (self.integers.numbers(node.input[1]) if node.input[1:] else options.get("axes")) or ()
-        return bool(options.get("keepdims", 1)) and len(axes) == 1 and self.is_last_axis(axes[0], node.input[0])
+        axes, keeps = self.reduced_axes(node), attributes(node).get("keepdims", 1)
+        return bool(keeps) and len(axes) == 1 and self.is_last_axis(axes[0], node.input[0])
+
+    def reduced_axes(self, node: NodeProto) -> Sequence[int]:
+        """Return the axes that a reduction names, if they are known."""
+        return (self.integers.numbers(node.input[1]) if node.input[1:] else attributes(node).get("axes")) or ()
 
     def _broadcast(self, inputs: Sequence[Shape], result: str) -> Shape:
         axes = zip_longest(*(reversed(shape.dims) for shape in inputs), fillvalue=1)

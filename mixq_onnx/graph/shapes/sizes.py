@@ -24,6 +24,10 @@ class Sizes:
         self._uncapped[symbol := self.symbol(("min", dim, cap))] = dim
         return symbol
 
+    def uncapped(self, dim: Dim) -> Dim:
+        """Return the size of which `at_most` made this one, or else the size itself."""
+        return self._uncapped.get(dim, dim)
+
     def broadcast(self, dims: Iterable[Dim]) -> Dim:
         """Order and repetition don't matter to broadcasting, so the result is known by the set of what went into it."""
         members = frozenset(member for dim in dims for member in self._broadcasts.get(dim, [dim])) - {1}

@@ -1,9 +1,11 @@
 """The check that a layer can take in the nodes before it: same type, same shape, and nothing else needs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx import NodeProto
 
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.fusion.layer_rule import Site
 from mixq_onnx.passes.patterns import View
@@ -38,13 +40,18 @@ def region_from(site: Site, *operands: str) -> Region:
     widths = {editor.shapes.width(end) for end in ends}
     if not editor.shapes.same_rows(ends[0], result) or not widths <= {None, site.layer.k}:
         raise Declined("the graph doesn't prove that it keeps its input's shape")
-    inner, nodes = [result], []
+    return Region(ends[0], nodes_between(editor, ends, [result]))
+
+
+def nodes_between(editor: Editor, ends: Sequence[str], results: Sequence[str]) -> tuple[NodeProto, ...]:
+    """Return the nodes that compute the results from the ends and constants, or decline if others need their values."""
+    inner, nodes = list(results), []
     for name in inner:
         if len(inner) > _LARGEST_REGION or not (node := editor.flow.producer.get(name)):
             raise Declined(f"it reads more than its input and constants, or takes over {_LARGEST_REGION} nodes")
         nodes.append(node)
-        read = dict.fromkeys(node.input[:1] if node.op_type == "CastLike" else filter(None, node.input))
+        read = dict.fromkeys(node.input[:1] if node.op_type in ("CastLike", "Expand") else filter(None, node.input))
         inner += [value for value in read if value not in (*inner, *ends) and value not in editor.constants]
-    if any(editor.is_needed(name, nodes) for node in nodes for name in node.output if name and name != result):
+    if any(editor.is_needed(name, nodes) for node in nodes for name in node.output if name and name not in results):
         raise Declined("other nodes need a value from inside it")
-    return Region(ends[0], tuple(nodes))
+    return tuple(nodes)
