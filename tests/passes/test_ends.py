@@ -165,6 +165,7 @@ def test_a_value_that_is_needed_ends_what_is_taken():
         (lambda b: b.positions(axis=0), "second of two axes"),
         (lambda b: b.positions(reverse=1), ""),
         (lambda b: layer_norm(b, b.op("Add", "x", "x")), "the Add before it"),
+        (lambda b: b.op("Add", b.cast("x"), layer_norm(b, b.weight(1, WIDTH))), "a constant"),
         (lambda b: layer_norm(b, axis=1), "last axis"),
         (lambda b: unit(b, "x", axis=1), ""),
         (lambda b: b.op("Gather", "x", b.ints([0]), axis=1), "one row for each sequence"),

@@ -15,7 +15,8 @@ from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.ends.rule import EndRule, Place, Plan, checked_width
 from mixq_onnx.passes.patterns import Captures, Pattern, View, constant, node, value
 
-_LONGEST_BUFFER = 1 << 20
+_LONGEST_BUFFER = 1 << 20  # ids
+_DEEPEST = 16  # nodes from a Gather to the sum
 
 
 def _stored(role: str, rank: int) -> Pattern:
@@ -56,9 +57,9 @@ class _Sum:
     nodes: tuple[NodeProto, ...]
 
 
-def _read_sum(view: View, name: str) -> _Sum | None:
+def _read_sum(view: View, name: str, depth: int = _DEEPEST) -> _Sum | None:
     """Return a value as a sum of lookups, if it is one and nothing else needs its parts."""
-    if not (maker := view.node(name, "Gather", "Mul", "Add", "Cast", "CastLike", "Identity")):
+    if not depth or not (maker := view.node(name, "Gather", "Mul", "Add", "Cast", "CastLike", "Identity")):
         return None
     if rows := view.match(_ROWS, name):
         return _Sum((_Term(rows["table"], rows["ids"]),), np.zeros(1), (maker,))
@@ -66,7 +67,8 @@ def _read_sum(view: View, name: str) -> _Sum | None:
         return None
     parts = []
     for part in (step[role] for role in ("rest", "other") if role in step):
-        if not view.editor.flow.only_reader(part) or not (found := _read_sum(view, part)):
+        is_private = part in view.editor.flow.producer and view.editor.flow.only_reader(part)
+        if not is_private or not (found := _read_sum(view, part, depth - 1)):
             return None
         parts.append(found)
     terms, shift = tuple(term for part in parts for term in part.terms), sum(part.shift for part in parts)

@@ -36,6 +36,8 @@ class TakeNorms(EndRule):
         width = checked_width(view, x)
         if not editor.shapes.same(x, place.result):
             raise Declined("the graph doesn't prove that it keeps its input's shape")
+        if x in editor.constants:
+            raise Declined("its input is a constant, so the runtime computes it once")
         if kind == "layer" and editor.made_by(x, view.beside, "Add"):
             raise Declined("the runtime has one kernel for it and the Add before it")
         nodes = nodes_between(editor, view.forms(found["x"]), results)
