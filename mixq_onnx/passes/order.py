@@ -11,6 +11,7 @@ from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.passes.attention.cached import TakeGroupedQueries
 from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
+from mixq_onnx.passes.attention.idle_gathers import DropIdleGathers
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, run_passes
@@ -65,7 +66,8 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
     if not options:
         return Outcome(model)
     run = partial(remove_padding if options.remove_padding else fuse_blocks, options=options)
-    return run_passes(model, inline_attention(raise_opset_with_ranks(model, _OPSET)), [run])
+    inlined = inline_attention(raise_opset_with_ranks(model, _OPSET))
+    return run_passes(model, run_passes(inlined, inlined, [DropIdleGathers]).model, [run])
 
 
 def remove_unseen_padding(model: Model) -> Outcome[Match]:

@@ -101,7 +101,8 @@ def terms(expression: Expression) -> Iterator[Term]:
 
 def substituted(expression: Expression, change: Callable[[Term], Expression]) -> Expression:
     if isinstance(expression, Step):
-        return replace(expression, inputs=tuple(substituted(operand, change) for operand in expression.inputs))
+        inputs = tuple(substituted(operand, change) for operand in expression.inputs)
+        return folded("And", *inputs) if expression.op == "And" else replace(expression, inputs=inputs)
     return change(expression) if isinstance(expression, Term) else expression
 
 
