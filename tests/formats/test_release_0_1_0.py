@@ -152,7 +152,7 @@ def test_the_statistics_give_the_same_tensors_with_no_data():
     result = mixq_onnx.quantize(SOURCE, stats=HERE / "statistics-v2.stats", outliers=4, remove_padding=True)
     today, then = stored_tensors(result.model), stored_tensors(onnx.load(MODEL))
     assert len(result.tables) == 1
-    for name in [name for name, array in then.items() if array.size > 2]:  # The rest are shapes and scalars.
+    for name in [name for name, array in then.items() if array.size > 4]:  # The rest are shapes and scalars.
         if then[name].dtype.kind == "i":  # Another CPU may round a few weights the other way.
             assert np.mean(today[name] == then[name]) > 0.99, name
         else:

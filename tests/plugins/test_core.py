@@ -48,7 +48,7 @@ def random_size(node, random):
         return int(2 ** random.uniform(0, 16))
     bias = tuple(int(random.choice([1, whole])) for whole in (batch, node.spec.heads, queries))
     keys = keys if node.op.layout == "separate" else queries
-    return Size(batch, queries, keys, bias if "bias" in node.op.inputs else (1, 1, 1))
+    return Size(batch, queries, keys, (*bias, keys)) if "bias" in node.op.inputs else Size(batch, queries, keys)
 
 
 def addresses_of(node):

@@ -45,8 +45,8 @@ def test_attention(name, shapes, wrong):
 
 
 def test_attention_broadcasts_its_bias_and_has_limits():
-    assert attention("Bias").size(SEPARATE) == Size(2, 5, 9, (2, 1, 5))
-    assert measure(attention("Bias"), SEPARATE) == attention("Bias").workspace_bytes(Size(2, 5, 9, (2, 1, 5)))
+    assert attention("Bias").size(SEPARATE) == Size(2, 5, 9, (2, 1, 5, 9))
+    assert measure(attention("Bias"), SEPARATE) == attention("Bias").workspace_bytes(Size(2, 5, 9, (2, 1, 5, 9)))
     with pytest.raises(MixQError, match="up to 256 values"):
         attention("", head_size=257)
     with pytest.raises(MixQError, match="can't share 3 KV heads"):

@@ -13,10 +13,12 @@ from mixq_onnx.ops.window import HIDDEN
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Arrangement, Block, Extent, Spelling
 from mixq_onnx.passes.attention.chains import Chain, sinks_by_head, without_sinks
+from mixq_onnx.passes.attention.empty_rows import with_guard
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression, Number, Term, folded, substituted
 from mixq_onnx.passes.attention.intervals import SWALLOWING
 from mixq_onnx.passes.attention.layouts import AXES, split_batch
+from mixq_onnx.passes.attention.mask_inputs import MaskInputs
 from mixq_onnx.passes.attention.tracing import Operand, Tracer
 from mixq_onnx.passes.attention.values import UNKNOWN_HEADS, dims_of, extent_of, float_type_of, type_of
 from mixq_onnx.passes.base import Declined
@@ -37,9 +39,12 @@ def decomposed_block(editor: Editor, origins: Origins, chain: Chain) -> Block:
     scale, softcap, bias, spelling = _scale_and_bias(editor, chain, reader, extent)
     if type_of(editor, softmax.input[0]) != dtype:
         bias = folded("Cast", bias, to=editor.element_type(last.output[0]))
+    y = last.output[0]
+    if arrangement == "heads" and not spelling:
+        y, bias = with_guard(editor, reader, MaskInputs(editor, origins), last, bias)
     tracer = Tracer(editor, origins, extent, editor.element_type(last.output[0]))
     by_head, by_token = tracer.operands(operands, scale)
-    results = tracer.results(last.output[0], arrangement)
+    results = tracer.results(y, arrangement)
     return Block(
         node=softmax,
         dtype=dtype,

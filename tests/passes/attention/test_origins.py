@@ -106,7 +106,7 @@ HEADS = {
     "masked maximum": (masked_maximum, None),
     "maximum after a factor": (lambda b, x: b.op("ReduceMax", b.op("Mul", x, weights(b)), axes=[1]), None),
     "Softmax over tokens": (lambda b, x: b.op("Softmax", x, axis=1), "Softmax"),
-    "first token": (lambda b, x: b.op("Gather", x, b.ints([0]), axis=1), "Gather"),
+    "first token": (lambda b, x: b.op("Gather", x, b.ints([0]), axis=1), None),
     "last token": (lambda b, x: b.op("Gather", x, b.ints([-1]), axis=1), "Gather"),
 }
 
@@ -123,7 +123,7 @@ def test_padding_stays_where_a_later_node_reads_it(head):
         assert block.op_type == "MixQAttentionPackedBias"
         assert block.reason.startswith(f"a {reader} ")
     else:
-        assert block.op_type == "MixQAttentionVarlen"
+        assert block.op_type == ("MixQAttentionVarlenBias" if head == "first token" else "MixQAttentionVarlen")
 
 
 def test_the_first_token_is_real_under_right_padding():

@@ -84,12 +84,10 @@ def test_anything_else_stays_a_whole_bias(mask):
     assert only_node(fused(b.finish(b.attention(bias=NO_WINDOWS[mask](b))), tolerance=1e-3))[0] == "PackedBias"
 
 
-def test_padding_goes_only_where_it_cannot_lie_between_tokens():
+def test_a_window_keeps_its_bias_unless_padding_is_on_the_right():
     b = Net()
     source = b.finish(b.layer("x", b.bias(b.op("And", local(b), b.keys()))))
-    (block,) = fused(source, remove_padding=True).attention
-    assert block.op_type == "MixQAttentionPackedBiasWindowed"
-    assert "--right-padded" in block.reason
+    assert window_in(fused(source, where=MASK != 0, remove_padding=True)) == ("VarlenBiasWindowed", 2, 2)
     result = fused(source, [feed(RIGHT_PADDED)], where=RIGHT_PADDED != 0, remove_padding=True, right_padded=True)
     assert window_in(result) == ("VarlenWindowed", 2, 2)
 
@@ -103,7 +101,7 @@ def by_distance(b):
 def test_sequences_without_padding_share_a_position_bias():
     b = Net()
     source = b.finish(b.layer("x", b.op("Add", by_distance(b), b.bias(b.keys()))))
-    assert "--right-padded" in fused(source, remove_padding=True).attention[0].reason
+    assert bias_shape(fused(source, where=MASK != 0, remove_padding=True), feed()) == (len(MASK), HEADS, 7, 7)
     assert only_node(fused(source, [feed(RIGHT_PADDED)], right_padded=True))[0] == "PackedBias"
     result = fused(source, [feed(RIGHT_PADDED)], where=RIGHT_PADDED != 0, remove_padding=True, right_padded=True)
     assert only_node(result)[0] == "VarlenBias"
