@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.summary import size
+from mixq_onnx.cli.summary import show_outside, size
 from mixq_onnx.support.errors import MixQError
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def build(
         _show_engine(built, targets)
     else:
         _show_folder(built, targets)
+    show_outside(built.outside)
     if json_path:
         write_json(json_path, built.to_dict())
 
@@ -91,8 +92,9 @@ def _show_engine(engine: "Engine", targets: str) -> None:
     display.say(f"{engine.plugin_layers} plugin layers, with kernels for {targets}")
     if engine.plugin == "python":
         display.say(
-            "TensorRT's headers were not found, so the engine uses the Python plugin: call mixq_onnx.load_plugins() "
-            "before loading it. For trtexec and C++ programs, build with --tensorrt-include DIR.",
+            "TensorRT's headers were not found, so the engine uses the Python plugin: call "
+            f"mixq_onnx.load_plugins({str(engine.file)!r}) before loading it. "
+            "For trtexec and C++ programs, build with --tensorrt-include DIR.",
             "yellow",
         )
     elif engine.plugin_file:

@@ -7,7 +7,7 @@ import typer
 
 from mixq_onnx.cli import display, options
 from mixq_onnx.cli.quantize import Exclude, FloatEmbeddings, Include, QuantizeHead
-from mixq_onnx.cli.summary import size
+from mixq_onnx.cli.summary import show_outside, size
 from mixq_onnx.support.wording import counted, first_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def inspect(
 ) -> None:
     """List a model's layers: those that are quantized, those that would be, and why the others would be skipped.
 
-    It also says why a norm, an activation or an Add beside them is not fused.
+    It also says why a norm, an activation or an Add beside them is not fused, and what stays outside our kernels.
     """
     from mixq_onnx.folders import filters_for
     from mixq_onnx.inspection import inspect_model
@@ -65,5 +65,6 @@ def _show(report: "Inspection", model: str) -> None:
         unfused[match.kind, match.reason].append(match.key)
     for (kind, reason), keys in unfused.items():
         display.say(f"Not fused: {counted(len(keys), kind)} ({reason}): {first_of(keys)}")
+    show_outside(report.outside())
     if not rows:
         display.say("It has no MatMul or Gemm.")

@@ -1,6 +1,8 @@
 """The summary of a quantized model."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
@@ -8,9 +10,10 @@ from mixq_onnx.cli.metrics import show_metrics
 from mixq_onnx.support.wording import counted, first_of
 
 if TYPE_CHECKING:
+    from mixq_onnx.graph.gaps import Outside
     from mixq_onnx.result import Quantization
 
-_MOST_WARNINGS = 5
+_MOST_WARNINGS, _MOST_OPS = 5, 6
 _MOST_CAUSES, _LEAST_SHARE = 3, 0.01
 
 
@@ -45,6 +48,7 @@ def _show_graph(result: "Quantization", *, is_whole: bool) -> None:
         reasons[layer.reason].append(layer.key)
     for reason, keys in reasons.items():
         display.say(f"Skipped {len(keys)}, {reason}: {first_of(keys)}")
+    show_outside(result.outside)
     display.say(f"Size: {_sizes(result) if is_whole else size(result.output_bytes)}")
     _show_float(result)
     if result.probes:
@@ -68,6 +72,18 @@ def _show_graph(result: "Quantization", *, is_whole: bool) -> None:
         for warning in result.warnings[:_MOST_WARNINGS]:
             display.warn(warning)
         display.warn("Try --effort high, more --outliers, a --max-kl budget, or samples more like real input.")
+
+
+def show_outside(groups: "Sequence[Outside]") -> None:
+    """Say what the runtime's own kernels do between ours, if anything."""
+    if groups:
+        display.say(f"Outside our kernels: {counted(sum(sum(x.ops.values()) for x in groups), 'node')}", "yellow")
+    for group in groups:
+        repeats = math.gcd(len(group.places), *group.ops.values())
+        ops = [op if count == repeats else f"{count // repeats} {op}" for op, count in group.ops.items()]
+        listed = ", ".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS))
+        display.say(f"  {f'{repeats} times ' if repeats > 1 else ''}{listed}: at {first_of(group.places)}")
+        display.say(f"    Why: {group.reason}. " + (f"Cure: {group.cure}." if group.cure else "No option cures that."))
 
 
 def _sizes(result: "Quantization") -> str:

@@ -1,11 +1,14 @@
 """This module holds `mixq_onnx.build`, which makes what a GPU runtime loads from a quantized model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, overload
 
 from mixq_onnx.execution.verification.loading import for_tensorrt
+from mixq_onnx.graph.branches import constant_switches, take_branches
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.passes.outside import find_outside
 from mixq_onnx.plugins.tensorrt.profiles import ShapesArgument
 from mixq_onnx.sources.locate import locate
 from mixq_onnx.sources.request import Request
@@ -87,9 +90,10 @@ def build_for(
         from mixq_onnx.plugins.tensorrt.builder import build_engine
 
         model = for_tensorrt(prepare(load_model(found.only_graph("an engine"))), branches)
-        return build_engine(
+        engine = build_engine(
             model, output, shapes, architectures, tune, tensorrt_include, progress, other_outputs, branches
         )
+        return replace(engine, outside=find_outside(take_branches(model, {**constant_switches(model), **branches})))
     if runtime != "onnxruntime":
         raise MixQError(f"the runtime is tensorrt or onnxruntime, not {runtime!r}")
     if shapes or tensorrt_include:

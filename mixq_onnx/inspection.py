@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mixq_onnx.graph.defaults import require_inputs, settings
+from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import Attention
-from mixq_onnx.passes.base import Match
+from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
 from mixq_onnx.passes.linear.replace import with_placeholders
 from mixq_onnx.passes.order import fuse, normalized
+from mixq_onnx.passes.outside import outside_on_gpu
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.selection import Patterns, select
@@ -43,17 +46,27 @@ class Inspection:
     opset: int
     _model: Model
     _chosen: Sequence[Layer]
+    _skipped: Sequence[Skipped]
 
     def unfused(self) -> list[Match]:
-        """List what fusion declines, with the chosen float layers taken as quantized in one scheme."""
+        """List what fusion declines."""
+        return [match for match in self._fused.matches if match.reason]
+
+    def outside(self) -> tuple[Outside, ...]:
+        """List what stays outside our kernels: in a quantized model as it is, and in any other once it is quantized."""
+        return outside_on_gpu(self._model if quantized_nodes(self._model) else self._fused.model, self._skipped)
+
+    @cached_property
+    def _fused(self) -> Outcome[Match]:
+        """The result of fusion, with the chosen float layers taken as quantized in one scheme."""
         model, choice = self._model, Choice("w8a16")
         if self._chosen:
             try:
                 model, layers = ConvertedSource(model, self._chosen, None).for_choices([choice])
             except MixQError as error:
-                return [Match(layer.key, None, str(error), kind="layer") for layer in self._chosen]
+                return Outcome(model, tuple(Match(layer.key, None, str(error), kind="layer") for layer in self._chosen))
             model = with_placeholders(model, (layers[layer.key] for layer in self._chosen), choice.op)
-        return [match for match in fuse(model).matches if match.reason]
+        return fuse(model)
 
 
 def inspect_model(
@@ -77,7 +90,8 @@ def inspect_model(
         for row in (_quantized_rows(quantized[layer.key]) if layer.key in quantized else [_float_row(layer, choice)])
     ]
     layers = [layer for layer in chosen if isinstance(layer, Layer)]
-    return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto), model, layers)
+    skipped = [layer for layer in chosen if isinstance(layer, Skipped)]
+    return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto), model, layers, skipped)
 
 
 def _quantized_rows(node: QuantizedNode) -> list[Row]:

@@ -8,12 +8,14 @@ from pathlib import Path
 from onnx import ModelProto
 
 from mixq_onnx.graph.defaults import describe_defaults
+from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.passes.attention.report import AttentionBlock, still_there
 from mixq_onnx.passes.fusion.counts import Fusions
 from mixq_onnx.passes.linear.layer import Skipped
 from mixq_onnx.passes.linear.replace import QuantizedLayer
+from mixq_onnx.passes.outside import outside_on_gpu
 from mixq_onnx.quantization import leftovers
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.notes import conversion, notes
@@ -70,6 +72,11 @@ class Quantization:
     def speed_warnings(self) -> tuple[str, ...]:
         """Where the model will be smaller than in fp16, but no faster."""
         return slow_layers.speed_warnings(self._model)
+
+    @cached_property
+    def outside(self) -> tuple[Outside, ...]:
+        """The nodes between our kernels that ONNX Runtime will run itself, by cause. They are found on first use."""
+        return outside_on_gpu(self._model, self.skipped)
 
     @cached_property
     def model(self) -> ModelProto:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from mixq_onnx.execution.cpu import (
     runnable,
     runtime_errors,
 )
-from mixq_onnx.execution.verification.loading import Rewrite, rewrite_checked
+from mixq_onnx.execution.verification.loading import rewrite_checked
 from mixq_onnx.graph.defaults import require_inputs, restore_defaults, settings
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -31,14 +30,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
-from mixq_onnx.passes.attention.options import AttentionOptions
-from mixq_onnx.passes.order import (
-    fuse_attention,
-    fuse_cached_attention,
-    keep_count_on_gpu,
-    remove_unseen_padding,
-    take_ends,
-)
+from mixq_onnx.passes.order import loading_rewrites
 from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
@@ -138,14 +130,7 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     prepared = prepare(quantized)
     if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
-    rewrites: dict[str, Rewrite] = {
-        "Removing padding": remove_unseen_padding,
-        "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
-        "Counting tokens on the GPU": keep_count_on_gpu,
-    }
-    if set(capabilities) == {HOPPER}:
-        rewrites["Our attention over a cache"] = fuse_cached_attention
-    rewrites["Our lookups, norms and pooling"] = take_ends
+    rewrites = loading_rewrites(on_hopper=set(capabilities) == {HOPPER})
     rewritten, matches, _ = rewrite_checked(require_inputs(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
     for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
         if kind == "padding":

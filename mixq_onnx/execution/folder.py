@@ -10,10 +10,12 @@ from typing import Any
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
+from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.save import record_version, save_model
+from mixq_onnx.passes.outside import find_outside
 from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
@@ -38,6 +40,7 @@ class ModelFolder:
     kernel_nodes: int
     architectures: tuple[int, ...]
     genai: bool
+    outside: tuple[Outside, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return {**WRITTEN_BY, **asdict(self), "folder": str(self.folder), "files": [*map(str, self.files)]}
@@ -92,6 +95,7 @@ def build_folder(
         kernel_nodes=len(nodes),
         architectures=tuple(targets.architectures(any(node.needs_fp8 for node in nodes))),
         genai=genai is not None,
+        outside=tuple(group for model, _ in ready.values() for group in find_outside(model)),
     )
 
 

@@ -11,6 +11,11 @@ from mixq_onnx.graph.model import Model
 class Declined(Exception):
     """A pass raises this, before it edits anything, with the reason why a match stays as it is."""
 
+    def __init__(self, reason: str, cure: str | None = None) -> None:
+        """`cure` is what a user can do about it, if anything."""
+        super().__init__(reason)
+        self.cure = cure
+
 
 @dataclass(frozen=True)
 class Match:
@@ -23,6 +28,7 @@ class Match:
     reason: str | None = None
     kind: str = field(kw_only=True)
     """What was found, such as "norm"."""
+    cure: str | None = field(default=None, kw_only=True, repr=False)
 
 
 M = TypeVar("M", bound=Match, covariant=True)
@@ -35,6 +41,9 @@ class Outcome(NamedTuple, Generic[M]):
     model: Model
     matches: tuple[M, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+Rewrite = Callable[[Model], Outcome[Match]]
 
 
 def run_passes(

@@ -14,7 +14,7 @@ from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
 from mixq_onnx.passes.attention.idle_gathers import DropIdleGathers
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
-from mixq_onnx.passes.base import Match, Outcome, run_passes
+from mixq_onnx.passes.base import Match, Outcome, Rewrite, run_passes
 from mixq_onnx.passes.embeddings import QuantizeTables
 from mixq_onnx.passes.ends.lookups import TakeLookups
 from mixq_onnx.passes.ends.norms import TakeNorms
@@ -96,6 +96,19 @@ def fuse_cached_attention(model: Model) -> Outcome[Match]:
 def take_ends(model: Model) -> Outcome[Match]:
     """Give kernels to lookups, pooling and leftover norms. This is done on loading, as TensorRT fuses them itself."""
     return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
+
+
+def loading_rewrites(*, on_hopper: bool) -> dict[str, Rewrite]:
+    """Return what a quantized model undergoes on its way to ONNX Runtime on a GPU, each by its name in a warning."""
+    rewrites: dict[str, Rewrite] = {
+        "Removing padding": remove_unseen_padding,
+        "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
+        "Counting tokens on the GPU": keep_count_on_gpu,
+    }
+    if on_hopper:
+        rewrites["Our attention over a cache"] = fuse_cached_attention
+    rewrites["Our lookups, norms and pooling"] = take_ends
+    return rewrites
 
 
 def quantize_embeddings(

@@ -49,7 +49,7 @@ class Rule(ABC, Generic[Found, Checked]):
         for found, verdict in list(verdicts) if self.checks_all_first else verdicts:
             keys, kind = self.keys(found), self.kind_of(found)  # An edit may rename the place.
             if isinstance(verdict, Declined):
-                yield from (Match(key, None, str(verdict), kind=kind) for key in keys)
+                yield from (Match(key, None, str(verdict), kind=kind, cure=verdict.cure) for key in keys)
             else:
                 op_type = self.replace(found, verdict)
                 yield from (Match(key, op_type, kind=kind) for key in keys)

@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx import TensorProto
 from mixq_onnx.graph.branches import constant_switches, copy_for_each_scope, holds_mixq, switches, take_branches
 from mixq_onnx.graph.defaults import require_inputs
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.model import Model, dtype_of
 from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.temporary import as_file
@@ -51,11 +52,12 @@ class Engine:
     plugin: str = "python"
     plugin_file: Path | None = None
     notes: tuple[str, ...] = ()
+    outside: tuple[Outside, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: str(value) if isinstance(value, Path) else value for name, value in vars(self).items()}
         del fields["serialized"]
-        return {**WRITTEN_BY, **fields, "bytes": self.serialized.nbytes}
+        return {**WRITTEN_BY, **fields, "outside": [*map(asdict, self.outside)], "bytes": self.serialized.nbytes}
 
 
 def build_engine(

@@ -29,6 +29,7 @@ from mixq_onnx.execution import cuda, folder
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.models.benchmarks import pair
+from mixq_onnx.passes import order
 from mixq_onnx.passes.base import Outcome
 from mixq_onnx.plugins.launch.checks import checked_nodes
 
@@ -136,7 +137,7 @@ def test_a_new_build_replaces_the_built_folder(tmp_path, monkeypatch):
         Path(name).write_bytes(content)
     monkeypatch.setattr(folder, "op_library", lambda *_, **__: Path("library"))
     monkeypatch.setattr(folder.Targets, "choices", lambda *_: {})
-    monkeypatch.setattr(cuda, "take_ends", Outcome)  # That release had no such kernels.
+    monkeypatch.setattr(order, "take_ends", Outcome)  # That release had no such kernels.
     today = mixq_onnx.build(MODEL, "built-v1", runtime="onnxruntime", architectures=[90], tune=False).to_dict()
     then = json.loads((HERE / "built-v1.json").read_text())
     assert {*map(Path, then.pop("files"))} <= {*map(Path, today["files"])}

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.passes.attention.report import AttentionBlock
-from mixq_onnx.passes.base import Match, Outcome
+from mixq_onnx.passes.base import Match, Outcome, Rewrite
 from mixq_onnx.passes.normalize import expand
 from mixq_onnx.plugins.launch import disk_cache
 from mixq_onnx.support.errors import MixQError
-
-Rewrite = Callable[[Model], Outcome[Match]]
 
 _log = logging.getLogger("mixq_onnx")
 

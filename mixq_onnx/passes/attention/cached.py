@@ -45,7 +45,7 @@ class TakeGroupedQueries(NodeRule[_Checked]):
         if len(outputs) < 3 or not all((given.past_key, given.past_value, *outputs)) or any(node.output[3:]):
             raise Declined("it doesn't take one cache and give the next")
         if call.dtype(q).itemsize != 2:
-            raise Declined("it is not in fp16 or bf16")
+            raise Declined("it is not in fp16 or bf16", "quantize with --dtype fp16")
         if k and not (call.shapes.same_rows(q, k) and call.shapes.same_rows(q, v)):
             raise Declined("its queries and its new keys may differ in number")
         rotary_size = 2 * call.width(given.rotary_tables[0]) if given.rotary_tables else 0

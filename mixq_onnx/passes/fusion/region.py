@@ -36,7 +36,8 @@ def region_from(site: Site, *operands: str) -> Region:
     editor, result = site.view.editor, site.layer.node.input[0]
     ends = [end for operand in operands if (end := boundary(site.view, operand))]
     if len(ends) < len(operands):
-        raise Declined(f"its input is not {site.dtype} as the layer's is, so fusing would round it")
+        cure = "quantize an fp32 source with --dtype bf16, whose range needs no fp32"
+        raise Declined(f"its input is not {site.dtype} as the layer's is, so fusing would round it", cure)
     widths = {editor.shapes.width(end) for end in ends}
     if not editor.shapes.same_rows(ends[0], result) or not widths <= {None, site.layer.k}:
         raise Declined("the graph doesn't prove that it keeps its input's shape")

@@ -20,7 +20,8 @@ class FuseResiduals(LayerRule[Fusion]):
 
     def check(self, site: Site) -> Fusion:
         if not is_residual(self.editor, site.view.producer(site.captures["y"])):
-            raise Declined("the graph doesn't prove that its operands have one shape")
+            cure = "if they do, give equal dynamic dimensions the same name in the export"
+            raise Declined("the graph doesn't prove that its operands have one shape", cure)
         check_fusable(site.layer, fusion := replace(site.layer.op.fusion, residual=True))
         return fusion
 

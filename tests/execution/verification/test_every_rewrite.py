@@ -19,7 +19,7 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.models.decoder import Decoder
 from mixq_onnx.models.encoder import Encoder
 from mixq_onnx.ops.builder import MICROSOFT
-from mixq_onnx.passes import embeddings
+from mixq_onnx.passes import embeddings, order
 from mixq_onnx.passes.attention import lower
 from mixq_onnx.passes.attention.masks import Mask
 from mixq_onnx.passes.normalize import expand
@@ -216,11 +216,11 @@ def test_a_session_leaves_out_a_wrong_count_of_tokens(monkeypatch, caplog):
         next(node for node in graph.node if node.op_type.endswith("Counted")).input[-1] = "one"
         return counted
 
-    b, count = Net(), cuda.keep_count_on_gpu
+    b, count = Net(), order.keep_count_on_gpu
     source = b.finish(b.layer("x", b.bias(b.keys())))
     quantized = load_model(mixq_onnx.quantize(source, remove_padding=True, scheme="w8a16", quantize_head=True).model)
     assert any(op.endswith("Counted") for op in op_types(cuda.for_kernels(quantized)[0].proto))
-    monkeypatch.setattr(cuda, "keep_count_on_gpu", miscount)
+    monkeypatch.setattr(order, "keep_count_on_gpu", miscount)
     assert not any(op.endswith("Counted") for op in op_types(cuda.for_kernels(quantized)[0].proto))
     assert "Counting tokens on the GPU is left out" in caplog.text
 
