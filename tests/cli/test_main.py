@@ -30,7 +30,7 @@ def test_version(capsys):
 
 
 def test_bad_input_is_a_message_in_which_text_stays_text(capsys):
-    outcome = run_mixq(capsys, "compare", AWKWARD, "b.onnx", "--data", "c")
+    outcome = run_mixq(capsys, "compare", "a.onnx", AWKWARD, "--data", "c")
     assert (outcome.code, outcome.out) == (2, "")
     assert outcome.err.startswith(f"Error: {SHOWN}")
     assert "Traceback" not in outcome.err
