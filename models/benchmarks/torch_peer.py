@@ -75,12 +75,18 @@ def compiled(function: Function, device: str, backend: str | Callable[..., Any] 
         block.compile(**options)
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _MOST_COMPILATIONS)
     with torch._dynamo.config.patch(limits), torch.no_grad(), torch.device(device), ExitStack() as patches:
+        # Under a default device the compiler can't trace this method, and would cut Flux's blocks into pieces.
+        patches.enter_context(patch.object(torch.Tensor, "unflatten", _unflatten))
         # TorchScript makes its constants on the CPU, and a CUDA graph can't copy them from there.
         module = sys.modules[type(model).__module__]
         for name, value in list(vars(module).items()):
             if isinstance(value, torch.jit.ScriptFunction):
                 patches.enter_context(patch.object(module, name, torch.compile(value._torchdynamo_inline, **options)))
         yield
+
+
+def _unflatten(x: Any, dim: int, sizes: Sequence[int]) -> Any:
+    return torch.unflatten(x, dim, sizes)
 
 
 def _in_fp16(model: Any) -> Any:
