@@ -4,14 +4,19 @@ import onnx
 from onnx import ModelProto, TypeProto, helper, shape_inference
 
 from mixq_onnx.graph.model import Model, hollow
-from mixq_onnx.graph.walk import all_graphs
+from mixq_onnx.graph.walk import all_graphs, all_nodes, is_op
 from mixq_onnx.support.errors import MixQError
 
 
 def inferred(model: Model) -> ModelProto:
-    """Return the hollow form of a prepared model, with every type that ONNX can work out."""
+    """Return a hollow stand-in for a prepared model, with every type that ONNX can work out."""
+    proto = hollow(model.proto)
+    for node in all_nodes(proto.graph):
+        # ONNX doesn't know ONNX Runtime's RMSNorm, whose result has the type of its scale and the shape of x.
+        if is_op(node, "SimplifiedLayerNormalization") and (len(node.input), len(node.output)) == (2, 1):
+            node.CopyFrom(helper.make_node("Mul", node.input[::-1], node.output[:]))
     try:
-        return shape_inference.infer_shapes(hollow(model.proto))
+        return shape_inference.infer_shapes(proto)
     except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise MixQError(f"{model.name} is not a valid model: {error}") from error
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 import onnx
-from onnx import NodeProto, TypeProto, helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, helper, shape_inference
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.shapes.sizes import Dim, Sizes
-from mixq_onnx.graph.shapes.vectors import TYPES, Integers
+from mixq_onnx.graph.shapes.vectors import PAST_ANY_END, TYPES, Integers
 from mixq_onnx.graph.types import declared_dims, rank
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
 from mixq_onnx.ops import Op, op_of
@@ -57,8 +57,12 @@ class Shapes:
         self.sizes = Sizes()
         self.integers = Integers(model, self.sizes)
         self._known: dict[str, Shape] = {}
+        self._input_sizes = {dim for value in model.inputs for dim in declared_dims(value.type)}
+        always = {name for node in model.proto.graph.node for name in node.output}
         for node in all_nodes(model.proto.graph):
             self._visit(node)
+            if node.output and node.output[0]:
+                self._follow_numbers(node, always_runs=node.output[0] in always)
 
     def __getitem__(self, name: str) -> Shape:
         return self._known.get(name) or self._declared(name)
@@ -113,6 +117,37 @@ class Shapes:
             spare = declared.dims if not declared.stem and len(declared.dims) == len(dims) else None
             gaps = spare or [self.sizes.symbol((name, axis)) for axis in range(len(dims))]
             self[name] = Shape(tuple(gap if dim is None else dim for dim, gap in zip(dims, gaps, strict=True)))
+        if is_op(node, "Concat") and not any(shape.stem for shape in (*inputs, self[node.output[0]])):
+            self._add_up(node, inputs)
+
+    def _add_up(self, concat: NodeProto, inputs: list[Shape]) -> None:
+        """Give all Concats of the same sizes one size, unless this one's is named like a size of an input."""
+        name, dims = concat.output[0], list(self[concat.output[0]].dims)
+        axis = attributes(concat).get("axis", 1)
+        if any(len(shape.dims) != len(dims) for shape in inputs) or axis not in range(-len(dims), len(dims)):
+            return
+        terms, is_given = [shape.dims[axis] for shape in inputs], self._recorded(name, axis) in self._input_sizes
+        if isinstance(dims[axis], str):
+            dims[axis] = (None if is_given else self.sizes.sum(terms)) or dims[axis]
+            self.sizes.name_sum(terms, dims[axis])
+            self[name] = Shape(tuple(dims))
+
+    def _recorded(self, name: str, axis: int) -> Dim | None:
+        """Return a size, or its name, as the model records it. Names that ONNX's inference made up don't count."""
+        dims = declared_dims(self._types[name]) if rank(self._types.get(name)) else ()
+        dim = dims[axis] if axis in range(-len(dims), len(dims)) else ""
+        return None if dim in ANONYMOUS or str(dim).startswith("unk__") else dim
+
+    def _follow_numbers(self, node: NodeProto, *, always_runs: bool) -> None:
+        """Follow the sizes that a graph works out by arithmetic, as PyTorch's exporter does after a convolution."""
+        shape, kinds = self[node.output[0]], [self._element_type(name) for name in (node.output[0], *node.input[:1])]
+        if kinds[0] in TYPES and shape in (Shape(()), Shape((1,))):
+            self.integers.follow_number(node, of_booleans=kinds[1:] == [TensorProto.BOOL])
+        if is_op(node, "Reshape") and len(node.input) == 2 and always_runs and not shape.stem:
+            self.integers.learn(node.input[1], shape.dims)
+
+    def _element_type(self, name: str) -> int:
+        return self._types.get(name, TypeProto()).tensor_type.elem_type
 
     def _ask(self, op: Op, node: NodeProto) -> None:
         """Take a MixQ node's shapes from its op. An output with its first input's rows needs no rank."""
@@ -198,16 +233,36 @@ class Shapes:
         if is_op(node, "Tile") and (counts := self.integers.get(node.input[1])):
             pairs = zip(inputs[0].dims, counts, strict=False)
             return {node.output[0]: [None if count is None else self.sizes.product([d, count]) for d, count in pairs]}
-        if is_op(node, "Slice") and (dims := self._first_entries(node, inputs[0].dims)):
-            return {node.output[0]: dims}
+        if is_op(node, "Slice") and (sliced := self._sliced(node, inputs[0].dims)):
+            return {node.output[0]: sliced}
+        if is_op(node, "Split") and inputs[1:] and len(parts := self._target(node.input[1]) or ()) == len(node.output):
+            axis = attributes(node).get("axis", 0)
+            return {name: _with(inputs[0].dims, axis, part) for name, part in zip(node.output, parts, strict=True)}
+        if is_op(node, "Conv") and len(inputs) > 1 and _keeps_size(node, inputs[1].dims[2:]):
+            return {node.output[0]: _with(inputs[0].dims, 1, inputs[1].dims[0])}
+        is_plain = not attributes(node).keys() & {"axes", "keep_aspect_ratio_policy"}
+        if is_op(node, "Resize") and len(node.input) == 4 and is_plain and (target := self.integers.get(node.input[3])):
+            return {node.output[0]: target}
         return self._by_onnx(node)
 
-    def _first_entries(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
-        """Return the dimensions of table[:, :length], the Slice by which models take their positions."""
-        axis, start, end = self.integers.run_of(node) or (None, None, None)
-        if start != 0 or not isinstance(end, str):
+    def _sliced(self, node: NodeProto, dims: Sequence[Dim]) -> _Dims | None:
+        """Return the dimensions of x[:, :n], by which models take their positions, of x[:, n:] or of x[:, -1:]."""
+        axes = self.integers.numbers(node.input[3]) if node.input[3:] else None
+        if not axes or any(axis not in range(-len(dims), len(dims)) for axis in axes):
             return None
-        return [self.sizes.at_most(end, dim) if axis in (i, i - len(dims)) else dim for i, dim in enumerate(dims)]
+        axis, start, end = self.integers.run_of(node) or (axes[0], None, None)
+        whole = dims[axis]
+        takes_rest = end == whole or (isinstance(end, int) and end >= PAST_ANY_END)
+        if start == 0 and isinstance(end, str):
+            is_term = self.sizes.difference(whole, end) is not None
+            return _with(dims, axis, end if is_term else self.sizes.at_most(end, whole))
+        if takes_rest and isinstance(start, str):
+            return _with(dims, axis, self.sizes.difference(whole, start))
+        if takes_rest and start == -1 and isinstance(whole, str) and not self._recorded(node.output[0], axis):
+            return _with(dims, axis, self.sizes.at_most(whole, 1))
+        if all(map(self.integers.numbers, filter(None, node.input[1:]))):
+            return None  # ONNX works this one out.
+        return [None if {i, i - len(dims)} & set(axes) else dim for i, dim in enumerate(dims)]
 
     def _target(self, name: str) -> _Dims | None:
         """Return the shape that a vector holds, if at least its length is known."""
@@ -225,7 +280,7 @@ class Shapes:
 
     def _by_onnx(self, node: NodeProto) -> Mapping[str, _Dims]:
         names = [name for name in node.input if name]
-        elements = {name: self._types.get(name, TypeProto()).tensor_type.elem_type for name in names}
+        elements = {name: self._element_type(name) for name in names}
         if not all(elements.values()):
             return {}
         types = {name: helper.make_tensor_type_proto(elements[name], self[name].dims) for name in names}
@@ -243,3 +298,15 @@ class Shapes:
             return {}  # as for ONNX Runtime's own ops in the standard domain
         shapes = {name: declared_dims(kind) for name, kind in found.items() if rank(kind) is not None}
         return {name: [None if dim == "" else dim for dim in dims] for name, dims in shapes.items()}
+
+
+def _with(dims: _Dims, axis: int, dim: Dim | None) -> _Dims:
+    return [dim if axis in (i, i - len(dims)) else other for i, other in enumerate(dims)]
+
+
+def _keeps_size(conv: NodeProto, kernel: Sequence[Dim]) -> bool:
+    """Return whether a convolution's padding makes up for its kernel, so that the picture keeps its size."""
+    options, axes = attributes(conv), len(kernel)
+    pads = options.get("pads", [0] * 2 * axes)
+    is_dense = {*options.get("strides", ()), *options.get("dilations", ())} <= {1}
+    return is_dense and axes > 0 and list(kernel) == [sum(pads[axis::axes]) + 1 for axis in range(axes)]

@@ -14,6 +14,7 @@ class Sizes:
         self._products: dict[Dim, tuple[int, Counter[str]]] = {}
         self._broadcasts: dict[Dim, frozenset[Dim]] = {}
         self._uncapped: dict[Dim, Dim] = {}
+        self._sums: dict[tuple[Dim, ...], Dim] = {}
 
     def symbol(self, meaning: Hashable) -> str:
         return self._symbols.setdefault(meaning, f"#{len(self._symbols)}")
@@ -25,8 +26,22 @@ class Sizes:
         return symbol
 
     def uncapped(self, dim: Dim) -> Dim:
-        """Return the size of which `at_most` made this one, or else the size itself."""
-        return self._uncapped.get(dim, dim)
+        """Return the size of which `at_most` made this one, or else the size itself. A cap of 1 is broadcast."""
+        whole = self._uncapped.get(dim, dim)
+        return dim if dim == self._symbols.get(("min", whole, 1)) else whole
+
+    def name_sum(self, terms: Iterable[Dim], total: Dim) -> None:
+        """Record that a size is the sum of others, as a Concat shows."""
+        self._sums[tuple(sorted(terms, key=str))] = total
+
+    def sum(self, terms: Iterable[Dim]) -> Dim | None:
+        """Return the size that is the sum of these, if one has been recorded."""
+        return self._sums.get(tuple(sorted(terms, key=str)))
+
+    def difference(self, total: Dim, term: Dim) -> Dim | None:
+        """Return the other term of a recorded sum of two."""
+        pairs = (terms for terms, dim in self._sums.items() if dim == total and len(terms) == 2 and term in terms)
+        return next((terms[1 - terms.index(term)] for terms in pairs), None)
 
     def broadcast(self, dims: Iterable[Dim]) -> Dim:
         """Order and repetition don't matter to broadcasting, so the result is known by the set of what went into it."""
