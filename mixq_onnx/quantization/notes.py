@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
-from mixq_onnx.graph.walk import opset_of
+from mixq_onnx.graph.walk import all_nodes, initializers, is_op, opset_of, reads
 from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.passes.fp16.bf16_ops import BF16_OPSET
 from mixq_onnx.passes.linear.layer import Layer
@@ -27,8 +27,7 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
         yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
         if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
             yield f"The source model gives NaN or infinity to {_some(bad)}. Calibration left those tokens out."
-        if idle := [layer.key for layer in layers if layer.key in statistics and not statistics[layer.key].peak.any()]:
-            yield f"Calibration gave only zeros to {_some(idle)}, so it learned nothing there. Use other samples."
+        yield from _idle(source, [each for each in layers if each.key in statistics], statistics)
     asked = {layer: count for layer in layers if is_count(count := recipes[layer.key].choice.outliers)}
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]
@@ -54,6 +53,23 @@ def _uncalibrated(source: Model, layers: Sequence[Layer]) -> Iterator[str]:
             yield f"Calibration can't look inside {op_type}, so {some} got weight-only quantization."
         else:
             yield f"Calibration never reached {some}, which got weight-only quantization."
+
+
+def _idle(source: Model, layers: Sequence[Layer], statistics: Statistics) -> Iterator[str]:
+    """A layer whose input no sample can change, such as the zeros that DETR's decoder starts from, needs no note."""
+    idle = [layer for layer in layers if not statistics[layer.key].peak.any()]
+    fixed = _fixed_values(source) if idle else set()
+    if keys := [layer.key for layer in idle if layer.input not in fixed]:
+        yield f"Calibration gave only zeros to {_some(keys)}, so it learned nothing there. Use other samples."
+
+
+def _fixed_values(source: Model) -> set[str]:
+    """Return the values that depend on the inputs' shapes at most, and not on their contents."""
+    fixed = {"", *initializers(source.proto.graph)} - {value.name for value in source.inputs}
+    for node in all_nodes(source.proto.graph):
+        if is_op(node, "Shape", "Size") or fixed.issuperset(node.input[:1] if is_op(node, "CastLike") else reads(node)):
+            fixed.update(node.output)
+    return fixed
 
 
 def _some(keys: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.folders import HEADS, TEXT, WIDTH, encoder_decoder, genai_decoder
-from support.graphs import chain, run
+from support.graphs import Builder, K, N, chain, run
 
 import mixq_onnx
 from mixq_onnx import MixQError
@@ -71,3 +71,12 @@ def test_the_head_size_comes_from_the_graph_where_no_configuration_tells_it(tmp_
 def test_a_layer_that_saw_only_zeros_gets_a_note():
     result = mixq_onnx.quantize(chain(), calib=[{"x": np.zeros((4, 64))}])
     assert "Calibration gave only zeros to layer 'fc0'," in " ".join(result.notes)
+
+
+def test_a_layer_whose_input_is_zero_for_any_sample_gets_none():
+    b = Builder()
+    zeros = b.op("ConstantOfShape", b.op("Shape", "x"))
+    b.op("Add", b.linear(zeros, name="idle"), b.linear("x"), out="y")
+    source = b.model({"x": ["rows", K]}, {"y": ["rows", N]})
+    result = mixq_onnx.quantize(source, calib=[{"x": np.ones((4, K))}], quantize_head=True)
+    assert (len(result.layers), result.notes) == (2, ())
