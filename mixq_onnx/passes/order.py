@@ -20,12 +20,14 @@ from mixq_onnx.passes.ends.lookups import TakeLookups
 from mixq_onnx.passes.ends.norms import TakeNorms
 from mixq_onnx.passes.ends.pooling import TakePooling
 from mixq_onnx.passes.ends.positions import TakePositions
-from mixq_onnx.passes.fusion.activations import FuseActivations
+from mixq_onnx.passes.fusion.activations import FuseActivations, FuseLeads
+from mixq_onnx.passes.fusion.adaptive import FuseAdaptiveNorms, FuseGates
 from mixq_onnx.passes.fusion.casts import BypassCasts
 from mixq_onnx.passes.fusion.factors import FoldFactors
 from mixq_onnx.passes.fusion.merge import MergeLayers
-from mixq_onnx.passes.fusion.norms import FuseNorms
+from mixq_onnx.passes.fusion.norms import FuseAddendNorms, FuseNorms
 from mixq_onnx.passes.fusion.patches import RewritePatches
+from mixq_onnx.passes.fusion.rejoin import BypassRejoins
 from mixq_onnx.passes.fusion.reshapes import DropReshapes
 from mixq_onnx.passes.fusion.residuals import FuseResiduals
 from mixq_onnx.passes.linear.layer import Layer
@@ -35,8 +37,12 @@ from mixq_onnx.passes.padding.remove import remove_padding
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.scratch import Scratch
 
-BEFORE_FUSION = (BypassCasts, DropReshapes)
-FUSION = (MergeLayers, FoldFactors, FuseNorms, FuseActivations, FuseResiduals, RewritePatches)
+BEFORE_FUSION = (BypassCasts, DropReshapes, BypassRejoins)
+FUSION = (
+    *(MergeLayers, FoldFactors, FuseAdaptiveNorms, FuseActivations, FuseLeads),
+    *(FuseGates, FuseAddendNorms, FuseNorms),  # A norm would take the Add after a gate, and leave the gate outside.
+    *(FuseResiduals, RewritePatches),
+)
 ENDS = (TakeLookups, TakePositions, TakePooling, TakeNorms)
 _OPSET = 13  # The fused ops and the attention ops need it.
 

@@ -1,12 +1,14 @@
-"""This pass moves an activation function into the quantizing pass of the layer after it."""
+"""These passes move an activation function into the quantizing pass of the layer after it."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixq_onnx.graph.quantized import QuantizedNode
+from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops import prologues
 from mixq_onnx.ops.fusion import Fusion
+from mixq_onnx.ops.vectors import ALIGNMENT
 from mixq_onnx.passes.arithmetic import Factor, polynomial, product
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.fusion.layer_rule import LayerRule, Site, check_fusable, convert
@@ -49,6 +51,8 @@ GATED_ACTIVATION = either(
     )
 )
 """This is activation(x) * up."""
+AFTER_A_LEAD = node("Concat", value("lead"), _UNGATED.named("activated"))
+"""This is an MLP's hidden values beside attention's result, where the two share their last layer."""
 _CURVE = node(
     ("Gelu", "Erf", "Tanh", "Sigmoid", "Swish", "Relu", "LeakyRelu", "Elu", "Softplus", "Mish", "HardSwish"), ...
 )
@@ -84,6 +88,35 @@ class FuseActivations(LayerRule[tuple[Region, str]]):
             self.editor.stand_in(site.layer.node.input[0], x)
         self.editor.freeze(region.inputs)
         return convert(self.editor, site.layer, Fusion(prologue), {"x": x})
+
+
+class FuseLeads(LayerRule[tuple[Region, Fusion, int]]):
+    kind = "activation"
+    before = AFTER_A_LEAD
+    through_casts = True
+
+    def has_room(self, layer: QuantizedNode) -> bool:
+        return layer.op.fusion.prologue == prologues.PLAIN
+
+    def check(self, site: Site) -> tuple[Region, Fusion, int]:
+        """Return the activation's nodes, the fusion, and the columns of the lead."""
+        (layer, view, found), shapes, joined = site, self.editor.shapes, site.layer.node.input[0]
+        lead, width = boundary(view, found["lead"]), shapes.width(found["lead"]) or 0
+        if not shapes.is_last_axis(attributes(view.producer(joined))["axis"], joined):
+            raise Declined("the Concat after it joins tokens, and not columns")
+        if not lead or width not in range(ALIGNMENT, layer.k, ALIGNMENT):
+            raise Declined(f"the Concat's first part isn't a multiple of {ALIGNMENT} columns of {site.dtype}")
+        region = region_from(site, found["x"], result=found["activated"], width=layer.k - width)
+        if self.editor.is_needed(joined, [layer.node]):
+            raise Declined("other nodes need its result too")
+        check_fusable(layer, fusion := Fusion(found["prologue"], lead=True))
+        return region, fusion, width
+
+    def replace(self, site: Site, checked: tuple[Region, Fusion, int]) -> str:
+        region, fusion, width = checked
+        self.editor.freeze(region.inputs)
+        values = {"x": region.x, "lead": str(boundary(site.view, site.captures["lead"]))}
+        return convert(self.editor, site.layer, fusion, values, lead_width=width)
 
 
 def _gate_and_up(site: Site) -> str:

@@ -1,4 +1,4 @@
-"""This pass moves a constant factor between a layer and an Add, such as LayerScale, into the layer."""
+"""This pass moves a constant factor between a layer and an Add or a gate, such as LayerScale, into the layer."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.fusion.layer_rule import OUTPUT, LayerRule, Site
 from mixq_onnx.passes.fusion.residuals import RESIDUAL
+from mixq_onnx.passes.fusion.vectors import by_sequence
 from mixq_onnx.passes.linear.factors import fold_factor, has_factor
 from mixq_onnx.passes.patterns import Pattern, constant
 
@@ -18,11 +19,12 @@ def _step(inner: Pattern, step: str) -> Pattern:
 
 
 _ONCE = _step(OUTPUT, "first")
+_SCALED = (_ONCE | _step(_ONCE, "second")).named("y")
 
 
 class FoldFactors(LayerRule[np.ndarray]):
     kind = "factor"
-    after = (_ONCE | _step(_ONCE, "second")).named("y") + RESIDUAL
+    after = _SCALED + RESIDUAL | _SCALED * by_sequence("gate")
 
     def has_room(self, layer: QuantizedNode) -> bool:
         return not layer.op.fusion.residual and not has_factor(layer)

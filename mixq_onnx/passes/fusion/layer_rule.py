@@ -78,7 +78,7 @@ def check_fusable(layer: QuantizedNode, fusion: Fusion) -> None:
     """Decline unless an op does this fusion, together with all that the layer does already."""
     if layer.op.dynamic:
         raise Declined("the layer finds outliers at run time, which no fused op does", "leave out --dynamic-outliers")
-    if fusion not in fusions() or layer.op.fusion not in (UNFUSED, replace(fusion, residual=False)):
+    if fusion not in fusions() or layer.op.fusion not in (UNFUSED, fusion.without_epilogue):
         raise Declined("no fused op does it together with what the layer has already taken in")
 
 

@@ -11,7 +11,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.fusion.activations import GATED_ACTIVATION
+from mixq_onnx.passes.fusion.activations import AFTER_A_LEAD, GATED_ACTIVATION
 from mixq_onnx.passes.fusion.layer_rule import view_from
 from mixq_onnx.passes.fusion.unfuse import is_unfused
 from mixq_onnx.passes.linear.merged_layers import Part, concatenated, record_parts
@@ -63,7 +63,10 @@ class MergeLayers(Rule[_Candidate, None]):
 
 
 def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
-    """A gate and its up projection come alone and in that order, so that the next layer takes their output whole."""
+    """A gate and its up projection come alone and in that order, so that the next layer takes their output whole.
+
+    For the same reason, an MLP that runs beside attention stays apart from Q, K and V.
+    """
     layers = {layer.node.output[0]: layer for layer in every if is_unfused(layer)}
     kinds = {output: _kind(editor, layer) for output, layer in layers.items()}
     for down in (layer for layer in every if not layer.op.dynamic):
@@ -73,6 +76,8 @@ def _groups(editor: Editor, every: Sequence[QuantizedNode]) -> Iterator[_Group]:
             if gate != up and gate in kinds and kinds[gate] == kinds.get(up):
                 yield [layers[gate], layers[up]]
                 del kinds[gate], kinds[up]
+        elif beside := view.match(AFTER_A_LEAD, down.node.input[0]):
+            kinds.pop(view.origin(beside["x"]), None)
     alike = defaultdict(list)
     for output, kind in kinds.items():
         alike[kind].append(layers[output])

@@ -15,7 +15,7 @@ _LARGEST_REGION = 48  # nodes, casts included
 
 @dataclass(frozen=True)
 class Region:
-    """A region is the nodes that compute a layer's input from `x`, and whose other results nothing needs."""
+    """A region is the nodes that compute a value for a layer from `x`, and whose other results nothing needs."""
 
     x: str
     nodes: tuple[NodeProto, ...]
@@ -31,15 +31,18 @@ def boundary(view: View, name: str) -> str | None:
     return typed[-1] if typed else None
 
 
-def region_from(site: Site, *operands: str) -> Region:
-    """Return the nodes from the operands to the layer's input, or decline if the layer can't take them in."""
-    editor, result = site.view.editor, site.layer.node.input[0]
+def region_from(site: Site, *operands: str, result: str = "", width: int = 0) -> Region:
+    """Return the nodes from the operands to a result, or decline if the layer can't take them in.
+
+    Unless they are given, the result and its width are those of the layer's input.
+    """
+    editor, result = site.view.editor, result or site.layer.node.input[0]
     ends = [end for operand in operands if (end := boundary(site.view, operand))]
     if len(ends) < len(operands):
         cure = "quantize an fp32 source with --dtype bf16, whose range needs no fp32"
         raise Declined(f"its input is not {site.dtype} as the layer's is, so fusing would round it", cure)
     widths = {editor.shapes.width(end) for end in ends}
-    if not editor.shapes.same_rows(ends[0], result) or not widths <= {None, site.layer.k}:
+    if not editor.shapes.same_rows(ends[0], result) or not widths <= {None, width or site.layer.k}:
         raise Declined("the graph doesn't prove that it keeps its input's shape")
     return Region(ends[0], nodes_between(editor, ends, [result]))
 

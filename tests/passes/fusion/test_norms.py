@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from support.fusing import X, Y, feed_for, fused_ops, layer_norm, number
 from support.graphs import BF16, Builder, K, N, info
 
@@ -159,3 +159,35 @@ def test_a_gamma_listed_as_an_input_is_folded_only_if_every_weight_is_listed(lis
     b.op("MatMul", b.op("LayerNormalization", "x", b.weight(K, name="gamma")), b.weight(K, N, name="w"), out="y")
     model = mixq_onnx.quantize(b.model({"x": X, "gamma": [K], **listed}, {"y": Y}), scheme="w8a16").model
     assert [value.name for value in model.graph.input] == left
+
+
+def gemma_norm(b, x):
+    """It works in fp32, and its scale is 1 + weight."""
+    wide = b.op("Cast", x, to=TensorProto.FLOAT)
+    mean = b.op("ReduceMean", b.op("Mul", wide, wide), axes=[-1])
+    normed = b.op("Div", wide, b.op("Sqrt", b.op("Add", mean, b.constant(np.float32(b.random.uniform(0.1, 1))))))
+    scale = b.op("Add", b.constant(np.float32(1)), b.op("Cast", b.weight(K), to=TensorProto.FLOAT))
+    return b.op("Cast", b.op("Mul", normed, scale), to=helper.np_dtype_to_tensor_dtype(b.dtype))
+
+
+def after_a_sublayer(dtype=np.float32, *, before=gemma_norm, after=gemma_norm, outputs=("sum",)):
+    b = Builder(dtype)
+    total = b.op("Add", "x", normed := after(b, "z"), out="sum")
+    b.linear(before(b, total), out="y")
+    others = {name: X for name in outputs if name != "normed"} | ({normed: X} if "normed" in outputs else {})
+    return b.model({"x": X, "z": X}, {"y": Y, **others})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("outputs", [(), ("sum",)])
+def test_a_norm_after_a_sublayer_goes_with_the_one_before_the_next(outputs, dtype):
+    assert fused_ops(after_a_sublayer(dtype, outputs=outputs)) == ["Q_NormedAddRmsNormEmitsSum"]
+
+
+def test_a_norm_after_a_sublayer_needs_none_before_the_next():
+    assert fused_ops(after_a_sublayer(before=lambda b, x: x)) == ["Q_NormedAddEmitsSum"]
+
+
+@pytest.mark.parametrize("options", [{"after": layer_norm}, {"outputs": ("sum", "normed")}], ids=["centred", "needed"])
+def test_a_norm_after_a_sublayer_stays_if_it_is_centred_or_needed(options):
+    assert fused_ops(after_a_sublayer(**options))[-1] == "Q_AddRmsNormEmitsSum"
