@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support.checkpoints import DECODER_SIZES, SIZES, TEXT_SIZES, save_checkpoint
-from support.graphs import run
+from support.graphs import op_types, run
 
 import mixq_onnx
 from mixq_onnx.sources import pytorch
@@ -49,6 +49,22 @@ def assert_exported(folder, model, feed, outputs, task=None):
     return {x.name: [dim.dim_param or dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in graph.input}
 
 
+def assert_fused(folder, feed, *runs):
+    """Assert that a model in fp16 has each run of nodes, that all its attention is fused, and that it builds."""
+    result = mixq_onnx.quantize(
+        folder, calib=[{name: x.numpy() for name, x in feed.items()}], dtype="fp16", fuse_attention=True
+    )
+    ops = [re.sub("MixQ(LinearW8A8(Rotated)?)?", "", op) for op in op_types(result.model)]
+    for nodes in runs:
+        assert " ".join(nodes) in " ".join(op for op in ops if op not in ("Constant", "Unsqueeze"))
+    assert all(block.op_type for block in result.attention)
+    assert not result.notes
+    pytest.importorskip("tensorrt_rtx")
+    shapes = [":".join([name, *["x".join(map(str, x.shape))] * 3]) for name, x in feed.items()]
+    built = mixq_onnx.build(result.model, shapes=shapes, architectures=[89], tune=False)
+    assert built.plugin_layers == sum(op.startswith("MixQ") for op in op_types(result.model))
+
+
 def test_task_takes_the_embeddings_of_a_model_with_a_head(tmp_path):
     sizes = TEXT_SIZES | {"num_hidden_layers": 2, "local_attention": 8}
     model = save_checkpoint(tmp_path, "ModernBertForMaskedLM", **sizes)
@@ -76,6 +92,7 @@ def test_a_detector_takes_pictures_of_any_size(tmp_path):
         "height",
         "width",
     ]
+    assert_fused(tmp_path, feed)
 
 
 def as_timm_names_it(name):
@@ -144,6 +161,7 @@ def test_a_diffusion_pipeline_stands_for_its_transformer(tmp_path):
         tmp_path / "pipeline", tmp_path / "out", calib=[{k: x.numpy() for k, x in feed.items()}]
     )
     assert sorted(file.name for file in result.files) == ["config.json", "model.onnx"]
+    assert (result.fusions.norms, result.fusions.additions) == (3, 3)
 
 
 def test_flux_takes_any_number_of_patches_from_a_variants_shards(tmp_path):
@@ -154,6 +172,8 @@ def test_flux_takes_any_number_of_patches_from_a_variants_shards(tmp_path):
     shapes |= {"timestep": (1,), "img_ids": (16, 3), "txt_ids": (3, 3), "guidance": (1,)}
     feed = {name: torch.rand(shape) for name, shape in shapes.items()}
     assert [*assert_exported(tmp_path, model.float(), feed, ["out_hidden_states"])] == [*shapes]
+    single = ["_AdaLayerNorm", "_AdaLayerNorm", "AttentionPackedNormedRope", "_LeadGeluTanhGatedResidual"]
+    assert_fused(tmp_path, feed, ["JoinStreamsNormedRope", "AttentionPacked"], single)
 
 
 def test_a_class_in_the_repositorys_own_code_is_not_replaced_by_its_relative(tmp_path):

@@ -11,8 +11,10 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
-from mixq_onnx.ops import Attention, op_of
+from mixq_onnx.ops import Attention, Linear, op_of
 from mixq_onnx.ops.builder import MICROSOFT
+from mixq_onnx.ops.schema import TOKENS
+from mixq_onnx.ops.vectors import SEQUENCES
 from mixq_onnx.passes.attention.expressions import ELEMENTWISE
 from mixq_onnx.passes.attention.indexing import coordinate_axes, counted_axes
 
@@ -116,6 +118,8 @@ def _axis_map(editor: Editor, node: NodeProto, index: int, rank: int, new_rank: 
     by_token = (op := op_of(node.op_type)) and op.token_inputs
     if by_token or (node.domain == MICROSOFT and node.op_type in _ROW_OPS_OF_ONNX_RUNTIME):
         return all_but(-1)
+    if isinstance(op, Linear):  # It has vectors for each sequence.
+        return {TOKENS: all_but(-1), SEQUENCES: {0: 0}}.get(str(op.schema.inputs[index].shape[0]), {})
     if Attention.named(node.op_type) or is_op(node, "Attention"):
         return _through_attention(node, index, rank, new_rank)
     if node.op_type == "RotaryEmbedding":
@@ -152,7 +156,7 @@ def _axis_map(editor: Editor, node: NodeProto, index: int, rank: int, new_rank: 
 
 
 def _unmoved_axes(editor: Editor, node: NodeProto, rank: int) -> list[int]:
-    """List the axes whose positions a Slice, Pad, Tile, convolution or pooling leaves where they are."""
+    """List the axes whose positions a Slice, Pad, Tile, Resize, convolution or pooling leaves where they are."""
     numbers, every = editor.shapes.integers.numbers, range(rank)
     if is_op(node, "Slice") and len(node.input) > 2:
         starts, _, axes, steps = [*node.input[1:], "", ""][:4]
@@ -166,6 +170,9 @@ def _unmoved_axes(editor: Editor, node: NodeProto, rank: int) -> list[int]:
         return [axis for axis in every if pads[axis] == pads[rank + axis] == 0]
     if is_op(node, "Tile"):
         return [axis for axis, count in enumerate(editor.shapes.integers.get(node.input[1]) or ()) if count == 1]
+    if is_op(node, "Resize") and not attributes(node).get("coordinate_transformation_mode", b"").startswith(b"tf_"):
+        before, after = (editor.shapes[name].dims for name in (node.input[0], node.output[0]))
+        return [axis for axis in every if any(node.input[3:]) and before[axis : axis + 1] == after[axis : axis + 1]]
     if is_op(node, "Conv") and set(editor.shapes[node.input[1]].dims[2:]) == {1}:
         options = attributes(node)
         if not any(options.get("pads", ())) and set(options.get("strides", [1])) == {1}:

@@ -8,7 +8,8 @@ from onnx import NodeProto
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS, Model
 from mixq_onnx.graph.shapes.prover import Namesakes
-from mixq_onnx.graph.walk import all_nodes, is_op, subgraphs
+from mixq_onnx.graph.shapes.sizes import Dim
+from mixq_onnx.graph.walk import all_nodes, attributes, is_op, subgraphs
 from mixq_onnx.ops import Attention
 from mixq_onnx.passes.attention.axes import Place, carried, whole_axis
 
@@ -29,6 +30,7 @@ class Origins:
                 self._record(name, {})
         for node in all_nodes(graph):
             self._visit(node)
+        self._join_parts()
 
     def places(self, name: str) -> dict[Place, frozenset[Root]]:
         """Return the roots at each place in a value."""
@@ -91,6 +93,23 @@ class Origins:
             return
         if all((self._editor.shapes.rank(name) or 0) > 1 for name in (keys, mask)):
             self._join(self.of_axis(keys, -2) | self.of_axis(mask, -1))
+
+    def _join_parts(self) -> None:
+        """Where two Concats are lined up, so are their parts, if those have the same sizes.
+
+        Flux joins its text and its picture in this way, and likewise their positions.
+        """
+        editor, seen = self._editor, dict[tuple[Root, tuple[Dim, ...]], list[Root]]()
+        for concat in editor.nodes("Concat"):
+            if not all(editor.shapes.rank(name) for name in (*concat.input, *concat.output)):
+                continue
+            axis = attributes(concat)["axis"] % len(editor.shapes[concat.output[0]].dims)
+            sizes = tuple(editor.shapes[name].dims[axis] for name in concat.input)
+            parts = [self.places(name).get(Place(axis, size)) for name, size in zip(concat.input, sizes, strict=True)]
+            if len(roots := [min(part) for part in parts if part]) == len(parts):
+                others = seen.setdefault((self.family((concat.output[0], axis)), sizes), roots)
+                for pair in zip(roots, others, strict=True):
+                    self._join(pair)
 
     def _join(self, roots: Iterable[Root]) -> None:
         if families := sorted({self.family(root) for root in roots}):

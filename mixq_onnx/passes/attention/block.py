@@ -52,6 +52,14 @@ class HeadSteps:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """These are the projections of some tokens, and the norm that their heads have yet to go through."""
+
+    values: tuple[str, ...]
+    norm: Norm | None
+
+
+@dataclass(frozen=True)
 class Operands:
     """These are Q, K and V in one arrangement. The scale includes those factors that they are read without."""
 
@@ -60,6 +68,8 @@ class Operands:
     kv_heads: int
     scale: float
     steps: HeadSteps = HeadSteps()
+    second: Stream | None = None
+    """Given if the values are only the first of two streams. RoPE comes after they are joined."""
 
 
 @dataclass(frozen=True)

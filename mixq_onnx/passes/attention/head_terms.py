@@ -40,6 +40,8 @@ class Source:
     name: str
     epsilon: float | None = None
     gamma: tuple[float, ...] = ()
+    then: "Source | None" = None
+    """The source of a second stream, whose tokens follow those of this one."""
 
 
 class Table(NamedTuple):
@@ -100,6 +102,8 @@ class TermReader:
             return _negated(self.read(node.input[0]))
         if is_op(node, "Concat"):
             parts = self._alike(node)
+            if len(parts) == 2 and attributes(node)["axis"] % len(dims) == parts[0].tokens[1]:
+                return self._joined(*parts)
             axis = parts[0].axis(attributes(node)["axis"], node)
             return replace(parts[0], array=np.concatenate([part.array for part in parts], axis))
         if is_op(node, "Transpose", "Slice", "Split", "Gather", *RESHAPES):
@@ -154,6 +158,19 @@ class TermReader:
                     places if terms.tokens[0] < terms.tokens[1] else (places[1], places[0]),
                 )
         raise Declined(_MIXES_TOKENS.format(node.op_type))
+
+    def _joined(self, first: Terms, second: Terms) -> Terms:
+        """Follow two streams whose tokens are put end to end. Each must be one source, and both be cut alike."""
+        arrays = first.array, second.array
+        own, others = (array["column"][..., 0] for array in arrays)
+        if not all(map(is_plain, arrays)) or not np.array_equal(own, others):
+            raise Declined("it joins two streams whose heads differ")
+        one, other = (self.sources[array["source"].flat[0]] for array in arrays)
+        if one.then or other.then:
+            raise Declined("it joins more than two streams")
+        array = first.array.copy()
+        array["source"] = _place(self.sources, replace(one, then=other))
+        return replace(first, array=array)
 
     def _sum(self, node: NodeProto) -> Terms:
         left, right = self._alike(node)
@@ -218,7 +235,7 @@ class TermReader:
             array.shape[-2] == size
             and (first["column"] == first["column"][..., :1] // size * size + np.arange(size)).all()
         )
-        if not is_whole or not is_plain(array) or source.gamma:
+        if not is_whole or not is_plain(array) or source.gamma or source.then:
             raise Declined("a norm on the way to Q or K is not one of each head as it was projected")
         normed = Source(source.name, epsilon, tuple(np.broadcast_to(gamma, size)))
         array["source"] = _place(self.sources, normed)

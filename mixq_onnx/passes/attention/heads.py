@@ -6,7 +6,7 @@ import numpy as np
 
 from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.ops.heads import kernels_take, pairing
-from mixq_onnx.passes.attention.block import HeadSteps, Norm, Rope
+from mixq_onnx.passes.attention.block import Norm, Rope, Stream
 from mixq_onnx.passes.attention.expressions import Expression, step
 from mixq_onnx.passes.attention.head_terms import NONE, Source, TermReader, is_plain
 from mixq_onnx.passes.attention.layouts import Layout
@@ -16,8 +16,8 @@ from mixq_onnx.passes.patterns import View
 _NOT_ROPE = "what it does to the heads of Q and K is not RoPE"
 
 
-def projections_behind(view: View, operands: Sequence[tuple[str, Layout]]) -> tuple[tuple[str, ...], HeadSteps]:
-    """Return the three projections, or the one that holds them side by side, and what is done to their heads.
+def projections_behind(view: View, operands: Sequence[tuple[str, Layout]]) -> tuple[list[Stream], Rope | None]:
+    """Return the projections of the block's tokens, as one stream or two, and the RoPE that their heads then get.
 
     The view's width is the size of a head, and its precision the block's type.
     """
@@ -29,10 +29,18 @@ def projections_behind(view: View, operands: Sequence[tuple[str, Layout]]) -> tu
     if not all(map(is_plain, (q, k, v))):
         raise Declined(_NOT_ROPE)
     sources = [reader.sources[heads["source"].flat[0]] for heads in (q, k, v)]
-    steps = HeadSteps(_norm(view, sources, len(q), len(k)), rope)
-    if (steps.norm or rope) and not kernels_take(view.width, rope.size if rope else 0):
+    later = [source.then for source in sources if source.then]
+    streams = [_stream(view, each, (q, k, v)) for each in (sources, later) if len(each) == len(sources)]
+    if (later and len(streams) < 2) or len({each.norm and each.norm.epsilon for each in streams}) > 1:
+        raise Declined("its two streams are not joined, or not normed, in the same way")
+    if (later or streams[0].norm or rope) and not kernels_take(view.width, rope.size if rope else 0):
         raise Declined("the kernels need a multiple of 8 columns in a head, and of 16 in RoPE")
-    names, columns = tuple(source.name for source in sources), [heads["column"][..., 0].ravel() for heads in (q, k, v)]
+    return streams, rope
+
+
+def _stream(view: View, sources: Sequence[Source], qkv: Sequence[np.ndarray]) -> Stream:
+    """Return the three projections, or the one that holds them side by side, with the norm of their heads."""
+    names, columns = tuple(source.name for source in sources), [heads["column"][..., 0].ravel() for heads in qkv]
     if len(set(names)) == 1:
         names, columns = names[:1], [np.concatenate(columns)]
     for name, used in zip(names, columns, strict=True):
@@ -40,7 +48,7 @@ def projections_behind(view: View, operands: Sequence[tuple[str, Layout]]) -> tu
             raise Declined("its heads don't lie in their projections one after the other")
         if view.editor.element_type(name) != view.precision:
             raise Declined("its projections have another type than its result")
-    return names, steps
+    return Stream(names, _norm(view, sources, len(qkv[0]), len(qkv[1])))
 
 
 def _by_head(reader: TermReader, name: str, layout: Layout, size: int) -> np.ndarray:

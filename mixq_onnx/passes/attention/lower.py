@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.ops.attention import Attention
+from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.passes.attention.axis_origins import Origins
 from mixq_onnx.passes.attention.block import Block
 from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
-from mixq_onnx.passes.attention.expressions import step
+from mixq_onnx.passes.attention.expressions import Expression, step
 from mixq_onnx.passes.attention.layouts import from_tokens
 from mixq_onnx.passes.attention.mask_inputs import MaskInputs
 from mixq_onnx.passes.attention.masks import Mask, lengths_of, mask_of
@@ -53,12 +54,18 @@ class Lowering:
         }
         if block.sinks is not None:
             inputs.append(self._editor.store(f"{key_of(block.node)}.sinks", block.sinks.astype(block.dtype)))
-        if norm := operands.steps.norm:
-            inputs.append(self._editor.store(f"{key_of(block.node)}.gamma", norm.gamma))
+        norm, rope, second = operands.steps.norm, operands.steps.rope, operands.second
+        norms = [each for each in (norm, second and second.norm) if each]
+        for_heads: list[Expression] = [self._editor.store(f"{key_of(block.node)}.gamma", each.gamma) for each in norms]
+        if norm:
             given["epsilon"] = norm.epsilon
-        if rope := operands.steps.rope:
-            inputs += [rope.cos, rope.sin]
+        if rope:
+            for_heads += [rope.cos, rope.sin]
             given |= {"rotary_size": rope.size, "interleaved": rope.interleaved}
+        if second:  # The node that joins the two streams applies the norms and RoPE on the way.
+            join, streams = JoinStreams(bool(norm), bool(rope)), (inputs[0], self._projections.packed(second.values))
+            inputs[0] = step(join.name, *streams, *for_heads, **join.attributes(given, block.dtype))
+            norm, rope, for_heads = None, None, []
         op = Attention(
             "packed" if block.by_token else "separate",
             "lengths" if has_lengths else "bias" if mask.bias else None,
@@ -70,7 +77,7 @@ class Lowering:
             rope=bool(rope),
         )
         settings = op.attributes(given, block.dtype)
-        y = step(op.name, *inputs, **settings)
+        y = step(op.name, *inputs, *for_heads, **settings)
         values = {**block.caches, **{name: from_tokens(y, how, extent) for name, how in block.results.items()}}
         for name in values:
             self._editor.release(name)

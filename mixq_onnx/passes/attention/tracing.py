@@ -11,7 +11,7 @@ from mixq_onnx.graph.model import FLOATS
 from mixq_onnx.graph.shapes.sizes import Dim
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
 from mixq_onnx.passes.attention.axis_origins import Origins
-from mixq_onnx.passes.attention.block import Arrangement, Extent, Operands
+from mixq_onnx.passes.attention.block import Arrangement, Extent, HeadSteps, Operands
 from mixq_onnx.passes.attention.expression_reader import ExpressionReader
 from mixq_onnx.passes.attention.expressions import Expression
 from mixq_onnx.passes.attention.heads import projections_behind
@@ -75,10 +75,11 @@ class Tracer:
         if all(form.private for form in earliest) and (is_turned or not by_token):
             view = View(self._editor, operands[0].reader, self._type, self._extent.head_size)
             with suppress(Declined):  # The block is fused all the same, and those nodes stay in front of it.
-                names, steps = projections_behind(view, [(form.name, form.layout) for form in earliest])
-                by_token = Operands(names, kv_heads, scale_of(earliest), steps)
-        names = tuple(map(str, by_token.values)) if by_token else ()
-        return by_head, by_token if all(self._have_same_tokens(names[0], name) for name in names) else None
+                (first, *second), rope = projections_behind(view, [(form.name, form.layout) for form in earliest])
+                by_token = Operands(first.values, kv_heads, scale_of(earliest), HeadSteps(first.norm, rope), *second)
+        streams = [tuple(map(str, each.values)) for each in (by_token, by_token and by_token.second) if each]
+        are_whole = all(self._have_same_tokens(names[0], name) for names in streams for name in names)
+        return by_head, by_token if are_whole else None
 
     def results(self, name: str, arrangement: Arrangement) -> dict[str, Arrangement]:
         """Return the block's own output, after the first value that has its heads merged again, if there is one."""
