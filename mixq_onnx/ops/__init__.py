@@ -16,13 +16,14 @@ from mixq_onnx.ops.op import NAMESPACE, Op
 from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.pool import Pool
+from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
 FAMILIES: list[type[Op]] = [
     *(Linear, Attention, CachedAttention, JoinStreams),
-    *(TokenOrder, MoveRows, Lookup, Positions, Norm, Pool),
+    *(TokenOrder, MoveRows, Lookup, Positions, RopeTable, Norm, Pool),
 ]
 
 

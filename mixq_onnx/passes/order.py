@@ -16,10 +16,12 @@ from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, Rewrite, run_passes
 from mixq_onnx.passes.embeddings import QuantizeTables
+from mixq_onnx.passes.ends.distances import TabulateDistances
 from mixq_onnx.passes.ends.lookups import TakeLookups
-from mixq_onnx.passes.ends.norms import TakeNorms
+from mixq_onnx.passes.ends.norms import TakeNorms, TakeUnitNorms
 from mixq_onnx.passes.ends.pooling import TakePooling
 from mixq_onnx.passes.ends.positions import TakePositions
+from mixq_onnx.passes.ends.rope_tables import TakeRopeTables
 from mixq_onnx.passes.fusion.activations import FuseActivations, FuseLeads
 from mixq_onnx.passes.fusion.adaptive import FuseAdaptiveNorms, FuseGates
 from mixq_onnx.passes.fusion.casts import BypassCasts
@@ -43,7 +45,7 @@ FUSION = (
     *(FuseGates, FuseAddendNorms, FuseNorms),  # A norm would take the Add after a gate, and leave the gate outside.
     *(FuseResiduals, RewritePatches),
 )
-ENDS = (TakeLookups, TakePositions, TakePooling, TakeNorms)
+ENDS = (TakeLookups, TakePositions, TakeRopeTables, TabulateDistances, TakeUnitNorms, TakePooling, TakeNorms)
 _OPSET = 13  # The fused ops and the attention ops need it.
 
 
@@ -100,7 +102,7 @@ def fuse_cached_attention(model: Model) -> Outcome[Match]:
 
 
 def take_ends(model: Model) -> Outcome[Match]:
-    """Give kernels to lookups, pooling and leftover norms. This is done on loading, as TensorRT fuses them itself."""
+    """Give kernels to what precedes and follows the blocks. This is done on loading, as TensorRT fuses that itself."""
     return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
 
 

@@ -1,6 +1,5 @@
-"""The ops at a model's two ends as nodes: lookups, positions, norms and pooling. Each is one launch."""
+"""The ops at a model's two ends as nodes: lookups, positions, RoPE's tables, norms and pooling. Each is one launch."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -92,6 +91,20 @@ class BlockForEachSequence:
 
 
 @dataclass(frozen=True)
+class ThreadForEachValue:
+    def launches(self, spec: EndSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
+        pointers = _pointers(at, "positions", "frequencies", "gain", "y", "wide")
+        launch = Launch(
+            kernel=spec.kernel("rope_table.cu", IS_COS=spec.op.wave == "Cos", THREADS=_THREADS),
+            entry="wave",
+            grid=(ceil_div(size.tokens * spec.width, _THREADS), 1),
+            threads=_THREADS,
+            argument=Argument("Params", pointers, fields(Kind.LONG, tokens=size.tokens)),
+        )
+        return [launch]
+
+
+@dataclass(frozen=True)
 class TeamForEachRow:
     def launches(self, spec: EndSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         team = min(32 * ceil_div(spec.width, 8 * 32), _MOST_THREADS)
@@ -126,8 +139,9 @@ class _EndNode(Node):
     spec: EndSpec
     spec_type, row_bounds = EndSpec, (1,)
 
-    @abstractmethod
-    def size(self, shapes: Shapes) -> Size: ...
+    def size(self, shapes: Shapes) -> Size:
+        batch, length, *_ = shapes[self.op.inputs[0]]
+        return Size(batch, length)
 
     def named_sizes(self, size: Size) -> Mapping[str, Value]:
         return {"B": size.batch, TOKENS: size.batch, "S": size.length, "K": self.spec.width, **dict(size.others)}
@@ -159,9 +173,9 @@ class LookupNode(_EndNode):
 class PositionsNode(_EndNode):
     tactic_types = (BlockForEachSequence,)
 
-    def size(self, shapes: Shapes) -> Size:
-        batch, length = shapes["ids"]
-        return Size(batch, length)
+
+class RopeTableNode(_EndNode):
+    tactic_types = (ThreadForEachValue,)
 
 
 class NormNode(_EndNode):
@@ -174,10 +188,6 @@ class NormNode(_EndNode):
 
 class PoolNode(_EndNode):
     tactic_types = (BlockForSomeColumns,)
-
-    def size(self, shapes: Shapes) -> Size:
-        batch, length, _ = shapes["x"]
-        return Size(batch, length)
 
     def excess(self, size: Size) -> tuple[Value, str]:
         too_many, limit = super().excess(size)

@@ -6,9 +6,10 @@ from mixq_onnx.ops.lookup import Lookup, Positions
 from mixq_onnx.ops.norm import Norm
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.pool import Pool
+from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
-from mixq_onnx.plugins.launch.ends import LookupNode, NormNode, PoolNode, PositionsNode
+from mixq_onnx.plugins.launch.ends import LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
@@ -23,6 +24,7 @@ _KINDS: dict[type[Op], type[Node]] = {
     MoveRows: MoveRowsNode,
     Lookup: LookupNode,
     Positions: PositionsNode,
+    RopeTable: RopeTableNode,
     Norm: NormNode,
     Pool: PoolNode,
 }

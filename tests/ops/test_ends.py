@@ -13,13 +13,14 @@ from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.ops.lookup import Lookup, Positions
 from mixq_onnx.ops.norm import Norm
 from mixq_onnx.ops.pool import Pool
+from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.plugins.launch.compiler import compile_with_log
 from mixq_onnx.plugins.launch.core import Table
 from mixq_onnx.plugins.launch.nodes import node_kind
 from mixq_onnx.plugins.launch.resident import Resident
 from mixq_onnx.plugins.launch.table import bundle
 
-OPS = [op for family in (Lookup, Positions, Norm, Pool) for op in family.variants()]
+OPS = [op for family in (Lookup, Positions, RopeTable, Norm, Pool) for op in family.variants()]
 ROWS = 11  # of each table
 
 
@@ -38,6 +39,8 @@ def values_for(op, dtype, batch, length, width):
             values[name] = random.integers(-ROWS, ROWS, shape).astype(dtype_of(kind))
         else:
             values[name] = random.normal(0.5, 1, shape).astype(dtype_of(kind))
+    if isinstance(op, RopeTable):
+        values["positions"] *= 20_000
     if isinstance(op, Pool) and op.averages and op.has_mask:
         values["x"][values["mask"] == 0] = np.nan
     return values
@@ -81,6 +84,13 @@ def test_each_kernel_compiles_without_spills(op, dtype, width, architecture):
     node = node_of(op, values_for(op, dtype, 1, 1, width), dtype)
     (source,) = node.sources(node.candidates(1, architecture, 1))
     assert " 0 bytes stack frame, 0 bytes spill stores" in compile_with_log(source, architecture)[1]
+
+
+def test_the_kernel_of_a_table_of_rope_compiles():
+    """It has a stack frame, for the exact cosine of a large angle."""
+    node = node_of(op := RopeTable("Cos"), values_for(op, np.float16, 1, 1, 64), np.float16)
+    (source,) = node.sources(node.candidates(1, 90, 1))
+    assert " 0 bytes spill stores" in compile_with_log(source, 90)[1]
 
 
 @pytest.mark.parametrize(

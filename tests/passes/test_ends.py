@@ -107,6 +107,30 @@ def bert_embedding(b):
     return b.op("Add", b.op("Add", b.rows("input_ids"), b.rows("token_type_ids")), b.rows(b.slice_of(range(9))))
 
 
+def rope_table(b, wave="Cos", axis=-1, through=TensorProto.FLOAT):
+    """The positions multiply the frequencies as transformers 5 writes it, or with axis 1 as transformers 4 did."""
+    positions = b.cast(b.unsqueeze("input_ids", axis), TensorProto.FLOAT)
+    frequencies = b.weight(*([1, WIDTH // 2, 1] if axis == 1 else [WIDTH // 2]), dtype=np.float32)
+    if axis == 1:
+        batch = b.op("Concat", b.op("Shape", "input_ids", end=1), b.ints([1, 1]), axis=0)
+        angles = b.op("Transpose", b.op("MatMul", b.op("Expand", frequencies, batch), positions), perm=[0, 2, 1])
+    else:
+        angles = b.op("Mul", positions, frequencies)
+    angles = b.cast(b.cast(b.op("Concat", angles, angles, axis=-1), through), TensorProto.FLOAT)
+    return b.op("Mul", b.cast(b.op(wave, angles)), b.number(1.5))
+
+
+def buckets(b, offset=0):
+    """Sort the distances between tokens into buckets, as T5 does."""
+    count = b.op("Range", b.ints(0), b.op("Squeeze", b.op("Shape", "input_ids", start=1)), b.ints(1))
+    column = b.unsqueeze(b.op("Add", count, b.ints(offset)) if offset else count, 1)
+    distance = b.op("Sub", b.unsqueeze(count, 0), column)
+    size, side = b.op("Abs", distance), b.cast(b.op("Greater", distance, b.ints(0)), TensorProto.INT64)
+    far = b.op("Add", b.cast(b.op("Log", b.cast(size, TensorProto.FLOAT)), TensorProto.INT64), b.ints(2))
+    far = b.op("Min", far, b.op("Expand", b.ints(3), b.op("Shape", far)))
+    return b.op("Add", b.op("Mul", side, b.ints(4)), b.op("Where", b.op("Less", size, b.ints(2)), size, far))
+
+
 def layer_norm(b, x="x", **options):
     return b.op("LayerNormalization", x, b.weight(WIDTH), b.weight(WIDTH), **options)
 
@@ -120,6 +144,9 @@ TAKEN = [
     ),
     (lambda b: b.op("Mul", b.op("Add", b.rows("input_ids"), b.weight(WIDTH)), b.weight(WIDTH)), "MixQLookup"),
     (lambda b: b.op("Mul", b.rows(b.cast("input_ids", TensorProto.INT32)), b.number(3)), "Cast Cast MixQLookup"),
+    (rope_table, "Unsqueeze Constant Squeeze MixQRopeTableCos"),
+    (lambda b: rope_table(b, "Sin", axis=1), "Unsqueeze Constant Squeeze MixQRopeTableSin"),
+    (buckets, "Shape Squeeze Range Unsqueeze Unsqueeze Sub Gather"),
     (layer_norm, "MixQNormLayer"),
     (lambda b: b.norm("x", WIDTH, 18, centred=True), "MixQNormLayer"),
     (lambda b: b.norm("x", WIDTH, 18, centred=False), "MixQNormRms"),
@@ -164,6 +191,9 @@ def test_a_value_that_is_needed_ends_what_is_taken():
         (lambda b: b.op("Mul", b.op("Add", b.rows("input_ids"), b.rows("token_type_ids")), b.number(2)), "adds up 3"),
         (lambda b: b.positions(axis=0), "second of two axes"),
         (lambda b: b.positions(reverse=1), ""),
+        (lambda b: rope_table(b, through=TensorProto.FLOAT16), ""),
+        (lambda b: buckets(b, offset=1 << 20), ""),
+        (lambda b: b.cast(buckets(b)), "one tensor of integers"),
         (lambda b: layer_norm(b, b.op("Add", "x", "x")), "the Add before it"),
         (lambda b: b.op("Add", b.cast("x"), layer_norm(b, b.weight(1, WIDTH))), "a constant"),
         (lambda b: layer_norm(b, axis=1), "last axis"),
@@ -191,6 +221,7 @@ def encoder():
     y = b.norm(b.linear(x, 32, WIDTH), WIDTH, 18, centred=False)
     pooled = unit(b, mean_of_sentence_transformers(b, y)), masked_mean(b, y), marked(b, 1, y), last_counted(b, y)
     others = b.op("Gather", y, b.ints(0), axis=1), b.op("ReduceMean", y, b.ints([1]), keepdims=0)
+    others += (rope_table(b),)
     return mixq_onnx.quantize(b.finish(y, *pooled, *others), scheme="w8a16", dtype="fp16", quantize_head=True).model
 
 
@@ -201,7 +232,7 @@ def test_loading_leaves_nothing_else_and_passes_its_check(thinned, caplog, monke
     stored = encoder()
     with caplog.at_level(logging.WARNING):
         ready, nodes = for_kernels(load_model(stored))
-    assert op_types(ready.proto) == [node.op.name for node in nodes]
+    assert {*op_types(ready.proto)} - {node.op.name for node in nodes} == {"Constant", "Squeeze", "Unsqueeze"}
     assert ("MixQLookupInt8Of3" in op_types(ready.proto), caplog.text) == (True, "")
     assert error(run(stored, [feed_for(stored)]), run(ready.to_proto(), [feed_for(stored)])) < 3e-3
     assert for_kernels(ready)[1] == nodes

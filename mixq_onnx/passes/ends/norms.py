@@ -25,7 +25,7 @@ _UNIT = scaled(_X / (_LENGTH | node("Expand", _LENGTH, ...))).labelled(prologue=
 
 class TakeNorms(EndRule):
     kind = "norm"
-    pattern = NORM | _UNIT
+    pattern = NORM
     last_ops = ("Add", "Mul", "Div", *NORM_OPS)
 
     def check(self, place: Place) -> Plan:
@@ -43,3 +43,9 @@ class TakeNorms(EndRule):
         nodes = nodes_between(editor, view.forms(found["x"]), results)
         arrays = {"gamma": np.broadcast_to(gamma, width), "beta": np.broadcast_to(beta, width)}
         return Plan(Norm(kind), editor.element_type(x), {"x": x, **arrays}, {"width": width, "epsilon": epsilon}, nodes)
+
+
+class TakeUnitNorms(TakeNorms):
+    """These follow the pooling, and are taken first, since they decide in which types its result is needed."""
+
+    pattern = _UNIT

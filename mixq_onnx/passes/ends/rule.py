@@ -39,6 +39,8 @@ class Plan(NamedTuple):
     options: Mapping[str, float]
     nodes: Sequence[NodeProto]
     """Those that it replaces."""
+    squeezed: int | None = None
+    """An axis of size 1 that the first input has to lose."""
 
 
 @dataclass
@@ -71,6 +73,8 @@ class EndRule(Rule[Place, Plan]):
             op = replace(op, results=_results_for({*wanted.values()}, plan.dtype))
         b, types = editor.builder(key), op.input_types(plan.dtype)
         inputs = [self._input(b, f"{key}.{role}", plan.inputs[role], types[role]) for role in op.inputs]
+        if plan.squeezed is not None:
+            inputs[0] = b("Squeeze", inputs[0], [plan.squeezed])
         b.several(len(op.outputs), op.name, *inputs, name=key, **op.attributes(plan.options, dtype_of(plan.dtype)))
         _name_results(b, list(op.output_types(plan.dtype).values()), wanted)
         editor.freeze(name for node in plan.nodes for name in node.input)
