@@ -37,7 +37,7 @@ DEVICE u32 rescaled(u32 sum, float row_scale) {
 
 // Return two neighbouring results times their gates, plus their residuals.
 DEVICE Pair with_residual(float a, float b, Pair gate, Pair residual) {
-  const float2 factor = unpack(gate), added = unpack(residual);
+  const float2 factor = unpack(gate), added = RESIDUAL ? unpack(residual) : float2{};
   return GATE ? pack(fmaf(a, factor.x, added.x), fmaf(b, factor.y, added.y)) : pack(a + added.x, b + added.y);
 }
 
