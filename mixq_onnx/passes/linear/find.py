@@ -11,7 +11,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import FLOATS, Model, dtype_of
 from mixq_onnx.graph.types import rank
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
-from mixq_onnx.ops import Attention
+from mixq_onnx.ops import Attention, Linear, op_of
 from mixq_onnx.ops.builder import MICROSOFT, Names
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.linear.head import Heads
@@ -45,6 +45,8 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
     for node in nodes:
         if Attention.named(node.op_type):
             found.append(Skipped(key(node), node.op_type, FUSED_ATTENTION))
+        elif (op := op_of(node.op_type)) and not isinstance(op, Linear):
+            continue  # Our other ops hold no layer.
         elif _QUANTIZED_OP.search(node.op_type):
             found.append(Skipped(key(node), node.op_type, ALREADY_QUANTIZED))
         elif is_op(node, "MatMul", "Gemm"):

@@ -5,6 +5,8 @@ import pytest
 from support.attending import HEADS_FIRST, Net, fused
 from support.graphs import op_types
 
+from mixq_onnx.inspection import inspect_model
+
 HEADS, SIZE = 2, 16
 INPUTS = {"text": ["batch", "words", 32], "picture": ["batch", "patches", 32]}
 FEEDS = [
@@ -40,3 +42,8 @@ def test_one_node_joins_the_streams(normed, join):
 @pytest.mark.parametrize("options", [{"normed": ("text",)}, {"swap_keys": True}], ids=str)
 def test_streams_that_differ_are_joined_in_the_graph(options):
     assert ours(joint(**options)) == ["Attention"]
+
+
+def test_the_join_is_not_listed_as_a_layer():
+    rows = inspect_model(fused(joint(), FEEDS).model).rows
+    assert [row.state for row in rows if row.op_type.startswith("MixQ")] == ["fused attention"]
