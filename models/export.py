@@ -34,7 +34,7 @@ def export(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "dynam
 def _load(family: Family, tiny: bool) -> Any:
     architecture = getattr(transformers, family.architecture)
     if not tiny:
-        return architecture.from_pretrained(family.repository, dtype=torch.float32)
+        return architecture.from_pretrained(family.repository, dtype=torch.float32, use_kernels=False)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return architecture(architecture.config_class(**family.tiny))

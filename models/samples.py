@@ -19,7 +19,8 @@ def example_feeds(name: str, paths: Sequence[Path]) -> Iterator[Feed]:
     repository = FAMILIES[name].repository
     download(repository, "config.json")  # An older preprocessor takes its kind from this file beside its own.
     read = media_reader(PICTURES if name == "vit" else SOUNDS, download(repository, CONFIG))
-    whisper = None if name == "vit" else transformers.WhisperForConditionalGeneration.from_pretrained(repository)
+    transcriber = transformers.WhisperForConditionalGeneration
+    whisper = None if name == "vit" else transcriber.from_pretrained(repository, use_kernels=False)
     for feed in (dict(next(read(path))) for path in paths):
         if whisper:
             features = torch.from_numpy(feed["input_features"])
