@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 import torch
-from PIL import Image
 
 from mixq_onnx.data.collection import PICTURES, SOUNDS
 from mixq_onnx.data.media import media_reader
@@ -44,8 +42,12 @@ def media_inputs(model: Any, settings: Settings, main: str) -> Inputs:
 def _write_noise(folder: Path, size: Sequence[int], seed: int) -> Path:
     random = np.random.default_rng(seed)
     if len(size) == 1:
+        import soundfile
+
         soundfile.write(folder / "sound.wav", random.uniform(-0.5, 0.5, size), _RATE)
         return folder / "sound.wav"
+    from PIL import Image
+
     Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)).save(folder / "picture.png")
     return folder / "picture.png"
 

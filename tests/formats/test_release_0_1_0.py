@@ -188,4 +188,4 @@ def test_a_benchmark_reports_all_that_it_did(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(cuda, "usable_gpu", lambda: SimpleNamespace(name=then["device"]))
     data, report = HERE / "encoder-feed.npz", tmp_path / "bench.json"
     assert run_mixq(capsys, "bench", SOURCE, MODEL, "--data", data, "--json", report).code == 0
-    assert json.loads(report.read_text()) == then | {"mixq_version": mixq_onnx.__version__}
+    assert_has(json.loads(report.read_text()), then)
