@@ -8,8 +8,9 @@ namespace {
 using cuda::check;
 using cuda::driver;
 
-constexpr size_t kPieceLengths[] = {8, 16, 32, 64, 128};  // Later pieces have the last length.
-constexpr size_t kShortestGraph = 3;                      // Fewer launches are sent faster one by one.
+// The host updates a piece while the GPU runs the one before, so they grow slowly. Later pieces have the last length.
+constexpr size_t kPieceLengths[] = {6, 10, 16, 24, 32, 48, 64, 96, 128};
+constexpr size_t kShortestGraph = 3;  // Fewer launches are sent faster one by one.
 constexpr size_t kMostGraphsOfPiece = 32;
 
 // A launch in the form of a graph's node.
