@@ -37,6 +37,8 @@ class Architecture:
     cases: tuple[Case, ...] = Case(1, 128), Case(32, 256), Case(32, 256, uneven=True)
     windowed_cases: tuple[Case, ...] = ()
     """The cases that are far longer than its attention's window, for which PyTorch also gets to try FlexAttention."""
+    keeps_padding: bool = False
+    """Whether `--remove-padding` refuses it."""
 
     def with_layers(self, most: int) -> "Architecture":
         depths = {key: min(self.settings[key], most) for key in _DEPTHS if key in self.settings}
@@ -150,7 +152,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         "Qwen3Model", *_sizes(28, 1024, 16, 3072, vocab_size=151_669, num_key_value_heads=8, head_dim=128)
     ),
     "flux-blocks": Flux("FluxTransformer2DModel", 3072, {"num_layers": 1, "num_single_layers": 1}, (Case(1, 4096),)),
-    "deberta-v3-base": Architecture("DebertaV2Model", *_sizes(*_BASE, **_DEBERTA_V3)),
+    "deberta-v3-base": Architecture("DebertaV2Model", *_sizes(*_BASE, **_DEBERTA_V3), keeps_padding=True),
     "embeddinggemma": Architecture("Gemma3TextModel", *_sizes(24, 768, 3, 1152, **_EMBEDDING_GEMMA)),
     "siglip-base": Media(
         "SiglipVisionModel", *_sizes(*_BASE, vision_use_head=False), cases=(Case(1, 196), Case(32, 196))

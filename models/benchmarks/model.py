@@ -77,7 +77,7 @@ def _count_room() -> int:
 
 def contenders_for(model: Architecture, folder: Path) -> dict[str, Contender]:
     contenders = {PEER: Compiled(model, folder, model.cases), DEFAULT: Quantized(model, folder, model.cases)}
-    if uneven := tuple(case for case in model.cases if case.uneven):
+    if uneven := tuple(case for case in model.cases if case.uneven and not model.keeps_padding):
         contenders[UNPADDED] = Quantized(model, folder, uneven, {"right_padded": True, "remove_padding": True})
     if model.windowed_cases:
         contenders[FLEX] = Compiled(model, folder, model.windowed_cases, "flex_attention")
