@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS, SMALLEST_PEAK
 from mixq_onnx.ops.builder import Builder, Ref
-from mixq_onnx.ops.heads import norm_nodes, rope_nodes
+from mixq_onnx.ops.heads import transform_nodes
 from mixq_onnx.ops.op import Op
 from mixq_onnx.ops.window import window_nodes
 
@@ -36,7 +36,7 @@ class AttentionBody(Builder):
 
     def packed(self) -> str:
         lengths = self("Cast", "lengths", to=TensorProto.INT64) if "lengths" in self._has else None
-        return self._attend(*self._split(self._qkv(leading=[0, 0])), lengths)
+        return self._attend(*self._split(self._qkv()), lengths)
 
     def varlen(self) -> str:
         """Pads the sequences to the longest, since one [T,T] matrix of scores would grow with the batch squared."""
@@ -46,7 +46,7 @@ class AttentionBody(Builder):
         positions = self._range(self("Max", self.reduce("ReduceMax", lengths, 0), 1))
         real = self("Less", positions, self("Unsqueeze", lengths, [1]))
         rows = self("Where", real, self("Add", self("Unsqueeze", starts, [1]), positions), 0)
-        qkv = self("Pad", self._qkv(leading=[0]), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
+        qkv = self("Pad", self._qkv(), [0, 0, 1, 0])  # so that there is a row 0 even with no token at all
         if self._bias:
             has_one_row = self("Equal", self._size(self._bias, 2), 1)
             spare = self("Pad", self._bias, [0] * 6 + [1, 1])
@@ -64,18 +64,13 @@ class AttentionBody(Builder):
             is_second = self("GreaterOrEqual", self._range(self._size(qkv, 1)), self._size("first", 1))
             both = [self("Unsqueeze", self.fp32(name), [0]) for name in ("gamma", "second_gamma")]
             gamma = self("Gather", self("Concat", *both, axis=0), self("Cast", is_second, to=TensorProto.INT64))
-        return self._qkv([0, 0], qkv, gamma)
+        return self._qkv(qkv, gamma)
 
-    def _qkv(self, leading: list[int], qkv: str = "qkv", gamma: str = "gamma") -> str:
-        """Return qkv after any norm and RoPE. `leading` has a 0 for each of its axes but the last."""
+    def _qkv(self, qkv: str = "qkv", gamma: str = "gamma") -> str:
+        """Return qkv after any norm and RoPE."""
         if not self._has & {"gamma", "cos"}:
             return self.fp32(qkv)
-        counts = self._shape(self("Add", self._heads, self._kv_heads), self._kv_heads)
-        by_head = self("Reshape", self.fp32(qkv), self._shape(leading, self("ReduceSum", counts), self._head_size))
-        changed, values = self.several(2, "Split", by_head, counts, axis=-2)
-        changed = norm_nodes(self, changed, gamma) if "gamma" in self._has else changed
-        changed = self.fp32(self.narrow(rope_nodes(self, changed) if "cos" in self._has else changed))
-        return self("Reshape", self("Concat", changed, values, axis=-2), self("Shape", qkv))
+        return transform_nodes(self, qkv, gamma if "gamma" in self._has else None, rope="cos" in self._has)
 
     def _split(self, qkv: str) -> tuple[str, str, str]:
         counts = self._shape(self._heads, self._kv_heads, self._kv_heads)

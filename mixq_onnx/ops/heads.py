@@ -1,4 +1,4 @@
-"""What attention can do to each head of Q and K first: an RMSNorm, and then RoPE.
+"""What attention, or the layer before it, can do to each head of Q and K: an RMSNorm, and then RoPE.
 
     x = x / sqrt(mean(x * x) + epsilon) * gamma[head]
     x[:R] = x[:R] * cos + partner(x[:R]) * sin
@@ -23,6 +23,13 @@ ROPE_ATTRIBUTES = ("rotary_size", int), ("interleaved", int)
 def rope_schema(*tokens: str) -> Schema:
     """Return the tables and attributes of RoPE, for tokens that lie along these axes."""
     return Schema(tuple(Tensor(name, (*tokens, "R")) for name in ("cos", "sin")), attributes=ROPE_ATTRIBUTES)
+
+
+def layer_schema(*tokens: str, normed: bool) -> Schema:
+    """Return what a linear layer needs in order to apply these steps to its own results."""
+    sizes = Schema(attributes=(("heads", int), ("kv_heads", int), ("head_size", int)))
+    norm = Schema((Tensor("head_gamma", ("H+Hkv", "D")),), attributes=(("head_epsilon", float),))
+    return sizes + (norm if normed else Schema()) + rope_schema(*tokens)
 
 
 def kernels_take(head_size: int, rotary_size: int) -> bool:
@@ -59,13 +66,22 @@ def transform_heads(inputs: Mapping[str, np.ndarray], options: Mapping[str, floa
     return heads.reshape(qkv.shape).astype(qkv.dtype)
 
 
-def norm_nodes(b: Builder, heads: str, gamma: str) -> str:
-    """Add the norm of the heads of Q and K, which are [..., H + Hkv, D] in fp32."""
-    return b("Mul", rms_normalized_nodes(b, heads), b.fp32(gamma))
+def transform_nodes(b: Builder, qkv: str, gamma: str | None, *, rope: bool, epsilon: str = "epsilon") -> str:
+    """Add the nodes of those steps, which give fp32. `epsilon` names an attribute."""
+    heads, kv_heads, size = (
+        b("Unsqueeze", b("Constant", value_int=Ref(name, int)), [0]) for name in ("heads", "kv_heads", "head_size")
+    )
+    counts = b("Concat", b("Add", heads, kv_heads), kv_heads, axis=0)
+    leading = b("Slice", b("Shape", qkv), [0], [-1])
+    by_head = b("Reshape", b.fp32(qkv), b("Concat", leading, b("ReduceSum", counts), size, axis=0))
+    changed, values = b.several(2, "Split", by_head, counts, axis=-2)
+    changed = b("Mul", rms_normalized_nodes(b, changed, epsilon), b.fp32(gamma)) if gamma else changed
+    changed = b.fp32(b.narrow(_rope_nodes(b, changed) if rope else changed))
+    return b("Reshape", b("Concat", changed, values, axis=-2), b("Shape", qkv))
 
 
-def rope_nodes(b: Builder, heads: str) -> str:
-    """Add RoPE for those heads."""
+def _rope_nodes(b: Builder, heads: str) -> str:
+    """Add RoPE for the heads of Q and K, which are [..., H + Hkv, D] in fp32."""
     size, interleaved, head_size = (
         b("Constant", value_int=Ref(name, int)) for name in ("rotary_size", "interleaved", "head_size")
     )

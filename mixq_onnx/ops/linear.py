@@ -3,14 +3,14 @@
 z = x * column_gain                                   0 in the outlier columns; then rotated, if the op is
 y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
 
-fusion.py has what it can do before and after that, and dynamic.py the outliers that it can find at run time.
+fusion.py and heads.py have what it can do before and after that, and dynamic.py the outliers that it can find at run time.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from onnx import FunctionProto, TensorProto
@@ -19,10 +19,11 @@ from mixq_onnx.ops.activations import Rows
 from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.dynamic import DYNAMIC_SCHEMA, spare_columns, spare_nodes
 from mixq_onnx.ops.fusion import UNFUSED, Fusion, fusions
+from mixq_onnx.ops.heads import layer_schema, transform_heads, transform_nodes
 from mixq_onnx.ops.op import Op, Spellings, switch
 from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.rotation import hadamard_nodes, rotate, rotation_nodes, signs
-from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, TOKENS, Schema, Tensor
+from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, THIRD_VERSION, TOKENS, Schema, Tensor
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.ops.weights import Grid
 
@@ -52,6 +53,8 @@ class Linear(Op):
     dynamic: bool = field(default=False, kw_only=True)
     """Whether it has spare slots for outliers that are found at run time."""
     rotated: bool = field(default=False, kw_only=True)
+    heads: Literal["rope", "normed"] | None = field(default=None, kw_only=True)
+    """Whether y is Q, K and V, of which the first two get RoPE, or a norm on each head and then RoPE."""
     counted: bool = field(default=False, kw_only=True)
     """Whether a last input says how many of the rows are tokens. The results for the others may be anything."""
 
@@ -61,6 +64,7 @@ class Linear(Op):
         "dynamic": switch("Dynamic"),
         "rotated": switch("Rotated"),
         "fusion": {UNFUSED: "", **{fusion: f"_{fusion.name}" for fusion in fusions()}},
+        "heads": {None: "", "rope": "Rope", "normed": "NormedRope"},
         "counted": switch("Counted"),
     }
 
@@ -71,6 +75,9 @@ class Linear(Op):
             raise ValueError("only a plain layer that rounds its activations, and isn't rotated, finds outliers")
         if self.counted and self.fusion.vectors:
             raise ValueError("only a layer that needs no token's sequence can count its tokens")
+        follows_a_norm = self.fusion.prologue.is_norm or self.fusion.addend or self.fusion == UNFUSED
+        if self.heads and not (self.rows and self.grid.bits == 8 and follows_a_norm and not self.fusion.vectors):
+            raise ValueError("only a layer of 8-bit weights and activations, with at most a plain norm, applies RoPE")
 
     @property
     def grid(self) -> type[Grid]:
@@ -82,25 +89,34 @@ class Linear(Op):
         return SCHEMES[self.scheme].rows
 
     @property
+    def normed(self) -> bool:
+        return self.heads == "normed"
+
+    @property
     def is_plain(self) -> bool:
-        """Whether it has taken in no norm, activation, Add or count of tokens."""
-        return self.fusion == UNFUSED and not self.counted
+        """Whether it has taken in no norm, activation, Add, RoPE or count of tokens."""
+        return self.fusion == UNFUSED and not self.heads and not self.counted
 
     @property
     def plain(self) -> Self:
         """The same layer without those."""
-        return replace(self, fusion=UNFUSED, counted=False)
+        return replace(self, fusion=UNFUSED, heads=None, counted=False)
 
     def with_count(self) -> Self | None:
-        return None if self.dynamic or self.fusion.vectors else replace(self, counted=True)
+        return (
+            None
+            if self.dynamic or self.fusion.vectors or (self.heads and not self.counted)
+            else replace(self, counted=True)
+        )
 
     @property
     def min_opset(self) -> int:
-        return max(self.grid.min_opset, 13 if self.dynamic or self.fusion != UNFUSED else 0)
+        return max(self.grid.min_opset, 13 if self.dynamic or self.heads or self.fusion != UNFUSED else 0)
 
     @property
     def version(self) -> str:
-        return max(SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION, self.fusion.version)
+        own = THIRD_VERSION if self.heads else SECOND_VERSION if self.rotated or self.counted else FORMAT_VERSION
+        return max(own, self.fusion.version)
 
     @cached_property
     def schema(self) -> Schema:
@@ -108,12 +124,14 @@ class Linear(Op):
         inputs = x, levels.inputs[0], *_BESIDE_THE_WEIGHT, *levels.inputs[1:]
         layer = Schema(inputs, (Tensor("y", (TOKENS, "N")),), levels.attributes)
         count = Schema((Tensor("count", (1,), TensorProto.INT32),) if self.counted else ())
-        return layer + (DYNAMIC_SCHEMA if self.dynamic else Schema()) + self.fusion.schema + count
+        tokens = (TOKENS,) if self.counted else ("B or 1", "S")
+        heads = layer_schema(*tokens, normed=self.normed) if self.heads else Schema()
+        return layer + (DYNAMIC_SCHEMA if self.dynamic else Schema()) + self.fusion.schema + heads + count
 
     @cached_property
     def token_inputs(self) -> tuple[str, ...]:
-        """With vectors for each sequence, a token's result depends on where its row lies."""
-        return () if self.fusion.vectors else super().token_inputs
+        """With vectors for each sequence or RoPE's tables, a token's result depends on where its row lies."""
+        return () if self.fusion.vectors or self.heads else super().token_inputs
 
     @cached_property
     def per_channel(self) -> tuple[str, ...]:
@@ -193,15 +211,29 @@ class Linear(Op):
         wide = {name: array.astype(np.float64) for name, array in inputs.items()}
         values = self.fusion.before(wide, packed)
         result = self.reference(values["transformed"], packed, weight_only=weight_only)
-        values["y"] = self.fusion.after(result, wide, packed)
+        values["y"] = self.with_heads(self.fusion.after(result, wide, packed), wide, packed.options)
         return {name: values[name].astype(np.float64) for name in self.outputs}
+
+    def with_heads(self, y: np.ndarray, inputs: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
+        """Return y after what the op does to its heads, if anything."""
+        if not self.heads:
+            return y
+        norm = {"gamma": inputs["head_gamma"]} if self.normed else {}
+        tensors = {"qkv": y, "cos": inputs["cos"], "sin": inputs["sin"], **norm}
+        return transform_heads(tensors, {**options, "epsilon": options.get("head_epsilon", 0)})
+
+    def heads_body(self, b: Builder, y: str) -> str:
+        """Add the nodes for that, from and to the node's float type."""
+        gamma = "head_gamma" if self.normed else None
+        return b.narrow(transform_nodes(b, y, gamma, rope=True, epsilon="head_epsilon")) if self.heads else y
 
     def function(self, opset: int) -> FunctionProto:
         b, fusion, values = Builder(opset), self.fusion, {}
         if fusion != UNFUSED:
             values["sum"] = fusion.sum_body(b) if fusion.addend else b.narrow(b.fp32("x"))
             values["transformed"] = fusion.transformed_body(b, values["sum"])
-        values["y"] = fusion.after_body(b, self._layer_body(b, b.fp32(values.get("transformed", "x"))))
+        y = fusion.after_body(b, self._layer_body(b, b.fp32(values.get("transformed", "x"))))
+        values["y"] = self.heads_body(b, y)
         return self._function_of(b, [values[name] for name in self.outputs])
 
     def _layer_body(self, b: Builder, x: str) -> str:

@@ -12,6 +12,7 @@ from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.passes.attention.cached import TakeGroupedQueries
 from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
 from mixq_onnx.passes.attention.idle_gathers import DropIdleGathers
+from mixq_onnx.passes.attention.move_heads import MoveHeadSteps
 from mixq_onnx.passes.attention.options import AttentionOptions
 from mixq_onnx.passes.attention.report import AttentionBlock
 from mixq_onnx.passes.base import Match, Outcome, Rewrite, run_passes
@@ -101,6 +102,11 @@ def fuse_cached_attention(model: Model) -> Outcome[Match]:
     return run_passes(model, model, [TakeGroupedQueries])
 
 
+def move_head_steps(model: Model) -> Outcome[Match]:
+    """Let layers apply attention's RoPE. This is done on loading, since it depends on the GPU."""
+    return run_passes(model, model, [MoveHeadSteps])
+
+
 def take_ends(model: Model) -> Outcome[Match]:
     """Give kernels to what precedes and follows the blocks. This is done on loading, as TensorRT fuses that itself."""
     return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
@@ -116,6 +122,8 @@ def loading_rewrites(*, on_hopper: bool) -> dict[str, Rewrite]:
     if on_hopper:
         rewrites["Our attention over a cache"] = fuse_cached_attention
     rewrites["Our lookups, norms and pooling"] = take_ends
+    if on_hopper:
+        rewrites["RoPE in the layer before attention"] = move_head_steps
     return rewrites
 
 

@@ -20,19 +20,33 @@ PARAMETER(WIDE);        // whether consumers need more than an even share of the
 PARAMETER(KEPT_STEPS);  // the steps of 32 bytes that a block of outlier columns has
 PARAMETER(FIRST);       // the form of the product that starts the sums
 PARAMETER(TILE);        // the form of the one that adds to them
+PARAMETER(ROPE);        // whether y is Q, K and V, and the first two get RoPE
+PARAMETER(NORMED);      // and before that an RMSNorm on each head
+
+struct HeadSteps {
+  const T *gamma, *cos, *sin;
+  int table_rows;
+  float epsilon;
+};
+
+#if ROPE
+#include "tile_heads.cuh"
+#endif
 
 struct Params {
   TensorMap codes, levels, kept, outlier_weight, y;
   Product product;
   const u8* stored_outliers;
+  HeadSteps steps;
 };
 
 constexpr int CONSUMERS = 2 * BM, WARPS = CONSUMERS / 32;
 constexpr int STAGE_BYTES = (BM + BN) * BLOCK_BYTES, BOX_BYTES = 16 * 2 * BOX;
+constexpr int CHANNEL_BYTES = BN * (NORMED ? 10 : 8);  // [BN / 2] of 2 scales and 2 biases, and then any gamma
 // Shared memory, from an address that is a multiple of 1,024:
-constexpr int BOXES_AT = STAGES * STAGE_BYTES;                       // [WARPS][BUFFERS] boxes of 16 rows
-constexpr int CHANNELS_AT = BOXES_AT + WARPS * BUFFERS * BOX_BYTES;  // [warpgroups][2][BN / 2] of 2 scales, 2 biases
-constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * BN * 8;      // [STAGES] of full, empty
+constexpr int BOXES_AT = STAGES * STAGE_BYTES;                          // [WARPS][BUFFERS] boxes of 16 rows
+constexpr int CHANNELS_AT = BOXES_AT + WARPS * BUFFERS * BOX_BYTES;     // [warpgroups][2] of CHANNEL_BYTES
+constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * CHANNEL_BYTES;  // [STAGES] of full, empty
 
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef RolesOf<CONSUMERS, WIDE ? 232 : 0, 40> Roles;
@@ -141,6 +155,9 @@ struct Consumer {
   u32 in_use = 0;  // the barrier of the last buffer whose products have started
   Sums sums;
   Outbox outbox;
+#if ROPE
+  TileHeads heads;
+#endif
 
   DEVICE u64 tokens() const { return matrix_at(ring.data() + warpgroup * 64 * BLOCK_BYTES); }
   DEVICE u64 weights() const { return matrix_at(ring.data() + BM * BLOCK_BYTES); }
@@ -152,11 +169,14 @@ struct Consumer {
 
   // Tiles take turns at two buffers for their channels' scales and biases.
   DEVICE Place request_place(int2 corner, u32 turn) const {
-    const u32 to = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * BN * 8;
+    const u32 to = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * CHANNEL_BYTES;
     for (int j = threadIdx.x % 128; j < BN; j += 128) {
       const int channel = min(corner.y + j, p.n - 1);
       copy_word_async(to + j / 2 * 16 + j % 2 * 4, p.scale + channel);
       copy_word_async(to + j / 2 * 16 + j % 2 * 4 + 8, p.bias + channel);
+#if NORMED
+      if (j % 2 == 0 && channel < CHANGED_COLUMNS) copy_word_async(to + BN * 8 + 2 * j, params.steps.gamma + channel);
+#endif
     }
     return {corner, to, {row_scale_of(p, row(corner)), row_scale_of(p, row(corner) + 8)}};
   }
@@ -182,8 +202,10 @@ struct Consumer {
     outbox.send_all(params.y);
   }
 
-  DEVICE void request_residual(int2 corner) {
-#if BOX && RESIDUAL
+  DEVICE void request_epilogue(int2 corner) {
+#if ROPE
+    heads.request(params.steps, row(corner));
+#elif BOX && RESIDUAL
     UNROLL for (int i = 0; i < BN / 4; i++) {
       const int at = column(corner) + i / 2 * 8;
       const T* from = p.residual + (i64)min(row(corner) + i % 2 * 8, p.m - 1) * p.n + at;
@@ -212,10 +234,22 @@ struct Consumer {
     const float4* scale_and_bias = (const float4*)__cvta_shared_to_generic(place.channels) + lane % 4;
     const int columns = p.n - column(place.corner);
     const T* gates[] = {gate_of(place.corner, 0) + column(place.corner), gate_of(place.corner, 1) + column(place.corner)};
-    UNROLL for (int i = 0; i < BN / 4; i++) {
+    auto results = [&](int i) {
       const float4 c = scale_and_bias[i / 2 * 4];
-      const float a = fmaf(__uint_as_float(sums[2 * i]), c.x, c.z);
-      const float b = fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w);
+      return float2{fmaf(__uint_as_float(sums[2 * i]), c.x, c.z), fmaf(__uint_as_float(sums[2 * i + 1]), c.y, c.w)};
+    };
+#if ROPE
+    float values[BN / 2];
+    UNROLL for (int i = 0; i < BN / 4; i++) values[2 * i] = results(i).x, values[2 * i + 1] = results(i).y;
+    const Pair* gamma = (const Pair*)__cvta_shared_to_generic(place.channels + BN * 8);
+    heads.apply(params.steps, row(place.corner), place.corner.y, gamma, values);
+#endif
+    UNROLL for (int i = 0; i < BN / 4; i++) {
+#if ROPE
+      const float a = values[2 * i], b = values[2 * i + 1];
+#else
+      const auto [a, b] = results(i);
+#endif
 #if BOX && RESIDUAL
       Pair gate = 0;
       if (GATE && i / 2 * 8 < columns) asm volatile("ld.global.b32 %0, [%1];" : "=r"(gate) : "l"(gates[i % 2] + i / 2 * 8));
@@ -235,7 +269,7 @@ struct Consumer {
     for (u32 turn = 1; tiles.remain(); turn ^= 1) {
       sum_codes();
       const Place place = next;
-      request_residual(place.corner);
+      request_epilogue(place.corner);
       asm volatile("cp.async.wait_all; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
       tiles.advance();
       if (tiles.remain()) next = request_place(tiles.corner(), turn);

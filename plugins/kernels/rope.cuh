@@ -10,6 +10,13 @@ PARAMETER(INTERLEAVED);
 constexpr int HALF = ROTARY_SIZE / 2;
 static_assert(HEAD % 8 == 0 && ROTARY_SIZE % 16 == 0 && ROTARY_SIZE <= HEAD, "a thread's 8 values lie in one half");
 
+// What an RMSNorm multiplies a head by, beside gamma, from the sums of squares of the neighbouring lanes that have it.
+template <int LANES_OF_A_HEAD>
+DEVICE float inverse_deviation(float squares, float epsilon) {
+  UNROLL for (int step = LANES_OF_A_HEAD / 2; step; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
+  return rsqrtf(squares * (1.0f / HEAD) + epsilon);
+}
+
 // Where the 8 values start that have the partners of these.
 DEVICE int partner_column(int column) {
   return INTERLEAVED ? column : column < HALF ? column + HALF : column - HALF;

@@ -6,6 +6,7 @@ from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec, Size
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div
+from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.source import Source
 
 _THREADS = 256
@@ -25,17 +26,23 @@ def copy_bytes(spec: AttentionSpec, size: Size) -> Value:
 
 def transform_heads(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launch]:
     tokens = Tokens(_tokens(spec, size), size.tables * size.queries)
-    return [launch_transform(spec, tokens, at)] if spec.op.transforms_heads else []
+    counted = {**at, "count": at["offsets"] + 4 * size.batch} if spec.op.layout == "varlen" else at
+    return [launch_transform(spec, tokens, counted, spec.epsilon)] if spec.op.transforms_heads else []
 
 
-def launch_transform(spec: AttentionSpec | JoinSpec, tokens: Tokens, at: Pointers) -> Launch:
+def rope_defines(spec: AttentionSpec | JoinSpec | LayerSpec) -> dict[str, object]:
+    """Return the parameters of rope.cuh."""
+    return {"HEAD": spec.head_size, "ROTARY_SIZE": spec.rotary_size, "INTERLEAVED": bool(spec.interleaved)}
+
+
+def launch_transform(
+    spec: AttentionSpec | JoinSpec | LayerSpec, tokens: Tokens, at: Pointers, epsilon: float
+) -> Launch:
     lanes, (first, second) = 1 << (spec.head_size // 8 - 1).bit_length(), tokens.streams or (0, 0)
-    names = "qkv", "second", "gamma", "second_gamma", "cos", "sin", "copy"
+    names = "qkv", "second", "gamma", "second_gamma", "cos", "sin", "copy", "count"
     source = Source.of(
         "attention_heads.cu",
-        {"DTYPE": spec.type_name, "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD": spec.head_size},
-        ROTARY_SIZE=spec.rotary_size,
-        INTERLEAVED=bool(spec.interleaved),
+        {"DTYPE": spec.type_name, "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, **rope_defines(spec)},
         NORMED=spec.op.normed,
         JOINS=bool(tokens.streams),
         LANES=lanes,
@@ -45,7 +52,7 @@ def launch_transform(spec: AttentionSpec | JoinSpec, tokens: Tokens, at: Pointer
         "Params",
         fields(Kind.POINTER, **{name: at.get(name, 0) for name in names}),
         fields(Kind.INT, tokens=tokens.in_all, table_rows=tokens.table_rows, in_first=first, in_second=second),
-        fields(Kind.FLOAT, epsilon=spec.epsilon),
+        fields(Kind.FLOAT, epsilon=epsilon),
     )
     grid = ceil_div(tokens.in_all * (spec.heads + spec.kv_heads * (2 if tokens.streams else 1)), _THREADS // lanes), 1
     return Launch(kernel=source, entry="transform", grid=grid, threads=_THREADS, argument=argument)

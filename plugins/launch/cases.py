@@ -1,5 +1,6 @@
 """Random layers and inputs, for tests, benchmarks and the tuner alike."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,7 @@ class Case:
         for vectors in self.op.fusion.vectors:
             shapes[vectors.name] = (rows[0] if len(rows) == 2 else 1, int(options[vectors.width]))
         others = {name: random.standard_normal(shape).astype(self.packed.dtype) for name, shape in shapes.items()}
+        others |= head_inputs(self.op, options, rows, self.packed.dtype)
         return {"x": self.inputs(*rows, unseen=unseen), **others}
 
     def tolerance(self, weight_only: bool) -> float:
@@ -48,7 +50,20 @@ class Case:
             inexact = op.fusion != UNFUSED or op.rotated  # The last bit of z can move a code to its neighbour.
             tolerance += {"int8": 4e-3 * inexact, "e4m3": 4e-3 + 2e-2 * inexact}[op.rows.name]
             tolerance += 2e-3 * (op.rotated and dtype == np.float16)  # It is rounded at each step.
-        return tolerance
+        return tolerance * (2 if op.normed else 1)  # A norm enlarges the errors of the smaller heads.
+
+
+def head_inputs(
+    op: Linear, options: Mapping[str, float], rows: Sequence[int], dtype: np.dtype
+) -> dict[str, np.ndarray]:
+    """Return any tables of RoPE, which all sequences share unless the op is counted, and any gamma of the heads."""
+    if not op.heads:
+        return {}
+    random, size = np.random.default_rng(3), int(options["rotary_size"])
+    angles = random.uniform(0, 2 * np.pi, (*rows, size) if op.counted else (1, rows[-1], size))
+    gamma = random.uniform(0.5, 1.5, (int(options["heads"] + options["kv_heads"]), int(options["head_size"])))
+    arrays = {"head_gamma": gamma, "cos": np.cos(angles), "sin": np.sin(angles)}
+    return {name: array.astype(dtype) for name, array in arrays.items() if name in op.inputs}
 
 
 def row_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

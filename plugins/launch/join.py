@@ -28,7 +28,7 @@ class Size(NamedTuple):
 class JoinHeads:
     def launches(self, spec: JoinSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         tokens = Tokens(size.batch * size.length, size.tables * size.length, (size.first, size.second))
-        return [launch_transform(spec, tokens, {**at, "qkv": at["first"], "copy": at["y"]})]
+        return [launch_transform(spec, tokens, {**at, "qkv": at["first"], "copy": at["y"]}, spec.epsilon)]
 
 
 class JoinNode(Node):

@@ -7,11 +7,13 @@ from typing import Any, Self
 from onnx import helper
 
 from mixq_onnx.ops import Linear, Packed
+from mixq_onnx.ops.attention import LARGEST_HEAD, head_sizes
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.ops.vectors import ALIGNMENT
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, GROUP_SIZES
+from mixq_onnx.plugins.launch.attention_spec import check_heads
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
@@ -35,6 +37,12 @@ class LayerSpec(Spec[Linear]):
     shift_start: int = 0
     gate_width: int = 0
     gate_start: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    head_epsilon: float = 0.0
+    rotary_size: int = 0
+    interleaved: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +53,11 @@ class LayerSpec(Spec[Linear]):
         for vectors in self.fusion.vectors:
             if fault := vectors.fault(vars(self), self.sizes[vectors.length]):
                 raise MixQError(f"a {self.op_type} {fault}")
+        if self.op.heads:
+            check_heads(self.op_type, self.head_size, self.rotary_size)
+            fits = min(self.heads, self.kv_heads, self.rotary_size) > 0 and self.head_size <= LARGEST_HEAD
+            if not fits or self.n != (self.heads + 2 * self.kv_heads) * self.head_size:
+                raise MixQError(f"the heads of a {self.op_type} don't make up its {self.n} outputs")
 
     @classmethod
     def of(cls, op: Linear, packed: Packed) -> Self:
@@ -63,6 +76,11 @@ class LayerSpec(Spec[Linear]):
     @property
     def fusion(self) -> Fusion:
         return self.op.fusion
+
+    @property
+    def changed_columns(self) -> int:
+        """Those of Q and K, if the op applies RoPE."""
+        return (self.heads + self.kv_heads) * self.head_size
 
     @property
     def code_bytes(self) -> int:
@@ -117,7 +135,7 @@ class LayerSpec(Spec[Linear]):
     @property
     def sizes(self) -> dict[str, int]:
         widths = {name: getattr(self, name) for name in ("lead_width", "modulation_width", "gate_width")}
-        widths["K-lead_width"] = self.k - self.lead_width
+        widths |= {"K-lead_width": self.k - self.lead_width, "R": self.rotary_size, **head_sizes(vars(self))}
         return layer_sizes(self.n, self.k, self.outliers, self.group_size) | widths
 
     def widths(self) -> dict[str, int]:

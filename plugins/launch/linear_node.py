@@ -9,6 +9,7 @@ from mixq_onnx.ops import Linear, Packed
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.ops.vectors import SEQUENCES
 from mixq_onnx.plugins.launch import tactics, workspace
+from mixq_onnx.plugins.launch.attention_heads import Tokens, launch_transform
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Expression, Operation, Value, maximum, minimum, where
@@ -40,7 +41,16 @@ class LinearNode(Node):
         return reduce(mul, leading) if leading else 1
 
     def named_sizes(self, size: Value) -> Mapping[str, Value]:
-        return {TOKENS: size, SEQUENCES: self._sequences(size), **self.spec.sizes}
+        sequences, length = self._tables(size)
+        return {TOKENS: size, SEQUENCES: self._sequences(size), "B or 1": sequences, "S": length, **self.spec.sizes}
+
+    def _tables(self, size: Value) -> tuple[Value, Value]:
+        """Return the two axes of rows that RoPE's tables must have: their own, if the tokens repeat them evenly."""
+        if not self.op.heads or self.op.counted:
+            return 1, size
+        sequences, length = (Expression(Operation.DIMENSION, (self.op.inputs.index("cos"), axis)) for axis in (0, 1))
+        is_uneven = sequences * length * (size // maximum(sequences * length, 1)) < size
+        return where(is_uneven, 1, sequences), where(is_uneven, size, length)
 
     def _sequences(self, size: Value) -> Value:
         """Return the rows that a call's vectors must have: those of the first, if they share the tokens evenly."""
@@ -52,10 +62,18 @@ class LinearNode(Node):
     def launches_at(self, tactic: Tactic, size: Value, at: Pointers) -> list[Launch]:
         if self.spec.fusion.vectors:
             at = {**at, "sequence_length": size // maximum(self._sequences(size), 1)}
-        return super().launches_at(tactic, size, at)
+        if not self.op.heads:
+            return super().launches_at(tactic, size, at)
+        tokens = Tokens(size, maximum(mul(*self._tables(size)), 1))
+        launches = super().launches_at(tactic, size, {**at, "table_rows": tokens.table_rows})
+        if isinstance(tactic, Hopper) and tactic.applies_rope(self.spec):
+            return launches
+        in_place = {**at, "qkv": at["y"], "copy": at["y"], "gamma": at.get("head_gamma", 0)}
+        return [*launches, launch_transform(self.spec, tokens, in_place, self.spec.head_epsilon)]
 
     def excess(self, size: Value) -> tuple[Value, str]:
-        return size > _MOST_ROWS, f"a {self.spec.op_type} takes up to {_MOST_ROWS:,} tokens at once"
+        most = _MOST_ROWS // max(self.spec.heads + self.spec.kv_heads, 1)
+        return size > most, f"a {self.spec.op_type} takes up to {most:,} tokens at once"
 
     def rows(self, size: Value) -> Value:
         return size

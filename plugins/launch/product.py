@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mixq_onnx.ops.vectors import GATE
 from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, Matrix, TensorMap, fields, nested
+from mixq_onnx.plugins.launch.attention_heads import rope_defines
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
@@ -93,13 +94,17 @@ class Hopper:
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         operands, cluster = Operands.of(spec, m, at), self.cluster
         box = 0 if spec.item_bytes == 4 or spec.n % 8 else 32 if self.bn % 64 else 64
-        stages, buffers = self._stages(box, 1), 1
-        if self._stages(box, 2) >= min(stages, 6):
-            stages, buffers = self._stages(box, 2), 2
+        rope = self.applies_rope(spec)
+        normed = rope and spec.op.normed
+        stages, buffers = self._stages(box, 1, normed), 1
+        if self._stages(box, 2, normed) >= min(stages, 6):
+            stages, buffers = self._stages(box, 2, normed), 2
         wide = self.bm == 128 and self.bn > 128
         source = Source.of(
             "hopper.cu",
-            _defines(spec),
+            _defines(spec) | ({**rope_defines(spec), "CHANGED_COLUMNS": spec.changed_columns} if rope else {}),
+            ROPE=rope,
+            NORMED=normed,
             FIRST=wgmma_form(self.bn, adds=False),
             TILE=wgmma_form(self.bn),
             BM=self.bm,
@@ -119,11 +124,14 @@ class Hopper:
             outlier_weight=TensorMap(operands.outlier_weight, self.bn // cluster),
             y=TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
         )
+        tables = fields(Kind.POINTER, gamma=at.get("head_gamma", 0), cos=at.get("cos", 0), sin=at.get("sin", 0))
         argument = Argument(
             "Params",
             maps,
             product_fields(spec, at, operands, _BAND // cluster),
             fields(Kind.POINTER, stored_outliers=0 if spec.copies_outliers else at["outlier_weight"]),
+            nested("steps", tables + fields(Kind.INT, table_rows=at.get("table_rows", 0))),
+            nested("steps", fields(Kind.FLOAT, epsilon=spec.head_epsilon)),
         )
         tiles = ceil_div(m, self.bm * cluster) * ceil_div(spec.n, self.bn)
         launch = Launch(
@@ -132,17 +140,23 @@ class Hopper:
             grid=(minimum(tiles, multiprocessors // cluster) * cluster, 1),
             threads=2 * self.bm + (128 if wide else 32),
             argument=argument,
-            shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers),
+            shared_bytes=stages * self._stage_bytes() + self._other_bytes(box, buffers, normed),
             cluster=cluster,
         )
         return [*detect(spec, m, at), prepare(spec, m, at, multiprocessors, self.chunks, self.teams), launch]
 
-    def _stages(self, box: int, buffers: int) -> int:
-        return min((_HOPPER_SHARED_BYTES - self._other_bytes(box, buffers)) // self._stage_bytes(), _MOST_STAGES)
+    def applies_rope(self, spec: LayerSpec) -> bool:
+        """Return whether the op has RoPE, the tiles hold whole heads, and threads have registers for the tables."""
+        has_room = spec.rotary_size in (32, 64, 96, 128) and self.bm < 192 and spec.item_bytes == 2
+        return bool(spec.op.heads) and has_room and self.bn % spec.head_size == 0
+
+    def _stages(self, box: int, buffers: int, normed: bool) -> int:
+        room = _HOPPER_SHARED_BYTES - self._other_bytes(box, buffers, normed)
+        return min(room // self._stage_bytes(), _MOST_STAGES)
 
     def _stage_bytes(self) -> int:
         return (self.bm + self.bn) * _BLOCK_BYTES + 16  # with its two barriers
 
-    def _other_bytes(self, box: int, buffers: int) -> int:
-        """Boxes on their way out, scales and biases, and room to align."""
-        return self.bm * 2 * box * buffers + self.bm // 64 * 16 * self.bn + 1024
+    def _other_bytes(self, box: int, buffers: int, normed: bool) -> int:
+        """Boxes on their way out, scales, biases and any gamma, and room to align."""
+        return self.bm * 2 * box * buffers + self.bm // 64 * (20 if normed else 16) * self.bn + 1024

@@ -142,4 +142,5 @@ def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> floa
     waiting = 150 if tile.bm == 64 else 100  # One warpgroup alone leaves the tensor cores idle for longer.
     each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + waiting, loading) + storing
     last_store = 11 * multiplying
-    return ceil_div(count, multiprocessors) * each + last_store + 1100 * (tile.cluster - 1)
+    later_rope = 4500 + m * spec.changed_columns / 550 if spec.op.heads and not tile.applies_rope(spec) else 0
+    return ceil_div(count, multiprocessors) * each + last_store + 1100 * (tile.cluster - 1) + later_rope

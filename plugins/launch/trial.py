@@ -38,7 +38,10 @@ class Trial:
         self._layer, self._problem, self._stream = layer, layer.pooled.problem(rows), Stream()
         feed, tokens = {name: pool[self._problem.draws] for name, pool in self._problem.inputs.items()}, rows
         feed |= layer.pooled.vectors
-        if layer.resident.node.op.counted:
+        op = layer.resident.node.op
+        if op.heads and not op.counted:
+            feed |= {name: feed[name][None] for name in ("cos", "sin")}
+        if op.counted:
             tokens = max(rows * 5 // 8, 1)
             feed["count"] = np.array([tokens], np.int32)
         self._placed = layer.resident.place(feed)

@@ -31,7 +31,7 @@ from mixq_onnx.plugins.launch.layer import LayerSpec
 pytestmark = needs_gpu
 
 W8A8 = Linear("w8a8")
-LINEAR_OPS = [op for op in Linear.variants() if not op.rotated and not op.counted]
+LINEAR_OPS = [op for op in Linear.variants() if not (op.rotated or op.counted or op.heads)]
 SQUARE = random_case(W8A8, 256, 256, 16)
 
 

@@ -15,6 +15,8 @@ def node_model(op, packed, shape=("batch", "rows"), opset=None):
     values = {name: helper.make_tensor_value_info(name, kind, [*shape, width]) for name, width in widths.items()}
     for each in op.fusion.vectors:
         values[each.name] = helper.make_tensor_value_info(each.name, kind, ["sequences", packed.options[each.width]])
+    for name in {"cos", "sin", "head_gamma"}.intersection(op.inputs):
+        values[name] = info(name, [None] * len(op.tensors[name].shape), packed.dtype)
     graph = helper.make_graph(
         [
             helper.make_node(

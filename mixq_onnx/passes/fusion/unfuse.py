@@ -54,7 +54,7 @@ def _spell_out_neighbours(editor: Editor, layer: QuantizedNode) -> None:
     y = plain.output[0]
     if fusion.residual:
         y = fusion.after_body(b, b.fp32(y)) if fusion.gate else b("Add", y, "residual")
-    values[y] = values["y"]
+    values[layer.op.heads_body(b, y)] = values["y"]
     b.bind(values, old)
     editor.replace(old, b.nodes)
 
