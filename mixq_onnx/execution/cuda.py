@@ -30,7 +30,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
-from mixq_onnx.passes.order import loading_rewrites
+from mixq_onnx.passes.order import plan_loading
 from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
@@ -130,8 +130,8 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
     prepared = prepare(quantized)
     if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:
         _log.warning("%s is fp32, which is much slower on a GPU: quantize it with --dtype fp16", quantized.name)
-    rewrites = loading_rewrites(on_hopper=set(capabilities) == {HOPPER})
-    rewritten, matches, _ = rewrite_checked(require_inputs(drop_wrong_shapes(prepared), settings(quantized)), rewrites)
+    fixed = require_inputs(drop_wrong_shapes(prepared), settings(quantized))
+    rewritten, matches, _ = rewrite_checked(*plan_loading(fixed, on_hopper=set(capabilities) == {HOPPER}))
     for kind, reason in {(match.kind, match.reason) for match in matches if match.reason}:
         if kind == "padding":
             _log.warning(

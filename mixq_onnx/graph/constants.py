@@ -47,11 +47,12 @@ class Constant:
 class Constants:
     """This maps the name of each constant of a prepared model, at any depth, to its `Constant`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, also: Sequence[str] = ()) -> None:
+        """`also` names further ops to compute."""
         self._model, self._tensors = model, initializers(model.proto.graph)
         self._producers: dict[str, tuple[int, NodeProto]] = {}
         for index, node in enumerate(all_nodes(model.proto.graph)):
-            if not is_op(node, *_FOLDABLE) or any(attribute.name == "sparse_value" for attribute in node.attribute):
+            if not is_op(node, *_FOLDABLE, *also) or any(each.name == "sparse_value" for each in node.attribute):
                 continue
             if is_op(node, "CastLike") and (like := self.types.get(node.input[1])) and like.tensor_type.elem_type:
                 # Its second input is often an activation, but only lends its type.

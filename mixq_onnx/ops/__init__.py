@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.builder import DOMAIN
 from mixq_onnx.ops.cached_attention import CachedAttention
+from mixq_onnx.ops.distance_scores import DistanceScores
 from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.linear import Linear
 from mixq_onnx.ops.lookup import Lookup, Positions
@@ -22,7 +23,7 @@ from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
 FAMILIES: list[type[Op]] = [
-    *(Linear, Attention, CachedAttention, JoinStreams),
+    *(Linear, Attention, CachedAttention, JoinStreams, DistanceScores),
     *(TokenOrder, MoveRows, Lookup, Positions, RopeTable, Norm, Pool),
 ]
 

@@ -24,7 +24,7 @@ import numpy as np
 from onnx import FunctionProto, TensorProto
 
 from mixq_onnx.ops.activations import INT8_ROWS
-from mixq_onnx.ops.attention_body import KEY_BLOCK, AttentionBody
+from mixq_onnx.ops.attention_body import KEY_BLOCK, REPLACING_BIAS, AttentionBody
 from mixq_onnx.ops.heads import NORM_SCHEMA, rope_schema, transform_heads
 from mixq_onnx.ops.op import Op, Spellings, switch
 from mixq_onnx.ops.schema import FORMAT_VERSION, THIRD_VERSION, Schema, Tensor
@@ -63,6 +63,8 @@ class Attention(Op):
     mask: Mask = None
     int8: bool = False
     """q.k in INT8, with a scale for each query, and one for each block of keys after their mean is taken off."""
+    replacing: bool = field(default=False, kw_only=True)
+    """Whether a bias of fp16's lowest number, or less, takes the place of its score. It is too small to swallow one."""
     windowed: bool = field(default=False, kw_only=True)
     capped: bool = field(default=False, kw_only=True)
     """Whether a score s becomes softcap * tanh(s / softcap) before it gets its bias."""
@@ -77,6 +79,7 @@ class Attention(Op):
     spellings: ClassVar[Spellings] = {
         "layout": {"separate": "", "packed": "Packed", "varlen": "Varlen"},
         "mask": {None: "", "bias": "Bias", "lengths": "Lengths"},
+        "replacing": switch("Replacing"),
         "windowed": switch("Windowed"),
         "capped": switch("Capped"),
         "sinks": switch("Sinks"),
@@ -93,6 +96,9 @@ class Attention(Op):
             raise ValueError("only the packed layout takes lengths")
         if self.layout == "separate" and (self.transforms_heads or self.windowed):
             raise ValueError("only a layout with Q, K and V side by side takes a norm, RoPE or a window")
+        others = self.int8, self.windowed, self.capped, self.sinks, self.transforms_heads
+        if self.replacing and ((self.layout, self.mask) != ("packed", "bias") or any(others)):
+            raise ValueError("only the packed layout with a bias, and no other option, lets that replace scores")
         if self.mask == "lengths" and self.windowed:
             raise ValueError("a window takes padding as a bias")
 
@@ -103,7 +109,7 @@ class Attention(Op):
     @property
     def version(self) -> str:
         later = self.transforms_heads, self.windowed, self.capped, self.sinks, self.layout == "varlen" and self.mask
-        return THIRD_VERSION if any(later) else FORMAT_VERSION
+        return THIRD_VERSION if self.replacing or any(later) else FORMAT_VERSION
 
     def with_count(self) -> Self | None:
         return self if self.layout == "varlen" else None  # Its offsets say where the tokens end.
@@ -144,7 +150,7 @@ class Attention(Op):
         return self._attend(q, k, v, inputs, options)
 
     def function(self, opset: int) -> FunctionProto:
-        b = AttentionBody(opset, self, int8=self.int8)
+        b = AttentionBody(opset, self, int8=self.int8, replacing=self.replacing)
         y = {"separate": b.separate, "packed": b.packed, "varlen": b.varlen}[self.layout]()
         return self._function_of(b, [b.narrow(y)])
 
@@ -163,6 +169,7 @@ class Attention(Op):
             window = Window(int(options["left"]), int(options["right"]), options["outside"])
             bias = np.where(window.holds(keys), 0 if bias is None else bias, np.float32(window.outside))
         if bias is not None:
+            scores = np.where(bias <= REPLACING_BIAS, 0, scores) if self.replacing else scores
             scores = (scores.astype(np.float32) + bias).astype(np.float64)
         if self.mask == "lengths":
             scores = np.where(np.arange(keys) < masks["lengths"].reshape(-1, 1, 1, 1), scores, -np.inf)

@@ -12,6 +12,7 @@ from mixq_onnx.ops.op import Op
 from mixq_onnx.ops.window import window_nodes
 
 KEY_BLOCK = 64  # keys that share an INT8 scale; the first block also gives the mean
+REPLACING_BIAS = float(np.finfo(np.float16).min)
 
 _LOWEST = float(np.finfo(np.float32).min)
 _HEADS_FIRST = [0, 2, 1, 3]
@@ -24,10 +25,10 @@ class AttentionBody(Builder):
     Reshape reads a 0 as "copy this axis".
     """
 
-    def __init__(self, opset: int, op: Op, *, int8: bool) -> None:
+    def __init__(self, opset: int, op: Op, *, int8: bool, replacing: bool = False) -> None:
         """The op's inputs and attributes tell which steps it has."""
         super().__init__(opset)
-        self._int8, self._has = int8, {*op.inputs, *op.options}
+        self._int8, self._replacing, self._has = int8, replacing, {*op.inputs, *op.options}
         self._bias = self.fp32("bias") if "bias" in self._has else None
         self._heads, self._kv_heads, self._head_size = map(self._option, ("heads", "kv_heads", "head_size"))
 
@@ -90,6 +91,8 @@ class AttentionBody(Builder):
             cap = self("Constant", value_float=Ref("softcap", float))
             scores = self("Mul", self("Tanh", self("Div", scores, cap)), cap)
         if bias := window_nodes(self, self._range(keys), self._bias or 0.0) if "left" in self._has else self._bias:
+            if self._replacing:
+                scores = self("Where", self("LessOrEqual", bias, REPLACING_BIAS), 0.0, scores)
             scores = self("Add", scores, bias)
         scores = self("Where", self._visible(queries, keys, lengths), scores, -np.inf)
         sinks = [self("Reshape", self.fp32("sinks"), [-1, 1, 1])] if "sinks" in self._has else []

@@ -3,7 +3,8 @@
 z = x * column_gain                                   0 in the outlier columns; then rotated, if the op is
 y = scale * (round_rows(z) @ levels.T + x[..., outlier_index] @ outlier_weight.T) + bias
 
-fusion.py and heads.py have what it can do before and after that, and dynamic.py the outliers that it can find at run time.
+fusion.py and heads.py have what it can do before and after that, and dynamic.py the outliers that it can find at run
+time.
 """
 
 import math

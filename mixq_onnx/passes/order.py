@@ -1,4 +1,4 @@
-"""This module lists every pass, in the order in which they run on a prepared model. Only the last reads weights."""
+"""This module lists every pass, in the order in which they run on a prepared model. Two of them read weights."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,6 +10,7 @@ from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.surgery import pruned
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.passes.attention.cached import TakeGroupedQueries
+from mixq_onnx.passes.attention.disentangled import TakeDistanceScores
 from mixq_onnx.passes.attention.fuse import fuse_blocks, inline_attention
 from mixq_onnx.passes.attention.idle_gathers import DropIdleGathers
 from mixq_onnx.passes.attention.move_heads import MoveHeadSteps
@@ -33,6 +34,8 @@ from mixq_onnx.passes.fusion.patches import RewritePatches
 from mixq_onnx.passes.fusion.rejoin import BypassRejoins
 from mixq_onnx.passes.fusion.reshapes import DropReshapes
 from mixq_onnx.passes.fusion.residuals import FuseResiduals
+from mixq_onnx.passes.fusion.unfuse import unfuse
+from mixq_onnx.passes.linear.constant_layers import FoldConstantLayers
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand
 from mixq_onnx.passes.padding.counting import CountOnGpu
@@ -79,6 +82,11 @@ def fuse_attention(model: Model, options: AttentionOptions) -> Outcome[Attention
     return run_passes(model, run_passes(inlined, inlined, [DropIdleGathers]).model, [run])
 
 
+def take_distance_scores(model: Model) -> Outcome[Match]:
+    """Give disentangled attention's bias a kernel. This is done on loading, since its tables must be constants."""
+    return run_passes(model, model, [TakeDistanceScores])
+
+
 def remove_unseen_padding(model: Model) -> Outcome[Match]:
     """Fuse attention and remove its padding, if no output can tell and the model still replays as a CUDA graph.
 
@@ -112,11 +120,18 @@ def take_ends(model: Model) -> Outcome[Match]:
     return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
 
 
-def loading_rewrites(*, on_hopper: bool) -> dict[str, Rewrite]:
-    """Return what a quantized model undergoes on its way to ONNX Runtime on a GPU, each by its name in a warning."""
-    rewrites: dict[str, Rewrite] = {
+def plan_loading(model: Model, *, on_hopper: bool) -> tuple[Model, dict[str, Rewrite]]:
+    """Return a quantized model with its constant layers computed, and the rewrites that then take it to a GPU.
+
+    Each rewrite has a name for warnings. Computing those layers is not among them, since the check of rewrites makes
+    up the layers' weights. It frees the layers that shared their weights, which can then be merged.
+    """
+    folded = run_passes(model, model, [FoldConstantLayers]).model
+    rewrites: dict[str, Rewrite] = {} if folded is model else {"Merging layers": lambda each: fuse(unfuse(each))}
+    rewrites |= {
         "Removing padding": remove_unseen_padding,
         "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
+        "Our bias for disentangled attention": take_distance_scores,
         "Counting tokens on the GPU": keep_count_on_gpu,
     }
     if on_hopper:
@@ -124,7 +139,7 @@ def loading_rewrites(*, on_hopper: bool) -> dict[str, Rewrite]:
     rewrites["Our lookups, norms and pooling"] = take_ends
     if on_hopper:
         rewrites["RoPE in the layer before attention"] = move_head_steps
-    return rewrites
+    return folded, rewrites
 
 
 def quantize_embeddings(

@@ -37,7 +37,8 @@ _AFTER_A_LAYER = {rule.kind for rule in order.FUSION if getattr(rule, "after", N
 
 def outside_on_gpu(model: Model, skipped: Iterable[Skipped] = ()) -> tuple[Outside, ...]:
     """Return what stays outside once ONNX Runtime has a prepared model on a Hopper GPU."""
-    for rewrite in order.loading_rewrites(on_hopper=True).values():
+    model, rewrites = order.plan_loading(model, on_hopper=True)
+    for rewrite in rewrites.values():
         with suppress(MixQError):  # Loading will say what is wrong.
             model = rewrite(model).model
     return find_outside(model, skipped)

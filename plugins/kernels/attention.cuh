@@ -19,6 +19,7 @@ PARAMETER(RIGHT);        // and those after it
 PARAMETER(CAPPED);       // whether the scores get a soft cap
 PARAMETER(SINKS);        // whether each head has a score whose weight goes to no value
 PARAMETER(BIAS);         // whether the scores get a bias
+PARAMETER(REPLACING);    // whether a bias of fp16's lowest number, or less, takes the place of its score
 PARAMETER(KEY_BIAS);     // whether all queries share it
 PARAMETER(BIAS_STAGES);  // the buffers through which a bias comes, or 0 if threads read it themselves
 PARAMETER(LENGTHS);      // whether each sequence has a length
@@ -262,6 +263,7 @@ struct SoftmaxOf {
       UNROLL for (int j = 0; j < 4; j++) {
         const float times = scale[part_of(i)][j / 2], bias = !FILLS || has_key(i + j, first_key) ? four[j] : outside;
         s[i + j] = CAPPED ? soft_capped(s[i + j] * times, softcap) + bias : fmaf(s[i + j], times, bias);
+        if (REPLACING && bias <= -65504) s[i + j] = bias;
       }
     }
     if (FILLS && first_key + BN > keys) {

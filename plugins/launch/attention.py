@@ -237,6 +237,7 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "WINDOWED": spec.op.windowed,
         "LEFT": spec.left,
         "RIGHT": spec.right,
+        "REPLACING": spec.op.replacing,
         "CAPPED": spec.op.capped,
         "SINKS": spec.op.sinks,
         "BIAS": spec.op.mask == "bias",

@@ -1,6 +1,7 @@
 """The kind of node that launches each family of ops."""
 
 from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
+from mixq_onnx.ops.distance_scores import DistanceScores
 from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.lookup import Lookup, Positions
 from mixq_onnx.ops.norm import Norm
@@ -9,6 +10,7 @@ from mixq_onnx.ops.pool import Pool
 from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
+from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode
 from mixq_onnx.plugins.launch.ends import LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -20,6 +22,7 @@ _KINDS: dict[type[Op], type[Node]] = {
     Attention: AttentionNode,
     CachedAttention: CachedAttentionNode,
     JoinStreams: JoinNode,
+    DistanceScores: DistanceScoresNode,
     TokenOrder: TokenOrderNode,
     MoveRows: MoveRowsNode,
     Lookup: LookupNode,

@@ -54,6 +54,8 @@ def attention_case(
         "sinks": (heads,),
     }
     feed = {name: (random.standard_normal(shapes[name]) + 0.5).astype(dtype) for name in op.inputs if name in shapes}
+    if op.replacing:  # Every third query has all its keys hidden, and the others some.
+        feed["bias"][..., ::3, :] = feed["bias"][..., 1::2] = -65536 if np.dtype(dtype).name == "bfloat16" else -65504
     angles = random.uniform(0, 7, (*((tables, queries) if op.layout == "packed" else (lengths.sum(),)), rotary_size))
     feed |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
     feed |= {"gamma": random.uniform(0.5, 1.5, (heads + kv_heads, head_size)).astype(dtype)}

@@ -1,5 +1,7 @@
 """Marks and checks for tests of the kernels."""
 
+import re
+
 import pytest
 
 from mixq_onnx.plugins.launch.cases import row_errors
@@ -36,3 +38,8 @@ def assert_matches(case, feed, actual, weight_only):
         assert actual[name].shape == expected.shape
         errors = row_errors(actual[name], expected)
         assert errors.max(initial=0) <= case.tolerance(weight_only), f"{name} in row {errors.argmax()}"
+
+
+def spilled_bytes(log):
+    """Return the bytes of registers that the compiler's log says a thread stores to memory."""
+    return int(re.search(r"(\d+) bytes spill stores", log)[1])

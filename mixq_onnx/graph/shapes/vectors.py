@@ -127,6 +127,8 @@ class Integers:
         if is_op(node, "Concat"):
             return sum(inputs, ())
         length = max(map(len, inputs))
+        if is_op(node, "Max") and inputs[1:] == [(0,)]:
+            return tuple(element if _bounds(element)[0] >= 0 else None for element in first)
         if is_op(node, *_ARITHMETIC, "Equal", "Where") and all(len(elements) in (1, length) for elements in inputs):
             columns = zip(*(elements * length if len(elements) == 1 else elements for elements in inputs), strict=True)
             return tuple(self._element(node.op_type, tuple(map(self._resolved, column))) for column in columns)

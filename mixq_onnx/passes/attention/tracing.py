@@ -34,7 +34,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class _Form:
+class Form:
     """A form is an earlier value that holds an operand's elements, but for a factor."""
 
     name: str
@@ -45,67 +45,28 @@ class _Form:
     """Whether nothing else needs it, or what is made of it on the way to the block."""
 
 
-class Tracer:
-    def __init__(self, editor: Editor, origins: Origins, extent: Extent, element_type: int) -> None:
-        self._editor, self._origins, self._extent, self._type = editor, origins, extent, element_type
+class FormReader:
+    """A form reader follows an operand back to the earlier values that hold it."""
+
+    def __init__(self, editor: Editor, extent: Extent, element_type: int) -> None:
+        self._editor, self._extent, self._type = editor, extent, element_type
         self._reader = ExpressionReader(editor, extent)
 
-    def operands(self, operands: Sequence[Operand], scale: float) -> tuple[Operands, Operands | None]:
-        """Return Q, K and V by head, from before their scales and repeats, and by token if they can be had so."""
-        q, k, v = (list(self._forms(operand))[::-1] for operand in operands)
-        q, v = [form for form in q if form.layout.heads == self._extent.heads], [form for form in v if form.scale == 1]
-        kv_heads = min({form.layout.heads for form in k} & {form.layout.heads for form in v}, default=0)
-        if not q or not kv_heads:
-            raise Declined("Q, K and V differ in type, or K and V in their number of heads")
-        k, v = ([form for form in forms if form.layout.heads == kv_heads] for forms in (k, v))
+    def projection(self, operand: Operand) -> Form:
+        """Return an operand's earliest form of the shape [B,S,H*D], or decline it."""
+        forms = [form for form in self._forms(operand) if form.layout.fits("tokens")]
+        if not forms or forms[-1].layout.heads != self._extent.heads:
+            raise Declined("its heads don't lie in their projections one after the other")
+        return forms[-1]
 
-        def scale_of(chosen: list[_Form]) -> float:
-            return scale * chosen[0].scale * chosen[1].scale
-
-        # The earliest forms, but rather those that need no new node.
-        ready = [max(forms, key=lambda form: form.by_head == form.name) for forms in (q, k, v)]
-        by_head = Operands(tuple(form.by_head for form in ready), kv_heads, scale_of(ready))
-        plain = [
-            form for forms in (q, k, v) for form in [f for f in forms if f.private and f.layout.fits("tokens")][:1]
-        ]
-        by_token = Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain)) if len(plain) == 3 else None
-        earliest = [q[0], k[0], v[0]]
-        makers = (self._editor.flow.producer.get(form.name) for form in earliest)
-        is_turned = any(node and node.op_type == "RotaryEmbedding" for node in makers)
-        if all(form.private for form in earliest) and (is_turned or not by_token):
-            view = View(self._editor, operands[0].reader, self._type, self._extent.head_size)
-            with suppress(Declined):  # The block is fused all the same, and those nodes stay in front of it.
-                (first, *second), rope = projections_behind(view, [(form.name, form.layout) for form in earliest])
-                by_token = Operands(first.values, kv_heads, scale_of(earliest), HeadSteps(first.norm, rope), *second)
-        streams = [tuple(map(str, each.values)) for each in (by_token, by_token and by_token.second) if each]
-        are_whole = all(self._have_same_tokens(names[0], name) for names in streams for name in names)
-        return by_head, by_token if are_whole else None
-
-    def results(self, name: str, arrangement: Arrangement) -> dict[str, Arrangement]:
-        """Return the block's own output, after the first value that has its heads merged again, if there is one."""
-        extent, flow, value = self._extent, self._editor.flow, name
-        dims = extent.batch, extent.heads, extent.queries, extent.head_size
-        layout = None if arrangement in _MERGED else Layout.of(AXES[arrangement], dims)
-        while layout and (node := next((n for n in flow.readers[value] if is_op(n, "Transpose", *RESHAPES)), None)):
-            value = node.output[0]
-            layout = self._moved(layout, node, value) if flow.scope[value] == flow.scope[name] else None
-            for merged in filter(layout.fits, _MERGED) if layout else ():
-                return {value: merged, name: arrangement}
-        return {name: arrangement}
-
-    def _have_same_tokens(self, one: str, other: str) -> bool:
-        """Return whether two values of shape [B,S,width] are one sequence, and not only as long as each other."""
-        same_origin = self._origins.of_axis(one, 1) == self._origins.of_axis(other, 1)
-        return same_origin and self._editor.shapes.same_rows(one, other)
-
-    def _forms(self, operand: Operand) -> Iterator[_Form]:
+    def _forms(self, operand: Operand) -> Iterator[Form]:
         """Yield an operand's forms that have the block's type, from the operand itself backwards."""
         editor, name, reader, scale, private = self._editor, operand.name, operand.reader, 1.0, True
         layout: Layout | None = Layout.of(operand.axes, operand.dims)
         while layout and editor.element_type(name) in FLOATS:
             private = private and not self._is_needed(name, reader)
             if editor.element_type(name) == self._type and (by_head := layout.by_head(name)):
-                yield _Form(name, layout, by_head, scale, private)
+                yield Form(name, layout, by_head, scale, private)
             if not (node := editor.flow.producer.get(name)) or not node.input:
                 return
             source = node.input[0]
@@ -145,3 +106,57 @@ class Tracer:
         if node.op_type == "Expand":
             return layout.unexpanded(shapes[to].dims)
         return layout.reshaped(shapes[to].dims, shapes.sizes)
+
+
+class Tracer(FormReader):
+    def __init__(self, editor: Editor, origins: Origins, extent: Extent, element_type: int) -> None:
+        super().__init__(editor, extent, element_type)
+        self._origins = origins
+
+    def operands(self, operands: Sequence[Operand], scale: float) -> tuple[Operands, Operands | None]:
+        """Return Q, K and V by head, from before their scales and repeats, and by token if they can be had so."""
+        q, k, v = (list(self._forms(operand))[::-1] for operand in operands)
+        q, v = [form for form in q if form.layout.heads == self._extent.heads], [form for form in v if form.scale == 1]
+        kv_heads = min({form.layout.heads for form in k} & {form.layout.heads for form in v}, default=0)
+        if not q or not kv_heads:
+            raise Declined("Q, K and V differ in type, or K and V in their number of heads")
+        k, v = ([form for form in forms if form.layout.heads == kv_heads] for forms in (k, v))
+
+        def scale_of(chosen: list[Form]) -> float:
+            return scale * chosen[0].scale * chosen[1].scale
+
+        # The earliest forms, but rather those that need no new node.
+        ready = [max(forms, key=lambda form: form.by_head == form.name) for forms in (q, k, v)]
+        by_head = Operands(tuple(form.by_head for form in ready), kv_heads, scale_of(ready))
+        plain = [
+            form for forms in (q, k, v) for form in [f for f in forms if f.private and f.layout.fits("tokens")][:1]
+        ]
+        by_token = Operands(tuple(form.name for form in plain), kv_heads, scale_of(plain)) if len(plain) == 3 else None
+        earliest = [q[0], k[0], v[0]]
+        makers = (self._editor.flow.producer.get(form.name) for form in earliest)
+        is_turned = any(node and node.op_type == "RotaryEmbedding" for node in makers)
+        if all(form.private for form in earliest) and (is_turned or not by_token):
+            view = View(self._editor, operands[0].reader, self._type, self._extent.head_size)
+            with suppress(Declined):  # The block is fused all the same, and those nodes stay in front of it.
+                (first, *second), rope = projections_behind(view, [(form.name, form.layout) for form in earliest])
+                by_token = Operands(first.values, kv_heads, scale_of(earliest), HeadSteps(first.norm, rope), *second)
+        streams = [tuple(map(str, each.values)) for each in (by_token, by_token and by_token.second) if each]
+        are_whole = all(self._have_same_tokens(names[0], name) for names in streams for name in names)
+        return by_head, by_token if are_whole else None
+
+    def results(self, name: str, arrangement: Arrangement) -> dict[str, Arrangement]:
+        """Return the block's own output, after the first value that has its heads merged again, if there is one."""
+        extent, flow, value = self._extent, self._editor.flow, name
+        dims = extent.batch, extent.heads, extent.queries, extent.head_size
+        layout = None if arrangement in _MERGED else Layout.of(AXES[arrangement], dims)
+        while layout and (node := next((n for n in flow.readers[value] if is_op(n, "Transpose", *RESHAPES)), None)):
+            value = node.output[0]
+            layout = self._moved(layout, node, value) if flow.scope[value] == flow.scope[name] else None
+            for merged in filter(layout.fits, _MERGED) if layout else ():
+                return {value: merged, name: arrangement}
+        return {name: arrangement}
+
+    def _have_same_tokens(self, one: str, other: str) -> bool:
+        """Return whether two values of shape [B,S,width] are one sequence, and not only as long as each other."""
+        same_origin = self._origins.of_axis(one, 1) == self._origins.of_axis(other, 1)
+        return same_origin and self._editor.shapes.same_rows(one, other)
