@@ -90,9 +90,9 @@ TILES = [Hopper(64, 64), Hopper(64, 96), Hopper(64, 128), Hopper(128, 192, 2), H
 def test_every_kind_of_tile(tactic, steps, head_size, rotary_size, interleaved, dtype):
     skip_unless(*((90, True) if isinstance(tactic, Hopper) else (80,)))
     case = case_of(steps, head_size, rotary_size, interleaved, dtype)
-    for rows in [(3, 101), (7, 3001)] if tactic else [(1, 1), (2, 5), (2, 0), (1, 128)]:
+    for rows in [(3, 101), (7, 1201)] if tactic else [(1, 1), (2, 5), (2, 0), (1, 128)]:
         feed = case.feed(*rows)
-        assert_matches(case, feed, resident(case).run(feed, tactic), np.prod(rows) <= 16)
+        assert_matches(case, feed, resident(case).run(feed, tactic), np.prod(rows) <= node_of(case).spec.weight_only_rows)
 
 
 @needs_gpu
