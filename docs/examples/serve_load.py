@@ -16,7 +16,7 @@ import numpy as np
 from tritonclient import grpc
 from tritonclient.utils import triton_to_np_dtype
 
-VOCABULARY, SHORTEST, WARM_UP_S = 1000, 8, 1.0
+VOCABULARY, SHORTEST, START_S = 1000, 8, 1.0
 
 
 def make_request(inputs: list, arguments: argparse.Namespace, random: np.random.Generator) -> list[grpc.InferInput]:
@@ -62,13 +62,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="in a passage, with its padding")
     parser.add_argument("--uneven", action="store_true", help="give the passages random lengths")
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--warm-up", type=float, default=10, help="the seconds of load before each model is timed")
     arguments = parser.parse_args()
 
     with ProcessPoolExecutor(arguments.clients, get_context("spawn")) as pool:
-        [*pool.map(time.sleep, [WARM_UP_S] * arguments.clients)]  # Every process starts before any is timed.
+        [*pool.map(time.sleep, [START_S] * arguments.clients)]  # Every process starts before any is timed.
         for model in arguments.models:
             before = count_work(model, arguments.url)
-            client = partial(run_client, model, arguments, time.monotonic() + WARM_UP_S)
+            client = partial(run_client, model, arguments, time.monotonic() + arguments.warm_up)
             latencies = np.concatenate([*pool.map(client, range(arguments.clients))])
             if not latencies.size:
                 raise SystemExit(f"{model} answered no request in time: give more --seconds")

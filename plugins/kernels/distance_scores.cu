@@ -97,6 +97,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD <= 64 ? 2 : 1) score(
   const int first = blockIdx.y * SEQUENCES, end = min(first + SEQUENCES, p.batch);
   read_tokens(first);
   _Pragma("unroll 1") for (int sequence = first; sequence < end; sequence++) {
+    // No registers are left for the tile's flags, so they wait in L1.
+    if (const int row = corner.x + threadIdx.x / 2; threadIdx.x < 2 * TILE && row < p.length) {
+      const int column = min(corner.y + threadIdx.x % 2 * (TILE - 1), p.length - 1);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(p.hidden + ((i64)sequence * p.length + row) * p.length + column));
+    }
     if (side)
       multiply<1, PITCH>(&buffers[sequence % 2][1][0][top], tokens, table);
     else

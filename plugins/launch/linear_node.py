@@ -48,9 +48,16 @@ class LinearNode(Node):
         """Return the two axes of rows that RoPE's tables must have: their own, if the tokens repeat them evenly."""
         if not self.op.heads or self.op.counted:
             return 1, size
-        sequences, length = (Expression(Operation.DIMENSION, (self.op.inputs.index("cos"), axis)) for axis in (0, 1))
+        sequences, length = self._given_tables(size)
         is_uneven = sequences * length * (size // maximum(sequences * length, 1)) < size
         return where(is_uneven, 1, sequences), where(is_uneven, size, length)
+
+    def _given_tables(self, size: Value) -> tuple[Value, Value]:
+        """Return the two axes of rows that RoPE's tables have in a call."""
+        if self.op.counted:
+            return 1, size
+        cos = self.op.inputs.index("cos")
+        return Expression(Operation.DIMENSION, (cos, 0)), Expression(Operation.DIMENSION, (cos, 1))
 
     def _sequences(self, size: Value) -> Value:
         """Return the rows that a call's vectors must have: those of the first, if they share the tokens evenly."""
@@ -64,7 +71,7 @@ class LinearNode(Node):
             at = {**at, "sequence_length": size // maximum(self._sequences(size), 1)}
         if not self.op.heads:
             return super().launches_at(tactic, size, at)
-        tokens = Tokens(size, maximum(mul(*self._tables(size)), 1))
+        tokens = Tokens(size, maximum(mul(*self._given_tables(size)), 1))
         launches = super().launches_at(tactic, size, {**at, "table_rows": tokens.table_rows})
         if isinstance(tactic, Hopper) and tactic.applies_rope(self.spec):
             return launches
@@ -87,6 +94,10 @@ class LinearNode(Node):
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         return tactics.candidates(self.spec, rows, architecture, multiprocessors)
+
+    @property
+    def takes_spare_rows(self) -> bool:
+        return not (self.op.dynamic or self.spec.fusion.vectors)
 
     @property
     def needs_fp8(self) -> bool:

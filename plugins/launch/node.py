@@ -95,6 +95,11 @@ class Node(ABC):
     def needs_fp8(self) -> bool:
         return False
 
+    @property
+    def takes_spare_rows(self) -> bool:
+        """Whether it may be launched for more rows than a call has, which hold anything and change no other row."""
+        return False
+
     def outputs_for(self, shapes: Shapes) -> dict[str, tuple[Any, ...]]:
         """Return each output's shape, for inputs of these shapes."""
         sizes, leading, found = self.named_sizes(self.size(shapes)), shapes[self.op.inputs[0]][:-1], {}

@@ -86,7 +86,8 @@ def _table(node: Node, choices: Mapping[int, Tactics], images: Mapping[str, int]
         )
         for architecture, tactics in choices.items()
     ]
-    return spec.op_type, attributes, [*code.instructions], inputs, outputs, registers, limit, bounds, variants
+    sizes = [*code.instructions], inputs, outputs, registers, node.takes_spare_rows
+    return spec.op_type, attributes, sizes, limit, bounds, variants
 
 
 def _merged(tactics: Tactics) -> Tactics:

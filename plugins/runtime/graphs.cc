@@ -11,7 +11,7 @@ using cuda::driver;
 // The host updates a piece while the GPU runs the one before, so they grow slowly. Later pieces have the last length.
 constexpr size_t kPieceLengths[] = {6, 10, 16, 24, 32, 48, 64, 96, 128};
 constexpr size_t kShortestGraph = 3;  // Fewer launches are sent faster one by one.
-constexpr size_t kMostGraphsOfPiece = 32;
+constexpr size_t kMostGraphsOfPiece = 64;
 
 // A launch in the form of a graph's node.
 struct KernelNode : cuda::KernelNode {
@@ -32,8 +32,11 @@ bool same_sizes_and_addresses(const Prepared& a, const Prepared& b) {
 }  // namespace
 
 // It is built node by node. A capture would fail whenever another thread waits for the whole GPU.
-Graph::Graph(const std::vector<Prepared>& launches)
-    : launches_(launches), graph_(nullptr, driver().cuGraphDestroy), executable_(nullptr, driver().cuGraphExecDestroy) {
+Graph::Graph(const std::vector<Prepared>& launches, int64_t size_class)
+    : launches_(launches),
+      size_class_(size_class),
+      graph_(nullptr, driver().cuGraphDestroy),
+      executable_(nullptr, driver().cuGraphExecDestroy) {
   const cuda::Driver& cu = driver();
   const char* action = "making a CUDA graph";
   cuda::Handle made = nullptr;
@@ -52,8 +55,9 @@ Graph::Graph(const std::vector<Prepared>& launches)
   executable_.reset(made);
 }
 
-bool Graph::has_kernels_of(const std::vector<Prepared>& launches) const {
-  return std::equal(launches.begin(), launches.end(), launches_.begin(), launches_.end(),
+bool Graph::serves(const std::vector<Prepared>& launches, int64_t size_class) const {
+  return size_class == size_class_ &&
+         std::equal(launches.begin(), launches.end(), launches_.begin(), launches_.end(),
                     [](const Prepared& a, const Prepared& b) { return a.launch == b.launch; });
 }
 
@@ -70,8 +74,8 @@ void Graph::start(cuda::Handle stream) const {
   check(driver().cuGraphLaunch(executable_.get(), stream), "launching a CUDA graph");
 }
 
-void Graphs::begin(cuda::Handle stream) {
-  stream_ = stream, piece_ = 0;
+void Graphs::begin(cuda::Handle stream, int64_t size_class) {
+  stream_ = stream, size_class_ = size_class, piece_ = 0;
   waiting_.clear();
 }
 
@@ -89,10 +93,10 @@ void Graphs::flush() {
   if (piece_ == kept_.size()) kept_.emplace_back();
   std::list<Graph>& graphs = kept_[piece_++];
   const auto found =
-      std::find_if(graphs.begin(), graphs.end(), [&](auto& graph) { return graph.has_kernels_of(waiting_); });
+      std::find_if(graphs.begin(), graphs.end(), [&](auto& graph) { return graph.serves(waiting_, size_class_); });
   if (found == graphs.end()) {
     if (graphs.size() == kMostGraphsOfPiece) graphs.pop_back();
-    graphs.emplace_front(waiting_);
+    graphs.emplace_front(waiting_, size_class_);
   } else {
     graphs.splice(graphs.begin(), graphs, found);
     found->update(waiting_);

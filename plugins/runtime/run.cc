@@ -7,7 +7,46 @@ constexpr size_t kMostLanes = 8;  // Further streams share them.
 constexpr uint64_t kAlignment = 256;
 constexpr uint64_t kMostBytes = uint64_t{1} << 48;  // more than any GPU has, and few enough to add up
 
-uint64_t aligned(uint64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+// Fewer rows than these are a step of decoding, whose size repeats. More keep the GPU busy while the host works.
+constexpr int64_t kFewestRoundRows = 32, kMostRoundRows = 1024, kRowsOfTile = 64;
+constexpr uint64_t kMostRoundBytes = 4 << 20;
+constexpr uint64_t kRoundAlignment = 1 << 20;  // The arena moves the block a little whenever other tensors change size.
+
+uint64_t aligned(uint64_t bytes, uint64_t alignment = kAlignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
+
+bool gets_rounded(int64_t rows) { return rows > kFewestRoundRows / 2 && rows <= kMostRoundRows; }
+
+// The result is never past the next power of 2, so it keeps the rows' tactic.
+int64_t rounded_rows(int64_t rows) {
+  return gets_rounded(rows) ? aligned(rows, rows > kFewestRoundRows ? kRowsOfTile : kFewestRoundRows) : rows;
+}
+
+// A small part of the block grows to a power of 2, so that the parts after it seldom move.
+uint64_t rounded_bytes(uint64_t bytes) {
+  uint64_t power = kAlignment;
+  while (power < bytes && power < kMostRoundBytes) power *= 2;
+  return std::max(power, aligned(bytes));
+}
+
+// Returns a matrix with a shape's last axis, and room for its rows.
+Shape with_spare_rows(const Table& table, const Shape& shape) {
+  int64_t rows = 1;
+  for (size_t axis = 0; axis + 1 < shape.rank; axis++)
+    if (__builtin_mul_overflow(rows, shape.dims[axis], &rows)) throw Error(table.limit);
+  return {2, {rounded_rows(rows), shape.dims[shape.rank - 1]}};
+}
+
+// Returns whether a step may be launched for spare rows, since every tensor that has its rows lies in the block.
+bool takes_spare_rows(const Run& run, const Step& step, const Table& table) {
+  const size_t inputs = table.inputs.size();
+  for (size_t i = 0; i < step.values.size(); i++) {
+    const Tensor& tensor = i < inputs ? table.inputs[i] : table.outputs[i - inputs];
+    if (tensor.has_rows && step.values[i] < run.inputs + run.outputs) return false;
+  }
+  return table.takes_spare_rows;
+}
 
 // Returns the size of an element of one of ONNX's types.
 uint64_t item_bytes(int64_t type) {
@@ -29,10 +68,11 @@ class Block {
  public:
   uint64_t take(uint64_t bytes, size_t last_step) {
     if (bytes == 0) return 0;
+    bytes = rounded_bytes(bytes);
     uint64_t start = 0;
     auto next = taken_.begin();
     for (; next != taken_.end() && next->start - start < bytes; ++next) start = next->end;
-    end = std::max(end, taken_.insert(next, {start, start + aligned(bytes), last_step})->end);
+    end = std::max(end, taken_.insert(next, {start, start + bytes, last_step})->end);
     return start;
   }
 
@@ -60,6 +100,7 @@ RunProgram::RunProgram(Kernels& kernels, const Run& run, std::optional<int> gpu_
     for (size_t value : step.values) last_steps_[value] = steps_.size();
     const Table& table = kernels.bundle.tables[step.table];
     steps_.push_back(&programs_.try_emplace(step.table, kernels, table, gpu_number).first->second);
+    takes_spare_rows_.push_back(takes_spare_rows(run, step, table));
   }
 }
 
@@ -96,6 +137,7 @@ uint64_t RunCall::lay_out() {
   if (lane_.is_laid_out) return lane_.bytes;
   Block block;
   Call call;
+  lane_.round_rows = 0;
   for (size_t step = 0; step < run_.steps.size(); step++) {
     const Table& table = program_.steps_[step]->table;
     describe(step, 0, call);
@@ -104,14 +146,22 @@ uint64_t RunCall::lay_out() {
       const size_t number = run_.steps[step].values[table.inputs.size() + i];
       RunProgram::Value& value = lane_.values[number];
       value.shape = sizes.shape_of(table.outputs[i]);
-      if (number >= run_.inputs + run_.outputs)
-        value.address = block.take(bytes_of(table, table.outputs[i], value.shape), program_.last_steps_[number]);
+      if (number < run_.inputs + run_.outputs) continue;
+      const uint64_t bytes = bytes_of(table, table.outputs[i], with_spare_rows(table, value.shape));
+      value.address = block.take(bytes, program_.last_steps_[number]);
     }
-    lane_.steps[step] = {sizes.rows(), block.take(sizes.workspace_bytes(), step)};
+    const bool has_spare_rows = program_.takes_spare_rows_[step] && gets_rounded(sizes.rows());
+    int64_t workspace_bytes = sizes.workspace_bytes();
+    if (has_spare_rows) {
+      lane_.round_rows = std::max(lane_.round_rows, rounded_rows(sizes.rows()));
+      call.shapes[0] = with_spare_rows(table, call.shapes[0]);
+      workspace_bytes = Sizes::most_workspace_bytes(table, call);
+    }
+    lane_.steps[step] = {sizes.rows(), has_spare_rows, block.take(workspace_bytes, step)};
     block.finish(step);
   }
   lane_.is_laid_out = true;
-  return lane_.bytes = block.end + kAlignment;
+  return lane_.bytes = block.end + alignment();
 }
 
 void RunCall::check_bounds(BoundsCheck& check) const {
@@ -130,14 +180,19 @@ void RunCall::launch(uint64_t block) {
   const std::function take = [&](const Prepared& launch) {
     as_graphs ? lane_.graphs.add(launch) : launch.start(stream_);
   };
-  lane_.graphs.begin(stream_);
+  lane_.graphs.begin(stream_, lane_.round_rows);
   Call call;
   for (size_t step = 0; step < run_.steps.size(); step++) {
-    describe(step, aligned(block), call);
-    program_.steps_[step]->prepare(call, lane_.steps[step].rows, take);
+    const Program& program = *program_.steps_[step];
+    const RunProgram::PlacedStep& placed = lane_.steps[step];
+    describe(step, aligned(block, alignment()), call);
+    if (as_graphs && placed.has_spare_rows) call.shapes[0] = with_spare_rows(program.table, call.shapes[0]);
+    program.prepare(call, placed.rows, take);
   }
   lane_.graphs.flush();
 }
+
+uint64_t RunCall::alignment() const { return lane_.round_rows ? kRoundAlignment : kAlignment; }
 
 void RunCall::describe(size_t step, uint64_t block, Call& call) const {
   const std::vector<size_t>& numbers = run_.steps[step].values;

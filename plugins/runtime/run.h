@@ -1,4 +1,8 @@
 // A run of nodes as one call. The values that stay inside it share one block of memory with the nodes' workspaces.
+//
+// A small call takes the GPU less time than the driver needs to update its launches. So those values get room for a
+// round number of rows, and layers are launched for all of them. Calls of nearly the same size then differ in few
+// launches.
 #pragma once
 
 #include "runtime/graphs.h"
@@ -24,6 +28,7 @@ class RunProgram {
 
   struct PlacedStep {
     int64_t rows;
+    bool has_spare_rows;
     uint64_t workspace;  // its offset in the block
   };
 
@@ -33,6 +38,7 @@ class RunProgram {
     cuda::Handle stream = nullptr;  // the last that was given it
     bool is_laid_out = false;       // for the inputs' present shapes
     uint64_t bytes = 0;
+    int64_t round_rows = 0;  // the most that a step has been given room for, or 0
     std::vector<Value> values;
     std::vector<PlacedStep> steps;
     Graphs graphs;
@@ -44,7 +50,8 @@ class RunProgram {
   const bool uses_graphs_;
   std::map<size_t, Program> programs_;  // by table
   std::vector<const Program*> steps_;
-  std::vector<size_t> last_steps_;  // that need each value
+  std::vector<bool> takes_spare_rows_;  // by step
+  std::vector<size_t> last_steps_;      // that need each value
   std::vector<Value> fixed_;
   std::mutex mutex_;
   std::list<Lane> lanes_;  // the last used first
@@ -72,6 +79,7 @@ class RunCall {
   void launch(uint64_t block);
 
  private:
+  uint64_t alignment() const;
   void describe(size_t step, uint64_t block, Call& call) const;
 
   const RunProgram& program_;

@@ -126,6 +126,7 @@ Table read_table(Reader& in, size_t images) {
   require(!table.inputs.empty() && table.inputs.size() + table.outputs.size() <= kMostTensors);
   check_code(table.code, table);
   table.rows = any_register(), table.workspace_bytes = any_register(), table.past_limit = any_register();
+  table.takes_spare_rows = in.word() != 0;
   table.limit = in.text();
   table.bounds = in.list([&] { return Bound{in.below(table.inputs.size()), any_register(), in.text()}; });
   table.variants = in.list([&] { return read_variant(in, images, table); });

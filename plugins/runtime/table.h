@@ -123,6 +123,7 @@ struct Table {
   Code code;  // reads only dimensions
   std::vector<Tensor> inputs, outputs;
   Register rows, workspace_bytes, past_limit;
+  bool takes_spare_rows;  // whether it may be launched for more rows than a call has, which then hold anything
   std::string limit;
   std::vector<Bound> bounds;
   std::vector<Variant> variants;

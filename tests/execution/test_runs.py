@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime as ort
 import pytest
+from support.checkpoints import SENTENCES, TEXT_SIZES, save_checkpoint
 from support.gpu import needs_gpu, skip_unless
 from support.runs import DYNAMIC, SQUARE, blocks, cached_decoder, packed_encoder, tokens
 
@@ -50,6 +51,18 @@ def test_packing_and_the_count_of_tokens_stay_inside_a_run():
     for seed, (batch, length) in enumerate([(1, 128), (8, 70), (8, 70), (40, 127), (3, 5), (1, 127)]):
         feed = Encoder.feed(batch, length, seed, padded=batch > 1)
         assert_equal(together.run(None, feed), apart.run(None, feed))
+
+
+def test_spare_rows_change_no_result_of_a_model_with_rope(tmp_path):
+    sizes = TEXT_SIZES | {"num_hidden_layers": 2, "hidden_size": 128, "cls_token_id": 1, "sep_token_id": 2}
+    save_checkpoint(tmp_path, "ModernBertModel", **sizes)
+    (text := tmp_path / "text.txt").write_text("\n".join(SENTENCES))
+    for options in ({}, {"remove_padding": True}):
+        together, apart = both_forms(mixq_onnx.quantize(tmp_path, calib=text, dtype="fp16", **options).model)
+        for seed, (batch, length) in enumerate([(1, 128), (1, 70), (3, 50), (1, 17), (7, 131), (2, 33)]):
+            feed = Encoder.feed(batch, length, seed, padded=batch > 1)
+            feed["input_ids"] %= sizes["vocab_size"]
+            assert_equal(together.run(None, feed), apart.run(None, feed))
 
 
 def test_a_graph_is_updated_while_its_last_launch_still_waits():

@@ -48,7 +48,7 @@ def test_the_function_computes_the_reference(opset):
 def test_the_kernel_compiles_with_hardly_a_spill(size, dtype, architecture):
     node = node_of(OPTIONS | {"head_size": size}, dtype)
     (source,) = node.sources(node.candidates(1, architecture, 1))
-    assert spilled_bytes(compile_with_log(source, architecture)[1]) <= 16
+    assert spilled_bytes(compile_with_log(source, architecture)[1]) <= 32
 
 
 @pytest.mark.parametrize(("name", "shape"), [("hidden", (1, 1, 7, 7)), ("by_key", (3, 8, 32)), ("qkv", (2, 7, 96))])

@@ -92,7 +92,9 @@ def test_every_kind_of_tile(tactic, steps, head_size, rotary_size, interleaved, 
     case = case_of(steps, head_size, rotary_size, interleaved, dtype)
     for rows in [(3, 101), (7, 1201)] if tactic else [(1, 1), (2, 5), (2, 0), (1, 128)]:
         feed = case.feed(*rows)
-        assert_matches(case, feed, resident(case).run(feed, tactic), np.prod(rows) <= node_of(case).spec.weight_only_rows)
+        assert_matches(
+            case, feed, resident(case).run(feed, tactic), np.prod(rows) <= node_of(case).spec.weight_only_rows
+        )
 
 
 @needs_gpu

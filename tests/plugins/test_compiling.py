@@ -15,6 +15,8 @@ from mixq_onnx.plugins.launch.arguments import Argument, Kind
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
+from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode, DistanceScoresSpec
+from mixq_onnx.plugins.launch.ends import EndSpec, LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -35,6 +37,12 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionPackedBiasWindowed", BF16, 2, 1, 32, 0.2, 0, left=9, outside=-1e4)),
     AttentionNode(AttentionSpec("MixQAttentionCappedSinks", FP16, 2, 1, 32, 0.2, 1, softcap=30.0)),
     JoinNode(JoinSpec("MixQJoinStreamsNormedRope", FP16, 2, 1, 32, 1e-6, 32, 1)),
+    DistanceScoresNode(DistanceScoresSpec("MixQDistanceScores", BF16, 2, 32, 8, -1e4)),
+    LookupNode(EndSpec("MixQLookupInt8", FP16)),
+    PositionsNode(EndSpec("MixQPositions", FP16)),
+    RopeTableNode(EndSpec("MixQRopeTableSin", BF16)),
+    NormNode(EndSpec("MixQNormRms", FP32)),
+    PoolNode(EndSpec("MixQPoolMean", FP16)),
     TokenOrderNode(Spec("MixQTokenOrderTrimmed", FP16)),
     MoveRowsNode(Spec("MixQTokensPack", FP32)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),

@@ -20,7 +20,8 @@ from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 
-SHAPES = [(1, 128), (1, 127), (3, 50), (1, 1), (2, 0), (40, 128), (1, 128), (1, 5), (2, 64)]
+# These get no spare rows.
+SHAPES = [(1, 128), (3, 64), (1, 1), (2, 0), (40, 128), (39, 127), (1, 128), (1, 5), (1, 6), (2, 64)]
 
 
 class Echo(LinearNode):
@@ -90,10 +91,23 @@ def test_a_run_makes_the_launches_of_its_nodes_at_every_shape(name, models):
         assert graphs <= len(same[0]) / 3
 
 
+@pytest.mark.parametrize("name", ["blocks", "dynamic"])
+def test_spare_rows_go_only_to_layers_inside_a_run_whose_rows_are_independent(name, models):
+    together, apart, run = models(name), models(name, grouped=False), models.runs[name]
+    (launches, shapes), (exact, expected_shapes) = (observed(each, tokens(3, 50)) for each in (together, apart))
+    assert shapes == expected_shapes
+    assert all(ours in others for ours, *others in zip(launches, exact, observed(apart, tokens(3, 64))[0], strict=True))
+    assert launches != exact
+    assert (launches[0], launches[-1]) == (exact[0], exact[-1])  # They read the input, and write the output.
+    assert all(step.node.takes_spare_rows != step.node.op.dynamic for step in run.steps)
+    with driver_with(capturing=1):
+        assert observed(together, tokens(3, 50))[0] == exact
+
+
 def test_a_run_takes_in_the_packing_of_tokens(models):
     assert any(step.node.op.name.startswith("MixQTokenOrder") for step in models.runs["packed"].steps)
     together, apart = models("packed"), models("packed", grouped=False)
-    for batch, length in [(1, 128), (8, 70), (3, 5)]:
+    for batch, length in [(1, 128), (8, 72), (3, 5)]:
         feed = Encoder.feed(batch, length, padded=True)
         (launches, shapes), (expected, expected_shapes) = observed(together, feed), observed(apart, feed)
         assert (sorted(launches), shapes) == (sorted(expected), expected_shapes)  # The lookup may come first or later.
@@ -125,13 +139,25 @@ def test_updated_graphs_have_the_arguments_of_direct_launches(models):
 def test_shapes_that_always_change_need_few_graphs_and_a_repeated_one_no_updates(models):
     gc.collect()
     before, session = fake_driver().variable("graphs").value, models("blocks")
-    counts = [observed(session, tokens(1, rows), "graphs_made", "updates")[2:] for rows in range(300, 500)]
+    counts = [observed(session, tokens(1, rows), "graphs_made", "updates")[2:] for rows in range(1100, 1200)]
     assert counts[0][0] > 0
     assert all(made == 0 and updates > 0 for made, updates in counts[1:])
-    launches, _, updates = observed(session, tokens(1, 499), "updates")
+    launches, _, updates = observed(session, tokens(1, 1199), "updates")
     assert updates <= 6 < len(launches)  # Only the addresses of the input and the outputs can have changed.
     del session
     assert fake_driver().variable("graphs").value == before
+
+
+def test_small_shapes_that_always_change_share_most_of_their_launches(models):
+    session = models("blocks")
+    for rows in range(512, 0, -64):
+        session.run(None, tokens(1, rows))
+    lengths = np.random.default_rng(0).integers(33, 512, 50)
+    launches, _, made, updates = zip(
+        *(observed(session, tokens(1, n), "graphs_made", "updates") for n in lengths), strict=True
+    )
+    assert sum(made) == 0
+    assert np.median(updates) < len(launches[0]) / 4
 
 
 def test_graphs_can_be_turned_off(models, monkeypatch):
@@ -141,14 +167,16 @@ def test_graphs_can_be_turned_off(models, monkeypatch):
     assert (launches, graphs) == (expected, 0)
 
 
-@pytest.mark.parametrize("shape", [(1, 3), (5, 77)])
-def test_no_value_is_overwritten_while_it_is_needed_and_memory_is_used_again(shape, models):
-    run, rows = models.runs["echo"], math.prod(shape)
+@pytest.mark.parametrize(("shape", "room"), [((1, 3), 3), ((5, 77), 448), ((1, 17), 32), ((5, 777), 3885)])
+def test_no_value_is_overwritten_while_it_is_needed_and_memory_is_used_again(shape, room, models):
+    run = models.runs["echo"]
     with driver_with(argument_bytes=128):
         launches, _ = observed(models("echo"), tokens(*shape))
     intact, inner = {}, []  # the place of each value that nothing has overwritten, and of all that stay inside the run
     for step, (*_, argument) in zip(run.steps, launches, strict=True):
         op, widths = step.node.op, step.node.spec.widths()
+        by_token = [value for role, value in zip(op.tensors, step.values, strict=True) if role in widths]
+        rows = room if min(by_token) >= run.inputs + run.outputs else math.prod(shape)
         *addresses, workspace = struct.unpack_from(f"{len(step.values) + 1}Q", argument)
         written = [(None, workspace, workspace + step.node.workspace_bytes(rows) - 256)]
         for role, value, address in zip(op.tensors, step.values, addresses, strict=True):
@@ -183,7 +211,7 @@ def test_a_wrong_shape_is_refused_before_any_launch_and_the_next_call_works(mode
 
 def test_a_whole_decoder_is_one_run_whose_caches_grow_and_which_waits_once(models):
     together, apart = models("decoder"), models("decoder", grouped=False)
-    for new, cached in [(20, 0), (1, 20), (1, 21)]:
+    for new, cached in [(32, 0), (1, 32), (1, 33)]:
         feed = models.decoder.feed(2, new, cached)
         feed |= {name: feed[name][:, :, :cached].copy() for name in models.decoder.in_place.values()}
         launches, shapes, waits = observed(together, feed, "waits")
