@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from mixq_onnx.data.filling import CacheSize
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.support.errors import MixQError
 
@@ -40,8 +41,8 @@ class Dataset(os.PathLike):
     columns: Columns = field(default_factory=Columns)
     settings: Settings = field(default_factory=Settings)
     """Those of the model that the samples are for."""
-    head_sizes: Mapping[str, int] = field(default_factory=dict)
-    """The last dimension of each cache input for which the graph or the configuration tells it."""
+    cache_sizes: Mapping[str, CacheSize] = field(default_factory=dict)
+    """Those of each cache input for which the graph or the configuration tells them."""
     kind: str | None = None
     """Which files to take from a folder that has several kinds, for a model that has a graph for each."""
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,14 +28,23 @@ class Batch:
         return np.asarray(np.maximum(self.positions - self.mask.argmax(1)[:, None], 0))
 
 
-def with_head_sizes(inputs: Sequence[Input], head_sizes: Mapping[str, int]) -> list[Input]:
-    """Return the inputs with the last dimension of these caches fixed, where that is no length."""
-    return [
-        replace(spec, shape=(*spec.shape[:-1], head_sizes[spec.name]))
-        if spec.name in head_sizes and spec.shape and spec.fixed(-1) is None and len(_open_axes(spec)) > 1
-        else spec
-        for spec in inputs
-    ]
+class CacheSize(NamedTuple):
+    """These are the sizes of a cache that its declaration may leave open."""
+
+    head_size: int
+    empty_length: int = 0
+    """The rows that it has before any token. A cache for a sliding window always has the window's."""
+
+
+def with_cache_sizes(inputs: Sequence[Input], cache_sizes: Mapping[str, CacheSize]) -> list[Input]:
+    """Return the inputs with these caches' empty lengths, and their last dimension fixed where that is no length."""
+
+    def sized(spec: Input, size: CacheSize) -> Input:
+        if spec.shape and spec.fixed(-1) is None and len(_open_axes(spec)) > 1:
+            spec = replace(spec, shape=(*spec.shape[:-1], size.head_size))
+        return replace(spec, empty_length=size.empty_length)
+
+    return [sized(spec, cache_sizes[spec.name]) if spec.name in cache_sizes else spec for spec in inputs]
 
 
 def length_axis(cache: Input) -> int | None:
@@ -73,7 +83,8 @@ def _shifted(tokens: np.ndarray, first: int) -> np.ndarray:
 
 def _empty_cache(batch: Batch, spec: Input) -> np.ndarray:
     shape = [size if isinstance(size, int) else len(batch.ids) for size in spec.shape or ()]
-    return np.zeros([0 if axis == length_axis(spec) else size for axis, size in enumerate(shape)], spec.dtype)
+    shape = [spec.empty_length if axis == length_axis(spec) else size for axis, size in enumerate(shape)]
+    return np.zeros(shape, spec.dtype)
 
 
 def _switch(batch: Batch, spec: Input) -> np.ndarray:

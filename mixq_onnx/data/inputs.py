@@ -25,6 +25,8 @@ class Input:
     """Whether a sample may leave it out."""
     default: Callable[[], np.ndarray] | None = field(default=None, compare=False)
     """Reads the value for a sample that leaves it out. Without it, that sample's feed leaves it out too."""
+    empty_length: int = field(default=0, compare=False)
+    """For a cache, the rows that it has before any token."""
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> "Input":

@@ -11,7 +11,7 @@ import numpy as np
 from mixq_onnx.data.chats import ChatTemplate, chat_template
 from mixq_onnx.data.dataset import Dataset
 from mixq_onnx.data.feeds import Feed, Record, Sample, spaced
-from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, length_axis, with_head_sizes
+from mixq_onnx.data.filling import FILLERS, Batch, is_cross_cache, length_axis, with_cache_sizes
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.parked import Records
 from mixq_onnx.data.roles import Role, role_of
@@ -35,7 +35,7 @@ def text_samples(
     window: int | None,
 ) -> list[Sample]:
     path = Path(data)
-    inputs = [spec for spec in with_head_sizes(inputs, data.head_sizes) if _is_filled(spec, inputs)]
+    inputs = [spec for spec in with_cache_sizes(inputs, data.cache_sizes) if _is_filled(spec, inputs)]
     roles = text_roles(inputs, path)
     ids = next(spec for spec in inputs if roles[spec] is Role.IDS)
     batch, length = ids.fixed(0) or 1, ids.fixed(1)

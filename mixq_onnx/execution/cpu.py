@@ -24,6 +24,7 @@ from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import fill_bodies, prepare
 from mixq_onnx.graph.rounding import round_bf16, round_fp16
 from mixq_onnx.graph.walk import opset_of, reads
+from mixq_onnx.passes.normalize.expand import for_cpu
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath
 
@@ -98,7 +99,7 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
     ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32.
     """
     model = source if isinstance(source, Model) else load_model(source)
-    model = round_fp16(runnable(round_bf16(prepare(model))))
+    model = round_fp16(runnable(round_bf16(for_cpu(prepare(model)))))
     fill_bodies(model)
     names, values = [], []
     graph = model.proto.graph

@@ -10,7 +10,15 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from mixq_onnx.data import Feed
-from mixq_onnx.data.filling import FILLERS, Batch, is_branch_switch, is_cross_cache, length_axis, with_head_sizes
+from mixq_onnx.data.filling import (
+    FILLERS,
+    Batch,
+    CacheSize,
+    is_branch_switch,
+    is_cross_cache,
+    length_axis,
+    with_cache_sizes,
+)
 from mixq_onnx.data.inputs import Input, conform
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.execution.cpu import runtime_errors
@@ -38,9 +46,9 @@ class Step:
 class Decoder:
     """A graph that gives the next token's logits. It may hold the encoder too, or take its tokens from an embedder."""
 
-    def __init__(self, model: Model, head_sizes: Mapping[str, int], embedder: Embedder | None = None) -> None:
+    def __init__(self, model: Model, cache_sizes: Mapping[str, CacheSize], embedder: Embedder | None = None) -> None:
         self.model, self.embedder = model, embedder
-        self.inputs = with_head_sizes([*map(Input.of, token_inputs(model, embedder))], head_sizes)
+        self.inputs = with_cache_sizes([*map(Input.of, token_inputs(model, embedder))], cache_sizes)
         names = [spec.name for spec in self.inputs]
         self.caches = {spec.name: length_axis(spec) for spec in self.inputs if role_of(spec.name) is Role.CACHE}
         self.is_merged = any(map(is_branch_switch, names))

@@ -1,23 +1,26 @@
-"""Working out the head size of a cache whose declaration leaves it open, as ONNX Runtime GenAI's does."""
+"""Working out the sizes of a cache whose declaration leaves them open, as ONNX Runtime GenAI's does."""
 
+from mixq_onnx.data.filling import CacheSize
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes
 
 
-def head_sizes(model: Model, settings: Settings) -> dict[str, int]:
-    """Return the head size of each cache input: from the attention node that reads it, or from the configuration."""
+def cache_sizes(model: Model, settings: Settings) -> dict[str, CacheSize]:
+    """Return the sizes of each cache input: from the attention node that reads it, or from the configuration."""
     caches = [value.name for value in model.inputs if role_of(value.name) is Role.CACHE]
     stated = settings.head_size() if caches else None
-    sizes = dict.fromkeys(caches, stated) if stated else {}
+    sizes = dict.fromkeys(caches, CacheSize(stated)) if stated else {}
     widths = _widths(model) if caches else {}
     for node in all_nodes(model.proto.graph):
         if node.op_type in ("GroupQueryAttention", "MultiHeadAttention") and node.input[0] in widths:
             given = attributes(node)
             is_packed = not any(node.input[1:2])  # The first input then holds the keys and values too.
             heads = given["num_heads"] + (2 * given.get("kv_num_heads", given["num_heads"]) if is_packed else 0)
-            sizes |= {name: widths[node.input[0]] // heads for name in node.input if name in caches}
+            window = given.get("local_window_size", 0) if given.get("sliding_window_cache") else 0
+            size = CacheSize(widths[node.input[0]] // heads, max(window, 0))
+            sizes |= {name: size for name in node.input if name in caches}
     return sizes
 
 

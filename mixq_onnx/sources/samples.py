@@ -11,7 +11,7 @@ import numpy as np
 from mixq_onnx.data import DataSource, Feed, Feeds, load_feeds
 from mixq_onnx.data.dataset import Columns, Dataset
 from mixq_onnx.data.feeds import Sample
-from mixq_onnx.data.filling import FILLERS, Batch, with_head_sizes
+from mixq_onnx.data.filling import FILLERS, Batch, CacheSize, with_cache_sizes
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.data.load import is_raw
 from mixq_onnx.data.roles import Role, role_of
@@ -23,7 +23,7 @@ from mixq_onnx.execution.generation import Decoder, Generator
 from mixq_onnx.execution.runner import Opener, on_cpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.sources.caches import head_sizes
+from mixq_onnx.sources.caches import cache_sizes
 from mixq_onnx.sources.locate import Source
 from mixq_onnx.sources.parts import ENCODERS, Data, Parts
 from mixq_onnx.sources.runs import Runs
@@ -75,7 +75,7 @@ class Samples:
             return read(_mapped(self.prompts, lambda feed: embedder.own_feed(ids_in(feed)), model))
         if self.is_generated:
             return read(self._recorded[graph])
-        sizes = head_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
+        sizes = cache_sizes(self.models[graph], self.source.settings) if is_raw(self.data) else {}
         data = self._dataset(self._routes[graph], self.columns, sizes)
         if not self._embedder:
             return read(data, **self._options)
@@ -91,7 +91,7 @@ class Samples:
         if not (records and self.text_tokenizer):
             return []
         model = self.models[graph]
-        sizes, generator = head_sizes(model, self.source.settings), self.generator() if self.is_generated else None
+        sizes, generator = cache_sizes(model, self.source.settings), self.generator() if self.is_generated else None
         decoder = Decoder(model, sizes, self._embedder)
         if generator and not decoder.can_start:
             return []
@@ -99,7 +99,7 @@ class Samples:
             trials = text_trials(records, prompts.inputs, self.text_tokenizer, shapes)
             return [*filter(None, (_after_encoder(generator, Feeds([x], prompts.inputs), decoder) for x in trials))]
         if not self._embedder:
-            return text_trials(records, with_head_sizes(feeds.inputs, sizes), self.text_tokenizer, shapes)
+            return text_trials(records, with_cache_sizes(feeds.inputs, sizes), self.text_tokenizer, shapes)
         trials = text_trials(records, decoder.inputs, self.text_tokenizer, shapes)
         return [*self._embedded(Feeds(trials, decoder.inputs), model).samples]
 
@@ -117,7 +117,7 @@ class Samples:
         models = {x: model for x, model in chosen.items() if x != self._embedder_name and x not in self.parts.separate}
         encoder = next((models[name] for name in ENCODERS if name in models and len(models) > 1), None)
         # The original graphs show the head sizes best.
-        sizes = {name: head_sizes(originals[name], self.source.settings) for name in models}
+        sizes = {name: cache_sizes(originals[name], self.source.settings) for name in models}
         decoders = [Decoder(model, sizes[name], embedder) for name, model in models.items() if model is not encoder]
         return Generator(encoder, decoders, self.source.settings.generation(), open_model)
 
@@ -135,7 +135,7 @@ class Samples:
     def _routes(self) -> dict[str, DataSource]:
         return self.parts.route(self.given, self.models)
 
-    def _dataset(self, data: DataSource, columns: Columns, sizes: Mapping[str, int]) -> DataSource:
+    def _dataset(self, data: DataSource, columns: Columns, sizes: Mapping[str, CacheSize]) -> DataSource:
         if isinstance(data, str | os.PathLike):
             kind = data.kind if isinstance(data, Dataset) else None
             return Dataset(os.fspath(data), columns, self.source.settings, sizes, kind)
@@ -194,7 +194,7 @@ class Samples:
             if (model := self.models[name]) is generator.encoder:
                 feeds[name] = self._embedded(prompts, model) if self._embedder else prompts
                 continue
-            decoder = Decoder(model, head_sizes(model, self.source.settings), self._embedder)
+            decoder = Decoder(model, cache_sizes(model, self.source.settings), self._embedder)
             feeds[name] = runs.feeds(decoder)
         return feeds
 

@@ -41,6 +41,10 @@ class TakeGroupedQueries(NodeRule[_Checked]):
             raise Declined("it has a sliding window" if given.causal else "it is not causal")
         if given.softcap:
             raise Declined("its attribute softcap is not supported")
+        further: dict[str, object] = {"sinks": given.has_sinks, "norms on its heads": given.norms}
+        further |= {"position ids": given.position_ids, "query_seqlens": given.real_tokens}
+        if found := [name for name, is_given in further.items() if is_given]:
+            raise Declined(f"it has {found[0]}")
         outputs = node.output[:3]
         if len(outputs) < 3 or not all((given.past_key, given.past_value, *outputs)) or any(node.output[3:]):
             raise Declined("it doesn't take one cache and give the next")

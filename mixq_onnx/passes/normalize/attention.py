@@ -63,15 +63,21 @@ def merged(b: Builder, heads: str, width: int) -> str:
     return b("Reshape", b("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, width])
 
 
-def attend(b: Builder, call: Call, q: str, k: str, v: str, scale: float, biases: list[str], cap: float = 0) -> str:
-    """Q is scaled before the product, which might otherwise leave fp16's range."""
+def attend(
+    b: Builder, call: Call, q: str, k: str, v: str, scale: float, biases: list[str], cap: float = 0, sinks: str = ""
+) -> str:
+    """Q is scaled before the product, which might otherwise leave fp16's range. `sinks` is [heads or 1, 1, 1]."""
     like = call.node.input[0]
     scores = b("MatMul", b("Mul", q, call.number(scale, like)), b("Transpose", k, perm=[0, 1, 3, 2]))
     if cap:
         scores = b("Mul", b("Tanh", b("Div", scores, call.number(cap, like))), call.number(cap, like))
     for bias in biases:
         scores = with_bias(b, scores, bias)
-    return b("MatMul", b("Softmax", scores, axis=-1), v)
+    if not sinks:
+        return b("MatMul", b("Softmax", scores, axis=-1), v)
+    column = b("Expand", sinks, b("Concat", b("Slice", b("Shape", q), [0], [3]), [1], axis=0))
+    weights = b("Softmax", b("Concat", scores, column, axis=-1), axis=-1)
+    return b("MatMul", b("Slice", weights, [0], [-1], [3]), v)
 
 
 def hiding(b: Builder, call: Call, visible: str, masked: float = -np.inf) -> str:

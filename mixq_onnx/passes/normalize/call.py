@@ -22,7 +22,8 @@ _KERNEL_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "MultiHeadAttention": _ATTENTION,
     "GroupQueryAttention": {
         "scale": 0.0, "softcap": 0.0, "do_rotary": 0, "rotary_interleaved": 0, "kv_cache_bit_width": 0,
-        "causal": 1, "qk_norm_epsilon": 1e-6,  # The schemas of older releases lack these two.
+        "q_norm_epsilon": None, "k_norm_epsilon": None,
+        "causal": 1, "qk_norm_epsilon": 1e-6, "sliding_window_cache": 0,  # The schemas of older releases lack these.
     },
     "RotaryEmbedding": {
         "scale": 1.0, "interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": 0

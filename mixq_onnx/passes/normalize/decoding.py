@@ -1,12 +1,19 @@
-"""These functions expand RotaryEmbedding and GroupQueryAttention. Only TensorRT needs that: the ops are faster."""
+"""These functions expand RotaryEmbedding and GroupQueryAttention, for a runtime that lacks them. The ops are faster."""
 
-from onnx import TensorProto
+from typing import NamedTuple, Self
 
-from mixq_onnx.ops.builder import Builder
+from onnx import NodeProto, TensorProto
+
+from mixq_onnx.graph.walk import attributes
+from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
 from mixq_onnx.passes.normalize.call import Call, size_of
 from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
+from mixq_onnx.passes.normalize.simple import normalized
+
+_FIRST_NORM = 14  # among the inputs of a GroupQueryAttention
+_NEVER = 2**40  # a position that no query reaches
 
 
 def rotary_embedding(b: Builder, call: Call) -> list[str]:
@@ -26,46 +33,132 @@ def rotary_embedding(b: Builder, call: Call) -> list[str]:
 
 
 def group_query_attention(b: Builder, call: Call) -> list[str]:
-    """The new keys go after each sequence's old ones, into a cache that grows unless it has room for them."""
+    """The new keys go after each sequence's old ones."""
     op = GroupedQuery.parse(call)
     size = op.head_size
     widths = [count * size for count in (op.heads, op.kv_heads, op.kv_heads)]
     parts = [op.query, op.key, op.value] if op.key else b.several(3, "Split", op.query, widths, axis=-1)
     q, k, v = (by_head(b, part, width // size, width) for part, width in zip(parts, widths, strict=True))
 
-    tokens = size_of(b, q, 2)
-    lengths = b("Add", b("Reshape", b("Cast", op.last_positions, to=TensorProto.INT64), [-1, 1]), 1)  # [B,1]
-    # A first step starts at position 0 even where a sequence is shorter than the batch's longest.
-    starts = b("Max", b("Sub", lengths, tokens), 0)
-    positions = b("Add", starts, b("Range", 0, tokens, 1))  # [B,S]
+    if op.norms:
+        q, k = (normalized(b, call, heads, *norm) for heads, norm in zip((q, k), op.norms, strict=True))
+    step = _Step.of(b, op, size_of(b, q, 2))
     if op.rotary_tables:
+        positions = _given_positions(b, op, step) if op.position_ids else step.positions
         q, k = (_apply_rope(b, call, part, size, positions, op.rotary_tables, op.interleaved) for part in (q, k))
-    present = [k, v]
-    if op.past_key:
+    if op.slides_cache:
+        seen, keys, present = _through_sliding_cache(b, call, op, step, k, v)
+    else:
         pairs = (op.past_key, k), (op.past_value, v)
-        present = [_appended(b, call, op, past, new, starts, positions) for past, new in pairs]
+        seen = present = [_appended(b, call, op, step, past, new) if past else new for past, new in pairs]
+        keys = b("Range", 0, size_of(b, present[0], 2), 1)
 
     # A padded query looks from its sequence's last token, so that it sees some key even through a window.
-    keys, last = b("Range", 0, size_of(b, present[0], 2), 1), b("Sub", lengths, 1)
-    queries = b("Unsqueeze", b("Min", positions, last) if op.causal else last, [1, 3])
+    last = b("Max", b("Sub", step.lengths, 1), 0)
+    queries = b("Unsqueeze", b("Min", step.positions, last) if op.causal else last, [1, 3])
     visible = b("LessOrEqual", keys, queries)
     if op.window:
         visible = b("And", visible, b("Greater", keys, b("Sub", queries, op.window)))
     shared = [head * op.kv_heads // op.heads for head in range(op.heads)]
-    k, v = (b("Gather", cache, shared, axis=1) if op.kv_heads < op.heads else cache for cache in present)
-    y = attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap)
+    k, v = (b("Gather", cache, shared, axis=1) if op.kv_heads < op.heads else cache for cache in seen)
+    sinks = b("Reshape", op.sinks or call.number(0, op.query), [-1, 1, 1]) if op.has_sinks else ""
+    y = attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap, sinks)
     return [merged(b, y, widths[0]), *present]
 
 
-def _appended(b: Builder, call: Call, op: GroupedQuery, past: str, new: str, starts: str, positions: str) -> str:
-    """Add the new rows to a cache. Unused rows become 0: they may hold NaN, which a weight of 0 would let through."""
+def lacks_cpu_kernel(node: NodeProto) -> bool:
+    """Return whether a node is a GroupQueryAttention that the CPU provider may refuse.
+
+    It has no norms of heads. A sliding cache it takes only at its full size, and only in recent releases, as it does
+    query_seqlens.
+    """
+    is_grouped = (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention")
+    return is_grouped and bool(any(node.input[_FIRST_NORM:]) or attributes(node).get("sliding_window_cache"))
+
+
+class _Step(NamedTuple):
+    """This says where a call's new tokens lie in their sequences."""
+
+    starts: str
+    """[B,1]: the tokens that came before."""
+    lengths: str
+    """[B,1]: those, and the real new ones."""
+    positions: str
+    """[B,S]."""
+
+    @classmethod
+    def of(cls, b: Builder, op: GroupedQuery, tokens: str) -> Self:
+        def column(counts: str) -> str:
+            return b("Reshape", b("Cast", counts, to=TensorProto.INT64), [-1, 1])
+
+        lengths = b("Add", column(op.last_positions), 1)
+        # A first step starts at position 0 even where a sequence is shorter than the batch's longest.
+        starts = b("Max", b("Sub", lengths, column(op.real_tokens) if op.real_tokens else tokens), 0)
+        return cls(starts, lengths, b("Add", starts, b("Range", 0, tokens, 1)))
+
+
+def _total_length(b: Builder, op: GroupedQuery) -> str:
+    return b("Reshape", b("Cast", op.total_length, to=TensorProto.INT64), [1])
+
+
+def _given_positions(b: Builder, op: GroupedQuery, step: _Step) -> str:
+    """Return the node's position ids. In a first step it reads only the first of them, and counts on from there."""
+    if op.real_tokens:
+        return op.position_ids
+    counted = b("Add", step.positions, b("Gather", b("Reshape", op.position_ids, [-1]), 0))
+    return b("Where", b("Equal", _total_length(b, op), size_of(b, step.positions, 1)), counted, op.position_ids)
+
+
+def _appended(b: Builder, call: Call, op: GroupedQuery, step: _Step, past: str, new: str) -> str:
+    """Add the new rows to a cache, which grows unless it has room for them."""
+    room = _with_rows(b, call, op, past, _total_length(b, op), step.starts)
+    places = b("Expand", b("Unsqueeze", step.positions, [1, 3]), b("Shape", new))
+    if op.real_tokens:
+        new = _first_rows(b, call, op, new, b("Sub", step.lengths, step.starts))
+    return b("ScatterElements", room, places, new, axis=2)
+
+
+def _through_sliding_cache(
+    b: Builder, call: Call, op: GroupedQuery, step: _Step, k: str, v: str
+) -> tuple[list[str], str, list[str]]:
+    """Return the old and the new keys and values together, their positions [B,1,1,keys], and the next caches.
+
+    A cache holds the latest positions in order. When it is full, it drops all the rows that have left the window.
+    """
+    assert op.window
+    capacity = b("Max", size_of(b, op.past_key, 2), op.window)
+    at_once, rows = b("Sub", capacity, op.window - 1), b("Range", 0, capacity, 1)
+
+    def first_kept(tokens: str) -> str:
+        excess = b("Max", b("Sub", tokens, capacity), 0)
+        return b("Mul", b("Div", b("Add", excess, b("Sub", at_once, 1)), at_once), at_once)
+
+    first, next_first = first_kept(step.starts), first_kept(step.lengths)
+    old, wanted, held = b("Add", first, rows), b("Add", next_first, rows), b("Sub", step.starts, first)
+    old = b("Where", b("Less", old, step.starts), old, _NEVER)
+    keys = b("Unsqueeze", b("Concat", old, step.positions, axis=1), [1, 2])
+    is_old, among_new = b("Less", wanted, step.starts), b("Add", b("Sub", wanted, step.starts), capacity)
+    sources = b("Where", is_old, b("Sub", wanted, first), b("Where", b("Less", wanted, step.lengths), among_new, 0))
+    seen, present = [], []
+    for past, new in ((op.past_key, k), (op.past_value, v)):
+        seen.append(b("Concat", room := _with_rows(b, call, op, past, [op.window], held), new, axis=2))
+        places = b("Expand", b("Unsqueeze", sources, [1, 3]), b("Shape", room))
+        moved = b("GatherElements", seen[-1], places, axis=2)
+        present.append(_first_rows(b, call, op, moved, b("Sub", step.lengths, next_first)))
+    return seen, keys, present
+
+
+def _with_rows(b: Builder, call: Call, op: GroupedQuery, past: str, least: str | list[int], used: str) -> str:
+    """Return a cache with at least so many rows, of which only the first `used` [B,1] keep their values."""
     past = b("Reshape", past, [0, 0, 0, op.head_size])
-    total = b("Reshape", b("Cast", op.total_length, to=TensorProto.INT64), [1])
-    missing = b("Max", b("Sub", total, size_of(b, past, 2)), 0)
-    room = b("Pad", past, b("Concat", [0] * 6, missing, [0], axis=0))
-    used = b("Unsqueeze", b("Less", b("Range", 0, size_of(b, room, 2), 1), starts), [1, 3])
-    places = b("Expand", b("Unsqueeze", positions, [1, 3]), b("Shape", new))
-    return b("ScatterElements", b("Where", used, room, call.number(0, op.query)), places, new, axis=2)
+    missing = b("Max", b("Sub", least, size_of(b, past, 2)), 0)
+    return _first_rows(b, call, op, b("Pad", past, b("Concat", [0] * 6, missing, [0], axis=0)), used)
+
+
+def _first_rows(b: Builder, call: Call, op: GroupedQuery, heads: str, count: str) -> str:
+    """Set the rows after the first `count` [B,1] to 0. They may hold NaN, which a weight of 0 would let through."""
+    is_kept = b("Unsqueeze", b("Less", b("Range", 0, size_of(b, heads, 2), 1), count), [1, 3])
+    return b("Where", is_kept, heads, call.number(0, op.query))
 
 
 def _apply_rope(

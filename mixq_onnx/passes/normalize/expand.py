@@ -96,6 +96,13 @@ def for_tensorrt(model: Model) -> Model:
     return with_dequantized_tables(expanded)
 
 
+def for_cpu(model: Model) -> Model:
+    """Return a prepared model whose GroupQueryAttention is spelled out, if the CPU provider may refuse any of it."""
+    if not any(map(decoding.lacks_cpu_kernel, all_nodes(model.proto.graph))):
+        return model
+    return expand(model, {(MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention}).model
+
+
 def with_dequantized_tables(model: Model) -> Model:
     """Return a model whose INT8 tables TensorRT can read, or the model itself if it has none."""
     changed = run_passes(model, model, [dequantize_before_lookups]).model

@@ -28,9 +28,14 @@ def rms_norm(b: Builder, call: Call) -> list[str]:
     epsilon, axis, _ = call.options("epsilon", "axis", "stash_type")
     if axis != -1 and axis != call.rank(x) - 1:
         raise Declined("it normalizes over several axes")
+    return [normalized(b, call, x, gamma, epsilon)]
+
+
+def normalized(b: Builder, call: Call, x: str, gamma: str, epsilon: float) -> str:
+    """Add an RMSNorm over the last axis, which is computed in fp32."""
     wide = b.fp32(x)
     root = b("Sqrt", b("Add", b.reduce("ReduceMean", b("Mul", wide, wide), -1), float(epsilon)))
-    return [b("Mul", call.cast_like(b, b("Div", wide, root), gamma), gamma)]
+    return b("Mul", call.cast_like(b, b("Div", wide, root), gamma), gamma)
 
 
 def embed_layer_norm(b: Builder, call: Call) -> list[str]:

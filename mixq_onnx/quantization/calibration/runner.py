@@ -28,6 +28,7 @@ from mixq_onnx.graph.rounding import round_bf16, round_fp16
 from mixq_onnx.graph.walk import all_graphs, drop
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.normalize.expand import for_cpu
 from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
@@ -71,7 +72,7 @@ class StagedRun:
         With layers, the model runs in fp32. Without, it rounds as its types say, so that an overflow shows.
         A `watcher` of this model sees every sample.
         """
-        model, self._watcher = watcher.model if watcher else model, watcher
+        model, self._watcher = for_cpu(watcher.model if watcher else model), watcher
         self._model = runnable(
             widen(model, [TensorProto.BFLOAT16, TensorProto.FLOAT16]) if layers else round_bf16(model)
         )

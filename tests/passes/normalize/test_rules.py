@@ -8,6 +8,7 @@ from onnx import helper
 from support.graphs import info
 
 from mixq_onnx import MixQError
+from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING, expand, for_tensorrt
@@ -128,6 +129,7 @@ GROUPED = [
     {"do_rotary": 1, "rotary_interleaved": 1, "causal": 0},
     {"causal": 0, "softcap": -1.0, "smooth_softmax": 0, "qk_output": 0, "k_quant_type": "NONE"},
     {"local_window_size": 3},
+    {"smooth_softmax": 1},
     {"local_window_size": 2, "softcap": 1.5, "scale": 0.3},
 ]
 
@@ -153,6 +155,64 @@ def test_grouped_queries_over_a_cache_whose_unused_rows_hold_nan(options, tokens
         check("GroupQueryAttention", first + rest, ["y", "keys", "values"], real=real, **options)
 
 
+def grouped_inputs(tokens, rows, lengths, **later):
+    """`later` has the inputs after RoPE's tables, by name."""
+    names = "position_ids", "bias", "sinks", "k_scale", "v_scale", "q_gamma", "k_gamma", "query_seqlens"
+    caches, tables = [normal(len(lengths), 2, rows, D) for _ in "kv"], [normal(40, D // 2) for _ in "cs"]
+    sizes = ints(*lengths) - 1, ints(max(lengths))
+    return [normal(len(lengths), tokens, W + 4 * D), None, None, *caches, *sizes, *tables, *map(later.get, names)]
+
+
+ROTARY = {"num_heads": H, "kv_num_heads": 2, "do_rotary": 1}
+
+
+@pytest.mark.parametrize(("tokens", "rows", "lengths"), [(S, 0, (S, S)), (1, 8, (9, 9)), (3, 4, (7,))], ids=str)
+def test_grouped_queries_with_sinks_and_positions_of_their_own(tokens, rows, lengths):
+    later = {"sinks": normal(H), "position_ids": RANDOM.integers(0, 30, (len(lengths), tokens))}
+    check("GroupQueryAttention", grouped_inputs(tokens, rows, lengths, **later), ["y", "keys", "values"], **ROTARY)
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+@pytest.mark.parametrize(
+    ("tokens", "lengths", "real"),
+    [
+        *((3, (3, 3), None), (13, (13, 13), None), (1, (3, 4, 5, 8, 9, 23), None), (6, (17,), None)),
+        (6, (19, 2, 9, 12), (6, 2, 0, 1)),
+    ],
+    ids=str,
+)
+def test_a_cache_that_slides_with_its_window(tokens, lengths, real, capacity):
+    inputs = grouped_inputs(tokens, capacity, lengths, query_seqlens=real and ints(*real))
+    options = ROTARY | {"local_window_size": 4, "sliding_window_cache": 1}
+    model, feed = model_of("GroupQueryAttention", inputs, ["y", "keys", "values"], **options)
+    standard = for_tensorrt(prepare(load_model(model))).to_proto()
+    (y, *caches), (expected, *expected_caches) = outputs_of(standard, feed), outputs_of(model, feed)
+    is_real = np.arange(tokens) < np.array(real or lengths)[:, None]
+    np.testing.assert_allclose(y[is_real], expected[is_real], atol=2e-4)
+    for cache, expected_cache in zip(caches, expected_caches, strict=True):
+        is_kept = cache.any(-1)
+        assert (is_kept.sum(-1).min(-1) >= np.minimum(lengths, 4)).all()
+        np.testing.assert_allclose(cache[is_kept], expected_cache[is_kept], atol=2e-4)
+
+
+def test_chunks_of_uneven_lengths_after_a_cache():
+    real = ints(3, 1, 0)
+    inputs = grouped_inputs(3, 12, (9, 4, 5), query_seqlens=real)
+    check("GroupQueryAttention", inputs, ["y", "keys", "values"], real=np.arange(3) < real[:, None], **ROTARY)
+
+
+def test_the_cpu_runs_norms_on_heads_as_if_they_came_before_the_node():
+    gammas, epsilons = {"q_gamma": normal(D), "k_gamma": normal(D)}, {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 2.0}
+    inputs = grouped_inputs(S, 0, (S, S), **gammas)
+    model, feed = model_of("GroupQueryAttention", inputs, **ROTARY, **epsilons)
+    heads = inputs[0].reshape(B, S, H + 4, D).copy()
+    parts = heads[:, :, :H], heads[:, :, H : H + 2]
+    for part, gamma, epsilon in zip(parts, gammas.values(), epsilons.values(), strict=True):
+        part *= gamma / np.sqrt((part**2).mean(-1, keepdims=True) + epsilon)
+    expected = outputs_of(*model_of("GroupQueryAttention", [heads.reshape(B, S, -1), *inputs[1:9]], **ROTARY))
+    np.testing.assert_allclose(open_session(model).run(None, feed), expected, atol=2e-4)
+
+
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("mask", ["none", "ends", "keys"])
 @pytest.mark.parametrize(
@@ -173,7 +233,7 @@ def test_attention_with_more_or_fewer_keys_than_queries(causal, mask, queries, k
     ("options", "reason"),
     [
         ({"unheard_of": 0}, "its attribute unheard_of is not"),
-        ({"sliding_window_cache": 1}, "its attribute sliding_window_cache is not"),
+        ({"sliding_window_cache": 1}, "lacks a cache, a causal mask or a window"),
         ({"local_window_size": 0}, "local_window_size=0"),
         ({"kv_num_heads": 0}, "4 heads of queries and 0 of keys"),
         ({"num_heads": None}, "no attribute num_heads"),
