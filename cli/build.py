@@ -25,6 +25,9 @@ def build(
         str, typer.Option("--output", "-o", metavar="PATH", help="The engine, or the folder for ONNX Runtime.")
     ],
     runtime: Annotated[Runtime, typer.Option(help="What will run the model.")] = Runtime.TENSORRT,
+    genai: Annotated[
+        bool, typer.Option("--genai", help="Give an exported decoder the interface of ONNX Runtime GenAI.")
+    ] = False,
     revision: options.Revision = None,
     shape: Annotated[
         list[str] | None,
@@ -64,7 +67,7 @@ def build(
 
     with display.progress_bars() as progress:
         settings = shape or (), _branches(branch or []), arch or (), tune, tensorrt_include
-        built = build_for(runtime, model, revision, output, *settings, progress, [json_path])
+        built = build_for(runtime, model, revision, output, *settings, progress, [json_path], genai=genai)
     targets = ", ".join(f"sm_{architecture}" for architecture in built.architectures)
     if isinstance(built, Engine):
         _show_engine(built, targets)

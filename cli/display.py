@@ -31,6 +31,11 @@ def say(message: object, style: str = "") -> None:
     out.print(plain(message, style))
 
 
+def say_part(text: str) -> None:
+    """Print running text as it comes. Its lines and tabs stay, and other control characters are spelled out."""
+    out.out("".join(char if char in "\n\t" else plain(char).plain for char in text), end="")
+
+
 def warn(message: object) -> None:
     err.print(plain(f"Warning: {message}", "bold yellow"))
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mixq_onnx.cli import bench, build, compare, demo, display, export, inspect, quantize
+from mixq_onnx.cli import bench, build, compare, demo, display, export, generate, inspect, quantize
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.version import VERSION
 
@@ -19,6 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(quantize.quantize)
 app.command()(compare.compare)
 app.command()(build.build)
+app.command()(generate.generate)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(export.export)

@@ -43,6 +43,7 @@ def build(
     output: StrPath,
     *,
     runtime: Literal["onnxruntime"],
+    genai: bool = False,
     revision: str | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
@@ -54,6 +55,7 @@ def build(
     output: StrPath | None = None,
     *,
     runtime: str = "tensorrt",
+    genai: bool = False,
     shapes: ShapesArgument = (),
     branches: Mapping[str, bool] | None = None,
     revision: str | None = None,
@@ -68,7 +70,7 @@ def build(
     `branches` maps an If's switch to its value, as {"use_cache_branch": True}.
     """
     settings = shapes, branches or {}, architectures, tune, tensorrt_include
-    return build_for(runtime, model, revision, output, *settings, progress)
+    return build_for(runtime, model, revision, output, *settings, progress, genai=genai)
 
 
 def build_for(
@@ -83,8 +85,12 @@ def build_for(
     tensorrt_include: StrPath | None,
     progress: Progress,
     other_outputs: Sequence[StrPath | None] = (),
+    *,
+    genai: bool = False,
 ) -> "Engine | ModelFolder":
     """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
+    if genai and runtime == "tensorrt":
+        raise MixQError("--genai needs --runtime onnxruntime")
     found = locate(source, Request(revision=revision), progress, quantized=True)
     if runtime == "tensorrt":
         from mixq_onnx.plugins.tensorrt.builder import build_engine
@@ -106,4 +112,6 @@ def build_for(
 
     graphs = {name: load_model(graph) for name, graph in found.graphs.items()}
     origin = origin_of([*graphs.values()], found.home)
-    return build_folder(graphs, found.settings, origin, output, architectures, tune, progress, other_outputs)
+    return build_folder(
+        graphs, found.settings, origin, output, architectures, tune, progress, other_outputs, for_genai=genai
+    )

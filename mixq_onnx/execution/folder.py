@@ -1,6 +1,5 @@
 """`mixq build --runtime onnxruntime`: a folder that any ONNX Runtime program can load, with no Python."""
 
-import json
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -10,8 +9,8 @@ from typing import Any
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
+from mixq_onnx.execution.genai import adapt_configuration, convert_decoder
 from mixq_onnx.graph.gaps import Outside
-from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import mixq_nodes
 from mixq_onnx.graph.save import record_version, save_model
@@ -21,7 +20,7 @@ from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME, op_library
 from mixq_onnx.plugins.onnxruntime.versions import lower_versions
 from mixq_onnx.storage.folder import writing_folder
-from mixq_onnx.storage.manifest import MANIFEST, Origin, is_inside
+from mixq_onnx.storage.manifest import MANIFEST, Origin
 from mixq_onnx.storage.ownership import Contents
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, naming, write_json
@@ -55,15 +54,23 @@ def build_folder(
     tune: bool,
     progress: Progress,
     other_outputs: Sequence[StrPath | None] = (),
+    *,
+    for_genai: bool = False,
 ) -> ModelFolder:
     """Write the model's graphs, one op library for them all, and its configuration and tokenizer."""
     folder, copies = Path(output), settings.to_copy()
     models = {MODEL_NAME if len(graphs) == 1 else name: model for name, model in graphs.items()}
     genai, unchanged = None, dict[str, Model]()
     if config := copies.get(GENAI_CONFIG):
-        genai, unchanged = _for_genai(
+        genai, unchanged = adapt_configuration(
             config, {name if "/" in name else model.files[0].name: name for name, model in models.items()}
         )
+    elif for_genai:
+        if len(models) > 1:
+            raise MixQError(
+                f"--genai takes one decoder, or a model that has a {GENAI_CONFIG}, not {len(models)} graphs"
+            )
+        models[MODEL_NAME], genai = convert_decoder(models[MODEL_NAME], settings)
     contents = Contents(
         command="build",
         origin=origin,
@@ -88,7 +95,7 @@ def build_folder(
         written = [file for name, model in saved.items() for file in save_model(model, draft / name, progress)]
         if genai:
             write_json(draft / GENAI_CONFIG, genai)
-    names = [*(file.relative_to(draft) for file in written), FILE_NAME, *copies, MANIFEST]
+    names = dict.fromkeys([*(file.relative_to(draft) for file in written), *copies, *contents.others, MANIFEST])
     return ModelFolder(
         folder=folder,
         files=tuple(folder / str(name) for name in names),
@@ -97,24 +104,3 @@ def build_folder(
         genai=genai is not None,
         outside=tuple(group for model, _ in ready.values() for group in find_outside(model)),
     )
-
-
-def _for_genai(path: Path, renamed: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Model]]:
-    """Return GenAI's configuration with our graphs and library in it, and its other graphs by name."""
-    try:
-        with naming(path, "read"):
-            config = json.loads(path.read_bytes())
-        graphs = [part for part in config["model"].values() if isinstance(part, dict) and "filename" in part]
-        ours = [part for part in graphs if part["filename"] in renamed] or [config["model"]["decoder"]]
-        others = [Path(part["filename"]).as_posix() for part in graphs if part not in ours]
-        for part in ours:
-            part["filename"] = renamed.get(part.get("filename", ""), MODEL_NAME)
-            options = part.setdefault("session_options", {})
-            options["custom_ops_library"] = FILE_NAME
-            if not any("cuda" in map(str.lower, provider) for provider in options.get("provider_options", ())):
-                options["provider_options"] = [{"cuda": {}}]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise MixQError(f"{path} is not a configuration of ONNX Runtime GenAI: {error!r}") from error
-    if outside := [name for name in others if not is_inside(name)]:
-        raise MixQError(f"{path} names a model outside its folder: {outside[0]}")
-    return config, {name: load_model(path.parent / name) for name in others}

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.graph.gaps import Gap, Outside, find_gaps
 from mixq_onnx.graph.model import Model
 from mixq_onnx.ops import Linear
@@ -29,6 +30,7 @@ class _Cause(NamedTuple):
 
 _UNKNOWN = _Cause("no kernel of ours does this")
 _AT_ATTENTION = _Cause("they work on attention's inputs in a way that its kernels don't")
+_AT_A_CACHE = _Cause("they apply RoPE or copy the cache", "for ONNX Runtime GenAI, build with --genai")
 _NOT_FUSED = _Cause("they can be fused, but weren't", "quantize again with this release, without --no-fuse")
 _NOT_IN_THE_FILE = _Cause("attention isn't fused in the file", "quantize with --fuse-attention")
 _NOT_HOPPER = _Cause("our attention over a cache is used only on Hopper", "build for that alone, with --arch 90")
@@ -75,7 +77,8 @@ class _Causes:
         after = (match for node in gap.after for match in self._fusions[key_of(node)] if match.kind in _AFTER_A_LAYER)
         inside = (match for key in keys for match in self._fusions[key])
         yield from (_declined(match) if match.reason else _NOT_FUSED for match in (*before, *after, *inside))
-        yield _UNKNOWN if Linear.named(gap.before.op_type) else _AT_ATTENTION
+        has_cache = any(role_of(value.name) is Role.CACHE for value in self._model.inputs)
+        yield _UNKNOWN if Linear.named(gap.before.op_type) else _AT_A_CACHE if has_cache else _AT_ATTENTION
 
     @cached_property
     def _attention(self) -> dict[str, _Cause]:

@@ -54,6 +54,16 @@ def test_a_convolution_keeps_the_size_only_with_enough_padding(options, keeps):
     assert shapes_of(b, x=["batch", 4, "h", "w"]).same("x", y) == keeps
 
 
+def test_positions_after_a_cache_are_as_many_as_the_tokens_that_they_count():
+    b = Builder()
+    past, new = (b.op("Squeeze", size(b, name, 0)) for name in ("cache", "x"))
+    total = b.op("Add", past, new)
+    queries, keys = (b.op("Range", start, total, b.ints(1)) for start in (past, b.ints(0)))
+    joined = b.op("Concat", "cache", "x", axis=0)
+    shapes = shapes_of(b, cache=["past"], x=["new"])
+    assert shapes["x"] == shapes[queries] != shapes[keys] == shapes[joined]
+
+
 def test_the_last_entry_is_broadcast_over_all():
     b = Builder()
     last = b.op("Slice", "x", b.ints([-1]), b.ints([END]), b.ints([0]))

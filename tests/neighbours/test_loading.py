@@ -1,17 +1,22 @@
 """Optimum and ONNX Runtime GenAI load a quantized folder as it is. CI installs them with the lowest versions."""
 
 import pytest
+from support.checkpoints import DECODER_SIZES, save_checkpoint
 from support.feeds import ids_of, save_tokenizer
 from support.folders import TEXT, genai_decoder
+from support.graphs import op_types
 
 import mixq_onnx
+from mixq_onnx.data.settings import Settings
+from mixq_onnx.execution.genai import convert_decoder
+from mixq_onnx.graph.load import load_model
 
 PROMPT = ids_of("a b c")
 
 
-def quantized(source):
+def quantized(source, **options):
     (source.parent / "text.txt").write_text(TEXT)
-    result = mixq_onnx.quantize(source, source.parent / "out", calib=source.parent / "text.txt", samples=2)
+    result = mixq_onnx.quantize(source, source.parent / "out", calib=source.parent / "text.txt", samples=2, **options)
     assert {layer.scheme for graph in result.graphs.values() for layer in graph.layers} == {"w8a8"}
     return source.parent / "out"
 
@@ -32,6 +37,17 @@ def test_optimum_generates_the_sources_tokens(tmp_path):
     save_tokenizer(tmp_path / "t5")
     actual = runtime.ORTModelForSeq2SeqLM.from_pretrained(quantized(tmp_path / "t5")).generate(**given)
     assert (actual.tolist(), actual.shape) == (expected.tolist(), (1, 6))
+
+
+def test_a_decoder_from_optimum_gets_genais_interface(tmp_path):
+    exporter = pytest.importorskip("optimum.exporters.onnx")
+    sizes = DECODER_SIZES | {"max_position_embeddings": 64}
+    model = save_checkpoint(tmp_path / "checkpoint", "LlamaForCausalLM", **sizes)
+    exporter.onnx_export_from_model(model, tmp_path / "llama", task="text-generation-with-past", do_validation=False)
+    save_tokenizer(tmp_path / "llama")
+    folder = quantized(tmp_path / "llama", dtype="fp16")
+    converted, _ = convert_decoder(load_model(folder / "model.onnx"), Settings.within(folder))
+    assert op_types(converted.proto).count("GroupQueryAttention") == 1
 
 
 def test_genai_generates_the_sources_tokens(tmp_path):

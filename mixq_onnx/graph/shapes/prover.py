@@ -217,8 +217,14 @@ class Shapes:
             return {node.output[0]: target}
         if is_op(node, "Range"):
             start, limit, step = map(self.integers.get, node.input)
+            terms = self.integers.terms_of(node.input[1])
             if limit and (start, step) == ((0,), (1,)):
-                return {node.output[0]: limit}
+                if terms:  # A Concat of a cache and the new tokens then gets the same size.
+                    (length,) = self._declared(node.output[0]).dims or [self.sizes.symbol((node.output[0], 0))]
+                    self.sizes.name_sum(terms, length)
+                return {node.output[0]: self.integers.get(node.input[1]) or limit}
+            if start and start[0] in terms and step == (1,):
+                return {node.output[0]: [terms[1 - terms.index(start[0])]]}
         if not is_op(node, node.op_type) or any(shape.stem for shape in inputs):
             return {}
         if is_op(node, "MatMul") and min(len(shape.dims) for shape in inputs) > 1:

@@ -63,6 +63,11 @@ class Integers:
             return element
         return self._learned.get(element) or (self._sizes.sum(element.terms) if element.terms else None)
 
+    def terms_of(self, name: str) -> tuple[Dim, ...]:
+        """Return the two sizes that a number is the sum of, if the sum itself is not yet known as a size."""
+        element, *others = self._values.get(name) or (None,)
+        return element.terms if isinstance(element, _Unknown) and not others and not self._resolved(element) else ()
+
     def learn(self, target: str, dims: Sequence[Dim]) -> None:
         """Record that a Reshape which always runs gave these sizes. A number that may be -1 need not be its size."""
         for element, dim in zip(self._values.get(target, ()), dims, strict=False):

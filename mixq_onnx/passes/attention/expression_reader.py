@@ -64,7 +64,7 @@ class ExpressionReader:
             return Number(numbers[0], type_of(editor, name))
         if self._steps > _MOST_STEPS or not (node := editor.flow.producer.get(name)):
             return self._term(name)
-        if is_op(node, "Identity", "Expand") or self._adds_leading_axes(node):
+        if is_op(node, "Identity", "Expand") or self._adds_leading_axes(node) or self._takes_all(node):
             return self._read(node.input[0])
         if is_op(node, *COPYING) and (number := self._number_behind(node)):
             return number
@@ -130,6 +130,13 @@ class ExpressionReader:
     def _term(self, name: str, triangle: tuple[float, float] | None = None, band: Band | None = None) -> Term:
         dims, dtype = dims_of(self._editor, name), type_of(self._editor, name)
         return Term(name, dims, dtype, triangle, None if triangle else band)
+
+    def _takes_all(self, node: NodeProto) -> bool:
+        """Return whether a node is a Slice that leaves nothing out, as Optimum cuts a mask to the keys' length."""
+        shapes = self._editor.shapes
+        return (
+            is_op(node, "Slice") and bool(shapes.integers.run_of(node)) and shapes.same(node.input[0], node.output[0])
+        )
 
     def _adds_leading_axes(self, node: NodeProto) -> bool:
         if not is_op(node, "Unsqueeze", "Reshape", "Squeeze"):

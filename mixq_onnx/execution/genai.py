@@ -1,0 +1,111 @@
+"""The graph and the configuration with which ONNX Runtime GenAI loads a built folder."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.data.roles import Role, role_of
+from mixq_onnx.data.settings import Settings
+from mixq_onnx.execution.cuda import MODEL_NAME
+from mixq_onnx.execution.verification.generating import find_generating_fault
+from mixq_onnx.execution.verification.verifier import FAILED
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
+from mixq_onnx.graph.types import declared_dims
+from mixq_onnx.graph.walk import attributes
+from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.generation.convert import LOGITS, for_generating
+from mixq_onnx.plugins.onnxruntime.library import FILE_NAME
+from mixq_onnx.storage.manifest import is_inside
+from mixq_onnx.support.errors import MixQError
+from mixq_onnx.support.files import naming
+
+Config = dict[str, Any]
+
+_INPUTS = {Role.IDS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
+_SAMPLING = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
+
+
+def convert_decoder(model: Model, settings: Settings) -> tuple[Model, Config]:
+    """Return an exported decoder with GenAI's interface, and a configuration that runs it as CUDA graphs."""
+    try:
+        if not (most_tokens := settings.most_tokens()) or "eos_token_id" not in settings.generation():
+            raise Declined("no config.json gives its max_position_embeddings and its eos_token_id")
+        converted = for_generating(source := drop_wrong_shapes(prepare(model)), most_tokens)
+        nodes = [node for node in converted.proto.graph.node if node.op_type == "GroupQueryAttention"]
+        presents = {
+            past: present for node in nodes for past, present in zip(node.input[3:5], node.output[1:], strict=True)
+        }
+        if fault := find_generating_fault(source, converted, presents):
+            raise Declined(f"{FAILED}: {fault}")
+        return converted, _configuration(converted, nodes, settings.generation(), most_tokens)
+    except Declined as reason:
+        cure = f" To cure that, {reason.cure}." if reason.cure else ""
+        raise MixQError(f"{model.name} can't be built for GenAI: {reason}.{cure}") from reason
+
+
+def _configuration(model: Model, nodes: Sequence[NodeProto], generation: Mapping[str, Any], most_tokens: int) -> Config:
+    shapes = {value.name: declared_dims(value.type) for value in (*model.inputs, *model.proto.graph.output)}
+    heads, (_, kv_heads, _, head_size) = attributes(nodes[0])["num_heads"], shapes[nodes[0].input[3]]
+    inputs = {_INPUTS[role]: value.name for value in model.inputs if (role := role_of(value.name)) in _INPUTS}
+    outputs = {"logits": LOGITS}
+    for place, part in enumerate(("key", "value")):
+        inputs[f"past_{part}_names"] = _numbered([node.input[3 + place] for node in nodes])
+        outputs[f"present_{part}_names"] = _numbered([node.output[1 + place] for node in nodes])
+    decoder = {
+        "filename": MODEL_NAME,
+        "session_options": {
+            "custom_ops_library": FILE_NAME,
+            "provider_options": [{"cuda": {"enable_cuda_graph": "1"}}],
+        },
+        "inputs": inputs,
+        "outputs": outputs,
+        "num_hidden_layers": len(nodes),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_size": head_size,
+    }
+    ends = generation["eos_token_id"]
+    tokens = {"eos_token_id": ends, "pad_token_id": generation.get("pad_token_id", int(np.ravel(ends)[0]))}
+    sizes = {"vocab_size": shapes[LOGITS][-1], "context_length": most_tokens}
+    search = {name: generation[name] for name in _SAMPLING if name in generation}
+    return {
+        "model": {"type": "decoder", **sizes, **tokens, "decoder": decoder},
+        "search": {**search, "max_length": most_tokens, "past_present_share_buffer": True},
+    }
+
+
+def _numbered(names: Sequence[str]) -> str:
+    """Return the pattern in which GenAI takes one name for each layer."""
+    pattern = re.sub(r"\d+", "%d", names[0], count=1)
+    if "%d" not in pattern or [pattern.replace("%d", str(layer)) for layer in range(len(names))] != list(names):
+        raise Declined("its caches aren't numbered by layer")
+    return pattern
+
+
+def adapt_configuration(path: Path, renamed: Mapping[str, str]) -> tuple[Config, dict[str, Model]]:
+    """Return GenAI's configuration with our graphs and library in it, and its other graphs by name."""
+    try:
+        with naming(path, "read"):
+            config = json.loads(path.read_bytes())
+        graphs = [part for part in config["model"].values() if isinstance(part, dict) and "filename" in part]
+        ours = [part for part in graphs if part["filename"] in renamed] or [config["model"]["decoder"]]
+        others = [Path(part["filename"]).as_posix() for part in graphs if part not in ours]
+        for part in ours:
+            part["filename"] = renamed.get(part.get("filename", ""), MODEL_NAME)
+            options = part.setdefault("session_options", {})
+            options["custom_ops_library"] = FILE_NAME
+            if not any("cuda" in map(str.lower, provider) for provider in options.get("provider_options", ())):
+                options["provider_options"] = [{"cuda": {}}]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MixQError(f"{path} is not a configuration of ONNX Runtime GenAI: {error!r}") from error
+    if outside := [name for name in others if not is_inside(name)]:
+        raise MixQError(f"{path} names a model outside its folder: {outside[0]}")
+    return config, {name: load_model(path.parent / name) for name in others}

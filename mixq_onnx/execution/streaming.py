@@ -1,0 +1,77 @@
+"""Generating text from a folder for ONNX Runtime GenAI, piece by piece."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mixq_onnx.data.companions import GENAI_CONFIG
+from mixq_onnx.data.settings import Settings
+from mixq_onnx.execution.cpu import runtime_errors
+from mixq_onnx.execution.cuda import usable_gpu
+from mixq_onnx.support.errors import MixQError
+
+_BUILD = "mixq build QUANTIZED -o FOLDER --runtime onnxruntime --genai"
+
+
+@dataclass
+class Stream:
+    """Iterating over a stream generates the continuation of its prompt, always by the likeliest token."""
+
+    folder: Path
+    prompt: str
+    most_tokens: int
+    as_chat: bool
+    """Whether the prompt is a user's message, if the model has a chat template."""
+    prompt_tokens: int = field(default=0, init=False)
+    seconds: list[float] = field(default_factory=list, init=False)
+    """What each new token took. The first includes the prompt."""
+
+    def __iter__(self) -> Iterator[str]:
+        settings = Settings.within(self.folder) if self.folder.is_dir() else Settings()
+        if not (model_settings := settings.read(GENAI_CONFIG).get("model")):
+            raise MixQError(f"{self.folder} is no folder with a {GENAI_CONFIG}: `{_BUILD}` writes one")
+        genai = _import_genai(on_gpu=_asks_for_cuda(model_settings))
+        with runtime_errors(f"ONNX Runtime GenAI can't generate with {self.folder}"):
+            model = genai.Model(str(self.folder))
+            tokenizer, search = genai.Tokenizer(model), genai.GeneratorParams(model)
+            tokens = tokenizer.encode(self._text(tokenizer, settings))
+            self.prompt_tokens, room = len(tokens), model_settings["context_length"]
+            if not 0 < self.prompt_tokens < room:
+                raise MixQError(f"the prompt has {self.prompt_tokens:,} tokens, and the model takes 1 to {room - 1:,}")
+            search.set_search_options(max_length=min(self.prompt_tokens + self.most_tokens, room), do_sample=False)
+            generator, pieces = genai.Generator(model, search), tokenizer.create_stream()
+            start = time.perf_counter()
+            generator.append_tokens(tokens)
+            while not generator.is_done():
+                generator.generate_next_token()
+                token = generator.get_next_tokens()[0]
+                self.seconds.append(time.perf_counter() - start)
+                yield pieces.decode(token)
+                start = time.perf_counter()
+
+    def _text(self, tokenizer: Any, settings: Settings) -> str:
+        has_template = "chat_template.jinja" in settings.files or "chat_template" in settings.read(
+            "tokenizer_config.json"
+        )
+        if not (self.as_chat and has_template):
+            return self.prompt
+        messages = json.dumps([{"role": "user", "content": self.prompt}])
+        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+
+
+def _asks_for_cuda(model_settings: dict[str, Any]) -> bool:
+    providers = model_settings.get("decoder", {}).get("session_options", {}).get("provider_options", ())
+    return any("cuda" in map(str.lower, provider) for provider in providers)
+
+
+def _import_genai(*, on_gpu: bool) -> Any:
+    if on_gpu:
+        usable_gpu()  # This also loads pip's CUDA libraries, which GenAI doesn't find by itself.
+    try:
+        import onnxruntime_genai
+    except ImportError as error:
+        raise MixQError(f"generating needs ONNX Runtime GenAI: pip install onnxruntime-genai-cuda ({error})") from error
+    return onnxruntime_genai
