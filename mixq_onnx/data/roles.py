@@ -1,6 +1,7 @@
 """What a transformer's input is for, judging by the names that exporters give."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum
 
 
@@ -21,3 +22,8 @@ class Role(Enum):
 def role_of(name: str) -> Role | None:
     # TensorFlow adds ":0", and PyTorch ".1".
     return next((role for role in Role if re.fullmatch(rf"(?:{role.value})([:.]\d+)?", name, re.IGNORECASE)), None)
+
+
+def has_cache(inputs: Iterable[str]) -> bool:
+    """Return whether a model with these inputs keeps keys and values between calls, as one that generates does."""
+    return Role.CACHE in map(role_of, inputs)

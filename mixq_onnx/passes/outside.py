@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from mixq_onnx.data.roles import Role, role_of
+from mixq_onnx.data.roles import has_cache
 from mixq_onnx.graph.gaps import Gap, Outside, find_gaps
 from mixq_onnx.graph.model import Model
 from mixq_onnx.ops import Linear
@@ -77,8 +77,8 @@ class _Causes:
         after = (match for node in gap.after for match in self._fusions[key_of(node)] if match.kind in _AFTER_A_LAYER)
         inside = (match for key in keys for match in self._fusions[key])
         yield from (_declined(match) if match.reason else _NOT_FUSED for match in (*before, *after, *inside))
-        has_cache = any(role_of(value.name) is Role.CACHE for value in self._model.inputs)
-        yield _UNKNOWN if Linear.named(gap.before.op_type) else _AT_A_CACHE if has_cache else _AT_ATTENTION
+        generates = has_cache(value.name for value in self._model.inputs)
+        yield _UNKNOWN if Linear.named(gap.before.op_type) else _AT_A_CACHE if generates else _AT_ATTENTION
 
     @cached_property
     def _attention(self) -> dict[str, _Cause]:

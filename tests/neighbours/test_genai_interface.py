@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -75,7 +76,7 @@ def test_a_build_has_a_16_bit_cache_one_run_and_cuda_graphs(llama, tmp_path, cap
     flags = "--runtime", "onnxruntime", "--genai", "--arch", "90"
     assert run_mixq(capsys, "build", llama, "-o", tmp_path, *flags).code == 0
     built, config = load_model(tmp_path / "model.onnx"), json.loads((tmp_path / "genai_config.json").read_text())
-    assert sum(op_type.startswith("RunOfMixQ") for op_type in op_types(built.proto)) == 1
+    assert sum(op_type.startswith("RunOfMixQ") for op_type in op_types(onnx.load(tmp_path / "model.onnx"))) == 1
     assert [value.type.tensor_type.elem_type for value in built.inputs[2:]] == [TensorProto.FLOAT16] * 4
     assert config["model"]["decoder"]["inputs"].keys() == {
         "input_ids",

@@ -69,7 +69,15 @@ def collect_statistics(
 ) -> tuple[Statistics, Baseline]:
     """Return the layers' statistics, and a baseline of the first samples."""
     run = StagedRun(
-        model, feeds, layers, keep=CHECKED_SAMPLES, folder=folder, progress=progress, workers=workers, watcher=watcher
+        model,
+        feeds,
+        layers,
+        keep=CHECKED_SAMPLES,
+        folder=folder,
+        progress=progress,
+        workers=workers,
+        watcher=watcher,
+        every_token=True,
     )
     scratch = Scratch(folder)
     found: Statistics = {}

@@ -29,6 +29,7 @@ from mixq_onnx.graph.walk import all_graphs, drop
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import for_cpu
+from mixq_onnx.quantization.calibration.pruned_heads import with_every_token
 from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
@@ -64,19 +65,23 @@ class StagedRun:
         title: str = "Calibrating",
         stage_bytes: int | None = None,
         cut_at_layers: bool = False,
+        every_token: bool = False,
         workers: Workers = ONE_AT_A_TIME,
         watcher: RangeWatcher | None = None,
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
 
         With layers, the model runs in fp32. Without, it rounds as its types say, so that an overflow shows.
-        A `watcher` of this model sees every sample.
+        A `watcher` of this model sees every sample. With `every_token`, a pruned head is watched as a stand-in of the
+        same key, which reads all tokens.
         """
         model, self._watcher = for_cpu(watcher.model if watcher else model), watcher
+        model, watched = with_every_token(model, layers) if every_token else (model, layers)
+        self._stand_ins = {layer.product for layer in watched} - {layer.product for layer in layers}
         self._model = runnable(
             widen(model, [TensorProto.BFLOAT16, TensorProto.FLOAT16]) if layers else round_bf16(model)
         )
-        self._layers = {layer.product: layer for layer in layers}
+        self._layers = {layer.product: layer for layer in watched}
         self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
         self._cutter = Cutter(self._model, self._layers, stage_bytes, self._layers if cut_at_layers else ())
         self._results = Scratch(folder)
@@ -176,7 +181,9 @@ class StagedRun:
 
     def _part(self, stage: Stage, sample: int) -> Model:
         """Return a stage as a model. One sample shows the types of its inputs."""
-        fetched, wanted, source = dict.fromkeys([*stage.outputs, *stage.results]), set(stage.stored), self._model.proto
+        unread = [name for node in stage.nodes for name in node.output if name in self._stand_ins]  # They must stay.
+        fetched = dict.fromkeys([*stage.outputs, *stage.results, *unread])
+        wanted, source = set(stage.stored), self._model.proto
         graph = GraphProto(name="stage", node=stage.nodes, output=[ValueInfoProto(name=name) for name in fetched])
         for name, array in self._read(sample, stage.inputs).items():
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from mixq_onnx.data.roles import has_cache
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.passes.linear.layer import Layer, Skipped
@@ -36,6 +37,10 @@ def select(
     excluded = _matching(exclude, "--exclude", layers, model.name)
 
     enclosing, least_bytes = out_of_reach(model.proto.graph), LARGE_SHARE * model.size
+    if has_cache(value.name for value in model.inputs):
+        # Each generated token reads the whole head and a byte for every other weight, but only one row of a table.
+        others = sum(layer.n * layer.k for layer in layers if not layer.is_head)
+        least_bytes = min(least_bytes, LARGE_SHARE / (1 - LARGE_SHARE) * others)
 
     def reason(layer: Layer) -> str | None:
         if layer.key in excluded:
