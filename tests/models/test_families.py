@@ -38,7 +38,9 @@ def test_family(name, exporter, tmp_path):
     else:
         (tmp_path / "text.txt").write_text("a b c d e f g\nh i j\n")
         result = mixq_onnx.quantize(source, output, calib=tmp_path / "text.txt", tokenizer=save_tokenizer(tmp_path))
-    assert sum("lm_head" not in layer.key for layer in result.layers) == LAYERS[name]
+    # A model with a cache gets its head quantized, which PyTorch's default exporter doesn't name as one.
+    unnamed_heads = (name, exporter) == ("smollm2-cache", "dynamo")
+    assert sum("lm_head" not in layer.key for layer in result.layers) == LAYERS[name] + unnamed_heads
     onnx.checker.check_model(output, full_check=True)
     comparison = mixq_onnx.compare(source, output, [unseen_feed(inputs, 1)], min_snr=30, layers=True)
     assert comparison.failures == ()

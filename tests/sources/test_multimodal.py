@@ -63,7 +63,8 @@ def feeds_for(model, graph, data):
 def test_the_whole_model_goes_through_every_command(capsys):
     outcome = run_mixq(capsys, "quantize", "source", "-o", "out", "--calib", "text.txt", "--calib", "pictures")
     assert outcome.code == 0, outcome.err
-    assert (outcome.out.count("(2 w8a8)"), "Stored 1 embedding table in INT8" in outcome.out) == (2, True)
+    assert [outcome.out.count(f"({layers} w8a8)") for layers in (2, 3)] == [1, 1]  # The decoder's include its head.
+    assert "Stored 1 embedding table in INT8" in outcome.out
     assert {file.name for file in Path("out").glob("*.onnx")} == {*PARTS}
     listing = run_mixq(capsys, "inspect", "out").out
     assert all(f"out, {name}" in listing for name in PARTS)
@@ -77,7 +78,7 @@ def test_the_whole_model_goes_through_every_command(capsys):
     assert (len(report["continuations"]), bool(report["trials"])) == (3, True)
 
     built = mixq_onnx.build("out", "built", runtime="onnxruntime", architectures=[90])
-    assert ({file.name for file in built.folder.glob("*.onnx")}, built.kernel_nodes) == ({*PARTS}, 4)
+    assert ({file.name for file in built.folder.glob("*.onnx")}, built.kernel_nodes) == ({*PARTS}, 5)
 
 
 @pytest.mark.parametrize("model", ["source", f"source/onnx/{DECODER}"])

@@ -64,7 +64,7 @@ def test_the_head_size_comes_from_the_graph_where_no_configuration_tells_it(tmp_
     (feed,) = feeds_for(source, "model.onnx", text)
     assert {cache.shape[-1] for name, cache in feed.items() if name.startswith("past")} == {WIDTH // HEADS}
     result = mixq_onnx.quantize(source, tmp_path / "out", calib=text)
-    assert (len(result.layers), result.warnings) == (2, ())
+    assert (len(result.layers), result.warnings) == (3, ())
     assert len(mixq_onnx.compare(source, tmp_path / "out", text).continuations) == 3
 
 
