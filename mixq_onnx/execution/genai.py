@@ -36,7 +36,7 @@ _SAMPLING = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
 def convert_decoder(model: Model, settings: Settings) -> tuple[Model, Config]:
     """Return an exported decoder with GenAI's interface, and a configuration that runs it as CUDA graphs."""
     try:
-        if not (most_tokens := settings.most_tokens()) or "eos_token_id" not in settings.generation():
+        if not (most_tokens := settings.most_tokens()) or "eos_token_id" not in (generation := settings.generation()):
             raise Declined("no config.json gives its max_position_embeddings and its eos_token_id")
         converted = for_generating(source := drop_wrong_shapes(prepare(model)), most_tokens)
         nodes = [node for node in converted.proto.graph.node if node.op_type == "GroupQueryAttention"]
@@ -45,7 +45,7 @@ def convert_decoder(model: Model, settings: Settings) -> tuple[Model, Config]:
         }
         if fault := find_generating_fault(source, converted, presents):
             raise Declined(f"{FAILED}: {fault}")
-        return converted, _configuration(converted, nodes, settings.generation(), most_tokens)
+        return converted, _configuration(converted, nodes, generation, most_tokens)
     except Declined as reason:
         cure = f" To cure that, {reason.cure}." if reason.cure else ""
         raise MixQError(f"{model.name} can't be built for GenAI: {reason}.{cure}") from reason
@@ -90,6 +90,12 @@ def _numbered(names: Sequence[str]) -> str:
     return pattern
 
 
+def asks_for_cuda(graph: Config) -> bool:
+    """Return whether a graph's entry in a configuration names the CUDA provider."""
+    providers = graph.get("session_options", {}).get("provider_options", ())
+    return any("cuda" in map(str.lower, provider) for provider in providers)
+
+
 def adapt_configuration(path: Path, renamed: Mapping[str, str]) -> tuple[Config, dict[str, Model]]:
     """Return GenAI's configuration with our graphs and library in it, and its other graphs by name."""
     try:
@@ -102,7 +108,7 @@ def adapt_configuration(path: Path, renamed: Mapping[str, str]) -> tuple[Config,
             part["filename"] = renamed.get(part.get("filename", ""), MODEL_NAME)
             options = part.setdefault("session_options", {})
             options["custom_ops_library"] = FILE_NAME
-            if not any("cuda" in map(str.lower, provider) for provider in options.get("provider_options", ())):
+            if not asks_for_cuda(part):
                 options["provider_options"] = [{"cuda": {}}]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MixQError(f"{path} is not a configuration of ONNX Runtime GenAI: {error!r}") from error

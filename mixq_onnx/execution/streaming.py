@@ -11,6 +11,7 @@ from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cpu import runtime_errors
 from mixq_onnx.execution.cuda import usable_gpu
+from mixq_onnx.execution.genai import asks_for_cuda
 from mixq_onnx.support.errors import MixQError
 
 _BUILD = "mixq build QUANTIZED -o FOLDER --runtime onnxruntime --genai"
@@ -33,7 +34,7 @@ class Stream:
         settings = Settings.within(self.folder) if self.folder.is_dir() else Settings()
         if not (model_settings := settings.read(GENAI_CONFIG).get("model")):
             raise MixQError(f"{self.folder} is no folder with a {GENAI_CONFIG}: `{_BUILD}` writes one")
-        genai = _import_genai(on_gpu=_asks_for_cuda(model_settings))
+        genai = _import_genai(on_gpu=asks_for_cuda(model_settings.get("decoder", {})))
         with runtime_errors(f"ONNX Runtime GenAI can't generate with {self.folder}"):
             model = genai.Model(str(self.folder))
             tokenizer, search = genai.Tokenizer(model), genai.GeneratorParams(model)
@@ -60,11 +61,6 @@ class Stream:
             return self.prompt
         messages = json.dumps([{"role": "user", "content": self.prompt}])
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
-
-
-def _asks_for_cuda(model_settings: dict[str, Any]) -> bool:
-    providers = model_settings.get("decoder", {}).get("session_options", {}).get("provider_options", ())
-    return any("cuda" in map(str.lower, provider) for provider in providers)
 
 
 def _import_genai(*, on_gpu: bool) -> Any:

@@ -7,7 +7,7 @@ constexpr size_t kMostLanes = 8;  // Further streams share them.
 constexpr uint64_t kAlignment = 256;
 constexpr uint64_t kMostBytes = uint64_t{1} << 48;  // more than any GPU has, and few enough to add up
 
-// Fewer rows than these are a step of decoding, whose size repeats. More keep the GPU busy while the host works.
+// Up to 16 rows are a step of decoding, whose size repeats. Over 1,024 keep the GPU busy while the host works.
 constexpr int64_t kFewestRoundRows = 32, kMostRoundRows = 1024, kRowsOfTile = 64;
 constexpr uint64_t kMostRoundBytes = 4 << 20;
 constexpr uint64_t kRoundAlignment = 1 << 20;  // The arena moves the block a little whenever other tensors change size.

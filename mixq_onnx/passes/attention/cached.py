@@ -11,11 +11,11 @@ from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.attention import LARGEST_HEAD
 from mixq_onnx.ops.builder import MICROSOFT
-from mixq_onnx.passes.attention.projections import Projections
+from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call
 from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
-from mixq_onnx.passes.rule import NodeRule, key_of
+from mixq_onnx.passes.rule import key_of
 
 _UNIT = 8  # The kernels move so many values at a time.
 
@@ -27,7 +27,7 @@ class _Checked(NamedTuple):
     dtype: np.dtype
 
 
-class TakeGroupedQueries(NodeRule[_Checked]):
+class TakeGroupedQueries(AttentionRule[_Checked]):
     kind = "GroupQueryAttention"
 
     def find(self) -> list[NodeProto]:
@@ -73,7 +73,3 @@ class TakeGroupedQueries(NodeRule[_Checked]):
     @cached_property
     def _types(self) -> Mapping[str, int]:
         return element_types(self.editor.model, self.editor.types)
-
-    @cached_property
-    def _projections(self) -> Projections:
-        return Projections(self.editor)

@@ -18,15 +18,14 @@ from mixq_onnx.ops import Attention
 from mixq_onnx.ops.distance_scores import HEAD_SIZES, DistanceScores
 from mixq_onnx.passes.attention.block import Extent
 from mixq_onnx.passes.attention.distances import MOST_TOKENS, find_distances
-from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import step
 from mixq_onnx.passes.attention.layouts import AXES
-from mixq_onnx.passes.attention.projections import Projections
+from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.attention.tracing import FormReader, Operand
 from mixq_onnx.passes.attention.values import dims_of
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.patterns import Pattern, View, constant, node, value
-from mixq_onnx.passes.rule import NodeRule, key_of
+from mixq_onnx.passes.rule import key_of
 
 _FARTHEST = 4096  # The tables get a row for every distance up to the last that picks a new one.
 _LARGEST_TABLE = 1 << 24
@@ -71,7 +70,7 @@ class _Plan(NamedTuple):
 
 
 @dataclass
-class TakeDistanceScores(NodeRule[_Plan]):
+class TakeDistanceScores(AttentionRule[_Plan]):
     kind = "bias by distance"
 
     def find(self) -> Iterator[NodeProto]:
@@ -172,11 +171,3 @@ class TakeDistanceScores(NodeRule[_Plan]):
             values = distance.tabulate(distance.steps(with_repeats=True))
             tables |= {name: table[distance.sign * every] for name, table in values.items()}
         return tables
-
-    @cached_property
-    def _projections(self) -> Projections:
-        return Projections(self.editor)
-
-    @cached_property
-    def _writer(self) -> ExpressionWriter:
-        return ExpressionWriter(self.editor)

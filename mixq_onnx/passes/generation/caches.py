@@ -4,8 +4,7 @@ The two agree only for a caller who pads on the right, and whose positions count
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -19,16 +18,16 @@ from mixq_onnx.ops.builder import MICROSOFT
 from mixq_onnx.ops.heads import pairing
 from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.passes.attention.block import Rope, Stream
-from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
 from mixq_onnx.passes.attention.expressions import Expression, Step
 from mixq_onnx.passes.attention.heads import projections_behind
 from mixq_onnx.passes.attention.layouts import AXES, Layout
-from mixq_onnx.passes.attention.projections import Projections
+from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.attention.values import dims_of
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.generation.steps import last_positions, total_length
 from mixq_onnx.passes.patterns import View
-from mixq_onnx.passes.rule import NodeRule, key_of
+from mixq_onnx.passes.rule import key_of
+from mixq_onnx.support.scratch import Scratch
 
 _OTHER_POSITIONS = "RoPE's tables are not fixed frequencies times the input position_ids"
 
@@ -45,15 +44,16 @@ class _Plan(NamedTuple):
     caches: list[_Cache]
     stream: Stream
     rope: Rope | None
-    tables: list[np.ndarray]
-    """With RoPE, its cosines and its sines for each position and pair of columns."""
 
 
 @dataclass
-class UpdateCachesInPlace(NodeRule[_Plan]):
+class UpdateCachesInPlace(AttentionRule[_Plan]):
     mask: str
     """The input whose padding every block hides."""
     most_tokens: int
+    _tables: dict[Rope, list[np.ndarray]] = field(default_factory=dict, init=False)
+    """The cosines and the sines for each position and pair of columns. Most blocks have the same RoPE."""
+    _scratch: Scratch = field(default_factory=lambda: Scratch(None), init=False)
 
     kind = "attention"
 
@@ -73,7 +73,9 @@ class UpdateCachesInPlace(NodeRule[_Plan]):
         (stream, *others), rope = projections_behind(view, layouts)
         if others:
             raise Declined("it joins two streams of tokens")
-        return _Plan(caches, stream, rope, [self._pairs(rope, table) for table in (rope.cos, rope.sin)] if rope else [])
+        if rope and rope not in self._tables:
+            self._tables[rope] = [self._pairs(rope, table) for table in (rope.cos, rope.sin)]
+        return _Plan(caches, stream, rope)
 
     def replace(self, node: NodeProto, plan: _Plan) -> str:
         editor, given, key = self.editor, attributes(node), key_of(node)
@@ -81,22 +83,23 @@ class UpdateCachesInPlace(NodeRule[_Plan]):
         assert op
 
         def stored(array: np.ndarray) -> str:
-            return self._store(array.astype(dtype_of(given["dtype"])))
+            return editor.store_weight("attention.constant", array.astype(dtype_of(given["dtype"])), self._scratch)
 
         def write(value: Expression) -> str:
             return self._writer.write(value, node)
 
-        qkv = [write(self._projections.packed(names)), "", ""]
         options = {"num_heads": given["heads"], "kv_num_heads": given["kv_heads"], "scale": given["scale"]}
         options |= {"softcap": given["softcap"]} if op.capped else {}
         options |= {"do_rotary": 1, "rotary_interleaved": int(plan.rope.interleaved)} if plan.rope else {}
-        gammas = []
         if norm:  # GenAI's builder too gives Q, K and V apart to a node with norms.
             widths = [given[count] * given["head_size"] for count in ("heads", "kv_heads", "kv_heads")]
             qkv = list(names) if len(names) == 3 else b.several(3, "Split", names[0], widths, axis=-1)
             gammas, options["qk_norm_epsilon"] = [stored(norm.gamma[0]), stored(norm.gamma[-1])], norm.epsilon
+        else:
+            qkv, gammas = [write(self._projections.packed(names)), "", ""], []
         sizes = write(last_positions(self.mask)), write(total_length(self.mask))
-        tables, sinks = [*map(stored, plan.tables)] or ["", ""], node.input[-1] if op.sinks else ""
+        tables = [*map(stored, self._tables[plan.rope])] if plan.rope else ["", ""]
+        sinks = node.input[-1] if op.sinks else ""
         inputs = [*qkv, *(cache.past for cache in plan.caches), *sizes, *tables, "", "", sinks, "", "", *gammas]
         while not inputs[-1]:
             inputs.pop()
@@ -144,21 +147,3 @@ class UpdateCachesInPlace(NodeRule[_Plan]):
             raise Declined(_OTHER_POSITIONS)
         stored = {role: editor.constants[name].read() for role, name in zip(op.stored, node.input[1:], strict=True)}
         return next(iter(op.reference({"positions": np.arange(self.most_tokens)[None], **stored}).values()))[0]
-
-    def _store(self, array: np.ndarray) -> str:
-        """Return the name of an initializer with this array. Blocks with the same table share it."""
-        if (identity := (array.shape, array.tobytes())) not in self._stored:
-            self._stored[identity] = self.editor.store("attention.constant", array)
-        return self._stored[identity]
-
-    @cached_property
-    def _stored(self) -> dict[tuple[object, ...], str]:
-        return {}
-
-    @cached_property
-    def _projections(self) -> Projections:
-        return Projections(self.editor)
-
-    @cached_property
-    def _writer(self) -> ExpressionWriter:
-        return ExpressionWriter(self.editor)
