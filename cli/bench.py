@@ -29,6 +29,7 @@ class Suite(StrEnum):
     LINEAR = "linear"
     BLOCK = "block"
     ATTENTION = "attention"
+    EXPERTS = "experts"
     HOST = "host"
 
 
@@ -36,6 +37,7 @@ _PEERS = {
     Suite.LINEAR: "cuBLAS fp16",
     Suite.BLOCK: "torch.compile",
     Suite.ATTENTION: "cuDNN",
+    Suite.EXPERTS: "MoE or QMoE",
     Suite.HOST: "torch.mm",
 }
 _DEFAULT_SAMPLES = 8
@@ -74,7 +76,8 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="Of the linear suite: a scheme, `dynamic` or `small`. Of the model suite: a model such as "
-            "`modernbert-base`, or `decoder`. Repeatable.",
+            "`modernbert-base`, or `decoder`. Of the experts suite: a scheme, or a model such as `gpt-oss-20b`. "
+            "Repeatable.",
         ),
     ] = None,
     layers: Annotated[
@@ -89,8 +92,8 @@ def bench(
     """Time a quantized model beside its source on this machine's GPU, or our kernels beside their peers."""
     if (model is None) == (suite is None):
         raise MixQError(f"name either a quantized model or a --suite ({', '.join(Suite)}), or two models to time whole")
-    if only and suite not in (Suite.LINEAR, Suite.MODEL):
-        raise MixQError("--only goes with --suite linear or model")
+    if only and suite not in (Suite.LINEAR, Suite.MODEL, Suite.EXPERTS):
+        raise MixQError("--only goes with --suite linear, model or experts")
     if (layers or timeout) and suite != Suite.MODEL:
         raise MixQError("--layers and --timeout go with --suite model")
     if not quantized and (shape or data or (profile and suite != Suite.MODEL)):
@@ -197,11 +200,14 @@ def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[s
     from mixq_onnx.plugins.launch.driver import current_gpu
 
     device = current_gpu().name
-    _require_torch_with_cuda()
+    if suite != Suite.EXPERTS:
+        _require_torch_with_cuda()
     module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:
             rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only), progress))
+        elif suite == Suite.EXPERTS:
+            rows = list(module.rows(only, progress))
         else:
             rows = list(module.rows(progress))
     rows.sort(key=lambda row: row.band)

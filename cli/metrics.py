@@ -81,7 +81,7 @@ def _shortened(text: str, *, keep_end: bool) -> str:
 
 
 def show_comparison(comparison: "Report") -> None:
-    from mixq_onnx.comparison.figures import worst_table
+    from mixq_onnx.comparison.figures import rerouting_text, worst_table
 
     _show_differences(comparison)
     show_metrics(comparison.outputs.values())
@@ -90,6 +90,8 @@ def show_comparison(comparison: "Report") -> None:
     if rows:
         display.show_table(headings, rows, text_columns=3)
         display.say("")
+    if rerouted := rerouting_text(comparison):
+        display.say(rerouted)
     if tried := [trial.name for trial in comparison.trials if not trial.skipped]:
         display.say(f"Also tried: {'; '.join(tried)}", "dim")
     for trial in comparison.trials:

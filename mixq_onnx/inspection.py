@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixq_onnx.graph.defaults import require_inputs, settings
+from mixq_onnx.graph.experts import Mixture, quantized_mixtures
 from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
@@ -12,7 +13,9 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.ops import Attention
+from mixq_onnx.ops.experts import SIDES
 from mixq_onnx.passes.base import Match, Outcome
+from mixq_onnx.passes.experts.take import take_experts
 from mixq_onnx.passes.linear.find import FUSED_ATTENTION, find_layers
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
@@ -80,15 +83,19 @@ def inspect_model(
     loaded = load_model(source)
     model = normalized(require_inputs(prepare(loaded), settings(loaded)))
     quantized = {node.key: node for node in quantized_nodes(model)}
-    found = find_layers(model)
+    neutral, mixtures, _ = take_experts(model)
+    stored = {mixture.key: mixture for mixture in quantized_mixtures(model)}
+    found = find_layers(neutral)
     chosen = select(
-        found, model, include=include, exclude=exclude, quantize_head=quantize_head, float_embeddings=float_embeddings
+        found, neutral, include=include, exclude=exclude, quantize_head=quantize_head, float_embeddings=float_embeddings
     )
-    rows = [
-        row
-        for layer, choice in zip(found, chosen, strict=True)
-        for row in (_quantized_rows(quantized[layer.key]) if layer.key in quantized else [_float_row(layer, choice)])
-    ]
+    rows: list[Row] = []
+    for layer, choice in zip(found, chosen, strict=True):
+        if layer.key in quantized:
+            rows += _quantized_rows(quantized[layer.key])
+        else:
+            rows += _expert_rows(stored[layer.key]) if layer.key in stored else [_float_row(layer, choice)]
+    rows += [Row(match.key, match.kind, f"skipped: {match.reason}") for match in mixtures if match.reason]
     layers = [layer for layer in chosen if isinstance(layer, Layer)]
     skipped = [layer for layer in chosen if isinstance(layer, Skipped)]
     return Inspection(tuple(rows), loaded.size_on_disk, opset_of(model.proto), model, layers, skipped)
@@ -97,6 +104,15 @@ def inspect_model(
 def _quantized_rows(node: QuantizedNode) -> list[Row]:
     state = f"{node.op.scheme} with dynamic outliers" if node.op.dynamic else node.op.scheme
     return [Row(key, node.op.name, state, n=n, k=node.k, outliers=node.outliers) for key, n in parts_of(node)]
+
+
+def _expert_rows(mixture: Mixture) -> list[Row]:
+    assert mixture.op
+    return [
+        Row(mixture.layer_key(side, expert), mixture.op.name, mixture.op.scheme, "", *mixture.shape(side), outliers)
+        for expert in range(mixture.count)
+        for side, outliers in zip(SIDES, map(mixture.outliers, SIDES), strict=True)
+    ]
 
 
 def _float_row(layer: Layer | Skipped, choice: Layer | Skipped) -> Row:

@@ -17,18 +17,20 @@ from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.passes.base import Match, Outcome
+from mixq_onnx.passes.experts.take import take_experts
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING
 from mixq_onnx.passes.order import cleaned, fuse, fuse_attention, quantize_embeddings
 from mixq_onnx.quantization.against_source import find_lost_numbers, rebase
 from mixq_onnx.quantization.calibrated_model import CalibratedModel, calibrate
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.destinations import checked_destinations
+from mixq_onnx.quantization.notes import on_experts
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planned_layers import plan_layers
 from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.plan import write_plan
 from mixq_onnx.quantization.planning.recipes import make_recipes
-from mixq_onnx.quantization.planning.selection import LARGE_SHARE
+from mixq_onnx.quantization.planning.selection import large_bytes
 from mixq_onnx.quantization.quantizer import Candidate, quantize_layers
 from mixq_onnx.quantization.search import meet_budget
 from mixq_onnx.quantization.sensitivity import high_effort
@@ -65,9 +67,11 @@ def quantize(
     original, feeds = _read_inputs(loaded, read_feeds, progress)
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
-    source, notes = fix_annotations(expanded.model), expanded.notes
+    standard = fix_annotations(expanded.model)
+    source, mixtures, _ = take_experts(standard)
     planned = plan_layers(source, options, is_part=is_part)
-    converted = ConvertedSource(source, planned.layers, options.dtype)
+    notes = (*expanded.notes, *on_experts(mixtures, planned.layers, planned.plan.choices))
+    converted = ConvertedSource(standard, planned.layers, options.dtype)
     converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
     if planned.layers and options.remove_padding:
         fuse_attention(source, options.for_attention)
@@ -89,7 +93,7 @@ def quantize(
             require_fused(verified.matches, source.name)
         tables = Outcome[Match](verified.model)
         if planned.plan.int8_embeddings:
-            least, folder = LARGE_SHARE * unquantized.size, destinations.scratch
+            least, folder = large_bytes(unquantized), destinations.scratch
             tables = round_tables_checked(
                 partial(quantize_embeddings, verified.model, least_bytes=least, replaced=layers, folder=folder),
                 lambda rounded: verifier.verdict(rounded, layers, verified.matches, rounded_tables=True).fault,

@@ -6,8 +6,9 @@ from functools import partial
 
 from mixq_onnx.comparison.layers import LayerComparison
 from mixq_onnx.comparison.pairing import check_logits, check_pair, paired
-from mixq_onnx.comparison.report import LayerError, Trial
+from mixq_onnx.comparison.report import LayerError, Rerouting, Trial
 from mixq_onnx.comparison.result import Comparison
+from mixq_onnx.comparison.routing import find_rerouting
 from mixq_onnx.comparison.running import BACKENDS, session_opener
 from mixq_onnx.comparison.tasks.answers import Answers, Findings
 from mixq_onnx.comparison.tasks.continuations import Continuation
@@ -51,6 +52,7 @@ class _Measured:
     findings: Findings
     layers: tuple[LayerError, ...]
     trials: list[Trial]
+    rerouting: tuple[Rerouting, ...]
 
 
 @checking_keywords
@@ -149,6 +151,7 @@ def compare(
         failures=(*thresholds.failures(outputs), *(f"{x.name}: {x.failure}" for x in trials if x.failure)),
         trials=tuple(trials),
         layers=tuple(replace(x, name=prefixes[name] + x.name) for name in measured for x in measured[name].layers),
+        rerouting=tuple(each for name in measured for each in measured[name].rerouting),
         flips=last.findings.flips,
         reordered=last.findings.reordered,
         continuations=written,
@@ -189,7 +192,9 @@ def _measure(
         replace(output, **findings.metrics) if output.name == answers.output and not output.problem else output  # type: ignore[arg-type]
         for output in accumulator.result()
     ]
-    return _Measured(len(feeds), outputs, findings, by_layer.measure(feeds, progress) if by_layer else (), trials)
+    errors = by_layer.measure(feeds, progress) if by_layer else ()
+    rerouting = find_rerouting(reference, candidate, feeds, progress)
+    return _Measured(len(feeds), outputs, findings, errors, trials, rerouting)
 
 
 def _continuations(

@@ -73,6 +73,18 @@ def task_tables(comparison: Report) -> Iterator[tuple[str, list[str], list[list[
         yield "Groups whose order changed", ["group", "samples", "swapped pairs", "best"], rows
 
 
+def rerouting_text(comparison: Report) -> str | None:
+    """Say how many tokens changed experts, if the model has any."""
+    if not (mixtures := [each for each in comparison.rerouting if each.tokens]):
+        return None
+    changed, tokens = sum(each.changed for each in mixtures), sum(each.tokens for each in mixtures)
+    worst = max(mixtures, key=lambda each: each.changed / each.tokens)
+    return (
+        f"Tokens that changed experts: {changed:,} of {tokens:,} ({changed / tokens:.1%}) over all mixtures, "
+        f"and at most {worst.changed / worst.tokens:.1%} in one, '{worst.mixture}'"
+    )
+
+
 def parting(continuation: Continuation) -> str:
     if continuation.same_tokens == continuation.tokens:
         return f"the same for all {continuation.tokens} tokens"

@@ -24,6 +24,7 @@ def render(comparison: Report) -> str:
         output_table=figures.output_table(list(comparison.outputs.values())),
         worst_table=figures.worst_table(list(comparison.outputs.values())),
         task_tables=figures.task_tables(comparison),
+        rerouting=figures.rerouting_text(comparison),
         parting=figures.parting,
         ranked=ranked,
         charts=charts,

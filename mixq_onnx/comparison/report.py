@@ -46,6 +46,15 @@ class Trial:
     """Why the quantized model can't run it. Wrong values show in the outputs' worst parts."""
 
 
+@dataclass(frozen=True)
+class Rerouting:
+    """How many tokens one mixture sends to other experts than it does in the source."""
+
+    mixture: str
+    tokens: int
+    changed: int
+
+
 def ranked(layers: tuple[LayerError, ...], error: str) -> list[LayerError]:
     """Those for which the named error was measured, the worst first."""
     return sorted((x for x in layers if getattr(x, error) is not None), key=lambda x: -getattr(x, error))
@@ -67,6 +76,7 @@ class Report:
     trials: tuple[Trial, ...] = field(default=(), repr=False)
     layers: tuple[LayerError, ...] = field(default=(), repr=False)
     """In the order of the graph. Empty unless asked for."""
+    rerouting: tuple[Rerouting, ...] = field(default=(), repr=False)
     flips: tuple[Flip, ...] = field(default=(), repr=False)
     reordered: tuple[Reordered, ...] = field(default=(), repr=False)
     continuations: tuple[Continuation, ...] = field(default=(), repr=False)

@@ -9,7 +9,9 @@ from onnx import helper
 from mixq_onnx.data import Feed
 from mixq_onnx.data.inputs import Input
 from mixq_onnx.execution.runner import on_cpu
+from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.experts import Mixture
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
@@ -39,6 +41,24 @@ def output_of(node: QuantizedNode, layer: Layer) -> Layer:
     """A stand-in for `layer` whose `input` is the output of the node that replaced it."""
     name = node.node.output[0]
     return replace(layer, product=name, input=name, input_perm=None, k=node.n)
+
+
+def choices_of(mixture: Mixture, model: Model) -> Layer:
+    """A stand-in with a mixture's key, whose `input` is the ids of each token's experts."""
+    node, stack = mixture.node, mixture.tensors["up_weight"]
+    return Layer(
+        key=mixture.key,
+        op_type=node.op_type,
+        product=node.output[0],
+        output=node.output[0],
+        aliases=(),
+        input=node.input[1],
+        n=mixture.count,
+        k=attributes(node)["top_k"],
+        dtype=np.dtype(np.float32),
+        weight=Constant(stack.name, (stack,), (), model),
+        stored_transposed=False,
+    )
 
 
 def apart(model: Model, nodes: Sequence[QuantizedNode]) -> tuple[Model, dict[str, str]]:

@@ -9,6 +9,7 @@ from mixq_onnx.execution.verification.lowered_layers import find_lowering_fault
 from mixq_onnx.execution.verification.rewrites import expand_checked
 from mixq_onnx.execution.verification.verifier import UNCHECKED, Verifier
 from mixq_onnx.graph.branches import copy_for_each_scope
+from mixq_onnx.graph.experts import quantized_mixtures
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset
@@ -62,6 +63,11 @@ def export_native(model: ModelSource, output: StrPath, *, progress: Progress = s
 def _export(loaded: Model, output: Path, progress: Progress) -> NativeExport:
     expanded, verifier = expand_checked(cleaned(prepare(loaded)), FOR_TENSORRT, Verifier)
     source = with_dequantized_tables(unfuse(expanded.model))
+    if mixtures := quantized_mixtures(source):
+        raise MixQError(
+            f"{source.name}: '{mixtures[0].key}' is a mixture of experts, which Q/DQ ops can't express. "
+            "Quantize with --exclude expert, or keep the plugin with `mixq build`."
+        )
     layers = quantized_nodes(source)
     if not layers:
         raise MixQError(f"{source.name} has no MixQ layers to export; first quantize its layers with `mixq quantize`")

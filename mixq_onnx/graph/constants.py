@@ -86,6 +86,12 @@ def evaluate_op(op_type: str, operands: Sequence[np.ndarray], **options: int) ->
         return _op_evaluator(op_type, len(operands), **options)(dict(zip("abc", operands, strict=False)))
 
 
+def evaluate_nodes(nodes: Sequence[NodeProto], inputs: Mapping[str, np.ndarray], output: str, opset: int) -> np.ndarray:
+    """Return one value that these standard nodes give."""
+    with np.errstate(all="ignore"):
+        return _evaluator(nodes, inputs, output, opset)(inputs)
+
+
 @cache
 def _op_evaluator(op_type: str, count: int, **options: Any) -> _Evaluator:
     inputs = list("abc"[:count])

@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from mixq_onnx.graph import wire
 from mixq_onnx.graph.limits import check_limits, too_deep
-from mixq_onnx.graph.model import Model, Weights, byte_size, copied, is_lazy
+from mixq_onnx.graph.model import Model, PartReader, Weights, byte_size, copied, is_lazy
 from mixq_onnx.graph.runs import expand_runs
 from mixq_onnx.graph.validity import check_validity
 from mixq_onnx.graph.walk import all_tensors, opset_of
@@ -66,12 +66,12 @@ def _from_file(path: Path) -> Model:
     for tensor in list(filter(is_lazy, all_tensors(proto))):
         file, offset, length = _external_range(tensor, path)
         files[file] = None
-        weights.defer(tensor, partial(_read, file.absolute(), offset, length))
+        weights.defer(tensor, PartReader(partial(_read, file.absolute(), offset), length))
         if length < wire.LARGE:
             weights.embed(tensor)
     for tensor, offset, length in skipped:
         _check_length(tensor, length, path)
-        weights.defer(tensor, partial(_read, path.absolute(), offset, length))
+        weights.defer(tensor, PartReader(partial(_read, path.absolute(), offset), length))
     for tensor in all_tensors(proto):
         if not is_lazy(tensor) and _is_large(tensor, path):  # stored as a list of numbers, which can't be skimmed
             data = _raw(tensor)
@@ -147,9 +147,9 @@ def _external_range(tensor: TensorProto, path: Path) -> tuple[Path, int, int]:
     return file, int(offset or 0), int(length or 0)
 
 
-def _read(path: Path, offset: int, length: int) -> np.ndarray:
+def _read(path: Path, offset: int, start: int, length: int) -> np.ndarray:
     with naming(path, "read weights"):
-        data = np.fromfile(path, np.uint8, length, offset=offset)
+        data = np.fromfile(path, np.uint8, length, offset=offset + start)
     if data.size < length:
         raise MixQError(f"{path} became shorter while it was being read")
     return data

@@ -1,9 +1,9 @@
 """This module holds a model as a small graph, whose large tensors are references that are read one at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import ml_dtypes
@@ -17,9 +17,24 @@ from mixq_onnx.graph.wire import LARGE
 Reader = Callable[[], np.ndarray]
 """Returns a tensor's stored bytes, as uint8."""
 
+
+@dataclass(frozen=True)
+class PartReader:
+    """This is a `Reader` that can also read some bytes alone, so that a stack of experts is never whole in memory."""
+
+    read: Callable[[int, int], np.ndarray]
+    """It takes the first byte and the number of bytes."""
+    size: int
+
+    def __call__(self) -> np.ndarray:
+        return self.read(0, self.size)
+
+
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 """The types in which MixQ ops compute."""
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data")
+_RECENT = 3  # tensors that can only be read whole, and are kept while their entries are asked for
+_MOST_PIECES = 1024
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
@@ -56,6 +71,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._entries: list[tuple[Reader, int]] = []
+        self._read_whole = lru_cache(maxsize=_RECENT)(lambda reader: reader())
 
     def defer(self, tensor: TensorProto, reader: Reader) -> None:
         """Make `tensor` lazy."""
@@ -72,6 +88,27 @@ class Weights:
         if TensorProto.DataType.Name(stored_type) in _PACKED_BITS:
             return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=stored_type, raw_data=bytes(reader())))
         return cast(reader().view(dtype_of(stored_type)).reshape(tensor.dims), dtype_of(tensor.data_type))
+
+    def entry(self, tensor: TensorProto, index: int) -> np.ndarray:
+        """Return the values at one index of a tensor's first axis. From a file, only those are read."""
+        if not is_lazy(tensor):
+            return numpy_helper.to_array(tensor)[index]
+        reader, stored_type = self._entries[int(tensor.external_data[0].value)]
+        size = math.prod(tensor.dims[1:]) * dtype_of(stored_type).itemsize
+        if isinstance(reader, PartReader):
+            data = reader.read(index * size, size)
+        else:
+            data = self._read_whole(reader)[index * size : (index + 1) * size]
+        return cast(data.view(dtype_of(stored_type)).reshape(tensor.dims[1:]), dtype_of(tensor.data_type))
+
+    def pieces(self, tensor: TensorProto) -> Iterator[np.ndarray]:
+        """Yield a lazy tensor's bytes as a file holds them: a stack of matrices one at a time, and any other whole."""
+        reader, _ = self._entries[int(tensor.external_data[0].value)]
+        is_stack = len(tensor.dims) == 3 and tensor.dims[0] <= _MOST_PIECES and isinstance(reader, PartReader)
+        if is_stack and tensor.data_type in (*FLOATS, TensorProto.INT8):
+            yield from (as_bytes(self.entry(tensor, index)) for index in range(tensor.dims[0]))
+        else:
+            yield self.raw(tensor)
 
     def raw(self, tensor: TensorProto) -> np.ndarray:
         """Return a lazy tensor's bytes as a file holds them."""
@@ -93,8 +130,25 @@ class Weights:
         self, name: str, dims: Sequence[int], element_type: int, read: Callable[[], np.ndarray]
     ) -> TensorProto:
         """Return a new tensor. A large one is computed whenever it is read, so no copy waits in memory or on disk."""
+        return self._new(name, dims, element_type, lambda: as_bytes(read()))
+
+    def stacked(
+        self, name: str, dims: Sequence[int], element_type: int, read: Callable[[int], np.ndarray]
+    ) -> TensorProto:
+        """Return a new tensor like `computed`, of which `read` gives the entry at each index of the first axis."""
+        size = math.prod(dims[1:]) * dtype_of(element_type).itemsize
+
+        def read_entries(start: int, length: int) -> np.ndarray:
+            data = np.empty(length, np.uint8)
+            for at in range(0, length, size or 1):
+                data[at : at + size] = as_bytes(read((start + at) // size))
+            return data
+
+        return self._new(name, dims, element_type, PartReader(read_entries, dims[0] * size))
+
+    def _new(self, name: str, dims: Sequence[int], element_type: int, reader: Reader) -> TensorProto:
         tensor = TensorProto(name=name, dims=dims, data_type=element_type)
-        self.defer(tensor, lambda: as_bytes(read()))
+        self.defer(tensor, reader)
         if byte_size(tensor) < LARGE:
             self.embed(tensor)
         return tensor

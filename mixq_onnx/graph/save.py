@@ -10,8 +10,10 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from mixq_onnx.graph.load import read_graph
@@ -54,12 +56,16 @@ def save_model(model: Model, path: Path, progress: Progress = silent) -> tuple[P
             _remove_leftovers(path, model.files)
 
 
-def _contents(model: Model, progress: Progress) -> Iterator[memoryview]:
+_Pieces = Iterable[np.ndarray]
+"""One tensor's bytes."""
+
+
+def _contents(model: Model, progress: Progress) -> Iterator[_Pieces]:
     lazy = list(filter(is_lazy, all_tensors(model.proto)))
-    return (model.weights.raw(tensor).data for tensor in tracked(lazy, "Writing", len(lazy), progress))
+    return (model.weights.pieces(tensor) for tensor in tracked(lazy, "Writing", len(lazy), progress))
 
 
-def _save_whole(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:
+def _save_whole(model: Model, path: Path, contents: Iterable[_Pieces]) -> tuple[Path, ...]:
     proto = copied(model.proto)
     lazy = [tensor for tensor in model.proto.graph.initializer if is_lazy(tensor)]
     assign(proto.graph.initializer, [tensor for tensor in proto.graph.initializer if not is_lazy(tensor)])
@@ -72,9 +78,9 @@ def _save_whole(model: Model, path: Path, contents: Iterable[memoryview]) -> tup
     graph_size = len(graph) + sum(map(len, headers)) + sum(map(byte_size, lazy))
     with atomic_write(path) as file:
         file.write(proto.SerializeToString() + field_header(ModelProto.GRAPH_FIELD_NUMBER, graph_size) + graph)
-        for data, header in zip(contents, headers, strict=True):
+        for pieces, header in zip(contents, headers, strict=True):
             file.write(header)
-            file.write(data)
+            file.writelines(piece.data for piece in pieces)
         file.write(opsets)
     return (path,)
 
@@ -89,17 +95,17 @@ def _tensor_header(tensor: TensorProto) -> bytes:
     return field_header(GraphProto.INITIALIZER_FIELD_NUMBER, len(fields) + byte_size(tensor)) + fields
 
 
-def _save_with_data(model: Model, path: Path, contents: Iterable[memoryview]) -> tuple[Path, ...]:
+def _save_with_data(model: Model, path: Path, contents: Iterable[_Pieces]) -> tuple[Path, ...]:
     proto = copied(model.proto)
     lazy = list(filter(is_lazy, all_tensors(proto)))
     digest, offsets = hashlib.sha256(), []
     target = resolved(path)
     with draft(path, subject=f"{target}.<hash>.data, the weights of {path}") as name:
         with durable(name, like=path) as file:
-            for data in contents:
+            for pieces in contents:
                 padding = bytes(-file.tell() % _ALIGNMENT)
                 offsets.append(file.tell() + len(padding))
-                for part in (padding, data):
+                for part in chain([memoryview(padding)], (piece.data for piece in pieces)):
                     file.write(part)
                     digest.update(part)
         data_path = path.with_name(f"{target.name}.{digest.hexdigest()[:16]}.data")

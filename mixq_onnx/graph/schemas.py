@@ -9,7 +9,8 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, TypeProto
 
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.experts import is_float_experts
+from mixq_onnx.graph.model import FLOATS, Model
 from mixq_onnx.graph.walk import all_nodes, attributes, is_op, opset_of, subgraphs
 
 _ELEMENT_TYPES = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
@@ -39,6 +40,9 @@ def is_standard(node: NodeProto, opset: int) -> bool:
 
 def signature(node: NodeProto, model: ModelProto) -> Signature | None:
     """Return a node's parameters, or None for an unknown operator and for one whose types come from a subgraph."""
+    if is_float_experts(node):
+        value, ids = Parameter("T", frozenset(FLOATS)), Parameter("ids", frozenset([TensorProto.INT64]))
+        return Signature([value, ids, *[value] * (len(node.input) - 2)], [value])
     if is_op(node, node.op_type):
         domain, version = "", opset_of(model)
     else:

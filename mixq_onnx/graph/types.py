@@ -3,6 +3,7 @@
 import onnx
 from onnx import ModelProto, TypeProto, helper, shape_inference
 
+from mixq_onnx.graph.experts import is_float_experts
 from mixq_onnx.graph.model import Model, hollow
 from mixq_onnx.graph.walk import all_graphs, all_nodes, is_op
 from mixq_onnx.support.errors import MixQError
@@ -15,6 +16,8 @@ def inferred(model: Model) -> ModelProto:
         # ONNX doesn't know ONNX Runtime's RMSNorm, whose result has the type of its scale and the shape of x.
         if is_op(node, "SimplifiedLayerNormalization") and (len(node.input), len(node.output)) == (2, 1):
             node.CopyFrom(helper.make_node("Mul", node.input[::-1], node.output[:]))
+        elif is_float_experts(node):
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output[:]))
     try:
         return shape_inference.infer_shapes(proto)
     except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:

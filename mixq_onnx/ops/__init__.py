@@ -9,6 +9,7 @@ from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.builder import DOMAIN
 from mixq_onnx.ops.cached_attention import CachedAttention
 from mixq_onnx.ops.distance_scores import DistanceScores
+from mixq_onnx.ops.experts import Experts
 from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.linear import Linear
 from mixq_onnx.ops.lookup import Lookup, Positions
@@ -18,12 +19,13 @@ from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.pool import Pool
 from mixq_onnx.ops.rope_table import RopeTable
+from mixq_onnx.ops.route import Route
 from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.support.errors import MixQError
 
 FAMILIES: list[type[Op]] = [
-    *(Linear, Attention, CachedAttention, JoinStreams, DistanceScores),
+    *(Linear, Experts, Route, Attention, CachedAttention, JoinStreams, DistanceScores),
     *(TokenOrder, MoveRows, Lookup, Positions, RopeTable, Norm, Pool),
 ]
 
@@ -54,6 +56,7 @@ __all__ = [
     "SCHEMES",
     "Attention",
     "CachedAttention",
+    "Experts",
     "Linear",
     "Op",
     "Packed",

@@ -83,12 +83,17 @@ class Builder:
             return self(op_type, value, [axis], keepdims=int(keepdims))
         return self(op_type, value, axes=[axis], keepdims=int(keepdims))
 
+    def rename(self, values: Mapping[str, str], first: int = 0) -> None:
+        """Rename these values in the nodes from the `first` on."""
+        for node in self.nodes[first:]:
+            for side in (node.input, node.output):
+                side[:] = [values.get(name, name) for name in side]
+
     def bind(self, values: Mapping[str, str], caller: NodeProto) -> None:
         """Fit the nodes into the place of `caller`: rename these values, and give each `Ref` the caller's attribute."""
         given = {attribute.name: attribute for attribute in caller.attribute}
+        self.rename(values)
         for node in self.nodes:
-            for side in (node.input, node.output):
-                side[:] = [values.get(name, name) for name in side]
             for attribute, name in [(each, each.name) for each in node.attribute if each.ref_attr_name]:
                 attribute.CopyFrom(given[attribute.ref_attr_name])
                 attribute.name = name

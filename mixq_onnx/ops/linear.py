@@ -233,11 +233,12 @@ class Linear(Op):
         if fusion != UNFUSED:
             values["sum"] = fusion.sum_body(b) if fusion.addend else b.narrow(b.fp32("x"))
             values["transformed"] = fusion.transformed_body(b, values["sum"])
-        y = fusion.after_body(b, self._layer_body(b, b.fp32(values.get("transformed", "x"))))
+        y = fusion.after_body(b, self.layer_body(b, b.fp32(values.get("transformed", "x"))))
         values["y"] = self.heads_body(b, y)
         return self._function_of(b, [values[name] for name in self.outputs])
 
-    def _layer_body(self, b: Builder, x: str) -> str:
+    def layer_body(self, b: Builder, x: str) -> str:
+        """Add the nodes for `reference`, in fp32. They read the stored tensors by the schema's names."""
         z = b("Mul", x, b.fp32("column_gain"))
         if self.rotated:
             leading = b("Slice", b("Shape", z), [0], [-1])

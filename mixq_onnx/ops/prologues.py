@@ -11,6 +11,9 @@ from mixq_onnx.ops.packed import Packed
 from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, THIRD_VERSION
 from mixq_onnx.ops.vectors import MODULATION, Vectors
 
+CLAMP = ("alpha", "beta", "limit")
+"""The attributes of the clamped SwiGLU."""
+
 
 @dataclass(frozen=True, repr=False)
 class Prologue:
@@ -101,6 +104,26 @@ def _silu(x: np.ndarray, packed: Packed) -> np.ndarray:
     return x * (1 + np.tanh(x / 2)) / 2
 
 
+def _halves(b: Builder, x: str) -> list[str]:
+    return b.several(2, "Split", x, axis=-1, **{"num_outputs": 2} if b.opset >= 18 else {})
+
+
+def _clamped_swiglu(x: np.ndarray, packed: Packed) -> np.ndarray:
+    (gate, up), (alpha, beta, limit) = np.split(x, 2, axis=-1), (packed.options[name] for name in CLAMP)
+    gate = np.minimum(gate, limit)
+    return gate * (1 + np.tanh(alpha * gate / 2)) / 2 * (np.clip(up, -limit, limit) + beta)
+
+
+def _clamped_swiglu_body(b: Builder, x: str) -> str:
+    (gate, up), (alpha, beta, limit) = _halves(b, x), (b("Constant", value_float=Ref(name, float)) for name in CLAMP)
+    gate, up = b("Min", gate, limit), b("Clip", up, b("Neg", limit), limit)
+    return b("Mul", b("Mul", gate, b("Sigmoid", b("Mul", gate, alpha))), b("Add", up, beta))
+
+
+def _relu_squared_body(b: Builder, x: str) -> str:
+    return b("Mul", b("Relu", x), x)
+
+
 def _gated(name: str, activation: Prologue, version: str) -> Prologue:
     """Return the prologue whose x holds a gate, and then what the gate's activation multiplies."""
 
@@ -109,8 +132,7 @@ def _gated(name: str, activation: Prologue, version: str) -> Prologue:
         return activation.reference(gate, packed) * up
 
     def body(b: Builder, x: str) -> str:
-        k = b("Shape", "column_gain")
-        gate, up = b.several(2, "Split", x, b("Concat", k, k, axis=0), axis=-1)
+        gate, up = _halves(b, x)
         return b("Mul", activation.body(b, gate), up)
 
     return Prologue(name, reference, body, width=2, version=version, kernel=activation.kernel)
@@ -143,3 +165,16 @@ GATED = {
 """The gated form of each activation that has one."""
 NORMS = (RMS_NORM, LAYER_NORM)
 ACTIVATIONS = (GELU, GELU_TANH, RELU, SILU, *GATED.values())
+CLAMPED_SWIGLU = Prologue(
+    "ClampedSwiGlu", _clamped_swiglu, _clamped_swiglu_body, (), CLAMP, 2, THIRD_VERSION, kernel="CLAMPED_SILU"
+)
+"""This is gpt-oss's: g * sigmoid(alpha * g) * (u + beta), where g is at most `limit`, and u within ±`limit`."""
+RELU_SQUARED = Prologue(
+    "ReluSquared",
+    lambda x, packed: np.maximum(x, 0) * x,
+    _relu_squared_body,
+    version=THIRD_VERSION,
+    kernel="RELU_SQUARED",
+)
+EXPERT_ACTIVATIONS = {each.name: each for each in (*ACTIVATIONS, CLAMPED_SWIGLU, RELU_SQUARED)}
+"""What can stand between the two layers of an expert, by name."""

@@ -24,6 +24,7 @@ from mixq_onnx.passes.ends.norms import TakeNorms, TakeUnitNorms
 from mixq_onnx.passes.ends.pooling import TakePooling
 from mixq_onnx.passes.ends.positions import TakePositions
 from mixq_onnx.passes.ends.rope_tables import TakeRopeTables
+from mixq_onnx.passes.experts.routing import TakeRouting
 from mixq_onnx.passes.fusion.activations import FuseActivations, FuseLeads
 from mixq_onnx.passes.fusion.adaptive import FuseAdaptiveNorms, FuseGates
 from mixq_onnx.passes.fusion.casts import BypassCasts
@@ -120,6 +121,11 @@ def take_ends(model: Model) -> Outcome[Match]:
     return run_passes(model, model, ENDS) if opset_of(model.proto) >= _OPSET else Outcome(model)
 
 
+def take_routing(model: Model) -> Outcome[Match]:
+    """Give a kernel to the choice of each token's experts. This is done on loading, as TensorRT has its own."""
+    return run_passes(model, model, [TakeRouting])
+
+
 def plan_loading(model: Model, *, on_hopper: bool) -> tuple[Model, dict[str, Rewrite]]:
     """Return a quantized model with its constant layers computed, and the rewrites that then take it to a GPU.
 
@@ -137,6 +143,7 @@ def plan_loading(model: Model, *, on_hopper: bool) -> tuple[Model, dict[str, Rew
     if on_hopper:
         rewrites["Our attention over a cache"] = fuse_cached_attention
     rewrites["Our lookups, norms and pooling"] = take_ends
+    rewrites["Our choice of experts"] = take_routing
     if on_hopper:
         rewrites["RoPE in the layer before attention"] = move_head_steps
     return folded, rewrites

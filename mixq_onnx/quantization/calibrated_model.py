@@ -10,6 +10,7 @@ from mixq_onnx.passes.fp16.ranges import Ranges
 from mixq_onnx.quantization.budget import hold_out
 from mixq_onnx.quantization.calibration.calibrate import CHECKED_SAMPLES, Baseline, collect_statistics
 from mixq_onnx.quantization.calibration.made_up import watch_made_up_inputs
+from mixq_onnx.quantization.calibration.rare_experts import with_borrowed
 from mixq_onnx.quantization.calibration.runner import StagedRun
 from mixq_onnx.quantization.calibration.saved import load_statistics, save_statistics
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
@@ -79,7 +80,9 @@ def calibrate(
         baseline = baseline or Baseline.of(source, feeds[:CHECKED_SAMPLES], folder, progress, watcher)
     if layers and options.save_stats is not None:
         save_statistics(Path(options.save_stats), statistics or {}, planned.candidates, watcher)
-    ranges, notes = {}, []
+    ranges, notes = {}, list[str]()
+    if statistics:
+        statistics, notes = with_borrowed(statistics, layers)
     if needs_ranges and watcher:
         if not watcher.seen:
             watch_made_up_inputs(watcher, layers, statistics or {}, folder, progress)

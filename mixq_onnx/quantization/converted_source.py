@@ -8,12 +8,14 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.opset import raise_opset, raise_opset_with_ranks
 from mixq_onnx.graph.walk import opset_of
 from mixq_onnx.graph.widen import uses_type
+from mixq_onnx.passes.experts.take import take_experts
 from mixq_onnx.passes.fp16.bf16_ops import BF16_OPSET
 from mixq_onnx.passes.fp16.convert import to_16_bits
 from mixq_onnx.passes.fp16.ranges import Ranges
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.planning.choice import Choice
+from mixq_onnx.quantization.planning.experts import by_mixture
 from mixq_onnx.support.errors import MixQError
 
 DTYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -32,6 +34,8 @@ class ConvertedSource:
     """This gives the source in its final float type, and in the lowest opset that the chosen ops allow."""
 
     def __init__(self, source: Model, layers: Sequence[Layer], dtype: str | None) -> None:
+        """A mixture of experts keeps the form that it has in `source`, unless its layers are among these."""
+        source = take_experts(source, only=by_mixture(layers)).model
         self._source, self._layers = source, layers
         self._narrow = DTYPES[dtype] if dtype and converts(source, layers, dtype) else None
         self._raised: dict[int, Model] = {}

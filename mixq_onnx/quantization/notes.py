@@ -1,19 +1,24 @@
 """This module writes the summary's notes, on everything that was done otherwise than the user might assume."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import TensorProto
 
+from mixq_onnx.graph.experts import quantized_mixtures
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.graph.walk import all_nodes, initializers, is_op, opset_of, reads
 from mixq_onnx.graph.widen import uses_type
+from mixq_onnx.ops.experts import EXPERT_SCHEMES
+from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.fp16.bf16_ops import BF16_OPSET
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.calibration.taps import out_of_reach
-from mixq_onnx.quantization.planning.choice import is_count
+from mixq_onnx.quantization.planning.choice import Choice, is_count
 from mixq_onnx.quantization.planning.recipes import Recipes
+from mixq_onnx.quantization.planning.schemes import DEFAULT_SCHEME
+from mixq_onnx.support.wording import first_of
 
 
 def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None, recipes: Recipes) -> Iterator[str]:
@@ -34,6 +39,18 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
 
 
+def on_experts(taken: Sequence[Match], layers: Sequence[Layer], choices: Mapping[str, Choice]) -> Iterator[str]:
+    """`taken` says what became of each mixture of experts."""
+    for reason in dict.fromkeys(match.reason for match in taken if match.reason):
+        keys = [match.key for match in taken if match.reason == reason]
+        yield f"The mixture of experts at {first_of(keys)} stays float, since {reason}."
+    asked = {choices[layer.key] for layer in layers if layer.expert}
+    if other := {choice.scheme for choice in asked}.difference(EXPERT_SCHEMES):
+        yield f"Experts can't be stored in {min(other)}, so they got {DEFAULT_SCHEME}."
+    if any(choice.dynamic_outliers for choice in asked):
+        yield "Experts find no outliers at run time. They have those that calibration found."
+
+
 def conversion(loaded: Model, quantized: Model) -> Iterator[str]:
     if (before := opset_of(loaded.proto)) != (after := opset_of(quantized.proto)):
         for_bf16 = after == BF16_OPSET and uses_type(quantized.proto, TensorProto.BFLOAT16)
@@ -41,7 +58,9 @@ def conversion(loaded: Model, quantized: Model) -> Iterator[str]:
         yield f"Converted from opset {before} to {after}, which {cause}."
     layers = quantized_nodes(quantized)
     wide = [layer.key for layer in layers if layer.tensors["column_gain"].data_type == TensorProto.FLOAT]
-    if 0 < len(wide) < len(layers):
+    mixtures = quantized_mixtures(quantized)
+    wide += [mixture.key for mixture in mixtures if mixture.element_type == TensorProto.FLOAT]
+    if 0 < len(wide) < len(layers) + len(mixtures):
         yield f"The inputs and outputs of {_some(wide)} stay fp32, in which they can't overflow."
 
 

@@ -1,7 +1,9 @@
 """This module finds the cheapest mix of schemes that meets a budget."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from mixq_onnx.metrics.outputs import OutputMetrics
 from mixq_onnx.ops.weights import GROUP_SIZES
@@ -12,6 +14,7 @@ from mixq_onnx.quantization.planned_layers import PlannedLayers
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice, is_count
 from mixq_onnx.quantization.planning.estimate import Estimator
+from mixq_onnx.quantization.planning.experts import as_stored, spokesmen, units
 from mixq_onnx.quantization.planning.groups import Group
 from mixq_onnx.quantization.quantizer import Candidate
 from mixq_onnx.quantization.sensitivity import sensitivities
@@ -38,9 +41,12 @@ def meet_budget(
     own = {key: [asked[key]] for key in planned.heads}
     seen = calibrated.reached_groups()
     worth = sensitivities(calibrated, seen, budget.spent)
+    together = units(seen)
     menus = [
-        _menu(calibrated, group, stats, own.get(group[0].key, allowed), worth[group])
-        for group, stats in tracked(seen.items(), "Estimating each scheme's error", len(seen), calibrated.progress)
+        _mixture_menu(calibrated, unit, seen, allowed, worth[unit[0]])
+        if unit[0][0].expert
+        else _menu(calibrated, unit[0], seen[unit[0]], own.get(unit[0][0].key, allowed), worth[unit[0]])
+        for unit in tracked(together, "Estimating each scheme's error", len(together), calibrated.progress)
     ]
     ladder = list(upgrades(menus))
     predicted = [sum(option.error for option in rung) for rung in ladder]
@@ -51,7 +57,8 @@ def meet_budget(
         rungs = range(failed + 1, passed)
         rung = next((rung for rung in rungs if predicted[rung] * factor <= _AIM), rungs[-1])
         rung, tries = rungs[-1] if tries >= _TRIES else rung, tries + 1
-        chosen = {layer.key: option.choice for group, option in zip(seen, ladder[rung], strict=True) for layer in group}
+        options = zip(together, ladder[rung], strict=True)
+        chosen = {layer.key: option.choice for unit, option in options for group in unit for layer in group}
         built = build({**asked, **chosen})
         if (spent := budget.spent(built.errors)) <= 1:
             passed, best = rung, built
@@ -61,7 +68,8 @@ def meet_budget(
             break
         factor = spent / predicted[rung] if predicted[rung] else factor
     if best is None:
-        raise BudgetError(_why_not(budget, built.errors, dict(zip(seen, ladder[-1], strict=True))))
+        most_exact = {unit[0]: option for unit, option in zip(together, ladder[-1], strict=True)}
+        raise BudgetError(_why_not(budget, built.errors, most_exact))
     return best
 
 
@@ -78,6 +86,28 @@ def _menu(
             options = estimator.options(replace(choice, group_size=size), counts)
             menu += [Option(option.choice, option.cost + extra, option.error * worth) for option in options]
     return menu
+
+
+def _mixture_menu(
+    calibrated: CalibratedModel,
+    unit: Sequence[Group],
+    seen: Mapping[Group, ColumnStats],
+    allowed: Sequence[Choice],
+    worth: float,
+) -> list[Option]:
+    """Return the options that all layers of a mixture can have together, as a few of each side predict them."""
+    asked = [group for groups in spokesmen(unit, seen).values() for group in groups]
+    stored = [replace(as_stored(choice, unit[0][0]), group_size=choice.group_size) for choice in allowed]
+    alike: dict[Choice, list[Option]] = defaultdict(list)
+    for group in asked:
+        for option in _menu(calibrated, group, seen[group], list(dict.fromkeys(stored)), worth):
+            count = len(option.choice.outliers) if isinstance(option.choice.outliers, tuple) else 0
+            alike[replace(option.choice, outliers=count)].append(option)
+    common = {choice: options for choice, options in alike.items() if len(options) == len(asked)} or alike
+    return [
+        Option(choice, len(unit) * fmean(x.cost for x in options), len(unit) * fmean(x.error for x in options))
+        for choice, options in common.items()
+    ]
 
 
 def _why_not(budget: Budget, errors: Sequence[OutputMetrics], most_exact: Mapping[Group, Option]) -> str:

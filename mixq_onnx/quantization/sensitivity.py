@@ -16,6 +16,7 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.metrics.outputs import OutputMetrics
+from mixq_onnx.passes.experts.spell import spell_float_experts
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.budget import output_error
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
@@ -25,6 +26,7 @@ from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.calibration.taps import product_of
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.columns import rank_by_input
+from mixq_onnx.quantization.planning.experts import units
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
 from mixq_onnx.quantization.planning.plan import Plan
 from mixq_onnx.quantization.planning.recipes import Sensitivities
@@ -50,7 +52,8 @@ def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> Se
     def by_layer() -> dict[str, float]:
         if options.plan:  # A plan from a file is replayed without measuring, so all its layers count the same.
             return {}
-        body = {group: stats for group, stats in calibrated.reached_groups().items() if not group[0].is_head}
+        reached = calibrated.reached_groups().items()
+        body = {group: stats for group, stats in reached if not (group[0].is_head or group[0].expert)}
         found = sensitivities(calibrated, body, output_error)
         return {layer.key: value for group, value in found.items() for layer in group}
 
@@ -60,16 +63,21 @@ def high_effort(calibrated: CalibratedModel, plan: Plan, options: Options) -> Se
 def sensitivities(
     calibrated: CalibratedModel, seen: Mapping[Group, ColumnStats], spent: Callable[[Sequence[OutputMetrics]], float]
 ) -> dict[Group, float]:
-    """Return for each group what `spent` rises by for each unit of the `Estimator`'s error."""
-    probes = {group: _Probe(number, _noisy(stats)) for number, (group, stats) in enumerate(seen.items())}
-    rows = np.median([stats.rows for stats in seen.values()] or [1])
+    """Return for each group what `spent` rises by for each unit of the `Estimator`'s error.
+
+    The experts of a mixture are probed together, or else the time would grow with the square of their number.
+    """
+    together = units(seen)
+    probes = {group: _Probe(number, _noisy(seen[group])) for number, unit in enumerate(together) for group in unit}
+    rows = np.median([max(seen[group].rows for group in unit) for unit in together] or [1])
     count = min(math.ceil(_TOKENS * len(calibrated.feeds) / max(rows, 1)), _MOST_SAMPLES)
     feeds = calibrated.feeds.spaced(count)
-    errors = tracked(_errors(calibrated, probes, feeds), "Measuring sensitivity", len(probes), calibrated.progress)
-    found = {}
-    for (group, stats), metrics in zip(seen.items(), errors, strict=True):
-        added = _NOISE**2 * float(stats.share @ probes[group].noisy) / max(stats.rows, 1)
-        found[group] = spent(metrics) / added if added else 0.0
+    measured = _errors(calibrated, probes, len(together), feeds)
+    errors = tracked(measured, "Measuring sensitivity", len(together), calibrated.progress)
+    found: dict[Group, float] = {}
+    for unit, metrics in zip(together, errors, strict=True):
+        added = _NOISE**2 * sum(float(seen[x].share @ probes[x].noisy) / max(seen[x].rows, 1) for x in unit)
+        found |= dict.fromkeys(unit, spent(metrics) / added if added else 0.0)
     # No effect means that these few samples missed the group, and an endless one that the noise broke the output.
     usable = [value for value in found.values() if 0 < value < math.inf] or [1.0]
     return {group: min(value, max(usable)) or float(np.median(usable)) for group, value in found.items()}
@@ -82,9 +90,9 @@ def _noisy(stats: ColumnStats) -> np.ndarray:
 
 
 def _errors(
-    calibrated: CalibratedModel, probes: Mapping[Group, _Probe], feeds: Feeds
+    calibrated: CalibratedModel, probes: Mapping[Group, _Probe], count: int, feeds: Feeds
 ) -> Iterator[tuple[OutputMetrics, ...]]:
-    """Yield each probe's errors in turn. Many probes share a run, so that the weights are read once for them all."""
+    """Yield the errors for each of `count` numbers. Many share a run, so that the weights are read once for all."""
     model, switch = _with_switch(calibrated.source, probes)
 
     def read(sample: int, number: int) -> Feed:
@@ -100,15 +108,15 @@ def _errors(
     baseline = Baseline(quiet, feeds, calibrated.folder, calibrated.progress)
     size = sum(getattr(value, "nbytes", 0) for i in range(len(feeds)) for value in quiet.outputs(i).values())
     step = min(max(1, _BATCH_BYTES // max(size, 1)), _MOST_PROBES)
-    for start in range(0, len(probes), step):
-        noisy = run(numbers := range(len(probes))[start : start + step])
+    for start in range(0, count, step):
+        noisy = run(numbers := range(count)[start : start + step])
         for first in range(0, len(numbers) * len(feeds), len(feeds)):
             yield baseline.errors(model, noisy, first)
 
 
 def _with_switch(source: Model, probes: Mapping[Group, _Probe]) -> tuple[Model, Input]:
     """Return the model in fp32, with one more input: the number of the probe that is on."""
-    editor = Editor(widen(source, [TensorProto.FLOAT16, TensorProto.BFLOAT16]))
+    editor = Editor(widen(spell_float_experts(source), [TensorProto.FLOAT16, TensorProto.BFLOAT16]))
     switch = helper.make_tensor_value_info(editor.names.fresh("probe"), TensorProto.INT64, [1])
     editor.graph.input.append(switch)
     for group, probe in probes.items():

@@ -1,6 +1,7 @@
 // Rounding activations to 8 bits: codes = round(z * (CODE_LIMIT / peak)), where peak = max |z|.
 #pragma once
 #include "common.cuh"
+#include "experts.cuh"
 
 PARAMETER(ROWS);  // what tokens are rounded to: INT8, E4M3 or UNROUNDED
 

@@ -106,18 +106,19 @@ DEVICE void produce(const Params& params, Ring ring) {
   };
   int early = 0;
   for (Ring ahead = ring; early < min(AHEAD, work.spans); ahead.advance())
-    load_weights(ahead, early++, work.corner().y);
+    load_weights(ahead, early++, stored_base(params.product, work.corner().x) + work.corner().y);
   wait_for_inputs();
   let_next_launch_start();
 
   const int slice = blockIdx.x % SHARERS * (BM / SHARERS);
   for (; work.remains(); work.advance(), early = 0) {
     const int2 corner = work.corner();
+    const int left = stored_base(params.product, corner.x) + corner.y;
 #if LATE_TOKENS
     params.late.wait_for_tile(corner.x, TOKEN_COUNT(params.product));
 #endif
     for (int span = 0; span < work.spans; span++, ring.advance()) {
-      if (span >= early) ring.wait_until_empty(), load_weights(ring, span, corner.y);
+      if (span >= early) ring.wait_until_empty(), load_weights(ring, span, left);
   UNROLL for (int box = 0; box < CODE_BYTES; box++)
         load_box<SHARERS>(ring.data() + (box * BM + slice) * BLOCK_BYTES, params.codes,
                           ((work.first_span + span) * CODE_BYTES + box) * BLOCK_BYTES, corner.x + slice, ring.full());
@@ -125,7 +126,7 @@ DEVICE void produce(const Params& params, Ring ring) {
     for (int at = work.part * KEPT_BYTES; at < params.product.kept_bytes; at += SPLIT * KEPT_BYTES, ring.advance()) {
       ring.wait_until_empty();
       barrier_expect(ring.full(), (BM + BN) * KEPT_BYTES);
-      load_box<1>(ring.weights(), params.outlier_weight, at, corner.y, ring.full());
+      load_box<1>(ring.weights(), params.outlier_weight, at, left, ring.full());
       load_box<SHARERS>(ring.data() + slice * KEPT_BYTES, params.kept, at, corner.x + slice, ring.full());
     }
   }
@@ -278,8 +279,8 @@ struct Consumer {
   DEVICE void run(const Params& params) {
     Work work(params);
     Groups<2 * TILES, GROUP_SHIFT> groups(params.groups, params.k);
-    auto channel = [&](int left, int i) { return min(left + row(i), p.n - 1); };
-    auto request_groups = [&] { groups.start(work.first_span, [&](int i) { return channel(work.corner().y, i); }); };
+    auto channel = [&](int2 corner, int i) { return stored_base(p, corner.x) + min(corner.y + row(i), p.n - 1); };
+    auto request_groups = [&] { groups.start(work.first_span, [&](int i) { return channel(work.corner(), i); }); };
     request_groups();
     wait_for_inputs();
     for (u32 turn = 0; work.remains(); turn ^= 1) {
@@ -289,7 +290,7 @@ struct Consumer {
         copy_word_async(row_scales + 4 * j, p.row_scale + min(corner.x + j, p.m - 1));
       float2 scale_and_bias[2 * TILES];
       UNROLL for (int i = 0; i < 2 * TILES; i++)
-        scale_and_bias[i] = {p.scale[channel(corner.y, i)], p.bias[channel(corner.y, i)]};
+        scale_and_bias[i] = {p.scale[channel(corner, i)], p.bias[channel(corner, i)]};
 
       Sums sums = {};
       UNROLL for (int t = 0; t < TILES; t++) pin(sums[t]);

@@ -68,6 +68,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
   const int top = tile.x * BM, left = tile.y * BN, lane = threadIdx.x % 32;
   const int warp_row = threadIdx.x / 128 * (BM / 2), warp_column = threadIdx.x / 32 % 4 * (BN / 4);
   const int code_blocks = ceil_div(p.k_bytes, BLOCK_BYTES), blocks = code_blocks + ceil_div(p.kept_bytes, BLOCK_BYTES);
+  int base = 0;  // of the stored tensors' rows
   auto stage = [&](int block) { return shared_address(memory) + block % STAGES * STAGE_BYTES; };
   auto request = [&](int block) {
     const u32 a = stage(block), b = a + BM * BLOCK_BYTES;
@@ -75,13 +76,13 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
       copy_block<BM>(a, params.codes, top, p.m, block, p.k_bytes);
 #if IN_REGISTERS
       if (block % CODE_BYTES == 0)
-        copy_block<BN, SPAN_BYTES>(b, params.levels, left, p.n, block / CODE_BYTES, weight_row_bytes(params.k));
+        copy_block<BN, SPAN_BYTES>(b, params.levels, base + left, base + p.n, block / CODE_BYTES, weight_row_bytes(params.k));
 #else
-      copy_block<BN>(b, params.levels, left, p.n, block, p.k_bytes);
+      copy_block<BN>(b, params.levels, base + left, base + p.n, block, p.k_bytes);
 #endif
     } else if (block < blocks) {
       copy_block<BM>(a, params.kept, top, p.m, block - code_blocks, p.kept_bytes);
-      copy_block<BN>(b, params.outlier_weight, left, p.n, block - code_blocks, p.kept_bytes);
+      copy_block<BN>(b, params.outlier_weight, base + left, base + p.n, block - code_blocks, p.kept_bytes);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
@@ -95,6 +96,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
   wait_for_inputs();
   let_next_launch_start();
   if (COUNTED && top >= TOKEN_COUNT(p)) return;
+  base = stored_base(p, top);
   for (int block = 0; block < STAGES - 1; block++) request(block);
   u32 sums[DOWN][ACROSS][4] = {};
   auto in_place = [&](u32 stage) {
@@ -104,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
   };
 #if IN_REGISTERS
   Groups<ACROSS, GROUP_SHIFT> groups(params.groups, params.k);
-  groups.start(0, [&](int j) { return min(left + warp_column + 8 * j + lane / 4, p.n - 1); });
+  groups.start(0, [&](int j) { return base + min(left + warp_column + 8 * j + lane / 4, p.n - 1); });
   for (int span = 0; span * CODE_BYTES < code_blocks; span++) {
     Share shares[ACROSS];
     groups.give(shares, span);
@@ -140,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_REGISTERS ? 1 : 2) portable
 
   UNROLL for (int j = 0; j < ACROSS; j++) {
     const int column = left + warp_column + 8 * j + lane % 4 * 2;
-    const int a = min(column, p.n - 1), b = min(column + 1, p.n - 1);
+    const int a = base + min(column, p.n - 1), b = base + min(column + 1, p.n - 1);
     const float2 scale = {p.scale[a], p.scale[b]}, bias = {p.bias[a], p.bias[b]};
     UNROLL for (int i = 0; i < 2 * DOWN; i++) {
       const u32* sum = sums[i / 2][j] + i % 2 * 2;

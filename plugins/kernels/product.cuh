@@ -20,7 +20,20 @@ struct Product {
   const int* count;  // The launch before this one has waited for it, so it can be read at once.
   Vectors gate;
   int m, n, k_bytes, kept_bytes, band;
+#if EXPERTS
+  const int* tile_experts;  // It can be read at once too.
+#endif
 };
+
+// Return the first row of the stored tensors that the tile of tokens at `top` reads: that of its expert, or else 0.
+DEVICE int stored_base(const Product& p, int top) {
+#if EXPERTS
+  static_assert(COUNTED && BM % SMALLEST_TILE == 0, "the sort has counted the rows, and has made tiles of BM");
+  return p.tile_experts[top / SMALLEST_TILE] * p.n;
+#else
+  return 0;
+#endif
+}
 
 // Tiles go down a band of tile rows before they move right, so that those in flight share operands in L2.
 DEVICE int2 tile_at(int tile, int down, int across, int band) {

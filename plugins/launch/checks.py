@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from onnx import NodeProto, TensorProto
 
+from mixq_onnx.graph.experts import quantized_mixtures
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import mixq_nodes, quantized_nodes
 from mixq_onnx.graph.walk import attributes, initializers
@@ -16,6 +17,7 @@ from mixq_onnx.support.errors import MixQError
 def checked_nodes(model: Model) -> list[tuple[NodeProto, Node]]:
     """Return each MixQ node of a prepared model, with what launches its kernels."""
     quantized_nodes(model)  # it refuses stored tensors that don't fit their op
+    quantized_mixtures(model)
     stored = initializers(model.proto.graph)
     found = [(node, _checked(node, op, stored, model)) for node, op in mixq_nodes(model)]
     if not found:

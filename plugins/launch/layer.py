@@ -78,6 +78,21 @@ class LayerSpec(Spec[Linear]):
         return self.op.fusion
 
     @property
+    def is_stack(self) -> bool:
+        """Whether it stands for one layer of every expert of a mixture."""
+        return False
+
+    @property
+    def stored_rows(self) -> int:
+        """The rows of the weights."""
+        return self.n
+
+    @property
+    def prologue_defines(self) -> dict[str, object]:
+        """The parameters of prologue.cuh that only some prologues have."""
+        return {}
+
+    @property
     def changed_columns(self) -> int:
         """Those of Q and K, if the op applies RoPE."""
         return (self.heads + self.kv_heads) * self.head_size

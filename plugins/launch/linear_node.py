@@ -1,7 +1,6 @@
 """The linear ops as nodes. Their size is M, the number of tokens."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from operator import mul
 from typing import Any, Self
 
@@ -15,13 +14,13 @@ from mixq_onnx.plugins.launch.description import Launch, Pointers
 from mixq_onnx.plugins.launch.expressions import Expression, Operation, Value, maximum, minimum, where
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
-from mixq_onnx.plugins.launch.node import Node, Shapes, Tactic
+from mixq_onnx.plugins.launch.node import Tactic, TokenNode
 from mixq_onnx.plugins.launch.product import Hopper, Portable
 
 _MOST_ROWS = 2**31 - 2**24  # a grid's size and a tile's coordinates are 32-bit
 
 
-class LinearNode(Node):
+class LinearNode(TokenNode):
     spec: LayerSpec
     spec_type, tactic_types = LayerSpec, (Decode, Hopper, Mixed, Portable)
     row_bounds = (2, *(2**power for power in range(3, 15)))
@@ -35,10 +34,6 @@ class LinearNode(Node):
     @classmethod
     def packed(cls, op: Linear, packed: Packed) -> Self:
         return cls(LayerSpec.of(op, packed))
-
-    def size(self, shapes: Shapes) -> Value:
-        *leading, _ = shapes["x"]
-        return reduce(mul, leading) if leading else 1
 
     def named_sizes(self, size: Value) -> Mapping[str, Value]:
         sequences, length = self._tables(size)
@@ -78,12 +73,9 @@ class LinearNode(Node):
         in_place = {**at, "qkv": at["y"], "copy": at["y"], "gamma": at.get("head_gamma", 0)}
         return [*launches, launch_transform(self.spec, tokens, in_place, self.spec.head_epsilon)]
 
-    def excess(self, size: Value) -> tuple[Value, str]:
-        most = _MOST_ROWS // max(self.spec.heads + self.spec.kv_heads, 1)
-        return size > most, f"a {self.spec.op_type} takes up to {most:,} tokens at once"
-
-    def rows(self, size: Value) -> Value:
-        return size
+    @property
+    def most_tokens(self) -> int:
+        return _MOST_ROWS // max(self.spec.heads + self.spec.kv_heads, 1)
 
     def workspace_parts(self, size: Value) -> dict[str, Value]:
         return workspace.parts(self.spec, size)

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 from typing import Any, ClassVar, Protocol, Self
 
 from mixq_onnx.ops.schema import TOKENS
@@ -152,3 +154,22 @@ class Node(ABC):
     def sources(self, tactics: Iterable[Tactic]) -> list[Source]:
         """List what has to be compiled for these tactics."""
         return [launch.source for tactic in dict.fromkeys(tactics) for launch in self.launches(tactic)]
+
+
+class TokenNode(Node):
+    """Such a node's size is M, the number of tokens: the rows of its first input."""
+
+    @property
+    @abstractmethod
+    def most_tokens(self) -> int:
+        """The kernels' limit."""
+
+    def size(self, shapes: Shapes) -> Value:
+        *leading, _ = shapes[self.op.inputs[0]]
+        return reduce(mul, leading) if leading else 1
+
+    def excess(self, size: Value) -> tuple[Value, str]:
+        return size > self.most_tokens, f"a {self.spec.op_type} takes up to {self.most_tokens:,} tokens at once"
+
+    def rows(self, size: Value) -> Value:
+        return size

@@ -1,6 +1,6 @@
 """The kind of node that launches each family of ops."""
 
-from mixq_onnx.ops import Attention, CachedAttention, Linear, Op
+from mixq_onnx.ops import Attention, CachedAttention, Experts, Linear, Op
 from mixq_onnx.ops.distance_scores import DistanceScores
 from mixq_onnx.ops.join import JoinStreams
 from mixq_onnx.ops.lookup import Lookup, Positions
@@ -8,17 +8,22 @@ from mixq_onnx.ops.norm import Norm
 from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.pool import Pool
 from mixq_onnx.ops.rope_table import RopeTable
+from mixq_onnx.ops.route import Route
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode
 from mixq_onnx.plugins.launch.ends import LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
+from mixq_onnx.plugins.launch.experts_node import ExpertsNode
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
+from mixq_onnx.plugins.launch.route import RouteNode
 
 _KINDS: dict[type[Op], type[Node]] = {
     Linear: LinearNode,
+    Experts: ExpertsNode,
+    Route: RouteNode,
     Attention: AttentionNode,
     CachedAttention: CachedAttentionNode,
     JoinStreams: JoinNode,

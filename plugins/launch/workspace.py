@@ -25,9 +25,9 @@ def parts(spec: LayerSpec, m: Value) -> dict[str, Value]:
     row, kept = pitch(spec) * spec.code_bytes, kept_pitch(spec) * spec.item_bytes
     operands: dict[str, Value] = {"codes": m * row, "row_scale": 4 * m, "kept": m * kept}
     if spec.copies_weights:
-        operands["weight_copy"] = spec.n * row
+        operands["weight_copy"] = spec.stored_rows * row
     if spec.copies_outliers:
-        operands["outlier_copy"] = spec.n * kept
+        operands["outlier_copy"] = spec.stored_rows * kept
     if spec.spare_slots:
         operands |= {"peaks": 4 * spec.k, "gain": spec.k * spec.item_bytes, "found": 4 * spec.spare_slots}
     many = m > spec.weight_only_rows
@@ -49,10 +49,10 @@ class Operands:
         width, step = spec.k * spec.code_bytes, pitch(spec) * spec.code_bytes
         kept, kept_step = (spec.outliers + spec.spare_slots) * spec.item_bytes, kept_pitch(spec) * spec.item_bytes
         stored = spec.k // 2 if spec.packs_nibbles else spec.k
-        copy = Matrix(at.get("weight_copy", 0), spec.n, width, step)
+        copy = Matrix(at.get("weight_copy", 0), spec.stored_rows, width, step)
         return cls(
             Matrix(at["codes"], m, step if in_registers else width, step),
-            copy if spec.copies_weights else Matrix(at["weight"], spec.n, stored, stored),
+            copy if spec.copies_weights else Matrix(at["weight"], spec.stored_rows, stored, stored),
             Matrix(at["kept"], m, kept, kept_step),
-            Matrix(at["outlier_copy" if spec.copies_outliers else "outlier_weight"], spec.n, kept, kept_step),
+            Matrix(at["outlier_copy" if spec.copies_outliers else "outlier_weight"], spec.stored_rows, kept, kept_step),
         )

@@ -116,7 +116,8 @@ def test_experts_are_named_among_what_stays_float():
     b.op("MoE", b.linear("x", 64, 64), b.linear("x", 64, 4), *experts, k=1, domain="com.microsoft", out="y")
     model = b.model({"x": ["rows", 64]}, {"y": ["rows", 64]})
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    assert mixq_onnx.quantize(model, scheme="w8a16").float_bytes == {"mixture-of-experts nodes": 2 * 4 * 64 * 64 * 4}
+    left = mixq_onnx.quantize(model, scheme="w8a16", exclude="expert").float_bytes
+    assert left["mixture-of-experts nodes"] == 2 * 4 * 64 * 64 * 4
 
 
 def test_an_empty_batch_is_looked_up():

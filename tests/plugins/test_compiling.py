@@ -21,6 +21,7 @@ from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
+from mixq_onnx.plugins.launch.route import RouteNode, RouteSpec
 from mixq_onnx.plugins.launch.spec import Spec
 
 FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
@@ -38,6 +39,7 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionCappedSinks", FP16, 2, 1, 32, 0.2, 1, softcap=30.0)),
     JoinNode(JoinSpec("MixQJoinStreamsNormedRope", FP16, 2, 1, 32, 1e-6, 32, 1)),
     DistanceScoresNode(DistanceScoresSpec("MixQDistanceScores", BF16, 2, 32, 8, -1e4)),
+    RouteNode(RouteSpec("MixQRouteSoftmax", FP16, 60, 4)),
     LookupNode(EndSpec("MixQLookupInt8", FP16)),
     PositionsNode(EndSpec("MixQPositions", FP16)),
     RopeTableNode(EndSpec("MixQRopeTableSin", BF16)),

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.data.inputs import is_float
+from mixq_onnx.execution.verification.thin_experts import without_experts
 from mixq_onnx.execution.verification.thin_tables import ThinTables
 from mixq_onnx.graph.constants import Constant
 from mixq_onnx.graph.editor import Editor
@@ -40,9 +41,10 @@ class FloatForms:
 
     def __init__(self, source: Model, expanded: Model) -> None:
         """`expanded` is the source with ONNX Runtime's ops spelled out, which shows the layers that are inside them."""
+        is_expanded, source = expanded is not source, without_experts(source)
         self._source, self._tables = source, ThinTables(source, MOST_WEIGHTS)
-        layers = _float_layers(expanded)
-        self._layers = layers if expanded is source else None
+        layers = _float_layers(without_experts(expanded) if is_expanded else source)
+        self._layers = None if is_expanded else layers
         self._hidden = {layer.key.removesuffix(EXPANDED): layer for layer in layers if layer.key.endswith(EXPANDED)}
         channels = sum(layer.n for layer in layers) + sum(layer.n for layer in quantized_nodes(source))
         self._most_columns = max(MOST_WEIGHTS // max(channels, 1), _FEWEST_COLUMNS)
@@ -55,10 +57,12 @@ class FloatForms:
 
     def result(self, model: Model, replaced: Mapping[str, Layer]) -> Model:
         """Return a thin model whose MixQ nodes took the places of these layers."""
-        return self._thinned(model, replaced, 0)
+        return self._thinned(without_experts(model), replaced, 0)
 
     def watched(self, layer: Layer) -> Layer:
         """Return a layer whose weight is thinned when it is read for packing, which spares reading it again."""
+        if layer.expert:
+            return layer
         return replace(layer, weight=_Watched(**vars(layer.weight), notify=partial(self._weight, layer)))
 
     def _thinned(self, model: Model, replaced: Mapping[str, Layer], jitter: float) -> Model:

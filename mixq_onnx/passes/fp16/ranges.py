@@ -6,6 +6,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.experts import float_mixtures, is_float_experts, mixture_of
 from mixq_onnx.graph.rounding import MOVING
 from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.walk import initializers, is_op, subgraphs
@@ -45,6 +46,8 @@ def values_out_of_range(editor: Editor, types: Mapping[str, int], seen: Ranges) 
     wide |= {name for name, found in seen.items() if (found[1] if name in masked else _peak(found)) > LARGE}
     wide |= {name for name, found in seen.items() if 0 < _peak(found) < _TINY}
     wide |= {name for name, found in constants.items() if 0 < _peak(found) < _TINY and _is_factor(editor, name)}
+    overflowing = {mixture_of(name) for name, found in seen.items() if _peak(found) > LARGE}
+    wide |= {node.output[0] for node in editor.nodes() if is_float_experts(node) and node.name in overflowing}
     if has_large_product(editor, seen):  # A branch that no sample took is likely to overflow as the rest does.
         wide |= set(values_to_watch(editor)) - seen.keys()
     count = -1
@@ -120,6 +123,7 @@ def _constant_ranges(
 ) -> Iterator[tuple[str, Range]]:
     """Yield the range of each stored tensor, and of each constant that is computed from others."""
     names = list(initializers(editor.graph))
+    stacks = {stack.name: stack for mixture in float_mixtures(editor.model) for stack in mixture.tensors.values()}
     for node in editor.nodes():
         if is_op(node, "ConstantOfShape") and node.attribute and types.get(node.output[0]) == TensorProto.FLOAT:
             yield node.output[0], _range_of(editor.model.weights.array(node.attribute[0].t))
@@ -127,7 +131,11 @@ def _constant_ranges(
             names += [name for name in node.output if name in editor.constants]
     for name in names:
         if types.get(name) == TensorProto.FLOAT and (not masks_only or follow(editor, name).is_mask):
-            yield name, _range_of(editor.constants[name].read())
+            if stack := stacks.get(name):
+                entries = (editor.model.weights.entry(stack, expert) for expert in range(stack.dims[0]))
+                yield name, _range_of(np.array([_range_of(entry) for entry in entries]))
+            else:
+                yield name, _range_of(editor.constants[name].read())
 
 
 def _range_of(array: np.ndarray) -> Range:

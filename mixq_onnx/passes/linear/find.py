@@ -8,14 +8,16 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.experts import FLOAT_EXPERTS, float_mixtures, is_float_experts
 from mixq_onnx.graph.model import FLOATS, Model, dtype_of
 from mixq_onnx.graph.types import rank
 from mixq_onnx.graph.walk import RESHAPES, attributes, is_op
-from mixq_onnx.ops import Attention, Linear, op_of
+from mixq_onnx.ops import Attention, Experts, Linear, op_of
 from mixq_onnx.ops.builder import MICROSOFT, Names
 from mixq_onnx.passes.base import Declined
+from mixq_onnx.passes.linear.experts import ROUTER, expert_layers, router_products
 from mixq_onnx.passes.linear.head import Heads
-from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped
+from mixq_onnx.passes.linear.layer import Layer, Permutation, Skipped, module_names
 
 ALREADY_QUANTIZED = "already quantized"
 PART_OF_A_LAYER = "a float part of a quantized layer"
@@ -26,9 +28,10 @@ FUSED_ATTENTION = "fused attention"
 NO_WEIGHT = "neither input is a constant weight"
 
 _QUANTIZED_OP = re.compile(
-    r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt"
+    r"^MixQ|MatMul(Integer|NBits|Bnb4|FpQ4)|^(QLinear|DynamicQuantize)MatMul|^QGemm|Float8|^QAtt|^QMoE"
 )
 _OTHER_PRODUCT = re.compile(r"MatMul|Gemm")
+_MIXTURE = re.compile(rf"^(Q?MoE$|{FLOAT_EXPERTS}$|{Experts.prefix})")
 _MOVING = ("Identity", "Cast", *RESHAPES, "Transpose", "Expand", "Tile", "Concat", "Split", "Slice", "Gather")
 
 
@@ -42,10 +45,13 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
         return node.name or names.fresh(finder.weight_name(node) or node.output[0])
 
     found: list[Layer | Skipped] = []
+    mixtures = {mixture.key: mixture for mixture in float_mixtures(model)}
     for node in nodes:
-        if Attention.named(node.op_type):
+        if is_float_experts(node):
+            found += expert_layers(mixtures[node.name], model)
+        elif Attention.named(node.op_type):
             found.append(Skipped(key(node), node.op_type, FUSED_ATTENTION))
-        elif (op := op_of(node.op_type)) and not isinstance(op, Linear):
+        elif (op := op_of(node.op_type)) and not isinstance(op, Linear | Experts):
             continue  # Our other ops hold no layer.
         elif _QUANTIZED_OP.search(node.op_type):
             found.append(Skipped(key(node), node.op_type, ALREADY_QUANTIZED))
@@ -63,6 +69,8 @@ def find_layers(model: Model) -> list[Layer | Skipped]:
 class _Finder:
     def __init__(self, editor: Editor) -> None:
         self.types, self.constants, self.flow, self.heads = editor.types, editor.constants, editor.flow, Heads(editor)
+        mixtures = (node for node in editor.nodes() if _MIXTURE.search(node.op_type) and len(node.input) > 1)
+        self.routers = {name for node in mixtures for name in router_products(node, self.flow)}
 
     def hides_a_layer(self, node: NodeProto) -> bool:
         """Return whether a node is an Einsum with a weight, or ONNX Runtime's attention with its projections."""
@@ -84,6 +92,8 @@ class _Finder:
             raise Declined(ALREADY_QUANTIZED)
         if left not in self.constants and right not in self.constants:
             raise Declined(NO_WEIGHT)
+        if node.output[0] in self.routers:
+            raise Declined(ROUTER)
         on_right = right in self.constants
         x, weight = (left, right) if on_right else (right, left)
         (rows, columns), dtype = self._matrix(weight, x)
@@ -95,10 +105,9 @@ class _Finder:
         else:  # W @ x is (x.T @ W.T).T
             output_perm = (1, 0) if is_op(node, "Gemm") else self._swap_last_axes(x)
             stored_transposed, input_perm = flip_left, None if flip_right else output_perm
-        modules = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
         layer = Layer(
             key=key,
-            aliases=(self.weight_name(node) or weight, *filter(None, re.findall(r"'([^']*)'", "".join(modules)))),
+            aliases=(self.weight_name(node) or weight, *module_names(node)),
             op_type=node.op_type,
             product=node.output[0],
             input=x,

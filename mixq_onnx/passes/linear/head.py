@@ -10,7 +10,7 @@ from mixq_onnx.graph.walk import RESHAPES, is_op
 from mixq_onnx.passes.linear.layer import Layer
 
 _HEAD_NAME = re.compile(r"logit|lm_?head|classifier|(?<![a-z])(head|scores?|probs|probabilities)(?![a-z])", re.I)
-_PRODUCT = re.compile(r"MatMul|Gemm|Attention|Einsum|^Conv|^MixQ")
+_PRODUCT = re.compile(r"MatMul|Gemm|Attention|Einsum|MoE|Experts|^Conv|^MixQ")
 _DECISIONS = ("Softmax", "LogSoftmax", "ArgMax", "TopK")
 _REARRANGING = ("Identity", "Cast", *RESHAPES, "Transpose", "Slice", "Split", "Gather")
 _RESCALING = ("Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid")

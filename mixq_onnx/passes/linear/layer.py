@@ -1,13 +1,26 @@
 """This module defines a linear layer, in the one form that MatMul and Gemm are both reduced to."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from onnx import NodeProto
 
 from mixq_onnx.graph.constants import Constant
 
 Permutation = tuple[int, ...] | None
+
+
+class ExpertPlace(NamedTuple):
+    """This says where in a mixture of experts a layer is."""
+
+    mixture: str
+    side: str
+    number: int
+    narrowest: int
+    """The smaller K of the expert's two layers."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +53,7 @@ class Layer:
     is_head: bool = False
     makes_angles: bool = False
     """Whether it multiplies positions by frequencies for Sin or Cos, as a rotary embedding does."""
+    expert: ExpertPlace | None = None
 
     def read_weight(self) -> np.ndarray:
         """Return [N,K] in fp32. It may be a transposed view, and read-only."""
@@ -67,3 +81,9 @@ class Skipped:
     key: str
     op_type: str
     reason: str
+
+
+def module_names(node: NodeProto) -> list[str]:
+    """Return the names of the PyTorch modules from which a node was exported."""
+    scopes = "".join(entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes")
+    return [name for name in re.findall(r"'([^']*)'", scopes) if name]

@@ -9,11 +9,14 @@ import numpy as np
 from onnx import helper
 
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.experts import float_mixtures
 from mixq_onnx.graph.model import Model, byte_size, dtype_of
 from mixq_onnx.ops import Linear, Packed
+from mixq_onnx.ops.experts import SIDES
 from mixq_onnx.ops.linear import layer_sizes
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.passes.linear.stacking import Stacker, replace_mixture
 from mixq_onnx.support.scratch import Scratch
 
 
@@ -42,15 +45,21 @@ class QuantizedLayer:
 
 def replace_layers(model: Model, layers: Iterable[PackedLayer], scratch: Scratch) -> tuple[Model, list[QuantizedLayer]]:
     """Replace layers of a model whose opset is high enough. Each one's tensors go to `scratch` as it arrives."""
-    editor, replaced, folded = Editor(model), [], set()
+    editor, replaced, folded, stacker = Editor(model), [], set(), Stacker(scratch)
     for item in layers:
         layer, op, before = item.layer, item.op, len(editor.graph.initializer)
+        if layer.expert:
+            stacker.add(layer.expert, op, item.packed)
+            size = sum(array.nbytes for array in item.packed.arrays.values())
+            replaced.append(QuantizedLayer(layer.key, op.scheme, layer.n, layer.k, item.outliers, size, False))
+            continue
         stored = [editor.store_weight(f"{layer.key}.{role}", x, scratch) for role, x in item.packed.arrays.items()]
         added = editor.graph.initializer[before:]
         size, shared = sum(map(byte_size, added)), all(tensor.name != stored[0] for tensor in added)
         replaced.append(QuantizedLayer(layer.key, op.scheme, layer.n, layer.k, item.outliers, size, shared))
         _replace_layer(editor, layer, op.name, stored, op.attributes(item.packed.options, item.packed.dtype))
         folded |= {tensor.name for constant in (layer.weight, layer.bias) if constant for tensor in constant.tensors}
+    stacker.replace(editor)
     editor.remove_inputs(folded)  # A feed that overrode them would no longer reach the layer.
     return editor.finish(), replaced
 
@@ -59,7 +68,9 @@ def with_placeholders(model: Model, layers: Iterable[Layer], op: Linear) -> Mode
     """Return a model whose layers are MixQ nodes with zeros for weights, which is enough to try fusion on."""
     editor = Editor(model)
     names: dict[tuple[str, int, str], str] = {}
-    for layer in layers:
+    for mixture in float_mixtures(editor.model):
+        replace_mixture(editor, mixture, op, {}, dict.fromkeys(SIDES, 0), None)
+    for layer in (each for each in layers if not each.expert):
         sizes = layer_sizes(layer.n, layer.k, 0, DEFAULT_GROUP_SIZE)
         types = op.input_types(helper.np_dtype_to_tensor_dtype(layer.dtype))
         for role in (role for role in op.stored if (layer.weight.name, layer.n, role) not in names):

@@ -18,6 +18,7 @@ from mixq_onnx.ops import op_of
 from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
+from mixq_onnx.passes.experts.spell import spell_float_experts
 from mixq_onnx.passes.normalize import attention, decoding, simple
 from mixq_onnx.passes.normalize.call import Call, Expansion
 from mixq_onnx.passes.rule import NodeRule, key_of
@@ -97,7 +98,11 @@ def for_tensorrt(model: Model) -> Model:
 
 
 def for_cpu(model: Model) -> Model:
-    """Return a prepared model whose GroupQueryAttention is spelled out, if the CPU provider may refuse any of it."""
+    """Return a prepared model with its float experts spelled out, and any GroupQueryAttention that a CPU may refuse.
+
+    Gathered weights would be copied for every token, and the CPU provider's MoE lacks some activations.
+    """
+    model = spell_float_experts(model)
     if not any(map(decoding.lacks_cpu_kernel, all_nodes(model.proto.graph))):
         return model
     return expand(model, {(MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention}).model

@@ -22,7 +22,8 @@ class PairedRun(StagedRun):
     """A stage starts at each watched layer, and is run only after that layer's collector has been yielded.
 
     So the caller can round the layer in between, and report that through `add_rounded`. A collector gets rows [M,2K]:
-    the layer's input in the source, and beside it the input that the rounded layers give.
+    the layer's input in the source, and beside it the input that the rounded layers give. An expert gets the
+    source's input twice, since the two runs may send it different tokens.
     """
 
     def __init__(
@@ -66,7 +67,8 @@ class PairedRun(StagedRun):
             own = run(sample, list(taps))
             other = run(sample + self._pairs, list(taps)) if sample + self._pairs in drifted else own
             for name, rows in own.items():  # Where rounding sent a sample another way, there is no drift to measure.
-                collectors[name].add(np.hstack([rows, other[name] if other[name].shape == rows.shape else rows]))
+                is_paired = other[name].shape == rows.shape and not taps[name][0].expert
+                collectors[name].add(np.hstack([rows, other[name] if is_paired else rows]))
         return [(taps[name], found) for name, found in collectors.items()]
 
 

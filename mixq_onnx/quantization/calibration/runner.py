@@ -83,7 +83,8 @@ class StagedRun:
         )
         self._layers = {layer.product: layer for layer in watched}
         self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
-        self._cutter = Cutter(self._model, self._layers, stage_bytes, self._layers if cut_at_layers else ())
+        starts = {product for product, layer in self._layers.items() if cut_at_layers and not layer.expert}
+        self._cutter = Cutter(self._model, self._layers, stage_bytes, starts)
         self._results = Scratch(folder)
         self._values: list[dict[str, Callable[[], Any]]] = [{} for _ in range(len(feeds))]
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}

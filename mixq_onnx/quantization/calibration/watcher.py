@@ -13,6 +13,7 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import inline_all
 from mixq_onnx.graph.walk import is_op, subgraphs
 from mixq_onnx.ops.builder import Builder
+from mixq_onnx.passes.experts.spell import spell_float_experts
 from mixq_onnx.passes.fp16.ranges import Range, values_to_watch
 
 _NOTHING = np.float32(-np.inf)  # the highest of no numbers
@@ -20,8 +21,8 @@ _NOTHING = np.float32(-np.inf)  # the highest of no numbers
 
 class RangeWatcher:
     def __init__(self, source: Model) -> None:
-        self.model = inline_all(source)
-        """The form of the source that must be run, since each call of a function has ranges of its own."""
+        self.model = spell_float_experts(inline_all(source))
+        """The form of the source that must be run, as each expert and each call of a function has its own ranges."""
         self.names = values_to_watch(Editor(self.model))
         self.seen: dict[str, Range] = {}
         self._watched = set(self.names)

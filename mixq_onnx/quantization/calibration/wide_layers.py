@@ -6,14 +6,16 @@ from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
+from mixq_onnx.passes.experts.spell import spell_quantized_experts
 
 MOST_WEIGHTS = 1 << 23
 """In one piece."""
+_MOST_STACKED = 1 << 27  # weights of a mixture of experts, past which a stage holds only some of its experts
 
 
 def in_pieces(model: Model) -> Model:
     """Return a model that gives the same values, since each output channel is computed on its own."""
-    editor = Editor(model)
+    editor = Editor(spell_quantized_experts(model, _MOST_STACKED))
     for layer in editor.layers():
         can_slice = layer.tensors["weight"].data_type == TensorProto.INT8  # Slice takes no FP8.
         if can_slice and layer.n * layer.k > MOST_WEIGHTS:

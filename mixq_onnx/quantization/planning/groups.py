@@ -1,7 +1,7 @@
 """This module finds the groups of layers that are planned together."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -74,14 +74,14 @@ def working_bytes(layers: Iterable[Layer]) -> int:
 
 def _weight_identities(layers: Sequence[Layer]) -> Iterator[Hashable]:
     """Return keys that are equal for layers with the same matrix. Only weights from a common tensor are read."""
-    origins = [
-        (
-            max(layer.weight.tensors, key=lambda tensor: np.prod(tensor.dims), default=layer.weight).name,
-            layer.n,
-            layer.k,
-        )
-        for layer in layers
-    ]
+    origins = [(_origin(layer), layer.n, layer.k) for layer in layers]
+    counts = Counter(origins)
     for layer, origin in zip(layers, origins, strict=True):
-        matrix = np.ascontiguousarray(layer.read_weight()).data if origins.count(origin) > 1 else b""
+        matrix = np.ascontiguousarray(layer.read_weight()).data if counts[origin] > 1 else b""
         yield origin, hashlib.sha256(matrix).digest()
+
+
+def _origin(layer: Layer) -> str:
+    """Return the name of the tensor that holds a layer's weight. An expert's is stored apart from any other."""
+    largest = max(layer.weight.tensors, key=lambda tensor: np.prod(tensor.dims), default=layer.weight)
+    return layer.key if layer.expert else largest.name

@@ -11,6 +11,7 @@ from mixq_onnx.data.files import reading
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.normalize.expand import EXPANDED
 from mixq_onnx.quantization.planning.choice import Choice, Columns, is_count
+from mixq_onnx.quantization.planning.experts import check_agreement
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write
@@ -117,6 +118,7 @@ def _plan(document: Any, layers: Sequence[Layer], model_name: str) -> Plan:
     if missing := [layer.key for layer in layers if layer.key not in entries]:
         raise MixQError(f"""no entry for layer '{missing[0]}'. To leave it as it is, give it {{"scheme": "float"}}.""")
     choices = {layer.key: choice for layer in layers if (choice := _choice(entries[layer.key], layer))}
+    check_agreement(choices, layers)
     return Plan(choices, effort, **switches)
 
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median_low
 
 import numpy as np
 
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
-from mixq_onnx.ops.rotation import BLOCK
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.quantization.planning.allocation import upgrades
 from mixq_onnx.quantization.planning.choice import Choice, Columns
@@ -22,6 +22,7 @@ from mixq_onnx.quantization.planning.columns import (
     rank_by_weight,
 )
 from mixq_onnx.quantization.planning.estimate import Estimator
+from mixq_onnx.quantization.planning.experts import as_stored, spokesmen, units
 from mixq_onnx.quantization.planning.groups import Group, group_stats, working_bytes
 from mixq_onnx.quantization.planning.rotated_columns import Balance
 from mixq_onnx.quantization.planning.schemes import is_coarse
@@ -69,11 +70,10 @@ def make_recipes(
 ) -> Recipes:
     """`statistics` is None if there is no data, and `sensitivities` at normal effort."""
     high_effort = sensitivities is not None
-    # A layer narrower than a block has nothing to rotate.
-    narrow = {layer.key for group in groups for layer in group if layer.k < BLOCK}
-    choices = {key: replace(choice, rotate=False) if key in narrow else choice for key, choice in choices.items()}
+    choices = {layer.key: as_stored(choices[layer.key], layer) for group in groups for layer in group}
     parts = _parts(groups, choices, statistics or {})
     shared = _share_outliers(parts, sensitivities, progress) if sensitivities else {}
+    shared |= _count_for_experts(parts, high_effort=high_effort)
     recipes = {}
     parts = [replace(part, choice=shared.get(part, part.choice)) for part in parts]
     made = workers.map(partial(_recipe, high_effort=high_effort), parts, partial(_bytes, high_effort=high_effort))
@@ -99,7 +99,8 @@ def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: S
 
 def _share_outliers(parts: Sequence[_Part], sensitivities: Sensitivities, progress: Progress) -> dict[_Part, Choice]:
     """Pool the bits that `auto` allows each part, and spend them where they cut the output's error most."""
-    body = [part for part in parts if not part.layers[0].is_head]  # A head's many spare bits would swell the pool.
+    # A head's many spare bits would swell the pool.
+    body = [part for part in parts if not (part.layers[0].is_head or part.layers[0].expert)]
     pooled = [(part, part.stats) for part in body if part.stats and part.choice.outliers == "auto"]
     menus = [
         Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
@@ -119,6 +120,21 @@ def _share_outliers(parts: Sequence[_Part], sensitivities: Sensitivities, progre
         if sum(option.cost for option in options) <= allowed:
             shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
     return shared
+
+
+def _count_for_experts(parts: Sequence[_Part], *, high_effort: bool) -> dict[_Part, Choice]:
+    """Give the layers that are stacked together one number of outliers, since the stack is as wide as the widest."""
+    experts = {part.layers: part for part in parts if part.layers[0].expert and part.choice.outliers == "auto"}
+    seen, chosen = {group: part.stats for group, part in experts.items()}, {}
+    for unit in units(experts):
+        counts = {
+            side: median_low(len(_recipe(experts[group], high_effort).columns) for group in groups)
+            for side, groups in spokesmen(unit, seen).items()
+        }
+        for part in map(experts.__getitem__, unit):
+            assert part.layers[0].expert
+            chosen[part] = replace(part.choice, outliers=counts[part.layers[0].expert.side])
+    return chosen
 
 
 def _bytes(part: _Part, high_effort: bool) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mixq_onnx.metrics.thresholds import COARSE, Thresholds
-from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops import SCHEMES, Experts, Linear, op_of
 
 DEFAULT_SCHEME = "w8a8"
 MIXED_SCHEMES = ("w8a8", "w8a16", "w4a8", "w4a16")
@@ -52,4 +52,5 @@ def weight_only_scheme(op: Linear) -> str:
 
 def default_thresholds(op_types: Iterable[str]) -> Thresholds:
     """Return what a model is held to where the user sets nothing, which follows from the coarsest of its ops."""
-    return COARSE if any(map(is_coarse, filter(None, map(Linear.named, op_types)))) else Thresholds()
+    layers = (op.layer if isinstance(op, Experts) else op for op in map(op_of, op_types))
+    return COARSE if any(isinstance(op, Linear) and is_coarse(op) for op in layers) else Thresholds()

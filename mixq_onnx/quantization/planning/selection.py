@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from mixq_onnx.data.roles import has_cache
-from mixq_onnx.graph.model import Model
+from mixq_onnx.graph.experts import float_mixtures
+from mixq_onnx.graph.model import Model, byte_size
 from mixq_onnx.graph.quantized import quantized_nodes
 from mixq_onnx.passes.linear.layer import Layer, Skipped
 from mixq_onnx.passes.linear.merged_layers import parts_of
@@ -19,6 +20,12 @@ LARGE_SHARE = 0.1
 """An embedding table or a head that is this much of the model is quantized unless the user says otherwise."""
 _HEAD_WITHOUT_DATA = "the output head, whose outlier columns only data shows (pass --calib)"
 _ANGLES = "it turns positions into angles, which need all of fp32's precision"
+
+
+def large_bytes(model: Model) -> float:
+    """Return the size from which a table or a head is large. Experts don't count, as a token reads few of them."""
+    stacks = {stack.name: stack for mixture in float_mixtures(model) for stack in mixture.tensors.values()}
+    return LARGE_SHARE * (model.size - sum(map(byte_size, stacks.values())))
 
 
 def select(
@@ -36,10 +43,10 @@ def select(
     included = _matching(include, "--include", layers, model.name)
     excluded = _matching(exclude, "--exclude", layers, model.name)
 
-    enclosing, least_bytes = out_of_reach(model.proto.graph), LARGE_SHARE * model.size
+    enclosing, least_bytes = out_of_reach(model.proto.graph), large_bytes(model)
     if has_cache(value.name for value in model.inputs):
         # Each generated token reads the whole head and a byte for every other weight, but only one row of a table.
-        others = sum(layer.n * layer.k for layer in layers if not layer.is_head)
+        others = sum(layer.n * layer.k for layer in layers if not (layer.is_head or layer.expert))
         least_bytes = min(least_bytes, LARGE_SHARE / (1 - LARGE_SHARE) * others)
 
     def reason(layer: Layer) -> str | None:
@@ -84,4 +91,6 @@ def _matching(patterns: Patterns, flag: str, layers: Sequence[Layer], model_name
                 f"Its layers have names such as {examples}; `mixq inspect` lists them all."
             )
         keys |= matched
-    return keys
+    # One node stores a mixture of experts, so it is quantized as a whole or not at all.
+    mixtures = {layer.expert.mixture for layer in layers if layer.expert and layer.key in keys}
+    return keys | {layer.key for layer in layers if layer.expert and layer.expert.mixture in mixtures}

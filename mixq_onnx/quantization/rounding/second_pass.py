@@ -95,7 +95,7 @@ def pack_compensated(
         sums = moments.take()
         for number, read in enumerate(parked.pop(group, ())):
             sums[number] += read()
-        if group in watched.values():
+        if any(layer in watched for layer in group):
             parked[group] = list(map(Scratch(folder).keep, sums))
         else:
             for layer, packed in _pack_group(group, sums, tokens.pop(group), recipes, targets, calibrated.workers):
@@ -112,7 +112,7 @@ def _pack_group(
 ) -> Iterator[tuple[Layer, PackedLayer]]:
     moments, *drift = sums  # Only a paired run gives a drift.
     # An 8-bit weight stays as it is, since an embedding that is tied to it may read it too.
-    corrected = {layer for layer in group if drift and is_coarse(recipes[layer.key].choice.op)}
+    corrected = {layer for layer in group if drift and not layer.expert and is_coarse(recipes[layer.key].choice.op)}
     correction = drift_correction(moments, drift[0], tokens) if corrected else None
     alike = defaultdict(list)
     for layer in group:

@@ -1,0 +1,36 @@
+"""Checkpoints of mixtures of experts are exported, and their experts quantized."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from support.checkpoints import DECODER_SIZES, save_checkpoint
+from support.feeds import WORDS
+from support.graphs import op_types, run
+
+import mixq_onnx
+from mixq_onnx.models.benchmarks.report import least_cosine
+
+FAMILIES = {
+    "GptOssForCausalLM": ("ClampedSwiGlu", {"num_local_experts": 4, "swiglu_limit": 1.0}),
+    # It has a sigmoid router with groups of experts, and a shared expert.
+    "Glm4MoeForCausalLM": (
+        "SwiGlu",
+        {"n_routed_experts": 8, "moe_intermediate_size": 96, "first_k_dense_replace": 0, "n_group": 2, "topk_group": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_gives_its_own_answers(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path / "cache"))
+    activation, sizes = FAMILIES[family]
+    model = save_checkpoint(tmp_path / "checkpoint", family, **DECODER_SIZES, num_experts_per_tok=2, **sizes)
+    mixq_onnx.quantize(tmp_path / "checkpoint", tmp_path / "out", scheme="w8a16", include="experts")
+    quantized = onnx.load(tmp_path / "out" / "model.onnx")
+    assert f"MixQExpertsW8A16Rotated_{activation}" in op_types(quantized)
+    ids = np.random.default_rng(0).integers(len(WORDS), size=(1, 12))
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(12)[None]}
+    caches = {x.name: np.zeros((1, 1, 0, 32), np.float32) for x in quantized.graph.input if x.name not in feed}
+    ((logits, *_),) = run(quantized, [feed | caches])
+    assert least_cosine(logits, model(torch.tensor(ids)).logits.detach().numpy()) > 0.9995
