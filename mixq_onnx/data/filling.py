@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mixq_onnx.data.inputs import Input
-from mixq_onnx.data.roles import Role, role_of
+from mixq_onnx.data.roles import Role, is_paged, role_of
+
+_PAGE_ROWS = 16  # the fewest that ONNX Runtime takes. A model that fixes more just gets pages to spare.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class Batch:
     @property
     def positions(self) -> np.ndarray:
         return np.arange(self.mask.shape[1] - self.ids.shape[1], self.mask.shape[1])
+
+    @property
+    def is_real(self) -> np.ndarray:
+        """Whether each new token is no padding."""
+        return np.asarray(self.mask[:, self.positions] != 0)
+
+    @property
+    def page_table(self) -> np.ndarray:
+        """Pages for each sequence, in order."""
+        return np.arange(len(self.ids) * -(-self.mask.shape[1] // _PAGE_ROWS)).reshape(len(self.ids), -1)
 
     @property
     def token_positions(self) -> np.ndarray:
@@ -38,6 +50,8 @@ class CacheSize(NamedTuple):
 
 def with_cache_sizes(inputs: Sequence[Input], cache_sizes: Mapping[str, CacheSize]) -> list[Input]:
     """Return the inputs with these caches' empty lengths, and their last dimension fixed where that is no length."""
+    if is_paged(spec.name for spec in inputs):
+        return [replace(spec, is_paged=True) for spec in inputs]
 
     def sized(spec: Input, size: CacheSize) -> Input:
         if spec.shape and spec.fixed(-1) is None and len(_open_axes(spec)) > 1:
@@ -49,7 +63,7 @@ def with_cache_sizes(inputs: Sequence[Input], cache_sizes: Mapping[str, CacheSiz
 
 def length_axis(cache: Input) -> int | None:
     """Return the axis along which a cache grows, or None unless exactly one dynamic axis is not the batch."""
-    axes = _open_axes(cache)
+    axes = [0] if cache.is_paged else _open_axes(cache)
     return axes[0] if len(axes) == 1 else None
 
 
@@ -82,6 +96,9 @@ def _shifted(tokens: np.ndarray, first: int) -> np.ndarray:
 
 
 def _empty_cache(batch: Batch, spec: Input) -> np.ndarray:
+    if spec.is_paged:
+        sizes = batch.page_table.size, _PAGE_ROWS, 1, 1
+        return np.zeros([spec.fixed(axis) or size for axis, size in enumerate(sizes)], spec.dtype)
     shape = [size if isinstance(size, int) else len(batch.ids) for size in spec.shape or ()]
     shape = [spec.empty_length if axis == length_axis(spec) else size for axis, size in enumerate(shape)]
     return np.zeros(shape, spec.dtype)
@@ -93,13 +110,18 @@ def _switch(batch: Batch, spec: Input) -> np.ndarray:
 
 
 FILLERS: dict[Role | None, Callable[[Batch, Input], np.ndarray]] = {
-    Role.IDS: lambda batch, spec: batch.ids,
+    Role.IDS: lambda batch, spec: batch.ids[batch.is_real] if spec.is_paged else batch.ids,
     Role.MASK: lambda batch, spec: batch.mask,
     Role.TOKEN_TYPES: lambda batch, spec: batch.types,
-    Role.POSITIONS: lambda batch, spec: batch.token_positions,
+    Role.POSITIONS: lambda batch, spec: batch.token_positions[batch.is_real if spec.is_paged else ...],
     Role.CACHE_POSITIONS: lambda batch, spec: batch.positions,
     Role.DECODER_IDS: lambda batch, spec: _fit_length(_shifted(batch.ids, batch.pad_id), spec, batch.pad_id),
     Role.DECODER_MASK: lambda batch, spec: _fit_length(_shifted(batch.mask, 1), spec, 0),
     Role.SWITCH: _switch,
     Role.CACHE: _empty_cache,
+    Role.OFFSETS: lambda batch, spec: np.cumsum([0, *batch.is_real.sum(1)]),
+    Role.PAST_LENGTHS: lambda batch, spec: batch.mask.sum(1) - batch.is_real.sum(1),
+    Role.PAGE_TABLE: lambda batch, spec: batch.page_table,
+    Role.LENGTH_BOUNDS: lambda batch, spec: np.array([batch.ids.shape[1], batch.mask.shape[1], 0][: spec.fixed(0)]),
+    Role.LOGIT_ROWS: lambda batch, spec: np.arange(batch.is_real.sum()),  # Every token is judged.
 }

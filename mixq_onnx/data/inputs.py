@@ -27,6 +27,8 @@ class Input:
     """Reads the value for a sample that leaves it out. Without it, that sample's feed leaves it out too."""
     empty_length: int = field(default=0, compare=False)
     """For a cache, the rows that it has before any token."""
+    is_paged: bool = field(default=False, compare=False)
+    """Whether its model takes sequences end to end, and has its cache in pages."""
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> "Input":

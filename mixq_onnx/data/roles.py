@@ -16,6 +16,11 @@ class Role(Enum):
     DECODER_IDS = r"decoder_input_ids"
     DECODER_MASK = r"decoder_attention_mask"
     SWITCH = r"use_cache(_branch)?|(num_)?logits_to_keep"
+    OFFSETS = r"cumulative_sequence_lengths"
+    PAST_LENGTHS = r"past_sequence_lengths"
+    PAGE_TABLE = r"block_table(_windowed)?"
+    LENGTH_BOUNDS = r"attention_metadata"
+    LOGIT_ROWS = r"logits_indices"
     CACHE = r"past([._\d].*)?|(key|value|k|v|kv)_cache.*"
 
 
@@ -27,3 +32,8 @@ def role_of(name: str) -> Role | None:
 def has_cache(inputs: Iterable[str]) -> bool:
     """Return whether a model with these inputs keeps keys and values between calls, as one that generates does."""
     return Role.CACHE in map(role_of, inputs)
+
+
+def is_paged(inputs: Iterable[str]) -> bool:
+    """Return whether a model with these inputs takes its sequences end to end, and has its cache in pages."""
+    return Role.PAGE_TABLE in map(role_of, inputs)

@@ -48,11 +48,11 @@ def text_trials(
         return {spec.name: FILLERS[roles[spec]](tokens, spec) for spec in inputs}
 
     trials = []
-    if Role.MASK in roles.values():
+    if Role.MASK in roles.values() or ids.is_paged:
         # A single row is a short one, or it would have no padding.
         uneven = [width, *(min(_LENGTHS[1 + row % 2], width - 1) for row in range((batch or len(_LENGTHS)) - 1))]
         uneven = uneven if len(uneven) > 1 else [min(_LENGTHS[2], width - 1)]
-        for side in islice(("right", "left"), 1 + shapes.pads_left):
+        for side in islice(("right", "left"), 1 + (shapes.pads_left and not ids.is_paged)):
             trials.append(Sample(f"a batch padded on the {side}", partial(read, uneven, width, side == "left")))
     elif batch is None:
         trials.append(Sample(f"a batch of {len(_LENGTHS)}", partial(read, [width] * len(_LENGTHS), width, False)))

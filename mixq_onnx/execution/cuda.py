@@ -30,6 +30,7 @@ from mixq_onnx.graph.walk import all_graphs, all_nodes
 from mixq_onnx.graph.widen import widen_interface
 from mixq_onnx.ops import Op, every_op
 from mixq_onnx.ops.builder import is_mixq
+from mixq_onnx.ops.cached_attention import OPERANDS
 from mixq_onnx.passes.order import plan_loading
 from mixq_onnx.passes.runs import group_runs
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
@@ -124,8 +125,8 @@ def _count_attention(nodes: Iterable[Node]) -> int:
 def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Model, list[Node]]:
     """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes.
 
-    `capabilities` are those of the GPUs that will run it. GroupQueryAttention is replaced only if they are Hopper's,
-    since our kernels have been timed against it nowhere else. A rewrite that fails its check is left out.
+    `capabilities` are those of the GPUs that will run it. Attention over a cache is replaced only if they are
+    Hopper's, since our kernels have been timed against it nowhere else. A rewrite that fails its check is left out.
     """
     prepared = prepare(quantized)
     if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:
@@ -137,8 +138,8 @@ def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Mod
             _log.warning(
                 "%s can't replay as a CUDA graph: its tokens are counted on the CPU, as %s", quantized.name, reason
             )
-        elif kind == "GroupQueryAttention":
-            _log.info("%s keeps ONNX Runtime's GroupQueryAttention, as %s", quantized.name, reason)
+        elif kind in OPERANDS:
+            _log.info("%s keeps ONNX Runtime's %s, as %s", quantized.name, kind, reason)
     ready = runnable(restore_defaults(rewritten) if any(match.op_type for match in matches) else prepared)
     nodes = checked_nodes(ready)
     types = {

@@ -69,7 +69,10 @@ class Decoder:
         feed = {}
         for spec in self.inputs:
             role = role_of(spec.name)
-            if spec.name in given:
+            if spec.is_paged and spec.name in step.cache:  # It gets more pages as the text grows.
+                empty = FILLERS[Role.CACHE](batch, spec)
+                feed[spec.name] = np.concatenate([given[spec.name], empty[len(given[spec.name]) :]])
+            elif spec.name in given:
                 feed[spec.name] = given[spec.name]
             elif role is None or (role is Role.CACHE and (step.cache or not self._can_be_empty(spec))):
                 raise MixQError(f"{self.model.name}: generating text can't fill the input '{spec.name}'")

@@ -26,7 +26,7 @@ class Tensor:
     stored: bool = False
     """Whether it is an initializer."""
     is_length: bool = False
-    """Whether it is one number that the host reads. Launches see it as the length of a vector without contents."""
+    """Whether the host reads its first number. Launches see it as the length of a vector without contents."""
 
     def type_in(self, dtype: int) -> int:
         """Return ONNX's number for its type, in a node of this float type."""

@@ -17,6 +17,7 @@ _KINDS = {
     "Conv": "convolutions",
     "RotaryEmbedding": "rotary tables",
     "GroupQueryAttention": "rotary tables",
+    "PagedAttention": "rotary tables",
 }
 
 

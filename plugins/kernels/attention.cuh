@@ -4,11 +4,10 @@
 // row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2. Heads of HEAD values are padded
 // with zeros to WIDTH.
 #pragma once
+#include "cache.cuh"
 #include "codes.cuh"
 
 PARAMETER(HEADS);
-PARAMETER(KV_HEADS);
-PARAMETER(HEAD);
 PARAMETER(WIDTH);
 PARAMETER(BM);
 PARAMETER(BN);
@@ -24,18 +23,20 @@ PARAMETER(KEY_BIAS);     // whether all queries share it
 PARAMETER(BIAS_STAGES);  // the buffers through which a bias comes, or 0 if threads read it themselves
 PARAMETER(LENGTHS);      // whether each sequence has a length
 PARAMETER(VARLEN);       // whether sequences lie end to end
-PARAMETER(CACHED);       // whether the keys are a cache with room to spare
+PARAMETER(CACHED);       // whether the keys are in `cache`
 PARAMETER(ALIGNED);      // whether every head starts at a multiple of 16 bytes
 PARAMETER(CODE_PITCH);   // the bytes of a key in INT8
 PARAMETER(KEY_BLOCK);    // the keys that share a scale in INT8
 
 struct Problem {
   const T *q, *k, *v, *bias, *sinks;
-  const int* sizes;  // each sequence's length, with CACHED its last position, or with VARLEN the offsets
+  const int* sizes;   // each sequence's length, or with VARLEN the offsets
+  const int2* spans;  // each sequence's rows in the cache: those before its queries' own, and all of them
   T* y;
-  u8* codes;         // [batch][KV_HEADS][keys][CODE_PITCH]
-  float* key_scale;  // [batch][KV_HEADS][blocks of KEY_BLOCK keys]
+  u8* codes;           // [batch][KV_HEADS][keys][CODE_PITCH]
+  float* block_scale;  // [batch][KV_HEADS][blocks of KEY_BLOCK keys]
   float* partial;
+  Cache cache;
   i64 q_batch, q_head, kv_batch, kv_head, bias_batch, bias_head, bias_row;  // strides, in values
   int pitch, batch, queries, keys, splits;                                  // with VARLEN, queries = keys = tokens
   int longest;                                                              // with VARLEN, the keys that the bias has
@@ -69,6 +70,7 @@ struct TileOf {
   int batch = 0, first_token = 0;  // one of them is 0
   int sequence = 0, first_head, top, queries, keys, shift = 0;
   bool reads_all = false;  // whether keys outside the windows may have weight
+  bool has_sinks = blockIdx.y == 0;  // Where the keys are split, only one part has.
 
   DEVICE static int per_head(const Problem& p) { return ceil_div(p.queries * SHARING, BM); }
 
@@ -83,8 +85,7 @@ struct TileOf {
       const int place = number / (HEADS / SHARING);
       auto offset = [&](int of) { return clamp(p.sizes[of], 0, p.queries); };
       auto first_place = [&](int of) { return offset(of) * SHARING / BM + of; };
-      for (int step = 1 << 31 - __clz(p.batch); step; step /= 2)
-        if (sequence + step < p.batch && first_place(sequence + step) <= place) sequence += step;
+      sequence = last_up_to(place, p.batch, first_place);
       first_head = number % (HEADS / SHARING) * SHARING, top = max(place - first_place(sequence), 0) * BM;
       first_token = offset(sequence), queries = keys = offset(sequence + 1) - first_token;
       if (BIAS) queries = keys = min(keys, p.longest);  // No offsets can lead outside the bias.
@@ -93,10 +94,22 @@ struct TileOf {
       sequence = batch = head / (HEADS / SHARING), first_head = head % (HEADS / SHARING) * SHARING;
       top = (tiles - 1 - number % tiles) * BM;  // under a causal mask, the longest first
       queries = p.queries, keys = LENGTHS ? clamp(p.sizes[batch], 0, p.keys) : p.keys, shift = p.keys - p.queries;
-      if (CACHED) keys = cached_keys(p.sizes[batch], queries, p.keys), shift = keys - queries;
     }
+    if (CACHED) shift = p.spans[sequence].x, keys = p.spans[sequence].y;
+    if (CACHED && keys == 0) queries = 0;  // Another launch has this sequence.
     if (WINDOWED && BIAS) reads_all = has(0) && p.outside > minus_infinity() && !sees_real_keys(p);
   }
+
+  // The heads of one token that share a KV head.
+  DEVICE TileOf(int sequence, int kv_head, int token, int shift, int keys, bool has_sinks)
+      : first_token(token),
+        sequence(sequence),
+        first_head(kv_head * GROUP),
+        top(0),
+        queries(1),
+        keys(keys),
+        shift(shift),
+        has_sinks(has_sinks) {}
 
   // Queries whose windows overlap are tried together, at the first and the last key that they all have.
   DEVICE bool sees_real_keys(const Problem& p) const {
@@ -113,9 +126,10 @@ struct TileOf {
   DEVICE int head(int row) const { return first_head + (top + row) % SHARING; }
   DEVICE int kv_head() const { return first_head / GROUP; }
 
-  // A row has the keys from `lowest` up to, but not including, `visible`.
+  // A row has the keys from `lowest` up to, but not including, `visible`. Over a cache, padding looks from the last
+  // key.
   DEVICE int lowest(int row) const {
-    return LEFT < 0 ? 0 : max(query(row) - LEFT, 0);
+    return LEFT < 0 ? 0 : max((CACHED ? min(query(row) + shift, keys - 1) : query(row)) - LEFT, 0);
   }
   DEVICE int visible(int row) const {
     return CAUSAL || RIGHT >= 0 ? clamp(query(row) + (CAUSAL ? shift : RIGHT) + 1, 0, keys) : keys;
@@ -130,9 +144,10 @@ struct TileOf {
   }
 };
 
-// 16 bytes of a row in a buffer of BM rows, which is made of TMA boxes of 128 bytes that lie side by side.
+// 16 bytes of a row in a buffer of COUNT rows, which is made of TMA boxes of 128 bytes that lie side by side.
+template <int COUNT = BM>
 DEVICE u32 tile_unit(u32 buffer, int row, int unit) {
-  return buffer + (unit / 8 * BM + row) * 128 + (unit ^ row) % 8 * 16;
+  return buffer + (unit / 8 * COUNT + row) * 128 + (unit ^ row) % 8 * 16;
 }
 
 typedef u32 Scores[BN / 2];
@@ -157,7 +172,7 @@ struct SoftmaxOf {
   float outside, softcap;
   bool reads_all;
   const T* bias[2];
-  const float* key_scale;
+  const float* block_scale;
   u32 bias_tile;            // With BIAS_STAGES, the buffer that has this block's bias.
   T key_bias[BN / 32 + 1];  // two neighbours of every 64 keys
 
@@ -166,7 +181,7 @@ struct SoftmaxOf {
     UNROLL for (int h = 0; h < 2; h++) {
       const int row = 16 * warp + threadIdx.x % 32 / 4 + 8 * h;
       peak[h] = EXACT ? -3.4028235e38f : -1e30f, factor[h] = p.scale;
-      if (SINKS && blockIdx.y == 0) {  // Of a row's parts and threads, only the first has its weight.
+      if (SINKS && tile.has_sinks) {  // Of a row's threads, only the first has its weight.
         const float sink = widen(p.sinks[tile.head(row)]);
         peak[h] = fmaxf(peak[h], sink), total[h] = threadIdx.x % 4 ? 0 : two_to((sink - peak[h]) * LOG2_E);
       }
@@ -177,7 +192,7 @@ struct SoftmaxOf {
     keys = VARLEN ? tile.keys : p.keys, softcap = p.softcap;
     unmasked = tile.visible(16 * warp), last_part = ceil_div(p.keys, KEY_BLOCK) - 1;
     unmasked_from = tile.lowest(16 * warp + 15), outside = p.outside, reads_all = tile.reads_all;
-    key_scale = p.key_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
+    block_scale = p.block_scale + ((i64)tile.batch * KV_HEADS + tile.kv_head()) * (last_part + 1);
   }
 
   // This warp's queries as the tensor cores' first operand. `pair(row, column)` reads two neighbours.
@@ -199,7 +214,7 @@ struct SoftmaxOf {
   // Called early, to hide the loads.
   DEVICE void expect(int first_key) {
     UNROLL for (int part = 0; part < PARTS; part++)
-      part_scale[part] = ROWS == INT8 && last_part >= 0 ? key_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
+      part_scale[part] = ROWS == INT8 && last_part >= 0 ? block_scale[min(first_key / KEY_BLOCK + part, last_part)] : 1;
     UNROLL for (int i = 0; KEY_BIAS && i < BN / 32; i++) {
       const int key = first_key + i / 2 * 64 + threadIdx.x % 32 * 2 + i % 2;
       key_bias[i] = key < keys ? bias[0][key - (int)threadIdx.x % 4 * 2] : 0;
@@ -303,6 +318,22 @@ struct SoftmaxOf {
 
   DEVICE float row_total(int h) const { return over_row(total[h], [](float a, float b) { return a + b; }); }
 };
+
+// The first column of the pair of outputs that starts at value j / 2. attention_warp.cuh says when they are IN_FOURS.
+template <bool IN_FOURS>
+DEVICE int column_of_pair(int j) {
+  return IN_FOURS ? j / 16 * 16 + j / 8 % 2 * 2 + threadIdx.x % 4 * 4 : j + threadIdx.x % 4 * 2;
+}
+
+// Gives the sums of an INT8 cache's codes their scales.
+template <bool IN_FOURS>
+DEVICE void scale_outputs(const Problem& p, int kv_head, Outputs& outputs) {
+  UNROLL for (int j = 0; INT8_CACHE && j < HEAD; j += 8) {
+    const float2 scale = *(const float2*)(p.cache.value_scale + kv_head * HEAD + column_of_pair<IN_FOURS>(j));
+    UNROLL for (int i = j / 2; i < j / 2 + 4; i++)
+      outputs[i] = __float_as_uint(__uint_as_float(outputs[i]) * (i % 2 ? scale.y : scale.x));
+  }
+}
 
 // A row that sees no key gives zeros.
 DEVICE float inverse_or_zero(float total) { return total == 0 ? 0 : __fdividef(1, total); }

@@ -5,17 +5,6 @@ PARAMETER(TEAMS);  // the threads for each column
 
 constexpr Needs NEEDS_OF_combine = {HEAD * TEAMS};
 
-// Some of a row's parts, joined.
-struct Joined {
-  float peak = -3.4028235e38f, total = 0, sum = 0;
-
-  DEVICE void add(float their_peak, float their_total, float their_sum) {
-    const float top = fmaxf(peak, their_peak);
-    const float own = two_to((peak - top) * LOG2_E), theirs = two_to((their_peak - top) * LOG2_E);
-    peak = top, total = own * total + theirs * their_total, sum = own * sum + theirs * their_sum;
-  }
-};
-
 // A block for each row. It has TEAMS threads for each column, which share out the parts.
 extern "C" __global__ void __launch_bounds__(HEAD* TEAMS) combine(const __grid_constant__ Problem p) {
   __shared__ float3 by_team[TEAMS][HEAD];
@@ -23,18 +12,18 @@ extern "C" __global__ void __launch_bounds__(HEAD* TEAMS) combine(const __grid_c
   wait_for_inputs();
   let_next_launch_start();
   const float* parts = p.partial + (i64)blockIdx.x * p.splits * PART;
-  Joined row;
+  JoinedOf<1> row;
   for (int first = team; first < p.splits; first += 8 * TEAMS) {
     float3 loaded[8];
   UNROLL for (int i = 0; i < 8; i++) {
       const float* part = parts + min(first + i * TEAMS, p.splits - 1) * PART;
       loaded[i] = {part[PEAK_AT], part[PEAK_AT + 1], part[column]};
     }
-    UNROLL for (int i = 0; i < 8; i++) if (first + i * TEAMS < p.splits) row.add(loaded[i].x, loaded[i].y, loaded[i].z);
+    UNROLL for (int i = 0; i < 8; i++) if (first + i * TEAMS < p.splits) row.add(loaded[i].x, loaded[i].y, {loaded[i].z});
   }
-  by_team[team][column] = {row.peak, row.total, row.sum};
+  by_team[team][column] = {row.peak, row.total, row.sum[0]};
   __syncthreads();
   if (team) return;
-  UNROLL for (int t = 1; t < TEAMS; t++) row.add(by_team[t][column].x, by_team[t][column].y, by_team[t][column].z);
-  p.y[(i64)blockIdx.x * HEAD + column] = narrow(row.sum * inverse_or_zero(row.total));
+  UNROLL for (int t = 1; t < TEAMS; t++) row.add(by_team[t][column].x, by_team[t][column].y, {by_team[t][column].z});
+  p.y[(i64)blockIdx.x * HEAD + column] = narrow(row.sum[0] * inverse_or_zero(row.total));
 }

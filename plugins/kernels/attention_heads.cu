@@ -42,7 +42,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) transform(const __grid_con
   const int column = threadIdx.x % LANES * 8;
   const Origin origin = origin_of(p, token);
   const i64 start = ((i64)token * ALL + head) * HEAD, entry = (i64)(token % p.table_rows) * ROTARY_SIZE;
-  auto fetch_if = [](bool wanted, const T* from) { return fetch_eight<true>(from, 0, wanted ? 8 : 0); };
   wait_for_inputs();
   let_next_launch_start();
   const bool exists = token < (p.count ? clamp(*p.count, 0, p.tokens) : p.tokens) && column < HEAD;
@@ -52,17 +51,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) transform(const __grid_con
   const Eight cos = fetch_if(rotates, p.cos + entry + column), sin = fetch_if(rotates, p.sin + entry + column);
   const Eight gamma = fetch_if(NORMED && changes, origin.gamma + head * HEAD + column);
   const Eight partners_gamma = fetch_if(NORMED && rotates, origin.gamma + head * HEAD + partner_column(column));
-  float squares = 0;
-  UNROLL for (int j = 0; j < 8; j++) squares = fmaf(value_of(own, j), value_of(own, j), squares);
-  const float inverse = NORMED ? inverse_deviation<LANES>(squares, p.epsilon) : 1;
+  const float inverse = NORMED ? inverse_deviation<LANES>(own, p.epsilon) : 1;
   auto normed = [=](const Eight& x, const Eight& scale) {
-    return [=](int j) { return NORMED && head < CHANGED ? value_of(x, j) * inverse * value_of(scale, j) : value_of(x, j); };
+    return [=](int j) {
+      return NORMED && head < CHANGED ? value_of(x, j) * inverse * value_of(scale, j) : value_of(x, j);
+    };
   };
   __syncwarp();  // In place, every partner is read before any is written.
   if (!exists) return;
-  float plain[8];
-  UNROLL for (int j = 0; j < 8; j++) plain[j] = normed(own, gamma)(j);
   *(Eight*)(p.copy + start + column) =
       rotates ? apply_rope(column, normed(own, gamma), normed(partners, partners_gamma), values_of(cos), values_of(sin))
-              : packed(plain);
+              : packed(normed(own, gamma));
 }

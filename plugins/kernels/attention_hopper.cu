@@ -8,6 +8,8 @@
 //
 // With STREAMS a few queries read a long cache. The heads that share keys then take turns in a tile, and a block has
 // a part of the keys, as attention_parts.cuh describes.
+//
+// The copy engine can neither follow a table of pages nor convert INT8. So a whole warpgroup gathers such a cache.
 #include "attention.cuh"
 #include "attention_parts.cuh"
 #include "copy_engine.cuh"
@@ -31,17 +33,19 @@ typedef TileOf<STREAMS ? GROUP : 1> Tile;
 typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
 
 constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
-constexpr bool TURNS = WARPGROUPS > 1;
+constexpr bool TURNS = WARPGROUPS > 1, GATHERS = PAGED || INT8_CACHE;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
 constexpr int BUFFER_BYTES =
     QUERY_STAGES * BM * ROW_BYTES + STAGES * BN * (KEY_BYTES + ROW_BYTES) + BIAS_STAGES * BM * 2 * BN;
 
-typedef RolesOf<CONSUMERS, WARPGROUPS == 1 ? 0 : WARPGROUPS == 2 ? 232 : 160, WARPGROUPS == 2 ? 40 : 32> Roles;
+constexpr int KEPT_REGISTERS = GATHERS ? 72 : WARPGROUPS == 2 ? 40 : 32;
+typedef RolesOf<CONSUMERS, WARPGROUPS == 1 ? 0 : GATHERS ? 216 : WARPGROUPS == 2 ? 232 : 160, KEPT_REGISTERS> Roles;
 constexpr Needs NEEDS_OF_attend = {Roles::ALL, 1023 + BUFFER_BYTES + 16 * (QUERY_STAGES + 2 * STAGES + BIAS_STAGES)};
 static_assert(STAGES >= 2, "a block's values are released only once the keys after the next have come");
 static_assert(WARPGROUPS == 1 || RESIDENT == 1, "several warpgroups take all of an SM's registers");
 static_assert(!(STREAMS && TURNS), "fetching queries and taking turns would share a barrier");
+static_assert(!GATHERS || WARPGROUPS == 2, "only such a block has a third warpgroup, and registers for it");
 
 struct Rings {
   RingOf<QUERY_STAGES, BM * ROW_BYTES> q;
@@ -64,9 +68,10 @@ struct Keys {
 
 // A part that has no keys reads one block past them, all of which is masked.
 DEVICE Keys keys_of(const Problem& p, const Tile& tile) {
-  const int blocks = tile.blocks();
-  if (!STREAMS) return {tile.first_block() * BN, max(blocks - 1, 0) * BN};
-  const int first = blocks * (i64)blockIdx.y / p.splits, end = blocks * (blockIdx.y + 1ll) / p.splits;
+  const int blocks = tile.blocks(), skipped = tile.first_block();
+  if (!STREAMS) return {skipped * BN, max(blocks - 1, 0) * BN};
+  auto start_of = [&](i64 part) { return skipped + (int)((blocks - skipped) * part / p.splits); };
+  const int first = start_of(blockIdx.y), end = start_of(blockIdx.y + 1);
   return first < end ? Keys{first * BN, (end - 1) * BN} : Keys{blocks * BN, blocks * BN};
 }
 
@@ -104,6 +109,46 @@ DEVICE void produce(const Params& params, Rings rings) {
     }
   });
 }
+
+#if PAGED || INT8_CACHE
+// Fills a buffer with keys or values. Each warp takes 16 rows of every 64.
+template <typename Ring>
+DEVICE void gather(Ring& ring, const Cache& cache, const Tile& tile, int first_key, bool of_values) {
+  constexpr int UNITS = WIDTH * CACHED_BYTES / 16;
+  const int top = threadIdx.x % 128 / 32 * 16;
+  auto rows = [&](int i) { return cache.rows_of(of_values, tile.sequence, tile.kv_head(), first_key + top + 64 * i, tile.keys); };
+  auto place = [&](int i, int row, int unit) { return tile_unit<BN>(ring.data(), top + 64 * i + row, unit); };
+#if INT8_CACHE
+  uint4 codes[BN / 64][UNITS / 2];
+  UNROLL for (int i = 0; i < BN / 64; i++)
+    rows(i).template for_each_unit<UNITS>([&](int n, int, int, const u8* from, bool exists) { codes[i][n] = fetch<true>(from, 0, exists); });
+  ring.wait_until_empty();
+  UNROLL for (int i = 0; i < BN / 64; i++)
+    CachedRows{}.for_each_unit<UNITS>([&](int n, int row, int unit, const u8*, bool) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const u32 low = word(codes[i][n], 2 * half), high = word(codes[i][n], 2 * half + 1);
+        unit_at(place(i, row, 2 * unit + half)) = {from_int8(low, 0), from_int8(low, 1), from_int8(high, 0), from_int8(high, 1)};
+      }
+    });
+#else
+  ring.wait_until_empty();
+  UNROLL for (int i = 0; i < BN / 64; i++) rows(i).template request<UNITS>([&](int row, int unit) { return place(i, row, unit); });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  publish_stores();
+  barrier_arrive(ring.full());
+  ring.advance();
+}
+
+DEVICE void produce_by_gathering(const Params& params, Rings rings) {
+  for_each_tile(params.problem, [&](const Tile& tile, Keys keys) {
+    if (threadIdx.x == CONSUMERS) feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
+    __syncwarp();
+    _Pragma("unroll 1") for (int key = keys.last; key >= keys.first; key -= BN)
+      gather(rings.k, params.problem.cache, tile, key, false), gather(rings.v, params.problem.cache, tile, key, true);
+  });
+}
+#endif
 
 template <typename Ring>
 DEVICE void release(Ring& ring) {
@@ -213,7 +258,7 @@ struct Consumer {
     };
     int key = keys.last;
     if (STREAMS) fetch_queries(tile);
-    if (VARLEN || CACHED) clear_spare_values(tile, key);
+    if ((VARLEN || CACHED) && !GATHERS) clear_spare_values(tile, key);
     softmax.expect(key);
     if (!STREAMS) rings.q.wait_until_full();
     if (ROWS == INT8) {
@@ -249,6 +294,7 @@ struct Consumer {
     start_values(outputs, weights);
     wgmma_wait<0>(), pin(outputs);
     release(rings.v);
+    scale_outputs<false>(p, tile.kv_head(), outputs);
     if (STREAMS) return store_rows(p, tile, softmax, outputs);
     store(tile, softmax, outputs);
     release(rings.q);
@@ -265,8 +311,9 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, RESIDENT) attend(const 
   extern __shared__ u8 memory[];
   const Rings rings((shared_address(memory) + 1023) & ~1023u);
   if (threadIdx.x == CONSUMERS) {
-    prefetch_map(params.q), prefetch_map(params.k), prefetch_map(params.v);
-    rings.q.init(1, BM / 16), rings.k.init(1, BM / 16), rings.v.init(1, BM / 16);
+    prefetch_map(params.q);
+    if (!GATHERS) prefetch_map(params.k), prefetch_map(params.v);
+    rings.q.init(1, BM / 16), rings.k.init(GATHERS ? 128 : 1, BM / 16), rings.v.init(GATHERS ? 128 : 1, BM / 16);
     if (BIAS_STAGES) prefetch_map(params.bias), rings.bias.init(1, BM / 16);
     publish_stores();
   }
@@ -275,7 +322,11 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, RESIDENT) attend(const 
   let_next_launch_start();
   if (threadIdx.x >= CONSUMERS) {
     Roles::become_producer();
+#if PAGED || INT8_CACHE
+    produce_by_gathering(params, rings);
+#else
     if (threadIdx.x == CONSUMERS) produce(params, rings);
+#endif
   } else {
     Roles::become_consumer();
     Consumer{params.problem, rings}.consume();

@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_keys(const __grid
     if (block + 1 < end) load(block + 1);
     __shared__ float by_warp[THREADS / 32];
     peak = TeamOf<THREADS>::peak(peak, by_warp);
-    if (threadIdx.x == 0) p.key_scale[(i64)head * blocks + block] = peak / CODE_LIMIT;
+    if (threadIdx.x == 0) p.block_scale[(i64)head * blocks + block] = peak / CODE_LIMIT;
     const float factor = CODE_LIMIT / peak;
     UNROLL for (int i = 0; i < PASSES; i++)
       if (key_of(i) < p.keys)

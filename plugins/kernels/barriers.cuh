@@ -45,6 +45,19 @@ DEVICE void counter_wait(const int* counter, int least) {
                : "memory");
 }
 
+// A signal from one block to another, in global memory that nobody has cleared. No data that lay there will be this
+// number, and the block that takes the signal removes it.
+constexpr u64 SIGNAL = 0x7fd1a5c37fe96b4d;
+
+DEVICE void give_signal(u64* word) { asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(word), "l"(SIGNAL) : "memory"); }
+
+DEVICE void take_signal(u64* word) {
+  asm volatile(POLL_OR_TRAP("{.reg .b64 seen; ld.acquire.gpu.b64 seen, [%0]; setp.eq.b64 done, seen, %1;}")::"l"(word),
+               "l"(SIGNAL)
+               : "memory");
+  *word = 0;
+}
+
 // A place in a ring of COUNT buffers. Each has two barriers: full, then empty.
 template <int COUNT, int BYTES>
 struct RingOf {

@@ -32,6 +32,8 @@ struct Needs {
   int threads, shared_bytes = 0, cluster = 1;
 };
 
+constexpr int ANY_CLUSTER = 0;  // Each call chooses its size.
+
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -83,10 +85,13 @@ DEVICE int safe_column(int column, int columns) {
   return min((u32)column, (u32)columns - 1);
 }
 
-// A sequence's keys in a cache of so many rows, the new tokens included. Its last position may be anything too, so this
-// keeps every read inside the cache.
-DEVICE int cached_keys(int last_position, int new_tokens, int rows) {
-  return clamp(last_position, new_tokens - 1, rows - 1) + 1;
+// The last of `count` numbers whose `start` is at most `value`, or 0. The starts ascend.
+template <typename Start>
+DEVICE int last_up_to(int value, int count, Start start) {
+  int found = 0;
+  for (int step = 1 << 31 - __clz(count); step; step /= 2)
+    if (found + step < count && start(found + step) <= value) found += step;
+  return found;
 }
 
 // How many of a layer's rows are tokens. A COUNTED layer reads that from a tensor, which may hold anything too.
@@ -179,6 +184,12 @@ struct alignas(16) Eight {
 
 DEVICE Eight packed(const float (&v)[8]) {
   return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+}
+
+// `value(j)` gives each of the eight.
+template <typename Value>
+DEVICE auto packed(Value value) -> decltype(value(0), Eight{}) {
+  return {pack(value(0), value(1)), pack(value(2), value(3)), pack(value(4), value(5)), pack(value(6), value(7))};
 }
 
 DEVICE float value_of(const Eight& eight, int j) {

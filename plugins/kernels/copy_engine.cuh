@@ -6,6 +6,12 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
+DEVICE int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
 DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // A meeting after which each block sees what the others have stored in its shared memory.
@@ -19,6 +25,21 @@ DEVICE void store_in(u32 address, int rank, const u32* four) {
   asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(four[0]), "r"(four[1]),
                "r"(four[2]), "r"(four[3])
                : "memory");
+}
+
+// The same, and their 16 bytes count toward what the barrier at that address there expects. No fence is needed.
+DEVICE void send_to(u32 address, int rank, float4 four, u32 barrier) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+      "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(barrier)
+      : "memory");
+}
+
+// After a barrier is initialized, and before other blocks of the cluster or the copy engine use it.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // After ordinary stores to shared memory that the copy engine or the tensor cores touch next.

@@ -24,6 +24,7 @@ PARAMETER(TOKENS);
 PARAMETER(TILES);
 PARAMETER(ACROSS);
 PARAMETER(ALONG);
+PARAMETER(DEPTH);  // the shares that a warp has in each buffer
 PARAMETER(STAGES);
 PARAMETER(AHEAD);
 PARAMETER(HOLDS_TOKENS);
@@ -36,6 +37,7 @@ PARAMETER(RESIDUAL);          // whether y gets a residual
 PARAMETER(GATE);              // whether each sequence has factors for what the residual is added to
 PARAMETER(ROTATED);           // whether z is rotated by a Hadamard matrix
 PARAMETER(WHOLE_BLOCKS);      // whether K is a multiple of that matrix's size
+PARAMETER(WHOLE_STAGES);      // whether K is a multiple of a buffer's columns
 PARAMETER(ALIGNED);           // whether every row of x and of the weights starts at a multiple of 16 bytes
 PARAMETER(OUTLIERS_ALIGNED);  // whether every row of the outlier weights does
 
@@ -58,7 +60,8 @@ constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32, PRODUCE
 constexpr int CHANNELS = 16 * TILES * ACROSS, OCTETS = (TOKENS + 7) / 8;
 // A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
-constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2, X_BOXES = HOLDS_TOKENS ? 0 : BOXES * SPREAD;
+constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2 * DEPTH,
+              X_BOXES = HOLDS_TOKENS ? 0 : BOXES * SPREAD;
 constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 && TOKENS > 2 ? 2 : 0);
 constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
@@ -266,7 +269,7 @@ struct Reader : Block {
 #endif
 
   // This thread's z in one buffer, for the tokens of one octet.
-  DEVICE void fetch_z(int first_column, u32 buffer, const Eight* gains, int octet, Pair (&z)[PER_FETCH / 2]) const {
+  DEVICE void fetch_z(int first_column, u32 buffer, u32 share, const Eight* gains, int octet, Pair (&z)[PER_FETCH / 2]) const {
     const u32 unit = 4 * share + quarter;
     UNROLL for (int e = 0; e < PER_FETCH / 8; e++) {
       const Eight* mine = (const Eight*)&unit_at(held + min(row, tokens - 1) * held_pitch);
@@ -282,15 +285,15 @@ struct Reader : Block {
       UNROLL for (int i = 0; i < PER_FETCH / 2; i++) z[i] = turned[i];
   }
 
-  DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
+  DEVICE void sum_share(int first_column, u32 buffer, u32 share, Sums& sums) const {
     const u32 unit = 4 * share + quarter;
-    if (first_column + 4 * share * PER_FETCH >= p.k) return;
+    if (!WHOLE_STAGES && first_column + 4 * share * PER_FETCH >= p.k) return;
     const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
     const u32 levels_at = buffer + swizzled(CHANNELS, channel, unit);
     Eight gains[PER_FETCH / 8];
     Pair z[OCTETS][PER_FETCH / 2];
     UNROLL for (int e = 0; !HOLDS_TOKENS && e < PER_FETCH / 8; e++) gains[e] = eight_at(buffer + gain_unit(unit * SPREAD), e);
-    UNROLL for (int o = 0; o < OCTETS; o++) fetch_z(first_column, buffer, gains, o, z[o]);
+    UNROLL for (int o = 0; o < OCTETS; o++) fetch_z(first_column, buffer, share, gains, o, z[o]);
     UNROLL for (int o = 0; !HOLDS_TOKENS && o < OCTETS; o++)
       UNROLL for (int e = 0; e < PER_FETCH / 8; e++) order_like_weights(z[o] + 4 * e);
     UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
@@ -303,6 +306,15 @@ struct Reader : Block {
           multiply(sums[t / 2][o], levels[0], levels[1], z[o] + i);
       }
     }
+  }
+
+  // A warp with one tile would wait for each product before the next. So every other share has sums of its own.
+  DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
+    constexpr bool ALTERNATES = DEPTH > 1 && TILES * OCTETS == 1;
+    Sums others = {};
+    UNROLL for (int d = 0; d < DEPTH; d++) sum_share(first_column, buffer, share + ALONG * d, ALTERNATES && d % 2 ? others : sums);
+    UNROLL for (int j = 0; ALTERNATES && j < 4; j++)
+      sums[0][0][j] = __float_as_uint(__uint_as_float(sums[0][0][j]) + __uint_as_float(others[0][0][j]));
   }
 
   DEVICE void keep_outliers(int first_column, u32 buffer) const {
@@ -341,12 +353,15 @@ struct Reader : Block {
     }
   }
 
-  // In runs of 32. `stored` comes with this warp's first.
-  DEVICE void sum_outliers(uint4 (&stored)[2 * TILES], Sums& sums) const {
+  DEVICE static void scale_sums(Sums& sums, float factor) {
     UNROLL for (int i = 0; i < TILES * OCTETS * 4; i++) {
       u32& sum = sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-      sum = __float_as_uint(__uint_as_float(sum) * LEVEL_UNIT);
+      sum = __float_as_uint(__uint_as_float(sum) * factor);
     }
+  }
+
+  // In runs of 32. `stored` comes with this warp's first.
+  DEVICE void sum_outliers(uint4 (&stored)[2 * TILES], Sums& sums) const {
     _Pragma("unroll 1") for (int run = 32 * share; run < p.outliers; fetch_outlier_weights(run += 32 * ALONG, stored)) {
       const int slot = run + 8 * quarter;
       UNROLL for (int o = 0; o < OCTETS; o++) {
@@ -368,7 +383,13 @@ struct Reader : Block {
     }
   }
 
-  DEVICE void finish(const Sums& sums, float* partial) const {
+  // The residual of the run that starts at value i of the block's results.
+  DEVICE Run<T> residual_of(u32 i) const {
+    if (!RESIDUAL || i >= tokens * CHANNELS || i % CHANNELS >= channels) return {};
+    return *(const Run<T>*)(p.residual + (i64)(first_token + i / CHANNELS) * p.n + first_channel + i % CHANNELS);
+  }
+
+  DEVICE void finish(const Sums& sums, float* partial, const Run<T>& first_residual) const {
     UNROLL for (int t = 0; t < TILES; t++)
       UNROLL for (int o = 0; o < OCTETS; o++)
         UNROLL for (int j = 0; j < 4; j++)
@@ -379,7 +400,7 @@ struct Reader : Block {
       const int token = i / CHANNELS, c = i % CHANNELS;
       if (c >= channels) continue;
       const i64 at = (i64)(first_token + token) * p.n + first_channel + c;
-      Run<T> y = RESIDUAL ? *(const Run<T>*)(p.residual + at) : Run<T>{};
+      Run<T> y = i < RUN * CONSUMERS ? first_residual : residual_of(i);
       const Run<T> gate = GATE ? *(const Run<T>*)(p.gate.of_token(first_token + token) + first_channel + c) : Run<T>{};
       Run<float> total = {};
       UNROLL for (int s = 0; s < ALONG; s++) {
@@ -396,10 +417,12 @@ struct Reader : Block {
     }
   }
 
-  // The next launch starts before this one ends, so that its first loads fill the gap between the two.
+  // The next launch starts before this one ends, so that its first loads fill the gap between the two. Where a block
+  // holds its tokens, it does the outlier columns first, while the weights are still on their way.
   DEVICE void consume(Ring ring) const {
+    constexpr bool FETCHES_FIRST = HOLDS_TOKENS || TILES <= 2;  // More would not stay in registers through the loop.
     uint4 outlier_weights[2 * TILES];
-    if (TILES <= 2) fetch_outlier_weights(32 * share, outlier_weights);  // more would not stay in registers
+    if (FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
     else if (threadIdx.x == 0) prefetch(outlier_weight, 2 * channels * p.outliers);
     if (STAGE_GROUPS) request_groups();
 #if HOLDS_TOKENS
@@ -407,24 +430,25 @@ struct Reader : Block {
 #endif
     wait_for_inputs();
     if (p.last_columns >= p.k) let_next_launch_start();
+    const Run<T> first_residual = residual_of(RUN * threadIdx.x);
 #if HOLDS_TOKENS
     hold_tokens(constants);
 #endif
-    if (STAGE_GROUPS || HOLDS_TOKENS) {
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      meet(1, CONSUMERS);
-    }
+    if (STAGE_GROUPS) asm volatile("cp.async.wait_all;" ::: "memory");
     Sums sums = {};
+    if (HOLDS_TOKENS) meet_from_anywhere(2, READERS), sum_outliers(outlier_weights, sums), scale_sums(sums, 1 / LEVEL_UNIT);
+    else if (STAGE_GROUPS) meet(1, CONSUMERS);
     _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
       ring.wait_until_full();
-      if (column + COLUMNS + p.last_columns >= p.k) let_next_launch_start();
+      if ((u32)(p.k - p.last_columns - 1 - column) < COLUMNS) let_next_launch_start();
       sum_levels(column, ring.data(), sums);
       release(ring);
     }
-    if (TILES > 2) fetch_outlier_weights(32 * share, outlier_weights);
-    meet_from_anywhere(2, READERS);
-    sum_outliers(outlier_weights, sums);
-    finish(sums, (float*)__cvta_shared_to_generic(ring.buffers));
+    if (!FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
+    scale_sums(sums, LEVEL_UNIT);
+    if (HOLDS_TOKENS) meet(1, CONSUMERS);  // The sums are about to take the buffers' place.
+    else meet_from_anywhere(2, READERS), sum_outliers(outlier_weights, sums);
+    finish(sums, (float*)__cvta_shared_to_generic(ring.buffers), first_residual);
   }
 };
 

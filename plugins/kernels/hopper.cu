@@ -307,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, 1) hopper(const __grid_
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
     if (BOX) prefetch_map(params.y);
     ring.init(1, WARPS * CLUSTER);
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+    publish_barriers();
   }
   __syncthreads();
   if (CLUSTER > 1) cluster_meet();

@@ -35,4 +35,5 @@ struct KindOf<TensorMap> {
 #define CHECK_LAUNCH(needs, given_threads, given_bytes, given_cluster)                         \
   static_assert(needs.threads == given_threads, "the launch has another number of threads");   \
   static_assert(needs.shared_bytes <= given_bytes, "the launch has too little shared memory"); \
-  static_assert(needs.cluster == given_cluster, "the launch has another size of cluster");
+  static_assert(needs.cluster == given_cluster || needs.cluster == ANY_CLUSTER,                \
+                "the launch has another size of cluster");

@@ -314,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, 1) mixed(const __grid_c
     prefetch_map(params.codes), prefetch_map(params.levels);
     if (params.product.kept_bytes) prefetch_map(params.kept), prefetch_map(params.outlier_weight);
     ring.init();
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+    publish_barriers();
   }
   __syncthreads();
   if (CLUSTER > 1) cluster_meet();

@@ -17,6 +17,14 @@ DEVICE float inverse_deviation(float squares, float epsilon) {
   return rsqrtf(squares * (1.0f / HEAD) + epsilon);
 }
 
+// The same from each lane's 8 values.
+template <int LANES_OF_A_HEAD>
+DEVICE float inverse_deviation(const Eight& own, float epsilon) {
+  float squares = 0;
+  UNROLL for (int j = 0; j < 8; j++) squares = fmaf(value_of(own, j), value_of(own, j), squares);
+  return inverse_deviation<LANES_OF_A_HEAD>(squares, epsilon);
+}
+
 // Where the 8 values start that have the partners of these.
 DEVICE int partner_column(int column) {
   return INTERLEAVED ? column : column < HALF ? column + HALF : column - HALF;
@@ -25,13 +33,14 @@ DEVICE int partner_column(int column) {
 // The other arguments each give value j of eight: those at `column`, those at its partner column, and the tables'.
 template <typename Own, typename Partners, typename Cos, typename Sin>
 DEVICE Eight apply_rope(int column, Own own, Partners partners, Cos cos, Sin sin) {
-  float v[8];
-  UNROLL for (int j = 0; j < 8; j++) {
+  return packed([&](int j) {
     const float other = partners(INTERLEAVED ? j ^ 1 : j) * sin(j);
-    v[j] = fmaf(own(j), cos(j), (INTERLEAVED ? j % 2 : column >= HALF) ? other : -other);
-  }
-  return packed(v);
+    return fmaf(own(j), cos(j), (INTERLEAVED ? j % 2 : column >= HALF) ? other : -other);
+  });
 }
+
+// Eight values, or zeros without reading them.
+DEVICE Eight fetch_if(bool wanted, const T* from) { return fetch_eight<true>(from, 0, wanted ? 8 : 0); }
 
 DEVICE auto values_of(const Eight& eight) {
   return [=](int j) { return value_of(eight, j); };

@@ -8,6 +8,7 @@
 // convert in an order of its own; fragments.cuh says how.
 #pragma once
 #include "codes.cuh"
+#include "integers.cuh"
 
 PARAMETER(WEIGHT_FORMAT);  // the name of the format's file
 PARAMETER(WEIGHT_BITS);
@@ -17,26 +18,6 @@ static_assert(WEIGHT_BITS == 4 || WEIGHT_BITS == 8, "weights are nibbles or byte
 constexpr int PER_FETCH = 128 / WEIGHT_BITS;  // weights in 16 bytes
 
 DEVICE int weight_row_bytes(int k) { return WEIGHT_BITS == 4 ? (k + 1) / 2 : k; }
-
-// Outlier weights are stored as fp16 in an fp32 layer.
-DEVICE Pair from_stored(u32 pair) {
-#if DTYPE == FLOAT32
-  return unpack_half(pair);
-#else
-  return pair;
-#endif
-}
-
-// Bytes 2i and 2i + 1.
-DEVICE Pair from_int8(u32 four, int i) {
-#if DTYPE == BFLOAT16
-  u32 spread = permute(four, 0, i ? 0x4342 : 0x4140);  // (128 + the low 7 bits) - (128 + the sign bit's 128)
-  return fma_bfloat((spread & 0x007f007f) | 0x43004300, 0x3f803f80, (spread & 0x00800080) | 0xc300c300);
-#else
-  u32 raised = permute(four ^ 0x80808080, 0x64, i ? 0x4342 : 0x4140);  // 1024 + 128 + level
-  return from_stored(fma_half(raised, 0x3c003c00, 0xe480e480));
-#endif
-}
 
 #include WEIGHT_FORMAT
 

@@ -23,7 +23,7 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
     split_rows = where(_may_split(spec, size), _SPLIT_BLOCKS * minimum(size.queries * spec.group, _PORTABLE_ROWS))
     return {
         "codes": heads * size.keys * spec.wide_head,
-        "key_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
+        "block_scale": 4 * heads * ceil_div(size.keys, KEY_BLOCK),
         "copy": copy_bytes(spec, size),
         "partial": 4 * split_rows * (round_up(spec.head_size, 2) + 2),
     }
@@ -35,7 +35,7 @@ class PortableAttention:
     """Whether a few queries read a long cache, so that more and smaller blocks of it should be on their way."""
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        width = _narrow_head(spec)
+        width = narrow_head(spec)
         row_bytes = width * spec.item_bytes
         bn = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16  # to stay within 99 KiB of shared memory
         buffers = 2
@@ -47,7 +47,7 @@ class PortableAttention:
         attend = Launch(
             kernel=Source.of(
                 "attention_portable.cu",
-                _defines(spec),
+                attention_defines(spec),
                 BM=_PORTABLE_ROWS,
                 BN=bn,
                 WIDTH=width,
@@ -56,7 +56,7 @@ class PortableAttention:
             entry="attend",
             grid=(tiles, splits),
             threads=2 * _PORTABLE_ROWS,
-            argument=Argument("Problem", _problem(spec, size, at, splits)),
+            argument=Argument("Problem", problem_fields(spec, size, at, splits)),
             shared_bytes=(_PORTABLE_ROWS + buffers * bn) * (row_bytes + 16),
         )
         return [*_quantize_keys(spec, size, at), attend, _combine(spec, size, at, splits)]
@@ -84,6 +84,15 @@ class HopperAttention:
         alone = self.resident == 1 and not self.streams
         require(self, self.bm == 64 or alone, "several warpgroups neither share an SM nor stream a cache")
 
+    @classmethod
+    def gathering(cls, spec: AttentionSpec) -> "HopperAttention":
+        """Return the tiles for a cache that is paged or INT8, which threads must fetch."""
+        return (
+            cls(128, 64, query_stages=1)
+            if spec.wide_head == 256
+            else cls(128, 128, stages=2 if spec.wide_head == 128 else 3)
+        )
+
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         if not self.key_bias or spec.op.windowed:
             return [*_quantize_keys(spec, size, at), self._attend(spec, size, at, multiprocessors)]
@@ -108,7 +117,7 @@ class HopperAttention:
         pairs = spec.is_triangular and spec.op.layout != "varlen" and not self.streams
         source = Source.of(
             "attention_hopper.cu",
-            _defines(spec),
+            attention_defines(spec),
             SCORES=wgmma_form(self.bn, first_in_registers=int8),
             OUTPUTS=wgmma_form(width, first_in_registers=True),
             BM=self.bm,
@@ -132,7 +141,7 @@ class HopperAttention:
             grid=(minimum(shares, multiprocessors * self.resident), 1),
             threads=2 * self.bm + (128 if self.bm > 64 else 32),
             argument=Argument(
-                "Params", self._maps(spec, size, at), nested("problem", _problem(spec, size, at, splits))
+                "Params", self._maps(spec, size, at), nested("problem", problem_fields(spec, size, at, splits))
             ),
             shared_bytes=buffers + 16 * (self.query_stages + 2 * self.stages + self.bias_stages) + 1024,
         )
@@ -148,6 +157,8 @@ class HopperAttention:
         keys = maximum(size.keys, 1)
         present = {name: where(size.keys, at[name], at["q"]) for name in ("k", "v") if name in at}
         q, k, v = _operands(spec, size._replace(keys=keys), {**at, **present})
+        if spec.cache and any(spec.cache):
+            return fields(Kind.MAP, q=boxes(q, self.bm), k=None, v=None, bias=None)
         key_map = boxes(k, self.bn)
         if spec.op.int8:
             width = where(size.keys, spec.wide_head, 16)
@@ -193,11 +204,12 @@ class _Heads:
 
 def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
     shapes, head = ((spec.heads, size.queries), *[(spec.kv_heads, size.keys)] * 2), spec.head_size
-    if spec.op.layout == "separate":
-        return [
+    if spec.op.layout == "separate" or spec.cache:
+        q, k, v = (
             _Heads(at[name], count, rows, head, rows * head, count * rows * head)
             for name, (count, rows) in zip("qkv", shapes, strict=True)
-        ]
+        )
+        return [replace(q, pitch=spec.heads * head, stride=head) if spec.cache else q, k, v]
     firsts, pitch = (0, spec.heads, spec.heads + spec.kv_heads), spec.packed_width
     starts = (*[at["copy" if spec.op.transforms_heads else "qkv"]] * 2, at["qkv"])
     return [
@@ -206,14 +218,16 @@ def _operands(spec: AttentionSpec, size: Size, at: Pointers) -> list[_Heads]:
     ]
 
 
-def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -> list[Field]:
+def problem_fields(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -> list[Field]:
     """Return the fields of `Problem` in attention.cuh. A bias has a stride of 0 along each axis that is broadcast."""
     q, k, v = _operands(spec, size, at)
     batch, heads, rows, width = size.bias
     return [
         *fields(Kind.POINTER, q=q.address, k=k.address, v=v.address, bias=at.get("bias", 0)),
         *fields(Kind.POINTER, sinks=at.get("sinks", 0), sizes=at.get("lengths", at.get("offsets", 0))),
-        *fields(Kind.POINTER, **{name: at[name] for name in ("y", "codes", "key_scale", "partial")}),
+        *fields(Kind.POINTER, spans=at.get("spans", 0), y=at["y"], codes=at["codes"]),
+        *fields(Kind.POINTER, block_scale=at["block_scale"], partial=at["partial"]),
+        *nested("cache", cache_fields(spec, size, at if spec.cache else {})),
         *fields(Kind.LONG, q_batch=q.batch_stride, q_head=q.stride, kv_batch=k.batch_stride, kv_head=k.stride),
         *fields(Kind.LONG, bias_batch=where(batch > 1, heads * rows * width), bias_head=where(heads > 1, rows * width)),
         *fields(Kind.LONG, bias_row=where(rows > 1, width)),
@@ -223,7 +237,17 @@ def _problem(spec: AttentionSpec, size: Size, at: Pointers, splits: Value = 1) -
     ]
 
 
-def _defines(spec: AttentionSpec) -> dict[str, object]:
+def cache_fields(spec: AttentionSpec, size: Size, at: Pointers) -> list[Field]:
+    """Return the fields of `Cache` in cache.cuh."""
+    pages, rows, columns = size.pages if spec.cache and spec.cache.paged else (0, size.keys, 0)
+    return [
+        *fields(Kind.POINTER, keys=at.get("k", 0), values=at.get("v", 0), table=at.get("page_table", 0)),
+        *fields(Kind.POINTER, key_scale=at.get("key_scale", 0), value_scale=at.get("value_scale", 0)),
+        *fields(Kind.INT, rows=rows, pages=pages, columns=columns),
+    ]
+
+
+def attention_defines(spec: AttentionSpec) -> dict[str, object]:
     return {
         "DTYPE": spec.type_name,
         "ROWS": "INT8" if spec.op.int8 else "UNROUNDED",
@@ -244,7 +268,9 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
         "KEY_BIAS": False,
         "BIAS_STAGES": 0,
         "LENGTHS": spec.op.mask == "lengths",
-        "CACHED": spec.cached,
+        "CACHED": spec.cache is not None,
+        "PAGED": bool(spec.cache and spec.cache.paged),
+        "INT8_CACHE": bool(spec.cache and spec.cache.int8),
         "VARLEN": spec.op.layout == "varlen",
     }
 
@@ -252,9 +278,11 @@ def _defines(spec: AttentionSpec) -> dict[str, object]:
 def _quantize_keys(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launch]:
     if not spec.op.int8:
         return []
-    source = Source.of("attention_keys.cu", _defines(spec), RUN=_KEY_BLOCKS_A_RUN, BM=64, BN=64, WIDTH=spec.wide_head)
+    source = Source.of(
+        "attention_keys.cu", attention_defines(spec), RUN=_KEY_BLOCKS_A_RUN, BM=64, BN=64, WIDTH=spec.wide_head
+    )
     grid = size.batch * spec.kv_heads * ceil_div(size.keys, KEY_BLOCK * _KEY_BLOCKS_A_RUN), 1
-    argument = Argument("Problem", _problem(spec, size, at))
+    argument = Argument("Problem", problem_fields(spec, size, at))
     return [Launch(kernel=source, entry="quantize_keys", grid=grid, threads=256, argument=argument)]
 
 
@@ -268,11 +296,13 @@ def _combine(spec: AttentionSpec, size: Size, at: Pointers, splits: Value) -> La
     """Return the launch that joins the parts."""
     teams = min(1024 // spec.head_size, 8)
     return Launch(
-        kernel=Source.of("attention_combine.cu", _defines(spec), TEAMS=teams, BM=64, BN=64, WIDTH=spec.wide_head),
+        kernel=Source.of(
+            "attention_combine.cu", attention_defines(spec), TEAMS=teams, BM=64, BN=64, WIDTH=spec.wide_head
+        ),
         entry="combine",
         grid=(where(splits > 1, size.batch * size.queries * spec.heads), 1),
         threads=teams * spec.head_size,
-        argument=Argument("Problem", _problem(spec, size, at, splits)),
+        argument=Argument("Problem", problem_fields(spec, size, at, splits)),
     )
 
 
@@ -283,7 +313,7 @@ def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> Value:
     return spec.heads // sharing * size.batch * ceil_div(size.queries * sharing, rows)
 
 
-def _narrow_head(spec: AttentionSpec) -> int:
+def narrow_head(spec: AttentionSpec) -> int:
     return round_up(spec.head_size, 32)
 
 

@@ -1,6 +1,6 @@
 """The launch of attention_heads.cu, which gives Q and K their norm and RoPE."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec, Size
@@ -19,6 +19,15 @@ class Tokens(NamedTuple):
     """The tokens that a sequence has in each of two streams, if the launch joins them."""
 
 
+class _Heads(Protocol):
+    @property
+    def head_size(self) -> int: ...
+    @property
+    def rotary_size(self) -> int: ...
+    @property
+    def interleaved(self) -> int: ...
+
+
 def copy_bytes(spec: AttentionSpec, size: Size) -> Value:
     """Return the room that the changed Q and K need. They keep the pitch of qkv, so that attention reads all alike."""
     return _tokens(spec, size) * spec.packed_width * spec.item_bytes if spec.op.transforms_heads else 0
@@ -30,7 +39,12 @@ def transform_heads(spec: AttentionSpec, size: Size, at: Pointers) -> list[Launc
     return [launch_transform(spec, tokens, counted, spec.epsilon)] if spec.op.transforms_heads else []
 
 
-def rope_defines(spec: AttentionSpec | JoinSpec | LayerSpec) -> dict[str, object]:
+def head_lanes(head_size: int) -> int:
+    """Return the threads that have one head, 8 values each. They are a power of 2."""
+    return 1 << (head_size // 8 - 1).bit_length()
+
+
+def rope_defines(spec: _Heads) -> dict[str, object]:
     """Return the parameters of rope.cuh."""
     return {"HEAD": spec.head_size, "ROTARY_SIZE": spec.rotary_size, "INTERLEAVED": bool(spec.interleaved)}
 
@@ -38,7 +52,7 @@ def rope_defines(spec: AttentionSpec | JoinSpec | LayerSpec) -> dict[str, object
 def launch_transform(
     spec: AttentionSpec | JoinSpec | LayerSpec, tokens: Tokens, at: Pointers, epsilon: float
 ) -> Launch:
-    lanes, (first, second) = 1 << (spec.head_size // 8 - 1).bit_length(), tokens.streams or (0, 0)
+    lanes, (first, second) = head_lanes(spec.head_size), tokens.streams or (0, 0)
     names = "qkv", "second", "gamma", "second_gamma", "cos", "sin", "copy", "count"
     source = Source.of(
         "attention_heads.cu",

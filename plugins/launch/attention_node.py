@@ -34,7 +34,7 @@ class AttentionNode(Node):
         return Size(batch, queries, keys, bias, shapes["cos"][0] if len(shapes.get("cos", ())) == 3 else 1)
 
     def named_sizes(self, size: Size) -> Mapping[str, Value]:
-        spec, (batch, queries, keys, bias, tables) = self.spec, size
+        spec, (batch, queries, keys, bias, tables, _) = self.spec, size
         sizes: dict[str, Value] = {"B": batch, "H": spec.heads, "Sq": queries, "L": bias[3]}
         broadcast = {"B": bias[0], "H": bias[1], "Sq": bias[2], "L": bias[2]}
         sizes |= {f"{name}|1": where(given - 1, sizes[name], 1) for name, given in broadcast.items()}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from mixq_onnx.ops.attention import LARGEST_HEAD, Attention
 from mixq_onnx.ops.heads import kernels_take
@@ -11,6 +11,11 @@ from mixq_onnx.ops.window import HIDDEN, UNLIMITED, WIDEST
 from mixq_onnx.plugins.launch.expressions import Value
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
+
+
+class CacheKind(NamedTuple):
+    paged: bool
+    int8: bool
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,8 @@ class AttentionSpec(Spec[Attention]):
     right: int = UNLIMITED
     outside: float = 0.0
     softcap: float = 0.0
-    cached: ClassVar[bool] = False
-    """Whether the keys are a cache with room to spare, and `lengths` has each sequence's last position in it."""
+    cache: CacheKind | None = None
+    """That of a cache from which the keys come. The queries then lie token by token, and `left` may set a window."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,3 +107,5 @@ class Size(NamedTuple):
     bias: tuple[Value, ...] = (1, 1, 1, 0)
     tables: Value = 1
     """The sequences that RoPE's tables have rows for."""
+    pages: tuple[Value, Value, Value] = (0, 0, 0)
+    """Those of a paged cache, the rows of each, and the columns of their table."""

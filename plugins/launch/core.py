@@ -47,7 +47,7 @@ class Table:
         check(self._core.mixq_load(self._handle))
 
     def call(
-        self, shapes: Sequence[Shape], addresses: Sequence[int], workspace: int, stream: int, settled: bool = False
+        self, shapes: Sequence[Shape], addresses: Sequence[int], workspace: int, stream: int, settled: int = 0
     ) -> Callable[[], Any]:
         """Return a function that launches the kernels, and whose result goes to `check`."""
         return partial(self._core.mixq_run, self._handle, _packed(shapes, (workspace, stream, settled, *addresses)))

@@ -34,6 +34,8 @@ class Decode:
     """MiB of weights that are still unread when the next launch may start. With 0 it may start at once."""
     copy_engine: bool = False
     """Needs Hopper. It is used where the rows of weights are whole lines."""
+    depth: int = 1
+    """The shares that a warp has in each buffer. A buffer takes it about 400 cycles, however little is in it."""
     holds_tokens: bool = False
     """Whether each block prepares the tokens itself, so that a fused node is one launch."""
 
@@ -60,7 +62,7 @@ class Decode:
 
     def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
         """Those of weights in a buffer, those of x, and the rows of the latter."""
-        boxes, spread = self.along // 2, spec.item_bytes * (2 if spec.packs_nibbles else 1)
+        boxes, spread = self.along // 2 * self.depth, spec.item_bytes * (2 if spec.packs_nibbles else 1)
         return (
             boxes,
             0 if self.holds_tokens else boxes * spread,
@@ -113,6 +115,8 @@ class Decode:
             TILES=self.tiles,
             ACROSS=self.across,
             ALONG=self.along,
+            DEPTH=self.depth,
+            WHOLE_STAGES=spec.k % (64 * per_byte * self.along * self.depth) == 0,
             STAGES=self._stages(spec),
             AHEAD=min(self.ahead, self._stages(spec)),
             RUN=4 if spec.n % 4 == 0 and self.tokens * self.channels > consumers else 1,

@@ -10,7 +10,7 @@ from mixq_onnx.plugins.launch.source import Source
 Pointers = Mapping[str, Value]
 """Device addresses, by the names of an op's inputs and outputs and of the workspace's parts.
 
-The entry "settled" says whether the stored ones among them may be read early, as `SETTLED` describes.
+The entry "settled" says which of the inputs may be read early, as `SETTLED` describes.
 """
 
 
@@ -23,14 +23,16 @@ class Launch:
     threads: int
     argument: Argument
     shared_bytes: int = 0
-    cluster: int = 1
+    cluster: Value = 1
+    """A size that isn't fixed needs a kernel that takes any."""
     zeroed: tuple[Value, int] = (0, 0)
     """The address and count of 32-bit words to clear first."""
 
     @property
     def source(self) -> Source:
         """What is compiled: the kernel, and the checks that its argument and its block are what it relies on."""
-        block = f"CHECK_LAUNCH(NEEDS_OF_{self.entry}, {self.threads}, {self.shared_bytes}, {self.cluster})"
+        cluster = self.cluster if isinstance(self.cluster, int) else "ANY_CLUSTER"
+        block = f"CHECK_LAUNCH(NEEDS_OF_{self.entry}, {self.threads}, {self.shared_bytes}, {cluster})"
         return replace(self.kernel, checks=(*self.argument.assertions(), block))
 
 

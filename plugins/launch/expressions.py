@@ -70,7 +70,8 @@ ROWS = Expression(Operation.ROWS)
 WORKSPACE = Expression(Operation.WORKSPACE)
 MULTIPROCESSORS = Expression(Operation.MULTIPROCESSORS)
 SETTLED = Expression(Operation.SETTLED)
-"""Whether the host promises that no launch still running can be writing the node's stored tensors."""
+"""The inputs that no launch still running can be writing, as the host promises: 0 for none, or one of these."""
+STORED, ALL_BUT_FIRST = 1, 2
 
 
 def minimum(a: Value, b: Value) -> Value:

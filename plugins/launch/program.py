@@ -6,6 +6,7 @@ from typing import Any
 from mixq_onnx.plugins.launch.compiler import architecture_for, check_support
 from mixq_onnx.plugins.launch.core import Shape, Table, check
 from mixq_onnx.plugins.launch.driver import Gpu, current_gpu
+from mixq_onnx.plugins.launch.expressions import STORED
 from mixq_onnx.plugins.launch.node import Node, Tactic, Tactics
 from mixq_onnx.plugins.launch.table import bundle
 
@@ -18,9 +19,9 @@ class Program:
     """Making one loads its kernels, and freeing it unloads them. Running it never allocates, compiles or waits."""
 
     def __init__(
-        self, node: Node, tactics: Tactics, compiled: Mapping[str, bytes] | None = None, *, settled: bool = True
+        self, node: Node, tactics: Tactics, compiled: Mapping[str, bytes] | None = None, *, settled: int = STORED
     ) -> None:
-        """Turn `settled` off if a launch just before this node's may be writing its stored tensors."""
+        """`settled` says which inputs the launch just before this node's can't be writing, as `SETTLED` describes."""
         self._settled = settled
         capability = current_gpu().capability
         check_support(capability, node.needs_fp8)

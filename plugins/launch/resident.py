@@ -55,7 +55,9 @@ class Resident:
     def place(self, feed: Mapping[str, np.ndarray]) -> Placed:
         """Copy a feed to the GPU, beside poisoned outputs and a poisoned workspace."""
         node, shapes = self.node, self._shapes | {name: array.shape for name, array in feed.items()}
-        shapes |= {tensor.name: (feed[tensor.name].item(),) for tensor in node.op.schema.inputs if tensor.is_length}
+        shapes |= {
+            tensor.name: (int(feed[tensor.name].flat[0]),) for tensor in node.op.schema.inputs if tensor.is_length
+        }
         size, output_shapes = node.size(shapes), node.outputs_for(shapes)
         types = {name: dtype_of(kind) for name, kind in node.op.output_types(node.spec.dtype).items()}
         outputs = {name: Buffer(math.prod(shape) * types[name].itemsize) for name, shape in output_shapes.items()}

@@ -111,7 +111,7 @@ def _launch(launch: Launch, image: int, code: Code) -> tuple:
         if isinstance(f.value, TensorMap) and f.value.matrix.row_bytes != 0
     ]
     grid, zeroed = tuple(map(code.register, launch.grid)), (code.register(launch.zeroed[0]), launch.zeroed[1])
-    shape = launch.threads, launch.shared_bytes, launch.cluster
+    shape = launch.threads, launch.shared_bytes, code.register(launch.cluster)
     return image, launch.entry, grid, shape, zeroed, launch.argument.size, scalars, maps
 
 

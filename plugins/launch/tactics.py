@@ -18,6 +18,7 @@ from mixq_onnx.plugins.launch.product import Hopper, Portable
 from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
+_STAGE_BYTES = 32 * 1024
 _REGISTERS, _MOST_BARRIERS = 65536, 15
 _TILES = (
     *((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96)),
@@ -26,6 +27,8 @@ _TILES = (
 
 
 def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> list[Tactic]:
+    if m <= 2 and architecture == HOPPER and (step := _one_step(spec, m, multiprocessors)):
+        return [step]
     if m <= spec.weight_only_rows:
         fitting = (tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
@@ -72,31 +75,52 @@ def _quickest(
     return by_time[:_CANDIDATES]
 
 
+def _share(spec: LayerSpec, m: int, tokens: int, multiprocessors: int) -> int:
+    """Return the groups of 16 channels in a decoding block. There is one block for each SM, or a few waves of them."""
+    share = ceil_div(ceil_div(spec.n, 16) * ceil_div(m, tokens), multiprocessors)
+    return ceil_div(share, ceil_div(share, 14 if tokens <= 16 else 8))  # More would not fit in registers.
+
+
+def _one_step(spec: LayerSpec, m: int, multiprocessors: int) -> Decode | None:
+    """Return Hopper's tactic for one or two tokens, if a block can hold them.
+
+    Its constants come from timing whole decoders. How a launch overlaps its neighbours matters more here than its own
+    speed, and the tuner, which repeats one layer, would not see that.
+    """
+    share, per_byte = _share(spec, m, m, multiprocessors), 1 + spec.packs_nibbles
+    across = 1 if share <= 3 else 2
+    # The launch after a short one should start beside it. A layer with no prologue usually follows attention.
+    is_short = spec.n * spec.k // per_byte < (5 if spec.fusion.changes_input else 24) << 20
+    tactic = Decode(m, ceil_div(share, across), across, 8 // across, 113 if is_short else 227, most_stages=16)
+    tactic = replace(tactic, lead=12, copy_engine=True, holds_tokens=True)
+    for depth in (4, 2, 1):
+        columns = 64 * per_byte * tactic.along * depth
+        is_even = spec.k % columns == 0 and tactic.channels * columns // per_byte <= _STAGE_BYTES
+        for kibibytes in (tactic.kibibytes, 227):
+            if (is_even or depth == 1) and (deep := replace(tactic, depth=depth, kibibytes=kibibytes)).can_hold(spec):
+                return deep
+    return None
+
+
 def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> Iterator[Decode]:
     """Eight warps and one block for each SM, and then ever smaller ones in case those don't fit."""
     tokens = min(m, 32 if spec.converts_weights and not spec.fits_registers else 16)
-    share = ceil_div(ceil_div(spec.n, 16) * ceil_div(m, tokens), multiprocessors)
-    share = ceil_div(share, ceil_div(share, 14 if tokens <= 16 else 8))  # in several waves, where registers run out
-    for size, along in product(range(share, 0, -1), (8, 4, 2)):
+    for size, along in product(range(_share(spec, m, tokens, multiprocessors), 0, -1), (8, 4, 2)):
         across = 1 if size <= 3 else 2
         most_along = 4 if m > 16 and (spec.k <= 1024 or size > 2) else 8 // across
         tactic = Decode(tokens, ceil_div(size, across), across, min(along, most_along))
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
         pays = spec.fusion.changes_input or (spec.op.rotated and spec.packs_nibbles)
-        largest = replace(tactic, kibibytes=227) if architecture == HOPPER else tactic
-        holds = tokens <= 2 and pays and replace(largest, holds_tokens=True).can_hold(spec)
-        tactic = replace(tactic, holds_tokens=holds)
         if architecture != HOPPER:
-            yield tactic
+            holding = replace(tactic, holds_tokens=tokens <= 2 and pays)
+            yield holding if holding.can_hold(spec) else tactic
             continue
         alone = replace(tactic, kibibytes=227, copy_engine=True)
-        if holds:  # More buffers keep memory busy during the prologue.
-            alone = replace(alone, ahead=3, most_stages=4 if spec.packs_nibbles else 12)
-        elif spec.packs_nibbles and tokens > 2:  # Converting takes longer than loading, so x should come soon.
+        if spec.packs_nibbles and tokens > 2:  # Converting takes longer than loading, so x should come soon.
             alone = replace(alone, ahead=1)
         # Half an SM lets the next launch start early. That pays where a launch is short and needs few registers.
         halved = replace(alone, kibibytes=113, most_stages=8, ahead=3 if tokens <= 2 else 2, lead=6)
-        short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 and not holds else 4) * (1 + spec.packs_nibbles) << 20
+        short = m > 16 or spec.n * spec.k < (24 if tokens <= 2 else 4) * (1 + spec.packs_nibbles) << 20
         yield from (
             (alone,) if (tactic.tiles > 2 and m <= 16) or tokens > 16 else (halved, alone) if short else (alone, halved)
         )

@@ -108,25 +108,27 @@ std::optional<int> gpu_of(const Runtime& runtime, const ort::Allocator* arena) {
   return runtime.get<int>(runtime.MemoryInfoGetId, arena->Info(arena));
 }
 
-// Turns an input that is a length into the form in which the core takes it: a vector of that length, at address 0.
+// Turns an input whose first number is a length into the form in which the core takes it: a vector of that length, at
+// address 0.
 void read_length(const Table& table, Shape& shape, uint64_t& address) {
-  if (std::any_of(shape.dims, shape.dims + shape.rank, [](int64_t dim) { return dim != 1; }))
-    throw Error("the " + table.inputs[kLengthInput].name + " of a " + table.op + " must be one number");
+  if (std::count(shape.dims, shape.dims + shape.rank, 0) > 0)
+    throw Error("the " + table.inputs[kLengthInput].name + " of a " + table.op + " must hold a number");
   shape = {1, {*reinterpret_cast<const int32_t*>(std::exchange(address, 0))}};
 }
 
 // A check waits for the GPU, which would be slow at every layer. But a model's layers share the values, so only the
-// first in each call of the model reads them. A node that comes by a second time shows that another call has begun.
+// first of each kind in a call of the model reads them. A node that comes by a second time shows that another call has
+// begun.
 void check_bounds_once(const void* node, const Program& program, const Call& call, const Sizes& sizes) {
-  static thread_local std::vector<uint64_t> checked;  // each input's address and bound
+  static thread_local std::set<std::vector<uint64_t>> checked;  // each input's address and bound
   static thread_local std::set<const void*> served;
+  if (!served.insert(node).second) checked.clear(), served = {node};
   std::vector<uint64_t> wanted;
   for (const Bound& bound : program.table.bounds)
     wanted.insert(wanted.end(), {call.addresses[bound.input], uint64_t(sizes.end_of(bound))});
-  if (wanted == checked && served.insert(node).second) return;
-  checked.clear();
+  if (checked.count(wanted)) return;
   program.check_bounds(call, sizes);
-  checked = wanted, served = {node};
+  checked.insert(wanted);
 }
 
 // Memory for one call's kernels. Its source knows the stream, so it can go back as soon as they are launched.
@@ -200,7 +202,7 @@ class Kernel {
     for (size_t i = 0; i < table.outputs.size(); i++)
       call.addresses[inputs + i] = runtime.make_output(context, i, sizes.shape_of(table.outputs[i]));
     call.stream = runtime.get<void*>(runtime.KernelContext_GetGPUComputeStream, context);
-    call.settled = true;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
+    call.settled = kStored;  // Stored tensors are initializers, which are copied to the GPU when the session opens.
     if (!table.bounds.empty()) check_bounds_once(this, programs_.at(&table), call, sizes);
     const Workspace workspace(runtime, arena_.get(), context, call.stream, sizes.workspace_bytes());
     call.workspace = workspace.address();

@@ -18,13 +18,16 @@ struct Shape {
   int64_t dims[kMostRank];
 };
 
+// The inputs that no launch still running can be writing, so that kernels may read them early. The numbers are those of
+// launch/expressions.py.
+enum Settled : int64_t { kNoInput, kStored, kAllButFirst };
+
 struct Call {
   Shape shapes[kMostTensors];        // of the inputs
   uint64_t addresses[kMostTensors];  // of the inputs, then the outputs
   uint64_t workspace;
   void* stream;
-  // Whether no launch still running can be writing the stored tensors, so that kernels may read them early.
-  bool settled = false;
+  Settled settled = kNoInput;
 };
 
 using Registers = std::array<int64_t, kMostRegisters>;

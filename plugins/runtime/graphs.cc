@@ -45,8 +45,8 @@ Graph::Graph(const std::vector<Prepared>& launches, int64_t size_class)
   for (const Prepared& launch : launches) {
     const KernelNode node(launch);
     check(cu.cuGraphAddKernelNode_v2(&made, graph_.get(), nullptr, 0, &node), action);
-    const cuda::LaunchAttribute cluster{cuda::kClusterDimension, {unsigned(launch.launch->cluster), 1, 1}};
-    if (launch.launch->cluster > 1) check(cu.cuGraphKernelNodeSetAttribute(made, cluster.id, cluster.value), action);
+    const cuda::LaunchAttribute cluster{cuda::kClusterDimension, {launch.cluster, 1, 1}};
+    if (launch.cluster > 1) check(cu.cuGraphKernelNodeSetAttribute(made, cluster.id, cluster.value), action);
     const cuda::Edge& edge = launch.overlaps ? cuda::kOverlappingEdge : cuda::kWaitingEdge;
     if (!nodes_.empty()) check(cu.cuGraphAddDependencies_v2(graph_.get(), &nodes_.back(), &made, &edge, 1), action);
     nodes_.push_back(made);
@@ -56,9 +56,10 @@ Graph::Graph(const std::vector<Prepared>& launches, int64_t size_class)
 }
 
 bool Graph::serves(const std::vector<Prepared>& launches, int64_t size_class) const {
-  return size_class == size_class_ &&
-         std::equal(launches.begin(), launches.end(), launches_.begin(), launches_.end(),
-                    [](const Prepared& a, const Prepared& b) { return a.launch == b.launch; });
+  return size_class == size_class_ && std::equal(launches.begin(), launches.end(), launches_.begin(), launches_.end(),
+                                                 [](const Prepared& a, const Prepared& b) {
+                                                   return a.launch == b.launch && a.cluster == b.cluster;
+                                                 });
 }
 
 void Graph::update(const std::vector<Prepared>& launches) {

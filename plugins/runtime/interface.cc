@@ -19,8 +19,8 @@ struct Opened {
   std::optional<Program> program;
 };
 
-// The words are their own count, and each input's rank and dimensions. For a run the workspace, the stream, whether the
-// stored tensors are settled, and the addresses follow.
+// The words are their own count, and each input's rank and dimensions. For a run the workspace, the stream, which
+// inputs are settled, and the addresses follow.
 void unpack(const Table& table, const int64_t* words, bool for_run, Call& call) {
   const int64_t *next = words + 1, *end = words + words[0];
   auto take = [&](size_t count) {
@@ -32,7 +32,7 @@ void unpack(const Table& table, const int64_t* words, bool for_run, Call& call) 
     call.shapes[i] = Shape::of(take(rank), rank);
   }
   if (!for_run) return;
-  call.workspace = *take(1), call.stream = reinterpret_cast<void*>(*take(1)), call.settled = *take(1);
+  call.workspace = *take(1), call.stream = reinterpret_cast<void*>(*take(1)), call.settled = Settled(*take(1));
   for (size_t i = 0; i < table.inputs.size() + table.outputs.size(); i++) call.addresses[i] = *take(1);
 }
 

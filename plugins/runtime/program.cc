@@ -61,8 +61,7 @@ void Prepared::start(cuda::Handle stream) const {
       {across, down, 1}, {unsigned(launch->threads), 1, 1}, unsigned(launch->shared_bytes), stream, attributes, 0};
   clear_words(stream);
   if (overlaps) attributes[config.attribute_count++] = {cuda::kOverlap, {1}};
-  if (launch->cluster > 1)
-    attributes[config.attribute_count++] = {cuda::kClusterDimension, {unsigned(launch->cluster), 1, 1}};
+  if (cluster > 1) attributes[config.attribute_count++] = {cuda::kClusterDimension, {cluster, 1, 1}};
   void* arguments[] = {const_cast<char*>(argument)};
   check(driver().cuLaunchKernelEx(&config, function, arguments, nullptr), "launching a MixQ kernel");
 }
@@ -139,7 +138,7 @@ void Program::prepare(const Call& call, int64_t rows, const std::function<void(c
     Prepared prepared;
     prepared.across = registers[launch.grid_x], prepared.down = registers[launch.grid_y];
     if (prepared.across == 0 || prepared.down == 0) continue;
-    prepared.launch = &launch, prepared.function = functions_[chosen][i];
+    prepared.launch = &launch, prepared.function = functions_[chosen][i], prepared.cluster = registers[launch.cluster];
     prepared.zeroed = registers[launch.zeroed], prepared.overlaps = overlap_ && launch.zeroed_words == 0;
     std::memset(prepared.argument, 0, launch.argument_bytes);
     for (const Scalar& scalar : launch.scalars)  // Every CUDA host is little-endian.

@@ -22,7 +22,7 @@ struct Prepared {
 
   const Launch* launch;
   cuda::Handle function;
-  unsigned across, down;
+  unsigned across, down, cluster;
   uint64_t zeroed;
   bool overlaps;  // whether it may start while the launch before it finishes
   alignas(64) char argument[kMostArgumentBytes];

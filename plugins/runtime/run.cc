@@ -48,6 +48,12 @@ bool takes_spare_rows(const Run& run, const Step& step, const Table& table) {
   return table.takes_spare_rows;
 }
 
+// Returns whether a step reads nothing that the step before it writes, unless as its first input.
+bool needs_only_first(const Step& step, const Step& before, size_t inputs_before) {
+  return std::find_first_of(step.values.begin() + 1, step.values.end(), before.values.begin() + inputs_before,
+                            before.values.end()) == step.values.end();
+}
+
 // Returns the size of an element of one of ONNX's types.
 uint64_t item_bytes(int64_t type) {
   enum { kFloat = 1, kUint16 = 4, kInt16, kInt32, kInt64, kHalf = 10, kDouble, kUint32, kUint64, kBfloat = 16 };
@@ -99,6 +105,8 @@ RunProgram::RunProgram(Kernels& kernels, const Run& run, std::optional<int> gpu_
   for (const Step& step : run.steps) {
     for (size_t value : step.values) last_steps_[value] = steps_.size();
     const Table& table = kernels.bundle.tables[step.table];
+    needs_only_first_.push_back(!steps_.empty() &&
+                                needs_only_first(step, (&step)[-1], steps_.back()->table.inputs.size()));
     steps_.push_back(&programs_.try_emplace(step.table, kernels, table, gpu_number).first->second);
     takes_spare_rows_.push_back(takes_spare_rows(run, step, table));
   }
@@ -202,7 +210,8 @@ void RunCall::describe(size_t step, uint64_t block, Call& call) const {
     call.addresses[i] = value.address + (numbers[i] >= run_.inputs + run_.outputs ? block : 0);
   }
   call.workspace = block + lane_.steps[step].workspace, call.stream = stream_;
-  call.settled = true;  // No node makes another's stored tensors.
+  // No node makes another's stored tensors. A launch starts only when all but the one before it have finished.
+  call.settled = program_.needs_only_first_[step] && lane_.steps[step - 1].rows > 0 ? kAllButFirst : kStored;
 }
 
 }  // namespace mixq

@@ -50,8 +50,8 @@ class RunProgram {
   const bool uses_graphs_;
   std::map<size_t, Program> programs_;  // by table
   std::vector<const Program*> steps_;
-  std::vector<bool> takes_spare_rows_;  // by step
-  std::vector<size_t> last_steps_;      // that need each value
+  std::vector<bool> takes_spare_rows_, needs_only_first_;  // by step
+  std::vector<size_t> last_steps_;                         // that need each value
   std::vector<Value> fixed_;
   std::mutex mutex_;
   std::list<Lane> lanes_;  // the last used first

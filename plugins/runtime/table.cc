@@ -81,7 +81,7 @@ Launch read_launch(Reader& in, size_t images, size_t registers) {
   Launch launch;
   launch.image = in.below(images), launch.entry = in.text();
   launch.grid_x = in.below(registers), launch.grid_y = in.below(registers);
-  launch.threads = in.count(), launch.shared_bytes = in.count(), launch.cluster = in.count();
+  launch.threads = in.count(), launch.shared_bytes = in.count(), launch.cluster = in.below(registers);
   launch.zeroed = in.below(registers), launch.zeroed_words = in.count();
   launch.argument_bytes = in.below(kMostArgumentBytes + 1);
   launch.scalars = in.list([&] {

@@ -25,7 +25,7 @@ struct Error : std::runtime_error {
 };
 
 // These limits let a call keep all its state on the stack.
-constexpr size_t kMostRegisters = 512, kMostTensors = 16, kMostRank = 8, kMostArgumentBytes = 1024, kMostMapRank = 4;
+constexpr size_t kMostRegisters = 512, kMostTensors = 24, kMostRank = 8, kMostArgumentBytes = 1024, kMostMapRank = 4;
 constexpr size_t kMapBytes = 128;
 
 // The numbers are those of `Operation` in launch/expressions.py.
@@ -89,7 +89,8 @@ struct Launch {
   size_t image;
   std::string entry;
   Register grid_x, grid_y;  // A launch whose grid is empty is left out.
-  size_t threads, shared_bytes, cluster;
+  size_t threads, shared_bytes;
+  Register cluster;
   Register zeroed;  // the address of words that are cleared first
   size_t zeroed_words, argument_bytes;
   std::vector<Scalar> scalars;

@@ -82,7 +82,7 @@ class State:
         if any(source.digest(architecture) not in self._cubins for source in self.node.sources(tactics.values())):
             _warn_of_compiling(gpu.capability)
         # TensorRT doesn't say where a plugin's constant inputs come from, so a launch of its own may be writing them.
-        return _programs.setdefault(key, Program(self.node, tactics, self._cubins, settled=False))
+        return _programs.setdefault(key, Program(self.node, tactics, self._cubins, settled=0))
 
 
 @cache

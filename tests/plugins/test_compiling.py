@@ -14,7 +14,8 @@ from mixq_onnx.plugins.launch import compiler, disk_cache
 from mixq_onnx.plugins.launch.arguments import Argument, Kind
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec, JoinSpec
-from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
+from mixq_onnx.plugins.launch.cache_spec import CachedSpec
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode, DistanceScoresSpec
 from mixq_onnx.plugins.launch.ends import EndSpec, LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
 from mixq_onnx.plugins.launch.join import JoinNode

@@ -72,16 +72,15 @@ def test_a_cache_grows_to_the_length_that_the_host_gives(total, keys):
     feed = CACHED_FEED | {"total_length": np.array(total, np.int32), "last_positions": np.array([keys - 1, 2], "i")}
     outputs = opened(model_of(CACHED, feed)).run(None, feed)
     assert [output.shape for output in outputs] == [(2, 1, 6 * 64), *[(2, 2, keys, 64)] * 2]
-    assert kernels() == ["append", "attend"]
+    assert kernels() == ["carry", "step"]
 
 
 @pytest.mark.parametrize(
     ("total", "angles", "fault"),
     [
-        *((total, 11, "total_length must cover") for total in (0, -1, 9, 2**31 - 1)),
-        (8, 7, "rows of its rotary tables"),
-        ([], 11, "one number"),
-        ([8, 8], 11, "one number"),
+        *((total, 11, "a total_length that covers") for total in (0, -1, 9, 2**31 - 1)),
+        (8, 7, "must be below 7: that sequence is longer than the cache or the"),
+        ([], 11, "must hold a number"),
     ],
 )
 def test_a_wrong_length_is_refused(total, angles, fault):
@@ -101,7 +100,7 @@ def test_a_sequence_longer_than_the_cache_or_the_tables_is_refused(past, last, e
             session.run(None, too_long)
         assert kernels() == []
         session.run(None, feed)
-        assert kernels() == ["append", "attend"]
+        assert kernels() == ["carry", "step"]
 
 
 @pytest.mark.parametrize("capturing", [False, True])
@@ -116,7 +115,7 @@ def test_the_layers_of_a_run_wait_once_for_their_positions_and_never_in_a_captur
     session, waits.value = opened(model), 0
     for _ in range(3):
         session.run(None, CACHED_FEED | dict.fromkeys("abc", CACHED_FEED["qkv"]))
-    assert (kernels().count("append"), waits.value) == (12, 0 if capturing else 3)
+    assert (kernels().count("step"), waits.value) == (12, 0 if capturing else 3)
 
 
 def test_nodes_inside_if_and_loop():

@@ -17,7 +17,8 @@ from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch import core, targets
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
-from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode, CachedSpec
+from mixq_onnx.plugins.launch.cache_spec import CachedSpec
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import PTX, PTX_WITH_FP8
 from mixq_onnx.plugins.launch.layer import LayerSpec

@@ -199,7 +199,7 @@ def test_a_wrong_shape_is_refused_before_any_launch_and_the_next_call_works(mode
     faults = {
         "must have the shape": {"layer1.past_key": feed["layer1.past_key"][:1]},
         "value 1 of the last_positions": {"last_positions": np.array([3, 10], np.int32)},
-        "total_length must cover": {"total_length": np.array(0, np.int32)},
+        "a total_length that covers": {"total_length": np.array(0, np.int32)},
     }
     for fault, wrong in faults.items():
         for _ in range(2):

@@ -8,6 +8,7 @@ from typing import Literal, Self
 import numpy as np
 
 from mixq_onnx.data.feeds import Feed
+from mixq_onnx.data.filling import FILLERS, Batch, with_cache_sizes
 from mixq_onnx.data.inputs import Input, is_float
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.execution.verification.input_uses import InputUses
@@ -72,7 +73,7 @@ class Probes:
             for spec in inputs
             if spec.default and not self._is_understood(spec.name)
         }
-        self._inputs = [spec for spec in inputs if spec.name not in self._settings]
+        self._inputs = with_cache_sizes([spec for spec in inputs if spec.name not in self._settings], {})
         self._has_cache = any(self._role(spec.name) is Role.CACHE for spec in inputs)
 
     @classmethod
@@ -92,6 +93,9 @@ class Probes:
 
     def attempts(self, form: Form) -> Iterator[Probe]:
         """Yield probes of this form, each more cautious than the last, since a model may not take what it declares."""
+        if any(spec.is_paged for spec in self._inputs):
+            yield self._paged_probe(form)
+            return
         if self._right_padded and form.padding:
             form = replace(form, padding=None if form.cached else "on the right")
         if all(spec.shape is not None for spec in self._inputs) and not self._sample_holds_sizes():
@@ -175,6 +179,21 @@ class Probes:
         first = next((shape for shape in shapes.values() if shape), ())
         padding = f", padded {form.padding}" if form.padding and real else ""
         return Probe(feed, tuple(real), f"a probe of shape {list(first)}{padding}")
+
+    def _paged_probe(self, form: Form) -> Probe:
+        """Return a probe whose sequences have uneven numbers of new tokens, and lie end to end."""
+        ids, feed = self._random.integers(*_IDS, (form.batch, form.length)), dict(self._settings)
+        real = self._real(form.batch, form.length, 0, replace(form, padding="on the right"))
+        batch = Batch(ids, np.pad(real, [(0, 0), (form.cached, 0)], constant_values=True), np.zeros_like(ids))
+        for spec in self._inputs:
+            if role := role_of(spec.name):
+                values = FILLERS[role](batch, spec)
+                values = self._random.normal(size=values.shape) if role is Role.CACHE else values
+            else:
+                widths = [size if isinstance(size, int) else 1 for size in spec.shape or ()][1:]
+                values = self._values(spec, (int(real.sum()), *widths), form)
+            feed[spec.name] = np.array(values, spec.dtype)
+        return Probe(feed, (), f"a probe of {form.batch} sequences")
 
     def _real(self, batch: int, length: int, cached: int, form: Form) -> np.ndarray:
         """Every sequence has a token, and each has fewer than the one before."""

@@ -175,7 +175,7 @@ class Shapes:
             return self._broadcast(inputs, node.output[0])
         if (node.domain, node.op_type) == (MICROSOFT, "RotaryEmbedding"):
             return inputs[0]
-        if (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention"):
+        if node.domain == MICROSOFT and node.op_type in ("GroupQueryAttention", "PagedAttention"):
             return inputs[0] if any(node.input[1:2]) else inputs[0].with_width(self._width_of_queries(node))
         if is_op(node, "MatMul") and len(inputs[1].dims) == 2:
             return inputs[0].with_width(inputs[1].dims[1])
@@ -184,7 +184,7 @@ class Shapes:
         return None
 
     def _width_of_queries(self, node: NodeProto) -> Dim:
-        """Return the width of the queries in a GroupQueryAttention's packed input, which is that of its output."""
+        """Return the width of the queries in such attention's packed input, which is that of its output."""
         options, packed = attributes(node), self.width(node.input[0])
         heads, kv_heads = options.get("num_heads", 0), options.get("kv_num_heads", 0)
         if packed and min(heads, kv_heads) > 0:

@@ -15,16 +15,20 @@ from mixq_onnx.ops.builder import Builder
 from mixq_onnx.passes.base import Declined
 
 _ATTENTION = {"scale": 0.0, "mask_filter_value": -10000.0}
+_OVER_A_CACHE = {
+    "scale": 0.0, "softcap": 0.0, "do_rotary": 0, "rotary_interleaved": 0,
+    "qk_norm_epsilon": 1e-6, "k_quant_type": b"NONE", "v_quant_type": b"NONE",
+}  # fmt: skip
 _KERNEL_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "Attention": {
         **_ATTENTION, "qkv_hidden_sizes": (), "do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0
     },
     "MultiHeadAttention": _ATTENTION,
     "GroupQueryAttention": {
-        "scale": 0.0, "softcap": 0.0, "do_rotary": 0, "rotary_interleaved": 0, "kv_cache_bit_width": 0,
-        "q_norm_epsilon": None, "k_norm_epsilon": None,
-        "causal": 1, "qk_norm_epsilon": 1e-6, "sliding_window_cache": 0,  # The schemas of older releases lack these.
+        **_OVER_A_CACHE, "kv_cache_bit_width": 0, "q_norm_epsilon": None, "k_norm_epsilon": None,
+        "causal": 1, "sliding_window_cache": 0,  # The schemas of older releases lack these.
     },
+    "PagedAttention": {**_OVER_A_CACHE, "is_causal": 1, "rotary_offset": 0, "v_head_size": 0},
     "RotaryEmbedding": {
         "scale": 1.0, "interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": 0
     },

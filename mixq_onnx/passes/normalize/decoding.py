@@ -1,18 +1,24 @@
-"""These functions expand RotaryEmbedding and GroupQueryAttention, for a runtime that lacks them. The ops are faster."""
+"""Expansions of RotaryEmbedding and of attention over a cache, for a runtime that lacks them. The ops are faster."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from mixq_onnx.graph.walk import attributes
-from mixq_onnx.ops.builder import MICROSOFT, Builder
+from mixq_onnx.ops import CachedAttention
+from mixq_onnx.ops.builder import Builder
+from mixq_onnx.ops.cached_attention import GROUPED, OPERANDS, PAGED, code_nodes
+from mixq_onnx.ops.schema import SECOND_VERSION
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.attention import attend, by_head, hiding, merged
 from mixq_onnx.passes.normalize.call import Call, size_of
-from mixq_onnx.passes.normalize.grouped_query import GroupedQuery
+from mixq_onnx.passes.normalize.grouped_query import GroupedQuery, has_grouped_query
+from mixq_onnx.passes.normalize.pages import Pages
 from mixq_onnx.passes.normalize.simple import normalized
 
-_FIRST_NORM = 14  # among the inputs of a GroupQueryAttention
+_FIRST_SCALE = OPERANDS[GROUPED].index("key_scale")
 _NEVER = 2**40  # a position that no query reaches
 
 
@@ -33,47 +39,57 @@ def rotary_embedding(b: Builder, call: Call) -> list[str]:
 
 
 def group_query_attention(b: Builder, call: Call) -> list[str]:
-    """The new keys go after each sequence's old ones."""
+    """Expand a GroupQueryAttention or a PagedAttention. The new keys go after each sequence's old ones.
+
+    Every key of an INT8 cache is read as it is stored, also in the call that adds it.
+    """
     op = GroupedQuery.parse(call)
     size = op.head_size
     widths = [count * size for count in (op.heads, op.kv_heads, op.kv_heads)]
     parts = [op.query, op.key, op.value] if op.key else b.several(3, "Split", op.query, widths, axis=-1)
+    parts = [b("Unsqueeze", part, [0]) for part in parts] if op.page_table else parts
     q, k, v = (by_head(b, part, width // size, width) for part, width in zip(parts, widths, strict=True))
 
     if op.norms:
         q, k = (normalized(b, call, heads, *norm) for heads, norm in zip((q, k), op.norms, strict=True))
-    step = _Step.of(b, op, size_of(b, q, 2))
+    step = (Pages if op.page_table else _Step).of(b, op, size_of(b, q, 2))
     if op.rotary_tables:
-        positions = _given_positions(b, op, step) if op.position_ids else step.positions
+        positions = _given_positions(b, op, step.positions) if op.position_ids else step.positions
         q, k = (_apply_rope(b, call, part, size, positions, op.rotary_tables, op.interleaved) for part in (q, k))
-    if op.slides_cache:
-        seen, keys, present = _through_sliding_cache(b, call, op, step, k, v)
+    scales = [
+        b("Reshape", b("Mul", b("Reshape", x, [-1]), np.ones(widths[1], np.float32)), [-1, 1, size])
+        for x in op.cache_scales or ()
+    ]
+    if scales:  # From here on the caches hold codes, as floats.
+        k, v = (call.cast_like(b, code_nodes(b, x, scale), op.query) for x, scale in zip((k, v), scales, strict=True))
+        past_key, past_value = (call.cast_like(b, past, op.query) for past in (op.past_key, op.past_value))
+        op = replace(op, past_key=past_key, past_value=past_value)
+    if isinstance(step, Pages):
+        pairs = (step.append(b, call, op, past, new) for past, new in ((op.past_key, k), (op.past_value, v)))
+        (seen, present), visible = map(list, zip(*pairs, strict=True)), step.visible
     else:
-        pairs = (op.past_key, k), (op.past_value, v)
-        seen = present = [_appended(b, call, op, step, past, new) if past else new for past, new in pairs]
-        keys = b("Range", 0, size_of(b, present[0], 2), 1)
+        seen, visible, present = _through_cache(b, call, op, step, k, v)
+    if scales:
+        seen = [call.cast_like(b, b("Mul", b.fp32(x), scale), op.query) for x, scale in zip(seen, scales, strict=True)]
+        present = [b("Cast", codes, to=TensorProto.INT8) for codes in present]
 
-    # A padded query looks from its sequence's last token, so that it sees some key even through a window.
-    last = b("Max", b("Sub", step.lengths, 1), 0)
-    queries = b("Unsqueeze", b("Min", step.positions, last) if op.causal else last, [1, 3])
-    visible = b("LessOrEqual", keys, queries)
-    if op.window:
-        visible = b("And", visible, b("Greater", keys, b("Sub", queries, op.window)))
     shared = [head * op.kv_heads // op.heads for head in range(op.heads)]
     k, v = (b("Gather", cache, shared, axis=1) if op.kv_heads < op.heads else cache for cache in seen)
     sinks = b("Reshape", op.sinks or call.number(0, op.query), [-1, 1, 1]) if op.has_sinks else ""
-    y = attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap, sinks)
-    return [merged(b, y, widths[0]), *present]
+    y = merged(b, attend(b, call, q, k, v, op.scale, [hiding(b, call, visible)], op.softcap, sinks), widths[0])
+    return [b("Squeeze", y, [0]) if op.page_table else y, *present]
 
 
 def lacks_cpu_kernel(node: NodeProto) -> bool:
-    """Return whether a node is a GroupQueryAttention that the CPU provider may refuse.
+    """Return whether a node is attention over a cache that the CPU provider may refuse, ONNX Runtime's own or ours.
 
-    It has no norms of heads. A sliding cache it takes only at its full size, and only in recent releases, as it does
-    query_seqlens.
+    It has neither pages nor norms of heads. A sliding cache it takes only at its full size, and only in recent
+    releases, as it does query_seqlens and an INT8 cache.
     """
-    is_grouped = (node.domain, node.op_type) == (MICROSOFT, "GroupQueryAttention")
-    return is_grouped and bool(any(node.input[_FIRST_NORM:]) or attributes(node).get("sliding_window_cache"))
+    if op := CachedAttention.named(node.op_type):
+        return op.version != SECOND_VERSION
+    is_rare = node.op_type == PAGED or any(node.input[_FIRST_SCALE:]) or attributes(node).get("sliding_window_cache")
+    return has_grouped_query(node) and bool(is_rare)
 
 
 class _Step(NamedTuple):
@@ -97,16 +113,35 @@ class _Step(NamedTuple):
         return cls(starts, lengths, b("Add", starts, b("Range", 0, tokens, 1)))
 
 
+def _through_cache(
+    b: Builder, call: Call, op: GroupedQuery, step: _Step, k: str, v: str
+) -> tuple[list[str], str, list[str]]:
+    """Return the keys and values that the queries meet, which of them each query sees, and the next caches."""
+    if op.slides_cache:
+        seen, keys, present = _through_sliding_cache(b, call, op, step, k, v)
+    else:
+        pairs = (op.past_key, k), (op.past_value, v)
+        seen = present = [_appended(b, call, op, step, past, new) if past else new for past, new in pairs]
+        keys = b("Range", 0, size_of(b, present[0], 2), 1)
+    # A padded query looks from its sequence's last token, so that it sees some key even through a window.
+    last = b("Max", b("Sub", step.lengths, 1), 0)
+    queries = b("Unsqueeze", b("Min", step.positions, last) if op.causal else last, [1, 3])
+    visible = b("LessOrEqual", keys, queries)
+    if op.window:
+        visible = b("And", visible, b("Greater", keys, b("Sub", queries, op.window)))
+    return seen, visible, present
+
+
 def _total_length(b: Builder, op: GroupedQuery) -> str:
     return b("Reshape", b("Cast", op.total_length, to=TensorProto.INT64), [1])
 
 
-def _given_positions(b: Builder, op: GroupedQuery, step: _Step) -> str:
+def _given_positions(b: Builder, op: GroupedQuery, places: str) -> str:
     """Return the node's position ids. In a first step it reads only the first of them, and counts on from there."""
     if op.real_tokens:
         return op.position_ids
-    counted = b("Add", step.positions, b("Gather", b("Reshape", op.position_ids, [-1]), 0))
-    return b("Where", b("Equal", _total_length(b, op), size_of(b, step.positions, 1)), counted, op.position_ids)
+    counted = b("Add", places, b("Gather", b("Reshape", op.position_ids, [-1]), 0))
+    return b("Where", b("Equal", _total_length(b, op), size_of(b, places, 1)), counted, op.position_ids)
 
 
 def _appended(b: Builder, call: Call, op: GroupedQuery, step: _Step, past: str, new: str) -> str:

@@ -16,6 +16,7 @@ from mixq_onnx.graph.schemas import element_types
 from mixq_onnx.graph.walk import all_nodes, assign, is_op
 from mixq_onnx.ops import op_of
 from mixq_onnx.ops.builder import DOMAIN, MICROSOFT, Builder
+from mixq_onnx.ops.cached_attention import OPERANDS
 from mixq_onnx.passes.base import Declined, Match, Outcome, run_passes
 from mixq_onnx.passes.embeddings import dequantize_before_lookups
 from mixq_onnx.passes.experts.spell import spell_float_experts
@@ -53,13 +54,16 @@ FOR_QUANTIZING: Expansions = {
     (MICROSOFT, "FusedMatMul"): simple.fused_matmul,
 }
 """The ops that hide a layer, or that MixQ nodes can take in or replace once they are spelled out."""
+_OVER_A_CACHE: Expansions = {
+    **{(MICROSOFT, op_type): decoding.group_query_attention for op_type in OPERANDS},
+    _NO_PLUGIN: _lower,
+}
 FOR_TENSORRT: Expansions = {
     **FOR_QUANTIZING,
     (MICROSOFT, "MultiHeadAttention"): partial(attention.multi_head_attention, any_lengths=True),
     ("", "SimplifiedLayerNormalization"): simple.rms_norm,
     (MICROSOFT, "RotaryEmbedding"): decoding.rotary_embedding,
-    (MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention,
-    _NO_PLUGIN: _lower,
+    **_OVER_A_CACHE,
 }
 
 
@@ -98,14 +102,14 @@ def for_tensorrt(model: Model) -> Model:
 
 
 def for_cpu(model: Model) -> Model:
-    """Return a prepared model with its float experts spelled out, and any GroupQueryAttention that a CPU may refuse.
+    """Return a prepared model with its float experts spelled out, and any cached attention that a CPU may refuse.
 
     Gathered weights would be copied for every token, and the CPU provider's MoE lacks some activations.
     """
     model = spell_float_experts(model)
     if not any(map(decoding.lacks_cpu_kernel, all_nodes(model.proto.graph))):
         return model
-    return expand(model, {(MICROSOFT, "GroupQueryAttention"): decoding.group_query_attention}).model
+    return expand(model, _OVER_A_CACHE).model
 
 
 def with_dequantized_tables(model: Model) -> Model:

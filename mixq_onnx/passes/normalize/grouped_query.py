@@ -1,16 +1,36 @@
-"""This module reads a GroupQueryAttention node, both for its expansion and for our own attention over a cache."""
+"""This module reads a GroupQueryAttention or PagedAttention node, for its expansion and for our own attention."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+from onnx import NodeProto
+
+from mixq_onnx.ops.builder import MICROSOFT
+from mixq_onnx.ops.cached_attention import OPERANDS, PAGED
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call
+
+_ATTRIBUTES = (
+    *("num_heads", "kv_num_heads", "scale", "local_window_size", "do_rotary", "rotary_interleaved", "softcap"),
+    *("qk_norm_epsilon", "k_quant_type", "v_quant_type"),
+)
+_OF_PAGED = ("is_causal",)
+_OF_GROUPED = (
+    *("causal", "sliding_window_cache", "smooth_softmax"),
+    *("q_norm_epsilon", "k_norm_epsilon", "kv_cache_bit_width"),
+)
 
 
 class HeadNorm(NamedTuple):
     gamma: str
     epsilon: float
+
+
+def has_grouped_query(node: NodeProto) -> bool:
+    """Return whether a node is one of the two ops."""
+    return node.domain == MICROSOFT and node.op_type in OPERANDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +46,11 @@ class GroupedQuery:
     last_positions: str
     """Each sequence's number of tokens after this step, less 1."""
     total_length: str
+    offsets: str
+    """This and the next three are PagedAttention's, in the place of the two before. See `ops/cached_attention.py`."""
+    past_lengths: str
+    page_table: str
+    most_tokens: str
     rotary_tables: tuple[str, str] | None
     """The cosines and sines of RoPE, if the node applies it."""
     interleaved: bool
@@ -49,53 +74,68 @@ class GroupedQuery:
     """Whether each softmax has one more score. That is 0 unless `sinks` gives it."""
     norms: tuple[HeadNorm, HeadNorm] | None
     """Those of Q and K, which come before RoPE."""
+    cache_scales: tuple[str, str] | None
+    """Those of K and V in an INT8 cache: one number, or one for each column of each head."""
 
     @classmethod
     def parse(cls, call: Call) -> Self:
         """Read a node, or decline it if it says anything that this class can't hold."""
-        query, key, value, past_key, past_value, last, total, cos, sin, *later = call.inputs(17)
-        position_ids, bias, sinks, key_scale, value_scale, q_gamma, k_gamma, real_tokens = later
-        heads, kv_heads, scale, causal, window, slides, rotary, interleaved, softcap, smooth, *epsilons = call.options(
-            "num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "sliding_window_cache", "do_rotary",
-            "rotary_interleaved", "softcap", "smooth_softmax", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon",
-        )  # fmt: skip
-        if bias or key_scale or value_scale:
-            raise Declined("it has a bias" if bias else "its cache is quantized")
-        if bool(q_gamma) != bool(k_gamma):
+        is_paged, roles = call.node.op_type == PAGED, OPERANDS[call.node.op_type]
+        given = {role: "" for op in OPERANDS.values() for role in op}
+        given |= zip(roles, call.inputs(len(roles)), strict=True)
+        names = *_ATTRIBUTES, *(_OF_PAGED if is_paged else _OF_GROUPED)
+        options: dict[str, Any] = dict(zip(names, call.options(*names), strict=True))
+        heads, kv_heads, scale, window = (options[name] for name in _ATTRIBUTES[:4])
+        causal, slides = options["is_causal" if is_paged else "causal"], options.get("sliding_window_cache") == 1
+        if given["bias"] or given["slots"]:
+            raise Declined("it has a bias" if given["bias"] else "it has a slot_mapping")
+        if bool(given["query_gamma"]) != bool(given["key_gamma"]):
             raise Declined("only one of Q and K has a norm")
-        if (slides and window < 1) or ((slides or real_tokens) and not (past_key and causal)):
+        if (slides and window < 1) or ((slides or given["real_tokens"]) and not (given["past_key"] and causal)):
             raise Declined("its sliding_window_cache or query_seqlens lacks a cache, a causal mask or a window")
-        q_epsilon, k_epsilon = (epsilons[0] if own is None else own for own in epsilons[1:])
         if min(heads, kv_heads) < 1 or heads % kv_heads:
             raise Declined(f"it has {heads} heads of queries and {kv_heads} of keys")
         if not 0 <= scale < math.inf:
             raise Declined(f"its scale is {scale:g}")
         if causal not in (0, 1) or (window != -1 and (window < 1 or not causal)):
             raise Declined(f"it has causal={causal} and local_window_size={window}")
-        if rotary == 1 and not (cos and sin):
+        if options["do_rotary"] == 1 and not (given["cos"] and given["sin"]):
             raise Declined("it has no tables for RoPE")
-        head_size = call.width(query) // (heads if key else heads + 2 * kv_heads)
+        head_size = call.width(given["qkv"]) // (heads if given["keys"] else heads + 2 * kv_heads)
+        same = "past_key past_value last_positions total_length offsets past_lengths page_table most_tokens"
         return cls(
-            query=query,
-            key=key,
-            value=value,
-            past_key=past_key,
-            past_value=past_value,
-            last_positions=last,
-            total_length=total,
-            rotary_tables=(cos, sin) if rotary == 1 else None,
-            interleaved=interleaved == 1,
+            query=given["qkv"],
+            key=given["keys"],
+            value=given["values"],
+            **{role: given[role] for role in (*same.split(), "position_ids", "real_tokens", "sinks")},
+            rotary_tables=(given["cos"], given["sin"]) if options["do_rotary"] == 1 else None,
+            interleaved=options["rotary_interleaved"] == 1,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
             scale=scale or max(head_size, 1) ** -0.5,
             causal=causal == 1,
             window=None if window == -1 else window,
-            softcap=max(softcap, 0),
-            slides_cache=slides == 1,
-            position_ids=position_ids,
-            real_tokens=real_tokens,
-            sinks=sinks,
-            has_sinks=bool(sinks) or smooth == 1,
-            norms=(HeadNorm(q_gamma, q_epsilon), HeadNorm(k_gamma, k_epsilon)) if q_gamma else None,
+            softcap=max(options["softcap"], 0),
+            slides_cache=slides,
+            has_sinks=bool(given["sinks"]) or options.get("smooth_softmax") == 1,
+            norms=(_norm("query", given, options), _norm("key", given, options)) if given["query_gamma"] else None,
+            cache_scales=_cache_scales(call, given, options),
         )
+
+
+def _norm(part: str, given: dict[str, str], options: dict[str, Any]) -> HeadNorm:
+    own = options.get(f"{part[0]}_norm_epsilon")
+    return HeadNorm(given[f"{part}_gamma"], options["qk_norm_epsilon"] if own is None else own)
+
+
+def _cache_scales(call: Call, given: dict[str, str], options: dict[str, Any]) -> tuple[str, str] | None:
+    scales, kinds = (given["key_scale"], given["value_scale"]), {options["k_quant_type"], options["v_quant_type"]}
+    if not any(scales) and kinds == {b"NONE"}:
+        return None
+    is_whole = (
+        all(scales) and kinds <= {b"PER_TENSOR", b"PER_CHANNEL"} and options.get("kv_cache_bit_width", 0) in (0, 8)
+    )
+    if not (is_whole and given["past_key"] and call.dtype(given["past_key"]) == np.int8):
+        raise Declined("its cache is quantized, but not to INT8 with a scale for both keys and values")
+    return scales

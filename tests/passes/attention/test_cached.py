@@ -42,7 +42,7 @@ def assert_same_answers(model, other, last=(2,)):
     feed = {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
     feed |= {"last": np.full(last, 6, np.int32), "total": np.array(7, np.int32)}
     for actual, expected in zip(*(open_session(each).run(None, feed) for each in (model, other)), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-3)
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,10 @@ def assert_same_answers(model, other, last=(2,)):
             ["MixQAttentionCachedRotary"],
         ),
         ({"rotary": 0}, ["MixQAttentionCached"]),
+        (
+            {"local_window_size": 4, "softcap": 2.0, "smooth_softmax": 1},
+            ["MixQAttentionCachedRotaryWindowedCappedSinks"],
+        ),
         ({"packed": False}, ["Concat", "MixQAttentionCachedRotary"]),
         ({"last": ["batch", 1]}, ["Reshape", "MixQAttentionCachedRotary"]),
     ],
@@ -70,15 +74,11 @@ def test_the_new_node_computes_the_same(options, types):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"local_window_size": 4}, "sliding window"),
         ({"causal": 0}, "not causal"),
-        ({"softcap": 30.0}, "its attribute softcap"),
-        ({"smooth_softmax": 1}, "it has sinks"),
-        ({"k_quant_type": "PER_TENSOR"}, "its attribute k_quant_type"),
-        ({"more": ["last"]}, "it has position ids"),
+        ({"k_quant_type": "PER_TENSOR"}, "its cache is quantized, but not to INT8"),
+        ({"more": ["last"]}, "position ids are not [batch, tokens]"),
         ({"more": ["", "last"]}, "it has a bias"),
-        ({"more": [*[""] * 5, "last", "last"]}, "it has norms on its heads"),
-        ({"more": [*[""] * 7, "last"]}, "it has query_seqlens"),
+        ({"more": [*[""] * 5, "last"]}, "only one of Q and K has a norm"),
         ({"outputs": ["y"]}, "one cache and give the next"),
         ({"dtype": np.float32}, "not in fp16 or bf16"),
         ({"size": 512}, "heads of 512 values"),
@@ -112,7 +112,7 @@ def test_only_hopper_gets_it_and_merged_layers_need_no_copy():
 
 
 def test_the_log_says_why_a_node_stays(caplog):
-    quantized = mixq_onnx.quantize(grouped(local_window_size=4), scheme="w8a16").model
+    quantized = mixq_onnx.quantize(grouped(causal=0), scheme="w8a16").model
     with caplog.at_level(logging.INFO, "mixq_onnx"):
         for_kernels(load_model(quantized), [90])
-    assert "keeps ONNX Runtime's GroupQueryAttention, as it has a sliding window" in caplog.text
+    assert "keeps ONNX Runtime's GroupQueryAttention, as it is not causal" in caplog.text

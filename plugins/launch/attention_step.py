@@ -1,0 +1,92 @@
+"""The launch of attention_step.cu."""
+
+from dataclasses import dataclass
+
+from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields, nested
+from mixq_onnx.plugins.launch.attention import attention_defines, narrow_head, problem_fields
+from mixq_onnx.plugins.launch.cache_spec import CachedSize, CachedSpec, token_fields
+from mixq_onnx.plugins.launch.description import Launch, Pointers, require
+from mixq_onnx.plugins.launch.expressions import ALL_BUT_FIRST, Value, maximum, minimum, where
+from mixq_onnx.plugins.launch.source import Source
+
+_TILE_ROWS, _LARGEST_CLUSTER, _LETTER_BYTES = 16, 8, 32
+_WARPS_IN_A_CLUSTER, _LEAST_PART, _MOST_PARTS = 32, 2048, 32
+_HALF_AN_SM = 113 * 1024  # of shared memory, which leaves room for the launch before or after
+_OVER_A_THIRD = 76 * 1024  # With less, blocks that start early would crowd onto some SMs, and leave others idle.
+
+
+@dataclass(frozen=True)
+class Step:
+    """It takes the sequences that have one new token. The kernel's opening comment explains the fields."""
+
+    warps: int
+    bn: int
+    buffers: int
+
+    def __post_init__(self) -> None:
+        require(self, self.bn in (16, 32, 64) and self.buffers >= 2, "a warp has two buffers or more, of 16 to 64 keys")
+        require(self, self.warps in (4, 8), "a block has 4 or 8 warps")
+
+    @staticmethod
+    def serves(spec: CachedSpec) -> bool:
+        return spec.item_bytes == 2 and spec.attention.group <= _TILE_ROWS
+
+    @classmethod
+    def default(cls, spec: CachedSpec) -> "Step":
+        """Short rows take more work for each byte, and so more warps."""
+        choices = [cls(8, 32, 3), cls(8, 32, 2), cls(4, 32, 3), cls(4, 16, 3), cls(4, 16, 2)]
+        return next(tactic for tactic in choices if tactic.shared_bytes(spec) <= _HALF_AN_SM)
+
+    @staticmethod
+    def workspace_bytes(spec: CachedSpec, size: CachedSize) -> Value:
+        """Return the room for the kernel's `Part`s."""
+        part = spec.attention.group * spec.head_size // 4 * _LETTER_BYTES + 8 * _LARGEST_CLUSTER
+        return where(size.rows > 2 * _LEAST_PART - 1, _MOST_PARTS * part)
+
+    def shared_bytes(self, spec: CachedSpec) -> int:
+        """Return the size of the kernel's `Memory`."""
+        width, group = narrow_head(spec.attention), spec.attention.group
+        pitch = width * spec.row_bytes // spec.head_size + 16
+        inbox = (group * spec.head_size // 4 + _LARGEST_CLUSTER) * _LETTER_BYTES
+        of_warp = max(self.buffers * self.bn * pitch, 4 * group * (width + 4))
+        return 16 + group * (2 * width + 16) + 2 * pitch + inbox + self.warps * of_warp
+
+    def launches(self, spec: CachedSpec, size: CachedSize, at: Pointers, multiprocessors: Value) -> list[Launch]:
+        attention, tiles = spec.attention, size.batch * spec.kv_heads
+        keys = minimum(size.rows, spec.window) if spec.op.window else size.rows
+        cluster: Value = 1
+        for blocks in (2, 4, 8)[: (_WARPS_IN_A_CLUSTER // self.warps).bit_length() - 1]:
+            is_spare = tiles * blocks < multiprocessors + 1
+            cluster = where(is_spare * (keys > blocks // 2 * self.warps * self.bn), blocks, cluster)
+        # Clusters can't fill every SM. Where the rows move, a part would have to wait for the one after it.
+        clusters = minimum(multiprocessors * 7 // 8 // cluster, _MOST_PARTS)
+        parts = 1 if spec.op.slides else maximum(minimum(clusters // maximum(tiles, 1), keys // _LEAST_PART), 1)
+        shared_bytes, width = self.shared_bytes(spec), narrow_head(attention)
+        source = Source.of(
+            "attention_step.cu",
+            attention_defines(attention) | spec.token_defines,
+            BM=_TILE_ROWS,
+            BN=self.bn,
+            WIDTH=width,
+            WARPS=self.warps,
+            BUFFERS=self.buffers,
+            LEAST_PART=_LEAST_PART,
+            RESIDENT=2 if shared_bytes <= _HALF_AN_SM and width * self.warps <= 1024 else 1,
+        )
+        argument = Argument(
+            "Params",
+            nested("problem", problem_fields(attention, size.for_attention(size.rows), at, parts)),
+            token_fields(spec, size, at),
+            fields(Kind.POINTER, parts=at["parts"]),
+            fields(Kind.INT, settled=at["settled"] > ALL_BUT_FIRST - 1),
+        )
+        launch = Launch(
+            kernel=source,
+            entry="step",
+            grid=(tiles * parts * cluster, 1),
+            threads=32 * self.warps,
+            argument=argument,
+            shared_bytes=max(shared_bytes, _OVER_A_THIRD),
+            cluster=cluster,
+        )
+        return [launch]
