@@ -10,7 +10,6 @@ from mixq_onnx.plugins.launch.experts import TILES, ByExpert, ByPair, padded_row
 from mixq_onnx.plugins.launch.experts_spec import ExpertsSpec
 from mixq_onnx.plugins.launch.expressions import Value, maximum, where
 from mixq_onnx.plugins.launch.node import Tactic, TokenNode
-from mixq_onnx.support.errors import MixQError
 
 _MOST_PAIRS = 2**30  # With their padding, the sorted rows are still counted in 32 bits.
 _MOST_UNSORTED = 256
@@ -49,8 +48,6 @@ class ExpertsNode(TokenNode):
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         """Sorting pays once many pairs share an expert, whose weights would else be read for each of them."""
-        if rows:
-            raise MixQError("a mixture of experts has no kernels yet: quantize with --exclude expert")
         spec, pairs = self.spec, rows * self.spec.top_k
         by_pair = ByPair(rows, architecture, multiprocessors)
         if (rows == 1 or 2 * pairs <= spec.experts) and pairs <= _MOST_UNSORTED and by_pair.fits(spec):

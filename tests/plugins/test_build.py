@@ -13,6 +13,7 @@ from support.command import run_mixq
 from support.engines import why_no_engine_runs
 from support.graphs import BF16, Builder, chain, first_rows, info, samples
 from support.layers import node_model
+from support.mixtures import moe_model
 
 import mixq_onnx
 from mixq_onnx import MixQError
@@ -59,6 +60,14 @@ def test_minilm_from_the_command_line_in_a_new_process(tmp_path):
     assert described["plugin_layers"] == mixq_nodes(model) == 24
     assert described["bytes"] == engine.stat().st_size < source.stat().st_size
     assert described["shapes"]["attention_mask"] == [[1, 2], [4, 128], [8, 256]]
+
+
+@pytest.mark.parametrize(("scheme", "outliers"), [("w8a8", 8), ("w4a16", 0)])
+def test_a_mixture_of_experts_is_one_plugin_layer(scheme, outliers):
+    quantized = mixq_onnx.quantize(
+        moe_model(dtype=np.float16), calib=samples(2, 40, 64, dtype=np.float16), scheme=scheme, outliers=outliers
+    )
+    assert build(quantized.model).plugin_layers == 2
 
 
 def test_gpt2(tmp_path):

@@ -18,6 +18,8 @@ from mixq_onnx.plugins.launch.cache_spec import CachedSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode, DistanceScoresSpec
 from mixq_onnx.plugins.launch.ends import EndSpec, LookupNode, NormNode, PoolNode, PositionsNode, RopeTableNode
+from mixq_onnx.plugins.launch.experts_node import ExpertsNode
+from mixq_onnx.plugins.launch.experts_spec import ExpertsSpec
 from mixq_onnx.plugins.launch.join import JoinNode
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -40,6 +42,8 @@ NODES = [
     AttentionNode(AttentionSpec("MixQAttentionCappedSinks", FP16, 2, 1, 32, 0.2, 1, softcap=30.0)),
     JoinNode(JoinSpec("MixQJoinStreamsNormedRope", FP16, 2, 1, 32, 1e-6, 32, 1)),
     DistanceScoresNode(DistanceScoresSpec("MixQDistanceScores", BF16, 2, 32, 8, -1e4)),
+    ExpertsNode(ExpertsSpec("MixQExpertsW8A8Rotated_ClampedSwiGlu", FP16, 16, 128, 64, 16, 0, 2, limit=7.0)),
+    ExpertsNode(ExpertsSpec("MixQExpertsW4A16_ReluSquared", BF16, 16, 128, 64, 0, 3, 2)),
     RouteNode(RouteSpec("MixQRouteSoftmax", FP16, 60, 4)),
     LookupNode(EndSpec("MixQLookupInt8", FP16)),
     PositionsNode(EndSpec("MixQPositions", FP16)),
