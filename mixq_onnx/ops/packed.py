@@ -1,4 +1,4 @@
-"""What one linear node stores."""
+"""What one linear node, or one mixture of experts, stores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,4 +18,4 @@ class Packed:
     @property
     def dtype(self) -> np.dtype:
         """The type of the node's input and output."""
-        return self.arrays["column_gain"].dtype
+        return next(array.dtype for role, array in self.arrays.items() if role.endswith("column_gain"))

@@ -27,6 +27,7 @@ _TYPE_NAMES: dict[int, str] = {
     TensorProto.BFLOAT16: "BF16",
     TensorProto.INT8: "INT8",
     TensorProto.INT32: "INT32",
+    TensorProto.INT64: "INT64",
     TensorProto.FLOAT8E4M3FN: "FP8",
 }
 

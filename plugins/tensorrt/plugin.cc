@@ -52,9 +52,9 @@ Result guarded(Result failure, Work work) noexcept {
 const Bundle& bundle() { return linked_kernels().bundle; }
 
 DataType type_of(const Tensor& tensor) {
-  static const std::map<int64_t, DataType> by_onnx_number = {{1, DataType::kFLOAT}, {3, DataType::kINT8},
-                                                             {6, DataType::kINT32}, {10, DataType::kHALF},
-                                                             {16, DataType::kBF16}, {17, DataType::kFP8}};
+  static const std::map<int64_t, DataType> by_onnx_number = {
+      {1, DataType::kFLOAT}, {3, DataType::kINT8},  {6, DataType::kINT32}, {7, DataType::kINT64},
+      {10, DataType::kHALF}, {16, DataType::kBF16}, {17, DataType::kFP8}};
   return by_onnx_number.at(tensor.type);
 }
 

@@ -56,7 +56,7 @@ def test_a_damaged_node_is_refused(role, damage):
         quantized_mixtures(load_model(experts_model(op, packed)))
 
 
-@pytest.mark.parametrize("op", Route.variants(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*Route.variants()], ids=lambda op: op.name)
 def test_the_function_of_routing_gives_its_reference_also_for_equal_logits(op):
     feed = {"logits": np.random.default_rng(0).integers(-3, 3, (2, 5, 12)).astype(np.float16)}
     ((shares, ids),) = run(op_model(op, feed, np.float16, 13, experts=12, top_k=3), [feed])

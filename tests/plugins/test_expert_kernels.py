@@ -110,7 +110,7 @@ def test_a_cuda_graph_follows_ids_that_change(tokens):
 
 
 @pytest.mark.parametrize(("experts", "top_k", "dtype"), [(4, 4, np.float32), (60, 6, BF16), (256, 8, np.float16)])
-@pytest.mark.parametrize("op", Route.variants(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*Route.variants()], ids=lambda op: op.name)
 def test_routing_takes_the_first_of_equal_logits(op, experts, top_k, dtype):
     logits = np.random.default_rng(0).integers(-4, 4, (2, 35, experts)).astype(np.float32) / 2
     logits[0, 0], logits[0, 1, ::2], logits[0, 2, 1:3] = 0, -0.0, -np.inf

@@ -14,17 +14,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.gpu import assert_matches, needs_gpu, resident
+from support.mixtures import experts_node, packed_experts, routed_tokens
 
 from mixq_onnx import MixQError
 from mixq_onnx.models.benchmarks.plugin_host import arguments, configured, description, deserialized, reloaded
-from mixq_onnx.ops import SCHEMES, Linear
+from mixq_onnx.ops import SCHEMES, Experts, Linear
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GELU, LAYER_NORM
 from mixq_onnx.plugins.launch import compiler
-from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.cases import random_case, row_errors
 from mixq_onnx.plugins.launch.driver import Buffer, Gpu, Stream
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.program import Program
+from mixq_onnx.plugins.launch.resident import Resident
 from mixq_onnx.plugins.launch.targets import Targets
 from mixq_onnx.plugins.launch.tuning import Tuner
 from mixq_onnx.plugins.tensorrt import execution, library, state
@@ -51,8 +53,8 @@ def built(case, *rows, targets=None, **attributes):
         )
 
 
-def enqueued(plugin, workspace_bytes, case, feed, scratch=False):
-    placed, stream = replace(resident(case).place(feed), workspace=Buffer(workspace_bytes)), Stream()
+def enqueued(plugin, workspace_bytes, case, feed, scratch=False, layer=None):
+    placed, stream = replace((layer or resident(case)).place(feed), workspace=Buffer(workspace_bytes)), Stream()
     placed.workspace.fill(0xFF)
     given = arguments(placed, shapes_of(case, feed), stream.handle)
     if scratch:
@@ -128,6 +130,27 @@ def test_a_plugins_kernels_never_read_stored_tensors_early(monkeypatch):
     monkeypatch.setattr(Program, "__init__", lambda *_, **given: options.update(given))
     stored.program()
     assert options == {"settled": False}
+
+
+def built_mixture():
+    """Return a mixture of experts in the form of a layer's case, its plugin, and the plugin's workspace."""
+    packed = packed_experts(op := Experts("w4a16", "ClampedSwiGlu"), np.float16)
+    case = SimpleNamespace(op=op, packed=packed, feed=lambda *rows: routed_tokens(packed, *rows))
+    return case, *built(case, 200, targets=Targets(tune=False, without_gpu=(89,)))
+
+
+def test_a_mixture_of_experts_keeps_its_options_through_an_engine():
+    _, plugin, _ = built_mixture()
+    assert deserialized(plugin).options == plugin.options
+
+
+@needs_gpu
+def test_enqueue_of_a_mixture_of_experts():
+    case, plugin, workspace_bytes = built_mixture()
+    layer, plugin = Resident(experts_node(case.op, case.packed), case.packed.arrays), reloaded(plugin)
+    for feed in map(case.feed, (200, 1, 9)):
+        y = enqueued(plugin, workspace_bytes, case, feed, layer=layer)["y"]
+        assert row_errors(y, case.op.reference(**feed, packed=case.packed)).max() < 4e-3
 
 
 @needs_gpu

@@ -109,7 +109,7 @@ def routed_tokens(packed, *leading, seed=1):
 
 
 def experts_node(op, packed):
-    options = {"dtype": helper.np_dtype_to_tensor_dtype(packed.arrays["up_column_gain"].dtype), **packed.options}
+    options = {"dtype": helper.np_dtype_to_tensor_dtype(packed.dtype), **packed.options}
     return ExpertsNode.of(op.name, options, {role: array.shape for role, array in packed.arrays.items()})
 
 
