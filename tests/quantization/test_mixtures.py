@@ -8,8 +8,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from support.command import run_mixq
-from support.graphs import error, op_types, reasons, run, samples, save_samples
-from support.mixtures import EXPERTS, HIDDEN, INNER, gathered_model, moe_model
+from support.graphs import Builder, error, info, op_types, reasons, run, samples, save_samples
+from support.mixtures import EXPERTS, HIDDEN, INNER, gathered_model, moe_model, moe_op, with_runtime_ops
 
 import mixq_onnx
 from mixq_onnx.graph.experts import quantized_mixtures
@@ -126,6 +126,23 @@ def test_a_mixture_becomes_fp16_unless_a_value_inside_it_would_overflow(factor, 
     result = mixq_onnx.quantize(source, calib=CALIB, dtype="fp16", **ONLY_EXPERTS)
     assert mixtures(result)[0].element_type == element_type
     assert unseen_error(source, result) < 0.05
+
+
+def test_a_mixture_becomes_bf16():
+    result = mixq_onnx.quantize(moe_model(), calib=CALIB, dtype="bf16")
+    assert mixtures(result)[0].element_type == onnx.TensorProto.BFLOAT16
+    assert min(output.cosine for output in result.outputs.values()) > 0.99
+
+
+def test_a_mixture_in_a_branch_that_no_sample_takes_gets_weight_only_quantization():
+    top, shape = Builder(), ["batch", "tokens", HIDDEN]
+    branches = {name: top.scope() for name in ("then_branch", "else_branch")}
+    top.op("If", "go", out="y", **{name: b.graph({}, {moe_op(b, "x", name): shape}) for name, b in branches.items()})
+    source = with_runtime_ops(top.model({"x": shape, "go": info("go", [1], bool)}, {"y": shape}))
+    result = mixq_onnx.quantize(source, calib=samples(2, 40, HIDDEN, go=[True]))
+    assert {x.key: x.op.scheme for x in mixtures(result)} == {"then_branch": "w8a8", "else_branch": "w8a16"}
+    feeds = [*samples(1, 9, HIDDEN, go=[True]), *samples(1, 9, HIDDEN, go=[False])]
+    assert error(run(source, feeds), run(result.model, feeds)) < 0.03
 
 
 def test_an_fp16_source_keeps_its_type():

@@ -6,6 +6,7 @@ kernel for each, in every opset from BF16_OPSET on in which ONNX allows it bf16.
 
 from onnx import NodeProto
 
+from mixq_onnx.graph.experts import is_float_experts
 from mixq_onnx.graph.walk import RESHAPES, is_op
 from mixq_onnx.ops.builder import MICROSOFT
 
@@ -27,4 +28,4 @@ CONTRIB = (
 
 
 def has_bf16_kernel(node: NodeProto) -> bool:
-    return is_op(node, *STANDARD) or (node.domain == MICROSOFT and node.op_type in CONTRIB)
+    return is_op(node, *STANDARD) or is_float_experts(node) or (node.domain == MICROSOFT and node.op_type in CONTRIB)

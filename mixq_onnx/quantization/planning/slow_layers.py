@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from mixq_onnx.graph.experts import quantized_mixtures
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode, quantized_nodes
 
@@ -14,6 +15,7 @@ def speed_warnings(model: Model) -> tuple[str, ...]:
     """Return a warning for each drawback that most weights have. Merged layers count as one."""
     nodes = quantized_nodes(model)
     total, affected = sum(node.n * node.k for node in nodes), Counter[str]()
+    total += sum(mixture.weights for mixture in quantized_mixtures(model))
     for node in nodes:
         affected.update(dict.fromkeys(_drawbacks(node), node.n * node.k))
     return tuple(

@@ -2,15 +2,21 @@
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
-from support.graphs import error, run, samples
+from onnx import ValueInfoProto, helper, numpy_helper
+from support.gpu import needs_gpu
+from support.graphs import error, info, run, samples
 from support.mixtures import HIDDEN, gathered_model, moe_model
 
+from mixq_onnx.execution.cpu import open_session
+from mixq_onnx.execution.cuda import measured_session
 from mixq_onnx.graph.experts import float_mixtures
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.ops.builder import Builder
+from mixq_onnx.passes.experts.moe_op import sparse_mixer
 from mixq_onnx.passes.experts.spell import spell_float_experts
 from mixq_onnx.passes.experts.take import take_experts
+from mixq_onnx.plugins.launch.cases import row_errors
 
 CLAMPED = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.5}
 PLAIN = {"width": 1, "swiglu_fusion": 0}
@@ -57,6 +63,39 @@ def test_gates_may_come_first_or_have_a_weight_of_their_own(third):
     assert error(run(source, feeds), run(spell_float_experts(taken(other).model).to_proto(), feeds)) < 1e-4
 
 
+def test_the_sparse_mixer_gives_the_shares_that_phi_has():
+    torch, phi = map(pytest.importorskip, ("torch", "transformers.models.phimoe.modeling_phimoe"))
+    logits = np.random.default_rng(0).normal([[3]] * 100 + [[-3]] * 100, 0.2, (200, 8)).astype(np.float32)
+    outputs = [ValueInfoProto(name=name) for name in sparse_mixer(b := Builder(17), "logits")]
+    graph = helper.make_graph(b.nodes, "router", [info("logits", [None, 8])], outputs)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    expected = [x.numpy() for x in phi.sparsemixer(torch.from_numpy(logits), jitter_eps=0.01, training=False)]
+    assert 0.1 < (expected[0] < 1).mean() < 0.9
+    ((shares, ids),) = run(model, [{"logits": logits}])
+    assert np.array_equal(ids, expected[1])
+    assert shares == pytest.approx(expected[0], abs=1e-5)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"swiglu_fusion": 2},
+        {"swiglu_fusion": 0, **CLAMPED},
+        {"use_sparse_mixer": 1, "normalize_routing_weights": 0, "experts": 8},
+        {"activation_type": "geglu"},
+        {**PLAIN, "activation_type": "relu2"},
+        {**PLAIN, "activation_type": "silu", "third": True, "biased": False},
+        {**PLAIN, "activation_type": "silu", "third": True},
+    ],
+    ids=str,
+)
+def test_the_forms_that_only_cuda_has_are_read_as_its_kernel_computes_them(options):
+    source, (feed,) = moe_model(dtype=np.float16, **options), samples(1, 40, HIDDEN, count=1, dtype=np.float16)
+    (expected,), (actual,) = (x.run(None, feed) for x in (measured_session(load_model(source)), open_session(source)))
+    assert np.quantile(row_errors(actual, expected.astype(np.float32)), 0.9) < 0.01  # Rounding may reroute a token.
+
+
 @pytest.mark.parametrize("form", ["left", "right", "transposed", "einsum"])
 def test_gathered_weights_are_read_in_each_form(form):
     assert_same(gathered_model(form), "SwiGlu", samples(7, HIDDEN, count=1))
@@ -82,7 +121,8 @@ def test_an_activation_is_known_by_its_values(curve, gated, activation):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (lambda: moe_model(use_sparse_mixer=1), "use_sparse_mixer is not supported"),
+        (lambda: moe_model(swiglu_limit_after_activation=1), "after_activation is not supported"),
+        (lambda: moe_model(use_sparse_mixer=1, k=3), "doesn't pick two"),
         (lambda: moe_model(activation_type="identity"), "activation identity is not supported"),
         (lambda: moe_model(width=1), "don't fit together"),
         (lambda: gathered_model(activation=lambda b, x: b.op("Tanh", x)), "activation is none that we have"),
