@@ -21,7 +21,7 @@ def loaded(checkpoint: Checkpoint, task: Task) -> Iterator[Any]:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
     options["use_kernels"] = False  # By default transformers may fetch kernels from the hub, and run their code.
-    options["experts_implementation"] = "batched_mm"  # The only form of a mixture of experts that traces.
+    options["experts_implementation"] = "eager"  # It runs anywhere, and copies no weights.
     if renamed := replace_timm_backbone(config):
         options |= {"config": config, "key_mapping": renamed}
     architecture = _choose_class(checkpoint, config, task)

@@ -6,8 +6,8 @@ attention. Either gets a wrapper with plain tensors, because `transformers` woul
 """
 
 import io
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,8 @@ def export_checked(function: Function, path: Path, exporters: Sequence[str]) -> 
     for exporter in exporters:
         try:
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # A failure prints the whole graph.
-                trace(function, path, exporter)
+                with _gathering_experts(function.model):
+                    trace(function, path, exporter)
             return _check(function, path, expected)
         except MemoryError:
             raise
@@ -73,6 +74,20 @@ def export_checked(function: Function, path: Path, exporters: Sequence[str]) -> 
             for file in path.parent.glob(f"{path.name}*"):
                 file.unlink()
     raise errors[0]
+
+
+@contextmanager
+def _gathering_experts(model: Any) -> Iterator[None]:
+    """Let any experts gather their weights for each token. Only that form traces, but it is too costly to run."""
+    if not hasattr(model, "set_experts_implementation"):
+        yield
+        return
+    before = model.get_experts_implementation()
+    model.set_experts_implementation("batched_mm")
+    try:
+        yield
+    finally:
+        model.set_experts_implementation(before)
 
 
 def trace(function: Function, path: Path, exporter: str = PYTORCH) -> None:

@@ -66,7 +66,8 @@ def test_gates_may_come_first_or_have_a_weight_of_their_own(third):
 def test_the_sparse_mixer_gives_the_shares_that_phi_has():
     torch, phi = map(pytest.importorskip, ("torch", "transformers.models.phimoe.modeling_phimoe"))
     logits = np.random.default_rng(0).normal([[3]] * 100 + [[-3]] * 100, 0.2, (200, 8)).astype(np.float32)
-    outputs = [ValueInfoProto(name=name) for name in sparse_mixer(b := Builder(17), "logits")]
+    b = Builder(17)
+    outputs = [ValueInfoProto(name=name) for name in sparse_mixer(b, "logits")]
     graph = helper.make_graph(b.nodes, "router", [info("logits", [None, 8])], outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     expected = [x.numpy() for x in phi.sparsemixer(torch.from_numpy(logits), jitter_eps=0.01, training=False)]
