@@ -63,9 +63,9 @@ def export_checked(function: Function, path: Path, exporters: Sequence[str]) -> 
     errors = []
     for exporter in exporters:
         try:
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # A failure prints the whole graph.
-                with _gathering_experts(function.model):
-                    trace(function, path, exporter)
+            # A failure prints the whole graph.
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), _gathering_experts(function.model):
+                trace(function, path, exporter)
             return _check(function, path, expected)
         except MemoryError:
             raise

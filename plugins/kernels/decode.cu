@@ -11,6 +11,8 @@
 // With HOLDS_TOKENS, every block instead works out z and the outlier columns of its one or two tokens at the start,
 // prologue included, and holds them in shared memory. The buffers fill with weights meanwhile.
 //
+// With EXPERTS, a block holds one pair of experts.cuh, and reads the tensors of that pair's expert.
+//
 // Each warp asks for its stored tensors before it waits for x, and the first AHEAD buffers get their weights then.
 #include "copy_engine.cuh"
 #include "rotation.cuh"
@@ -54,6 +56,9 @@ struct Params {
 #if HOLDS_TOKENS
   Tokens tokens;
 #endif
+#if EXPERTS
+  Routes routes;
+#endif
 };
 
 constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32, PRODUCERS = COPY_ENGINE ? 32 : 128;
@@ -70,6 +75,7 @@ constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffer
 // The readers' arrays come on top of this, in sizes that only the arguments tell.
 constexpr Needs NEEDS_OF_decode = {READERS + PRODUCERS, 1023 + STAGES * (STAGE_BYTES + 16) + 8 * CHANNELS};
 static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
+static_assert(!EXPERTS || (HOLDS_TOKENS && TOKENS == 1), "each pair has its own gains and weights");
 static_assert(ALONG % 2 == 0, "two warps share each line of a buffer");
 static_assert(AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
 #if HOLDS_TOKENS
@@ -145,9 +151,15 @@ struct Block {
   int first_channel = blockIdx.x * CHANNELS, channels = min(CHANNELS, p.n - first_channel);
   int first_token = blockIdx.y * TOKENS, tokens = min(TOKENS, p.m - first_token);
   int row_bytes = weight_row_bytes(p.k), group_count = ((p.k - 1) >> p.group_shift) + 1;
-  const u8* weight = p.weight + (i64)first_channel * row_bytes;
-  const u16* outlier_weight = p.outlier_weight + (i64)first_channel * p.outliers;
-  const u16* stored_groups = p.groups + (i64)first_channel * group_count;
+#if EXPERTS
+  int expert = expert_of(p.routes.ids, first_token), first_input = p.routes.input_row(first_token);
+#else
+  int expert = 0, first_input = first_token;
+#endif
+  int first_stored = expert * p.n + first_channel;  // its first row of the stored tensors
+  const u8* weight = p.weight + (i64)first_stored * row_bytes;
+  const u16* outlier_weight = p.outlier_weight + (i64)first_stored * p.outliers;
+  const u16* stored_groups = p.groups + (i64)first_stored * group_count;
   const T* x = p.x + (i64)first_token * p.k;
 
   // Where the stored tensors can't be read yet, the first of them can still be on their way to L2.
@@ -177,7 +189,7 @@ struct Block {
     const u32 to = ring.data();
 #if COPY_ENGINE
     barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
-    load_box(to, p.weight_map, 0, first_channel, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
+    load_box(to, p.weight_map, 0, first_stored, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
     if (!HOLDS_TOKENS) load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
 #else
     copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
@@ -249,10 +261,10 @@ struct Reader : Block {
 
 #if HOLDS_TOKENS
   // Within the columns of four neighbouring threads, those that they read together lie side by side.
-  DEVICE void hold_tokens(const Constants<true>& constants) const {
+  DEVICE void hold_tokens(const Tokens& stored, const Constants<true>& constants) const {
     _Pragma("unroll 1") for (int t = 0; t < tokens; t++) {
       Eight* own = (Eight*)&unit_at(held + t * held_pitch);
-      Token<true> token(p.tokens, constants, Inputs(p.tokens, first_token + t), first_token + t);
+      Token<true> token(stored, constants, Inputs(stored, first_input + t), first_token + t);
       token.finish_prologue(first_token + t, blockIdx.x == 0, (float*)&unit_at(held + TOKENS * held_pitch));
       token.keep_outliers<(WIDTH + 7) / 8 * 8>(own, kept + t * kept_pitch);
       meet(1, CONSUMERS);
@@ -333,8 +345,8 @@ struct Reader : Block {
     for (int slot = threadIdx.x % 32; !HOLDS_TOKENS && STAGE_KEPT && slot < p.outliers; slot += 32)
       copy_word_async(shared_address(index + slot), p.index + slot);
     for (int c = threadIdx.x % 32; c < channels; c += 32) {
-      copy_word_async(shared_address(scale_and_bias + c), p.scale + first_channel + c);
-      copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_channel + c);
+      copy_word_async(shared_address(scale_and_bias + c), p.scale + first_stored + c);
+      copy_word_async(shared_address(scale_and_bias + CHANNELS + c), p.bias + first_stored + c);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     if (!HOLDS_TOKENS) wait_for_inputs();  // The launch before may take longer than a barrier's wait is allowed to.
@@ -426,13 +438,14 @@ struct Reader : Block {
     else if (threadIdx.x == 0) prefetch(outlier_weight, 2 * channels * p.outliers);
     if (STAGE_GROUPS) request_groups();
 #if HOLDS_TOKENS
-    const Constants<true> constants(p.tokens);
+    const Tokens stored = p.tokens.of_expert(expert);
+    const Constants<true> constants(stored);
 #endif
     wait_for_inputs();
     if (p.last_columns >= p.k) let_next_launch_start();
     const Run<T> first_residual = residual_of(RUN * threadIdx.x);
 #if HOLDS_TOKENS
-    hold_tokens(constants);
+    hold_tokens(stored, constants);
 #endif
     if (STAGE_GROUPS) asm volatile("cp.async.wait_all;" ::: "memory");
     Sums sums = {};
@@ -456,6 +469,7 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
   extern __shared__ u8 memory[];  // the buffers, their barriers, and the readers' arrays
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
+  if (EXPERTS && !p.settled) wait_for_inputs();  // for the ids
   const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
   if (threadIdx.x == READERS) {
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, (HOLDS_TOKENS ? CONSUMERS : READERS) / LANES_PER_ARRIVAL);
@@ -466,7 +480,7 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
 #endif
   }
   __syncthreads();
-  if (!p.settled) {
+  if (!EXPERTS && !p.settled) {
     if (threadIdx.x < CONSUMERS) block.prefetch_stored();
     wait_for_inputs();
   }

@@ -11,7 +11,11 @@
 PARAMETER(EXPERTS);  // An ordinary layer leaves it out.
 
 #if EXPERTS
-constexpr int SMALLEST_TILE = 32;  // The table of the sorted rows' experts has an entry for every so many.
+constexpr int SMALLEST_TILE = 32;  // The table of tiles has room for one at every so many sorted rows.
+
+struct ExpertTile {
+  int expert, pairs;  // Its other rows are padding.
+};
 
 // An id may hold anything, and counts modulo the number of experts.
 DEVICE int expert_of(const i64* ids, int pair) {

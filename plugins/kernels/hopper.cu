@@ -51,6 +51,7 @@ constexpr int BARRIERS_AT = CHANNELS_AT + BM / 64 * 2 * CHANNEL_BYTES;  // [STAG
 typedef RingOf<STAGES, STAGE_BYTES> Ring;
 typedef RolesOf<CONSUMERS, WIDE ? 232 : 0, 40> Roles;
 constexpr Needs NEEDS_OF_hopper = {Roles::ALL, 1023 + BARRIERS_AT + 16 * STAGES, CLUSTER};
+static_assert(!EXPERTS || CLUSTER == 1, "the tiles of a cluster could have different experts");
 static_assert(STAGES >= 2, "a buffer is released only once the next one is full");
 static_assert(BN % (8 * CLUSTER) == 0, "a cluster's blocks load equal slices of 8 channels or more");
 static_assert(BN % (BOX ? BOX : 1) == 0, "a tile leaves in whole boxes");
@@ -75,11 +76,12 @@ DEVICE void produce(const Params& params, Ring ring, Tiles tiles) {
   const u64 policy = weight_policy(tiles.down);
   for (; tiles.remain(); tiles.advance()) {
     const int2 corner = tiles.corner();
+    const int left = stored_base(p, corner.x) + corner.y + slice;
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
         ring.wait_until_empty();
         barrier_expect(ring.full(), STAGE_BYTES);
-        load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, corner.y + slice, ring.full(), policy);
+        load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, left, ring.full(), policy);
         load_box<1>(ring.data(), a, at, corner.x, ring.full());
       }
     };
@@ -170,8 +172,9 @@ struct Consumer {
   // Tiles take turns at two buffers for their channels' scales and biases.
   DEVICE Place request_place(int2 corner, u32 turn) const {
     const u32 to = ring.buffers + CHANNELS_AT + (2 * warpgroup + turn) * CHANNEL_BYTES;
+    const int base = stored_base(p, corner.x);
     for (int j = threadIdx.x % 128; j < BN; j += 128) {
-      const int channel = min(corner.y + j, p.n - 1);
+      const int channel = base + min(corner.y + j, p.n - 1);
       copy_word_async(to + j / 2 * 16 + j % 2 * 4, p.scale + channel);
       copy_word_async(to + j / 2 * 16 + j % 2 * 4 + 8, p.bias + channel);
 #if NORMED
@@ -276,7 +279,7 @@ struct Consumer {
       wgmma_wait<0>(), release(), pin(sums);
       UNROLL for (int i = 0; i < BN / 2; i++) sums[i] = rescaled(sums[i], place.row_scale[i / 2 % 2]);
       if (KEPT_STEPS) sum_outliers();
-      finish(place);
+      if (!is_padding(p, place.corner.x, 16 * warp)) finish(place);
     }
     outbox.send_all(params.y);
     if (lane == 0) wait_for_stores<0>();
@@ -288,7 +291,7 @@ struct Consumer {
 DEVICE void prefetch_channels(const Params& params, int2 corner) {
   const Product& p = params.product;
   const int channels = min(BN, p.n - corner.y);
-  if (corner.x || channels <= 0) return;
+  if (EXPERTS || corner.x || channels <= 0) return;
   if (threadIdx.x == 32) prefetch(p.scale + corner.y, 4 * channels), prefetch(p.bias + corner.y, 4 * channels);
   if (params.stored_outliers && threadIdx.x == 0)
     prefetch(params.stored_outliers + (i64)corner.y * p.kept_bytes, channels * p.kept_bytes);

@@ -36,6 +36,9 @@ struct Params {
   T* outlier_copy;
   int* counters;
   int m, n, counter_count, copiers, kept_pitch, group_shift, prefetches, settled;
+#if EXPERTS
+  Routes routes;
+#endif
 };
 
 DEVICE void store_codes(u8* codes, int column, const float (&v)[8], float factor) {
@@ -82,6 +85,18 @@ DEVICE void write_operands(const Params& p, const Token<OPERANDS>& token, i64 ro
     kept[p.tokens.outliers + slot] = narrow(for_tensor_cores(value));
   }
 }
+
+#if EXPERTS
+// A team has one pair, and writes it to its sorted row.
+DEVICE void prepare_pair(const Params& p, int pair, Room& room) {
+  static_assert(!PERSISTENT && !SPARE && !NORM, "a team's gains are those of one expert");
+  if (pair >= p.m) return;
+  const Tokens own = p.tokens.of_expert(expert_of(p.routes.ids, pair));
+  const Inputs inputs(own, p.routes.input_row(pair));
+  const Constants<OPERANDS> constants(own);
+  write_operands(p, Token<OPERANDS>(own, constants, inputs, pair), p.routes.row(pair), room);
+}
+#endif
 
 // The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
 DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants, int team, Room& room) {
@@ -161,13 +176,19 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   extern __shared__ Room rooms[];
   if (p.prefetches && threadIdx.x == 0) prefetch_weights(p);
   if (!p.settled) wait_for_inputs();
+#if !EXPERTS
   const Constants<OPERANDS> constants(p.tokens);
+#endif
   const int team = PERSISTENT ? Team::number() * gridDim.x + blockIdx.x : blockIdx.x * TEAMS + Team::number();
   wait_for_inputs();
   let_next_launch_start();
   if (CLEARS_COUNTERS && blockIdx.x == 0)
     for (int i = threadIdx.x; i < p.counter_count; i += THREADS * TEAMS) p.counters[i] = 0;
+#if EXPERTS
+  prepare_pair(p, team, rooms[Team::number()]);
+#else
   prepare_tokens(p, constants, team, rooms[Team::number()]);
+#endif
   for (int copier = team; (COPY_WEIGHTS || COPY_OUTLIERS) && copier < p.copiers; copier += gridDim.x * TEAMS) {
     if (COPY_WEIGHTS) copy_channel(p, copier);
     if (COPY_OUTLIERS) copy_outliers(p, copier);

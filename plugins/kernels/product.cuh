@@ -21,7 +21,7 @@ struct Product {
   Vectors gate;
   int m, n, k_bytes, kept_bytes, band;
 #if EXPERTS
-  const int* tile_experts;  // It can be read at once too.
+  const ExpertTile* tiles;  // It can be read at once too.
 #endif
 };
 
@@ -29,9 +29,18 @@ struct Product {
 DEVICE int stored_base(const Product& p, int top) {
 #if EXPERTS
   static_assert(COUNTED && BM % SMALLEST_TILE == 0, "the sort has counted the rows, and has made tiles of BM");
-  return p.tile_experts[top / SMALLEST_TILE] * p.n;
+  return p.tiles[top / SMALLEST_TILE].expert * p.n;
 #else
   return 0;
+#endif
+}
+
+// Return whether that tile has only an expert's padding from this one of its rows on.
+DEVICE bool is_padding(const Product& p, int top, int row) {
+#if EXPERTS
+  return row >= p.tiles[top / SMALLEST_TILE].pairs;
+#else
+  return false;
 #endif
 }
 

@@ -1,5 +1,5 @@
 // Gives each pair of experts.cuh its row, by a counting sort in one block. Each expert's rows are padded to whole tiles
-// of TILE. Nothing writes the padding, and nothing reads its results.
+// of TILE. The padding's operands hold anything, and nothing reads its results.
 //
 // Atomics decide the order within an expert. That changes no result, since a product treats each row on its own.
 #include "experts.cuh"
@@ -8,7 +8,9 @@ PARAMETER(TILE);
 
 struct Params {
   const i64* ids;
-  int *sorted_row, *tile_experts, *count;  // `count` gets the number of rows, padding included
+  int* sorted_row;
+  ExpertTile* tiles;
+  int* count;  // of the rows, padding included
   int pairs;
 };
 
@@ -33,8 +35,8 @@ DEVICE void find_starts(const int* counts, int* starts) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sort(const __grid_constant__ Params p) {
-  __shared__ int counts[EXPERTS], starts[EXPERTS + 1];
-  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
+  __shared__ int counts[EXPERTS], placed[EXPERTS], starts[EXPERTS + 1];
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = placed[expert] = 0;
   __syncthreads();
   wait_for_inputs();
   let_next_launch_start();
@@ -45,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort(const __grid_constant
   __syncthreads();
   if (threadIdx.x == 0) *p.count = starts[EXPERTS];
   _Pragma("unroll 4") for (int pair = threadIdx.x; pair < p.pairs; pair += THREADS) {
-    const int expert = expert_of(p.ids, pair), row = starts[expert] + atomicSub(counts + expert, 1) - 1;
+    const int expert = expert_of(p.ids, pair), before = atomicAdd(placed + expert, 1), row = starts[expert] + before;
     p.sorted_row[pair] = row;
-    if (row % TILE == 0) p.tile_experts[row / SMALLEST_TILE] = expert;
+    if (row % TILE == 0) p.tiles[row / SMALLEST_TILE] = {expert, min(counts[expert] - before, TILE)};
   }
 }

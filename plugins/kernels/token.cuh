@@ -22,6 +22,13 @@ struct Tokens {
   Vectors scale, shift;
   int outliers;
   float epsilon, addend_epsilon;
+
+  // The same with the gains and the outlier columns of one expert of a stack.
+  DEVICE Tokens of_expert(int expert) const {
+    Tokens own = *this;
+    own.gain += (i64)expert * WIDTH, own.index += (i64)expert * outliers;
+    return own;
+  }
 };
 
 typedef TeamOf<THREADS, TEAMS> Team;

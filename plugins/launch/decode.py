@@ -8,7 +8,7 @@ from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
-from mixq_onnx.plugins.launch.prepare import prepare, token_defines, token_fields, vector_fields
+from mixq_onnx.plugins.launch.prepare import prepare, route_fields, token_defines, token_fields, vector_fields
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import pitch
 
@@ -131,7 +131,7 @@ class Decode:
         )
         boxes, x_boxes, x_rows = self._boxes(spec)
         maps: dict[str, TensorMap | None] = {
-            "weight_map": _in_lines(at["weight"], spec.n, spec.k // per_byte, self.channels, boxes),
+            "weight_map": _in_lines(at["weight"], spec.stored_rows, spec.k // per_byte, self.channels, boxes),
             "x_map": _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
             "gain_map": _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
         }
@@ -148,6 +148,7 @@ class Decode:
             fields(Kind.INT, last_columns=(self.lead << 20) * per_byte // spec.n if self.lead else spec.k),
             fields(Kind.INT, settled=1 if before else at["settled"]),  # That launch has waited for all others.
             token_fields(spec, at) if self.holds_tokens else (),
+            route_fields(spec, at),
         )
         launch = Launch(
             kernel=source,

@@ -81,7 +81,7 @@ class ByExpert:
         return Portable(self.tile, 128)
 
     def launches(self, spec: ExpertsSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        tables = fields(Kind.POINTER, **{name: at[name] for name in ("ids", "sorted_row", "tile_experts", "count")})
+        tables = fields(Kind.POINTER, **{name: at[name] for name in ("ids", "sorted_row", "tiles", "count")})
         sort = Launch(
             kernel=Source.of("sort_pairs.cu", {}, DTYPE=spec.type_name, EXPERTS=spec.experts, TILE=self.tile),
             entry="sort",

@@ -43,7 +43,7 @@ class ExpertsNode(TokenNode):
         results = {
             name: rows * spec.stacks[side].n * spec.item_bytes for name, side in (("inner", UP), ("results", DOWN))
         }
-        tables = {"sorted_row": 4 * spec.top_k * size, "tile_experts": 4 * rows // TILES[0], "count": where(size, 4)}
+        tables = {"sorted_row": 4 * spec.top_k * size, "tiles": 8 * rows // TILES[0], "count": where(size, 4)}
         return shared | results | tables
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:

@@ -11,7 +11,7 @@ from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
-_MOST_EXPERTS = 4096  # The sort keeps two numbers for each in shared memory.
+_MOST_EXPERTS = 2048  # The sort keeps three numbers for each in shared memory.
 
 
 @dataclass(frozen=True, kw_only=True)

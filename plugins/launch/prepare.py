@@ -25,6 +25,7 @@ def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, ob
         "ROTATED": spec.op.rotated,
         "TEAMS": teams,
         **shape,
+        **spec.prologue_defines,
     }
 
 
@@ -41,6 +42,14 @@ def token_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
     epsilons = fields(Kind.FLOAT, epsilon=spec.epsilon, addend_epsilon=spec.addend_epsilon)
     sizes = fields(Kind.INT, outliers=spec.outliers)
     return nested("tokens", pointers + vector_fields(spec, at, MODULATION) + sizes + epsilons)
+
+
+def route_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
+    """Return the member `routes` of a kernel's argument, which only a stack of experts has."""
+    if not spec.is_stack:
+        return []
+    tables = fields(Kind.POINTER, ids=at["ids"], sorted_row=at["sorted_row"])
+    return nested("routes", tables + fields(Kind.INT, top_k=at["top_k"]))
 
 
 def vector_fields(spec: LayerSpec, at: Pointers, vectors: Vectors) -> list[Field]:
@@ -71,7 +80,8 @@ def prepare(
     `counters` are the address and the count of words that the kernel clears. `Launch.zeroed` takes only a fixed count,
     and would keep this launch from overlapping the one before.
     """
-    threads = team_size(spec, chunks)
+    threads, n = team_size(spec, chunks), spec.stored_rows
+    m = at["pairs"] if spec.is_stack else m  # The product's rows include padding.
     per_block = teams or (4 if threads == 32 else 1)
     room = min(round_up(spec.k, 8), _MOST_ROOM_BYTES // spec.item_bytes) if operands else 8
     weights, outliers = operands and spec.copies_weights, operands and spec.copies_outliers
@@ -86,20 +96,21 @@ def prepare(
         PERSISTENT=teams > 0,
         ROOM=room,
         CLEARS_COUNTERS=counters is not None,
-        COUNTED=spec.op.counted and operands,
+        COUNTED=spec.op.counted and operands and not spec.is_stack,
     )
     names = "count found codes row_scale kept weight groups outlier_weight weight_copy outlier_copy"
-    copiers = spec.n if weights else ceil_div(spec.n * kept_pitch(spec), 8 * threads) if outliers else 0
+    copiers = n if weights else ceil_div(n * kept_pitch(spec), 8 * threads) if outliers else 0
     counters_at, counter_count = counters or (0, 0)
     argument = Argument(
         "Params",
         token_fields(spec, at),
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
         fields(Kind.POINTER, counters=counters_at),
-        fields(Kind.INT, m=m, n=spec.n, counter_count=counter_count),
+        fields(Kind.INT, m=m, n=n, counter_count=counter_count),
         fields(Kind.INT, copiers=copiers, kept_pitch=kept_pitch(spec), group_shift=spec.group_shift),
-        fields(Kind.INT, prefetches=spec.n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
+        fields(Kind.INT, prefetches=n * spec.k // (1 + spec.packs_nibbles) <= _SMALL_WEIGHT_BYTES),
         fields(Kind.INT, settled=0 if spec.spare_slots else at["settled"]),  # `detect` writes the gains
+        route_fields(spec, at),
     )
     shared_bytes = per_block * (room * spec.item_bytes + round_up(3 * threads // 8, 16))
     blocks = ceil_div(maximum(m, copiers), per_block)

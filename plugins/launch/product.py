@@ -25,7 +25,8 @@ def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int)
     addresses = {name: at.get(name, 0) for name in ("row_scale", "scale", "bias", "residual", "y", "count")}
     sizes = fields(Kind.INT, m=operands.codes.rows, n=spec.n, k_bytes=operands.codes.row_bytes)
     sizes += fields(Kind.INT, kept_bytes=operands.kept.row_bytes, band=band)
-    return nested("product", fields(Kind.POINTER, **addresses) + vector_fields(spec, at, GATE) + sizes)
+    experts = fields(Kind.POINTER, tiles=at["tiles"]) if spec.is_stack else []
+    return nested("product", fields(Kind.POINTER, **addresses) + vector_fields(spec, at, GATE) + sizes + experts)
 
 
 def _defines(spec: LayerSpec) -> dict[str, object]:
