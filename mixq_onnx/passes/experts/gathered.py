@@ -49,11 +49,13 @@ class Gathered:
         self._editor, self._flow = editor, editor.flow
 
     def second_products(self) -> list[NodeProto]:
-        """List the products with gathered weights, but for those that lead to another with the same ids."""
-        last: dict[str, NodeProto] = {}
-        for node in self._editor.nodes("MatMul", "Einsum"):
-            last |= {self._ids(gather[0]): node for name in node.input if (gather := self._gather(name, 3))}
-        return list(last.values())
+        """List the products with gathered weights that end in a sum, or are the last to use their ids."""
+        nodes = self._editor.nodes("MatMul", "Einsum")
+        products = [
+            (node, self._ids(gather[0])) for node in nodes for x in node.input if (gather := self._gather(x, 3))
+        ]
+        last = {ids: node for node, ids in products}
+        return [node for node, ids in products if last[ids] is node or self._sum_after(node)]
 
     def _sum_after(self, product: NodeProto) -> NodeProto | None:
         """Return the ReduceSum that a product's result reaches with no other product in between."""
