@@ -32,7 +32,7 @@ class Mixture:
         self.op, self.packed = op, packed_experts(op, dtype, **sizes)
         self.resident = Resident(experts_node(op, self.packed), self.packed.arrays)
         # The last bit of a rotated token, or of the first layer's result, can move a code to its neighbour.
-        self.tolerance = (0.03 if np.dtype(dtype) == BF16 else 0.004) + 0.02 * bool(op.layer.rows)
+        self.tolerance = (0.03 if np.dtype(dtype) == BF16 else 0.004) + 0.03 * bool(op.layer.rows)
 
     def tactics(self, tiles=TILES):
         """Return those that fit, for this GPU and for an older one."""
@@ -45,7 +45,9 @@ class Mixture:
     def check(self, feed, tactic):
         y = self.resident.run(feed, tactic)["y"]
         expected = self.op.reference(**feed, packed=self.packed, weight_only=isinstance(tactic, ByPair))
-        assert row_errors(y, expected).max(initial=0) <= self.tolerance, tactic
+        errors = row_errors(y, expected)
+        assert errors.max(initial=0) <= self.tolerance, tactic
+        assert errors.sum() <= 0.6 * self.tolerance * errors.size, tactic
         return y
 
 
