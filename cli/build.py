@@ -26,8 +26,12 @@ def build(
     ],
     runtime: Annotated[Runtime, typer.Option(help="What will run the model.")] = Runtime.TENSORRT,
     genai: Annotated[
-        bool, typer.Option("--genai", help="Give an exported decoder the interface of ONNX Runtime GenAI.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Give a decoder the form in which ONNX Runtime GenAI generates fastest. Default: if it can have it.",
+            show_default=False,
+        ),
+    ] = None,
     revision: options.Revision = None,
     shape: Annotated[
         list[str] | None,

@@ -69,7 +69,11 @@ def quantize(
         str | None, typer.Option(metavar="FILE", help="Save the plan. Default: OUT.plan.json, under a budget only.")
     ] = None,
     dtype: Annotated[
-        Literal["fp16", "bf16"] | None, typer.Option(help="Convert the rest of an fp32 model. Default: keep its type.")
+        Literal["fp16", "bf16", "fp32"] | None,
+        typer.Option(help="Convert the rest of an fp32 model. Default: fp16 for a language model, else its own type."),
+    ] = None,
+    cache: Annotated[
+        Literal["float", "int8"] | None, typer.Option(help="How a decoder stores its keys and values. Default: float.")
     ] = None,
     include: Include = None,
     exclude: Exclude = None,

@@ -43,7 +43,7 @@ def build(
     output: StrPath,
     *,
     runtime: Literal["onnxruntime"],
-    genai: bool = False,
+    genai: bool | None = None,
     revision: str | None = None,
     architectures: Iterable[int] = (),
     tune: bool = True,
@@ -55,7 +55,7 @@ def build(
     output: StrPath | None = None,
     *,
     runtime: str = "tensorrt",
-    genai: bool = False,
+    genai: bool | None = None,
     shapes: ShapesArgument = (),
     branches: Mapping[str, bool] | None = None,
     revision: str | None = None,
@@ -86,7 +86,7 @@ def build_for(
     progress: Progress,
     other_outputs: Sequence[StrPath | None] = (),
     *,
-    genai: bool = False,
+    genai: bool | None = None,
 ) -> "Engine | ModelFolder":
     """Do the work of `build`. `other_outputs` are files that the caller will write, which are guarded with ours."""
     if genai and runtime == "tensorrt":
@@ -113,5 +113,5 @@ def build_for(
     graphs = {name: load_model(graph) for name, graph in found.graphs.items()}
     origin = origin_of([*graphs.values()], found.home)
     return build_folder(
-        graphs, found.settings, origin, output, architectures, tune, progress, other_outputs, for_genai=genai
+        graphs, found.settings, origin, output, architectures, tune, progress, other_outputs, converts=genai
     )

@@ -8,14 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnx import TensorProto
+
 from mixq_onnx import pipeline
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.dataset import Columns
+from mixq_onnx.data.roles import has_cache
 from mixq_onnx.execution.cpu import using_op_libraries
 from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.local_paths import remove_local_paths
+from mixq_onnx.graph.widen import uses_type
 from mixq_onnx.inspection import TO_BE_QUANTIZED, inspect_model
 from mixq_onnx.passes.attention.report import require_fused
+from mixq_onnx.passes.generation.convert import is_decoder
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planned_layers import no_layer_error
 from mixq_onnx.quantization.planning.selection import Patterns
@@ -28,6 +33,7 @@ from mixq_onnx.sources.samples import Samples
 from mixq_onnx.storage.folder import graph_in_folder, writing_folder
 from mixq_onnx.storage.origins import origin_of
 from mixq_onnx.storage.ownership import Contents, plan_name
+from mixq_onnx.support.choices import announce
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import StrPath, check_outputs
 from mixq_onnx.support.keywords import taking_fields_of
@@ -131,14 +137,26 @@ def quantize(given: Arguments) -> Quantization:
 def _options_for(graph: str, given: Arguments, source: Source, data: Samples | None) -> Options:
     filters = filters_for(source, graph, given.include, given.exclude)
     options = replace(given, **filters)
+    if options.dtype is None and not options.attention_alone and _is_fp32_decoder(source, graph):
+        announce("This decoder gets --dtype fp16, as generating fast needs 16 bits. --dtype fp32 keeps its type.")
+        options = replace(options, dtype="fp16")
     if data is None or data.reaches(graph):
         return options
+    if options.cache == "int8" and has_cache(value.name for value in load_model(source.graphs[graph]).inputs):
+        raise MixQError(f"--cache int8 needs samples, and none is for '{graph}'. {data.parts.advice(graph)}")
     if options.budget and any(x.state == TO_BE_QUANTIZED for x in inspect_model(source.graphs[graph], **filters).rows):
         raise MixQError(
             f"{options.budget} is measured in every graph, and no sample is for '{graph}'. "
             f"{data.parts.advice(graph)} Or leave its layers in float with --exclude."
         )
     return replace(options, max_kl=None, min_cosine=None).without_data()
+
+
+def _is_fp32_decoder(source: Source, graph: str) -> bool:
+    """Return whether a folder or a checkpoint is one that `mixq build` would give to GenAI, but for its type."""
+    if not source.is_folder or len(source.graphs) > 1 or not is_decoder(model := load_model(source.graphs[graph])):
+        return False
+    return not any(uses_type(model.proto, narrow) for narrow in (TensorProto.FLOAT16, TensorProto.BFLOAT16))
 
 
 def _require_change(results: Sequence[Quantization], options: Options, source: Source) -> None:

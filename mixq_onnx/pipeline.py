@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mixq_onnx.data.feeds import Feeds
 from mixq_onnx.data.inputs import Input
+from mixq_onnx.data.roles import has_cache
 from mixq_onnx.execution.verification.rewrites import expand_checked, round_tables_checked, verify
 from mixq_onnx.execution.verification.verifier import Verifier
 from mixq_onnx.graph.annotations import fix_annotations
@@ -18,10 +19,12 @@ from mixq_onnx.graph.save import record_version, save_model
 from mixq_onnx.passes.attention.report import require_fused
 from mixq_onnx.passes.base import Match, Outcome
 from mixq_onnx.passes.experts.take import take_experts
+from mixq_onnx.passes.generation.int8_cache import quantize_caches
 from mixq_onnx.passes.normalize.expand import FOR_QUANTIZING
 from mixq_onnx.passes.order import cleaned, fuse, fuse_attention, quantize_embeddings
 from mixq_onnx.quantization.against_source import find_lost_numbers, rebase
 from mixq_onnx.quantization.calibrated_model import CalibratedModel, calibrate
+from mixq_onnx.quantization.calibration.cache_scales import find_caches, measure_scales
 from mixq_onnx.quantization.converted_source import ConvertedSource
 from mixq_onnx.quantization.destinations import checked_destinations
 from mixq_onnx.quantization.notes import on_experts
@@ -75,7 +78,10 @@ def quantize(
     converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
     if planned.layers and options.remove_padding:
         fuse_attention(source, options.for_attention)
+    has_no_cache = is_part and not has_cache(value.name for value in source.inputs)
+    caches = find_caches(source) if options.cache == "int8" and not has_no_cache else []
     calibrated = calibrate(source, planned, feeds, options, destinations.scratch, progress)
+    scales = measure_scales(source, caches, calibrated.feeds, destinations.scratch, progress) if caches else {}
     if expanded.model is not original:
         calibrated, more = rebase(calibrated, original)
         notes += more
@@ -99,8 +105,9 @@ def quantize(
                 lambda rounded: verifier.verdict(rounded, layers, verified.matches, rounded_tables=True).fault,
             )
         progress("Checking the result", 1, 1)
-        errors = calibrated.baseline.measure(tables.model) if calibrated.baseline else ()
-        finished = verified._replace(model=record_task(record_version(tables.model), task))
+        result = quantize_caches(tables.model, scales)
+        errors = calibrated.baseline.measure(result) if calibrated.baseline else ()
+        finished = verified._replace(model=record_task(record_version(result), task))
         return Candidate(finished, probes, stored, recipes, errors, tables.matches)
 
     budget = planned.budget

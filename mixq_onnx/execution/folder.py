@@ -9,7 +9,7 @@ from typing import Any
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME, for_kernels
-from mixq_onnx.execution.genai import adapt_configuration, convert_decoder
+from mixq_onnx.execution.genai import adapt_configuration, for_genai, generates
 from mixq_onnx.graph.gaps import Outside
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import mixq_nodes
@@ -55,9 +55,12 @@ def build_folder(
     progress: Progress,
     other_outputs: Sequence[StrPath | None] = (),
     *,
-    for_genai: bool = False,
+    converts: bool | None = None,
 ) -> ModelFolder:
-    """Write the model's graphs, one op library for them all, and its configuration and tokenizer."""
+    """Write the model's graphs, one op library for them all, and its configuration and tokenizer.
+
+    A decoder gets the form for GenAI if it `converts`, and by default if it can.
+    """
     folder, copies = Path(output), settings.to_copy()
     models = {MODEL_NAME if len(graphs) == 1 else name: model for name, model in graphs.items()}
     genai, unchanged = None, dict[str, Model]()
@@ -65,12 +68,11 @@ def build_folder(
         genai, unchanged = adapt_configuration(
             config, {name if "/" in name else model.files[0].name: name for name, model in models.items()}
         )
-    elif for_genai:
-        if len(models) > 1:
-            raise MixQError(
-                f"--genai takes one decoder, or a model that has a {GENAI_CONFIG}, not {len(models)} graphs"
-            )
-        models[MODEL_NAME], genai = convert_decoder(models[MODEL_NAME], settings)
+    if converts and not genai and len(models) > 1:
+        raise MixQError(f"--genai takes one decoder, or a model that has a {GENAI_CONFIG}, not {len(models)} graphs")
+    is_alone = len(models) == 1 and not unchanged
+    if converts is not False and is_alone and (generates(models[MODEL_NAME]) or (converts and not genai)):
+        models[MODEL_NAME], genai = for_genai(models[MODEL_NAME], settings, genai, insists=bool(converts))
     contents = Contents(
         command="build",
         origin=origin,

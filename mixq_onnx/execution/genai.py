@@ -1,27 +1,33 @@
 """The graph and the configuration with which ONNX Runtime GenAI loads a built folder."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
-from mixq_onnx.data.roles import Role, role_of
+from mixq_onnx.data.caches import cache_sizes
+from mixq_onnx.data.roles import Role, is_paged, role_of
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cuda import MODEL_NAME
 from mixq_onnx.execution.verification.generating import find_generating_fault
 from mixq_onnx.execution.verification.verifier import FAILED
+from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.types import declared_dims
-from mixq_onnx.graph.walk import attributes
+from mixq_onnx.graph.walk import attributes, subgraphs
+from mixq_onnx.ops.cached_attention import GROUPED
+from mixq_onnx.ops.steps import SwitchedPositions
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.generation.convert import LOGITS, for_generating
+from mixq_onnx.passes.generation.convert import from_builder, from_export, is_decoder
+from mixq_onnx.passes.generation.int8_cache import quantize_caches, take_rounding
+from mixq_onnx.passes.generation.last_token import LOGIT_ROWS, LOGITS
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME
 from mixq_onnx.storage.manifest import is_inside
 from mixq_onnx.support.errors import MixQError
@@ -31,27 +37,54 @@ Config = dict[str, Any]
 
 _INPUTS = {Role.IDS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
 _SAMPLING = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
+_PHI3_LIMIT = 4096  # When a text of that type of model passes this length, GenAI computes its cache anew.
+
+_log = logging.getLogger("mixq_onnx")
 
 
-def convert_decoder(model: Model, settings: Settings) -> tuple[Model, Config]:
-    """Return an exported decoder with GenAI's interface, and a configuration that runs it as CUDA graphs."""
+def for_genai(model: Model, settings: Settings, given: Config | None, *, insists: bool) -> tuple[Model, Config | None]:
+    """Return a decoder in the form in which GenAI runs it fastest, and a configuration with CUDA graphs on.
+
+    `given` is the model's own configuration, if it has one. A decoder that can't be converted is refused if the caller
+    `insists`, and otherwise stays as it is, with a warning.
+    """
     try:
-        if not (most_tokens := settings.most_tokens()) or "eos_token_id" not in (generation := settings.generation()):
-            raise Declined("no config.json gives its max_position_embeddings and its eos_token_id")
-        converted = for_generating(source := drop_wrong_shapes(prepare(model)), most_tokens)
-        nodes = [node for node in converted.proto.graph.node if node.op_type == "GroupQueryAttention"]
-        presents = {
-            past: present for node in nodes for past, present in zip(node.input[3:5], node.output[1:], strict=True)
-        }
-        if fault := find_generating_fault(source, converted, presents):
+        editor = Editor(drop_wrong_shapes(prepare(model)))
+        scales, source = take_rounding(editor), editor.settle()  # The check is exact only without it.
+        converted, config = (from_builder(source), given) if given else _from_export(source, settings)
+        sizes = cache_sizes(model, settings)
+        if converted is not source and (fault := find_generating_fault(source, converted, sizes)):
             raise Declined(f"{FAILED}: {fault}")
-        return converted, _configuration(converted, nodes, generation, most_tokens)
     except Declined as reason:
         cure = f" To cure that, {reason.cure}." if reason.cure else ""
-        raise MixQError(f"{model.name} can't be built for GenAI: {reason}.{cure}") from reason
+        if insists:
+            raise MixQError(f"{model.name} can't be built for GenAI: {reason}.{cure}") from reason
+        _log.warning("%s is built as it is, and not for fast generating: %s.%s", model.name, reason, cure)
+        return model, given
+    decoder, search = config["model"]["decoder"], config.get("search", {})
+    if LOGIT_ROWS in (value.name for value in converted.inputs):
+        decoder["inputs"][LOGIT_ROWS] = LOGIT_ROWS
+    has_control_flow = any(any(subgraphs(node)) for node in converted.proto.graph.node)
+    if search.get("past_present_share_buffer") and search.get("num_beams", 1) == 1 and not has_control_flow:
+        for options in _cuda_options(decoder):
+            options["enable_cuda_graph"] = "1"
+    return quantize_caches(converted, scales), config
 
 
-def _configuration(model: Model, nodes: Sequence[NodeProto], generation: Mapping[str, Any], most_tokens: int) -> Config:
+def generates(model: Model) -> bool:
+    """Return whether a model is a decoder with a cache, for which it is worth trying `for_genai`."""
+    return is_decoder(model) or is_paged(value.name for value in model.inputs)
+
+
+def _from_export(source: Model, settings: Settings) -> tuple[Model, Config]:
+    if not (most_tokens := settings.most_tokens()) or "eos_token_id" not in (generation := settings.generation()):
+        raise Declined("no config.json gives its max_position_embeddings and its eos_token_id")
+    converted = from_export(source, most_tokens)
+    return converted, _configuration(converted, generation, most_tokens)
+
+
+def _configuration(model: Model, generation: Mapping[str, Any], most_tokens: int) -> Config:
+    nodes = [node for node in model.proto.graph.node if node.op_type == GROUPED]
     shapes = {value.name: declared_dims(value.type) for value in (*model.inputs, *model.proto.graph.output)}
     heads, (_, kv_heads, _, head_size) = attributes(nodes[0])["num_heads"], shapes[nodes[0].input[3]]
     inputs = {_INPUTS[role]: value.name for value in model.inputs if (role := role_of(value.name)) in _INPUTS}
@@ -61,10 +94,7 @@ def _configuration(model: Model, nodes: Sequence[NodeProto], generation: Mapping
         outputs[f"present_{part}_names"] = _numbered([node.output[1 + place] for node in nodes])
     decoder = {
         "filename": MODEL_NAME,
-        "session_options": {
-            "custom_ops_library": FILE_NAME,
-            "provider_options": [{"cuda": {"enable_cuda_graph": "1"}}],
-        },
+        "session_options": {"custom_ops_library": FILE_NAME, "provider_options": [{"cuda": {}}]},
         "inputs": inputs,
         "outputs": outputs,
         "num_hidden_layers": len(nodes),
@@ -76,8 +106,10 @@ def _configuration(model: Model, nodes: Sequence[NodeProto], generation: Mapping
     tokens = {"eos_token_id": ends, "pad_token_id": generation.get("pad_token_id", int(np.ravel(ends)[0]))}
     sizes = {"vocab_size": shapes[LOGITS][-1], "context_length": most_tokens}
     search = {name: generation[name] for name in _SAMPLING if name in generation}
+    switches = (node for node in model.proto.graph.node if SwitchedPositions.named(node.op_type))
+    kind = "phi3" if any(attributes(node)["limit"] == _PHI3_LIMIT for node in switches) else "decoder"
     return {
-        "model": {"type": "decoder", **sizes, **tokens, "decoder": decoder},
+        "model": {"type": kind, **sizes, **tokens, "decoder": decoder},
         "search": {**search, "max_length": most_tokens, "past_present_share_buffer": True},
     }
 
@@ -92,8 +124,12 @@ def _numbered(names: Sequence[str]) -> str:
 
 def asks_for_cuda(graph: Config) -> bool:
     """Return whether a graph's entry in a configuration names the CUDA provider."""
+    return bool(_cuda_options(graph))
+
+
+def _cuda_options(graph: Config) -> list[Config]:
     providers = graph.get("session_options", {}).get("provider_options", ())
-    return any("cuda" in map(str.lower, provider) for provider in providers)
+    return [options for provider in providers for name, options in provider.items() if name.lower() == "cuda"]
 
 
 def adapt_configuration(path: Path, renamed: Mapping[str, str]) -> tuple[Config, dict[str, Model]]:

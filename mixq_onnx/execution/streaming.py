@@ -14,7 +14,7 @@ from mixq_onnx.execution.cuda import usable_gpu
 from mixq_onnx.execution.genai import asks_for_cuda
 from mixq_onnx.support.errors import MixQError
 
-_BUILD = "mixq build QUANTIZED -o FOLDER --runtime onnxruntime --genai"
+_BUILD = "mixq build QUANTIZED -o FOLDER --runtime onnxruntime"
 
 
 @dataclass

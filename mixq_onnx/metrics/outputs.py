@@ -95,6 +95,8 @@ class Accumulator:
         actual, queries = self._detections.add(feed, expected, actual, origin)
         sequences: dict[bool, Tokens] = {}  # A decoder has dozens of outputs, along two sequences at most.
         for name, source in expected.items():
+            if getattr(actual[name], "dtype", None) == np.int8 and is_float(source.dtype):
+                continue  # These are the codes of an INT8 cache, whose error shows in the logits.
             if name not in self._outputs:
                 self._outputs[name] = _Output(name, name in self._logits, name in self._dynamic_width)
             if (side := "encoder" in name) not in sequences:

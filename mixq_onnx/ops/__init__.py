@@ -22,11 +22,13 @@ from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.ops.route import Route
 from mixq_onnx.ops.schema import FORMAT_VERSION
 from mixq_onnx.ops.schemes import SCHEMES
+from mixq_onnx.ops.steps import LastPositions, LastToken, SwitchedPositions
 from mixq_onnx.support.errors import MixQError
 
 FAMILIES: list[type[Op]] = [
     *(Linear, Experts, Route, Attention, CachedAttention, JoinStreams, DistanceScores),
     *(TokenOrder, MoveRows, Lookup, Positions, RopeTable, Norm, Pool),
+    *(LastPositions, LastToken, SwitchedPositions),
 ]
 
 

@@ -26,7 +26,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from onnx import FunctionProto, TensorProto
+from onnx import FunctionProto, NodeProto, TensorProto
 
 from mixq_onnx.ops.attention import Attention, head_sizes, split_heads
 from mixq_onnx.ops.builder import MICROSOFT, Builder, Ref
@@ -240,6 +240,11 @@ class CachedAttention(Op):
         plain = Attention("separate", "bias", capped=self.capped, sinks=self.sinks)
         heads = {"q": q[None], "k": k[None], "v": v[None], "bias": bias}
         return np.asarray(plain.reference({**inputs, **heads}, {**options, "causal": 1})[0])
+
+
+def operands_of(node: NodeProto) -> dict[str, str]:
+    """Return the inputs of one of ONNX Runtime's two ops by name, with "" for those that it leaves out."""
+    return dict.fromkeys(OPERANDS[node.op_type], "") | dict(zip(OPERANDS[node.op_type], node.input, strict=False))
 
 
 def in_order(op_type: str, operands: Mapping[str, str]) -> list[str]:

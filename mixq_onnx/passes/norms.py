@@ -10,7 +10,7 @@ from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.patterns import ANYTHING, Captures, Pattern, View, constant, either, node, value
 
 NORM_OPS = {"LayerNormalization": LAYER_NORM, "RMSNormalization": RMS_NORM, "SimplifiedLayerNormalization": RMS_NORM}
-_DEFAULT_EPSILON = 1e-5
+DEFAULT_EPSILON = 1e-5
 _OTHER_AXES = "the graph doesn't prove that it runs over the last axis alone"
 
 
@@ -67,4 +67,4 @@ def _settings(view: View, norm: NodeProto) -> tuple[float, np.ndarray, np.ndarra
     if not view.editor.shapes.is_last_axis(options.get("axis", -1), norm.input[0]):
         raise Declined(_OTHER_AXES)
     gamma, beta = arrays if len(arrays) == 2 else (arrays[0], np.zeros(1))
-    return options.get("epsilon", _DEFAULT_EPSILON), gamma, beta
+    return options.get("epsilon", DEFAULT_EPSILON), gamma, beta

@@ -30,7 +30,7 @@ class _Cause(NamedTuple):
 
 _UNKNOWN = _Cause("no kernel of ours does this")
 _AT_ATTENTION = _Cause("they work on attention's inputs in a way that its kernels don't")
-_AT_A_CACHE = _Cause("they apply RoPE or copy the cache", "for ONNX Runtime GenAI, build with --genai")
+_AT_A_CACHE = _Cause("they apply RoPE or copy the cache", "build it for ONNX Runtime, without --no-genai")
 _NOT_FUSED = _Cause("they can be fused, but weren't", "quantize again with this release, without --no-fuse")
 _NOT_IN_THE_FILE = _Cause("attention isn't fused in the file", "quantize with --fuse-attention")
 _NOT_HOPPER = _Cause("our attention over a cache is used only on Hopper", "build for that alone, with --arch 90")

@@ -18,16 +18,16 @@ from mixq_onnx.quantization.planning.choice import Choice
 from mixq_onnx.quantization.planning.experts import by_mixture
 from mixq_onnx.support.errors import MixQError
 
-DTYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+DTYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16, "fp32": TensorProto.FLOAT}
 
 
 def converts(source: Model, layers: Sequence[Layer], dtype: str) -> bool:
-    """Return whether `--dtype` has anything to convert. Raise if the source has the other 16-bit type."""
+    """Return whether `--dtype` has anything to convert. Raise if the source has another 16-bit type."""
     types = {helper.np_dtype_to_tensor_dtype(layer.dtype) for layer in layers}
-    for other, element_type in DTYPES.items():
-        if other != dtype and (element_type in types if layers else uses_type(source.proto, element_type)):
+    for other in {"fp16", "bf16"} - {dtype}:
+        if DTYPES[other] in types if layers else uses_type(source.proto, DTYPES[other]):
             raise MixQError(f"--dtype {dtype} converts fp32 models, but {source.name} is {other}; leave it out")
-    return TensorProto.FLOAT in types or not layers
+    return dtype != "fp32" and (TensorProto.FLOAT in types or not layers)
 
 
 class ConvertedSource:

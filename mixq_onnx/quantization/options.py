@@ -39,7 +39,8 @@ class Options:
     min_cosine: float | None = None
     plan: StrPath | None = None
     save_plan: StrPath | None = None
-    dtype: Literal["fp16", "bf16"] | None = None
+    dtype: Literal["fp16", "bf16", "fp32"] | None = None
+    cache: Literal["float", "int8"] | None = None
     include: Patterns = None
     exclude: Patterns = None
     quantize_head: bool = False
@@ -63,7 +64,11 @@ class Options:
         if self.plan is not None and (given := changed + [name for name in _FILTERS if getattr(self, name)]):
             raise MixQError(f"--plan decides every layer, so {flag(given[0])} can't go with it; edit the plan instead")
         if self.dtype not in (None, *DTYPES):
-            raise MixQError(f"--dtype is fp16 or bf16, not {self.dtype!r}; without it the model keeps its own type")
+            raise MixQError(f"--dtype is fp16, bf16 or fp32, not {self.dtype!r}")
+        if self.cache not in (None, "float", "int8"):
+            raise MixQError(f"--cache is float or int8, not {self.cache!r}")
+        if self.cache == "int8" and self.calib is None:
+            raise MixQError("--cache int8 measures its scales on samples of real input: pass --calib DATA")
         if self.max_memory is not None and not (is_count(self.max_memory) and self.max_memory):
             raise MixQError(f"--max-memory is a number of MiB from 1 up, not {self.max_memory!r}")
         if self.save_stats is not None and self.calib is self.stats is None:
@@ -102,8 +107,9 @@ class Options:
     def without_data(self) -> Self:
         """Return the options for a graph that has no samples, in which only weights can be rounded."""
         if self.attention_alone:
-            return replace(self, calib=None)
-        return replace(self, calib=None, scheme=self._choice.weight_only().scheme, dynamic_outliers=False, effort=None)
+            return replace(self, calib=None, cache=None)
+        scheme = self._choice.weight_only().scheme
+        return replace(self, calib=None, cache=None, scheme=scheme, dynamic_outliers=False, effort=None)
 
     @property
     def _for_layers(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mixq_onnx.data import DataSource, Feed, Feeds, load_feeds
+from mixq_onnx.data.caches import cache_sizes
 from mixq_onnx.data.dataset import Columns, Dataset
 from mixq_onnx.data.feeds import Sample
 from mixq_onnx.data.filling import FILLERS, Batch, CacheSize, with_cache_sizes
@@ -23,7 +24,6 @@ from mixq_onnx.execution.generation import Decoder, Generator
 from mixq_onnx.execution.runner import Opener, on_cpu
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import Model
-from mixq_onnx.sources.caches import cache_sizes
 from mixq_onnx.sources.locate import Source
 from mixq_onnx.sources.parts import ENCODERS, Data, Parts
 from mixq_onnx.sources.runs import Runs

@@ -9,6 +9,7 @@ from mixq_onnx.ops.packing import MoveRows, TokenOrder
 from mixq_onnx.ops.pool import Pool
 from mixq_onnx.ops.rope_table import RopeTable
 from mixq_onnx.ops.route import Route
+from mixq_onnx.ops.steps import LastPositions, LastToken, SwitchedPositions
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.distance_scores import DistanceScoresNode
@@ -19,6 +20,7 @@ from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.node import Node
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
 from mixq_onnx.plugins.launch.route import RouteNode
+from mixq_onnx.plugins.launch.steps import StepNode
 
 _KINDS: dict[type[Op], type[Node]] = {
     Linear: LinearNode,
@@ -35,6 +37,7 @@ _KINDS: dict[type[Op], type[Node]] = {
     RopeTable: RopeTableNode,
     Norm: NormNode,
     Pool: PoolNode,
+    **dict.fromkeys((LastPositions, LastToken, SwitchedPositions), StepNode),
 }
 
 

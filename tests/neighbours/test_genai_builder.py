@@ -10,11 +10,11 @@ from support.checkpoints import DECODER_SIZES, SENTENCES, save_checkpoint
 from support.graphs import error, op_types
 
 import mixq_onnx
+from mixq_onnx.data.caches import cache_sizes
 from mixq_onnx.data.filling import CacheSize
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
-from mixq_onnx.sources.caches import cache_sizes
 
 WINDOW, LENGTHS, STEPS = 5, (12, 3, 8), 4
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}

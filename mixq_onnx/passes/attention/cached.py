@@ -1,6 +1,7 @@
 """This pass gives ONNX Runtime's GroupQueryAttention and PagedAttention nodes to our kernels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from mixq_onnx.graph.schemas import element_types
+from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops import CachedAttention
 from mixq_onnx.ops.attention import LARGEST_HEAD
 from mixq_onnx.ops.cached_attention import PARTS
@@ -15,10 +17,14 @@ from mixq_onnx.ops.heads import kernels_take
 from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.normalize.call import Call
-from mixq_onnx.passes.normalize.grouped_query import GroupedQuery, has_grouped_query
+from mixq_onnx.passes.normalize.grouped_query import GroupedQuery, HeadNorm, has_grouped_query
+from mixq_onnx.passes.norms import DEFAULT_EPSILON
+from mixq_onnx.passes.patterns import View, node, value
 from mixq_onnx.passes.rule import key_of
 
 _INT8_UNIT = 16  # The kernels move so many bytes at a time.
+_NORM = node(("SimplifiedLayerNormalization", "RMSNormalization"), node("Reshape", value("x"), ...), value("gamma"))
+_NORM_OF_HEADS = node("Reshape", _NORM.named("norm"), ...)
 
 
 class _Checked(NamedTuple):
@@ -41,7 +47,7 @@ class TakeGroupedQueries(AttentionRule[_Checked]):
 
     def check(self, node: NodeProto) -> _Checked:
         call = Call(node, self.editor.shapes, self._types)
-        given = GroupedQuery.parse(call)
+        given = self._with_norms(node, GroupedQuery.parse(call))
         q, k, v, size = given.query, given.key, given.value, given.head_size
         if not given.causal:
             raise Declined("it is not causal")
@@ -88,6 +94,20 @@ class TakeGroupedQueries(AttentionRule[_Checked]):
         b.node(op.name, *names, name=node.name, outputs=node.output[:3], **op.attributes(options, dtype))
         editor.replace(node, b.nodes)
         return op.name
+
+    def _with_norms(self, node: NodeProto, given: GroupedQuery) -> GroupedQuery:
+        """Take in the RMSNorms that the heads of Q and K get just before the node, if both get one."""
+        view, shapes, inputs, norms = View(self.editor, node), self.editor.shapes, [], []
+        for name in (given.query, given.key) if given.key and not given.norms else ():
+            found = view.match(_NORM_OF_HEADS, name)
+            if not found or not shapes.same(found["x"], name) or shapes.width(found["norm"]) != given.head_size:
+                return given
+            options = attributes(view.producer(found["norm"]))
+            if options.get("axis", -1) != -1 or shapes[found["gamma"]].dims != (given.head_size,):
+                return given
+            inputs.append(found["x"])
+            norms.append(HeadNorm(found["gamma"], options.get("epsilon", DEFAULT_EPSILON)))
+        return replace(given, query=inputs[0], key=inputs[1], norms=(norms[0], norms[1])) if norms else given
 
     def _scale(self, name: str, given: GroupedQuery) -> np.ndarray:
         shape, constants = (given.kv_heads, 1, given.head_size), self.editor.constants

@@ -89,12 +89,16 @@ class Triangles:
         return Band(low, high, fill, 0)
 
     def band_of_comparison(self, node: NodeProto) -> Band | None:
-        """Follow a comparison of sums of positions, or of the absolute value of one with a number."""
-        if not is_op(node, *COMPARISONS) or not self._is_square(self._editor.shapes[node.output[0]].dims):
+        """Follow a comparison of sums of positions, or of the absolute value of one with a number.
+
+        Beside a cache there are more keys than queries, and the last query is at the last key.
+        """
+        if not is_op(node, *COMPARISONS) or not self._extent:
             return None
         (opposite, margin), (first, second) = COMPARISONS[node.op_type], node.input
         absolute = self._editor.made_by(first, node, "Abs")
-        left, right = self._linear(absolute.input[0] if absolute else first), self._linear(second)
+        from_end = not self._is_square(self._editor.shapes[node.output[0]].dims)
+        left, right = (self._linear(name, from_end) for name in (absolute.input[0] if absolute else first, second))
         if left is None or right is None or (absolute and set(right) - {1}):
             return None
         tested = left if absolute else _combined([left], [right])
@@ -110,7 +114,7 @@ class Triangles:
         extent = self._extent
         return bool(extent and extent.keys != 1 and (*dims[-2:], extent.queries) == (extent.keys,) * 3)
 
-    def _linear(self, name: str, depth: int = _DEEPEST) -> _Sum | None:
+    def _linear(self, name: str, from_end: bool, depth: int = _DEEPEST) -> _Sum | None:
         """Return a value as a sum of the query's place, the key's place and sizes, or None if it is none."""
         editor, node = self._editor, self._editor.flow.producer.get(name)
         if editor.element_type(name) not in _WIDE or editor.shapes.rank(name) is None:
@@ -118,10 +122,10 @@ class Triangles:
         if set(editor.shapes[name].dims) <= {1}:
             return self._sum(name)
         if (axis := self._axis(name)) in (-2, -1) and (positions := self._positions(name)):
-            return _combined([positions.start, _of(_KEY if axis == -1 else _QUERY)], [])
+            return _combined([positions.stop if from_end else positions.start, _of(_KEY if axis == -1 else _QUERY)], [])
         if not depth or not node or not is_op(node, "Add", "Sub"):
             return None
-        left, right = (self._linear(operand, depth - 1) for operand in node.input)
+        left, right = (self._linear(operand, from_end, depth - 1) for operand in node.input)
         if left is None or right is None:
             return None
         return _combined([left, right], []) if node.op_type == "Add" else _combined([left], [right])

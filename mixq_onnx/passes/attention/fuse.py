@@ -57,7 +57,7 @@ def fuse_from(
     rule = _FuseBlocks(editor, analyse(editor, model), options, padded)
     blocks = [AttentionBlock(match.key, match.op_type, match.reason) for match in rule]
     for index, lowered in rule.lowered.items():
-        blocks[index] = replace(blocks[index], padding=lowered.mask.padding)
+        blocks[index] = replace(blocks[index], padding=lowered.mask.padding, window=lowered.mask.window)
     return blocks, rule.lowered
 
 

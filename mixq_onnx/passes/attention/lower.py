@@ -36,7 +36,8 @@ class Lowering:
             raise Declined(f"its scale is {scale:g}")
         if self._options.int8 and (block.softcap or block.sinks is not None):
             raise Declined("INT8 attention takes neither a soft cap nor sinks")
-        return mask_of(block, self._inputs, sees_a_real_key=self._options.right_padded or loses_padding)
+        sees_a_real_key = self._options.right_padded or loses_padding
+        return mask_of(block, self._inputs, sees_a_real_key=sees_a_real_key, any_window=self._options.reports_windows)
 
     def lower(self, block: Block, mask: Mask) -> Lowered:
         """Put a node with this mask in the place of the block."""
@@ -70,7 +71,7 @@ class Lowering:
             "packed" if block.by_token else "separate",
             "lengths" if has_lengths else "bias" if mask.bias else None,
             options.int8,
-            windowed=bool(mask.window),
+            windowed=bool(mask.window and block.by_token),
             capped=bool(block.softcap),
             sinks=block.sinks is not None,
             normed=bool(norm),

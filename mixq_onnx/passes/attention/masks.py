@@ -51,10 +51,13 @@ class _Case(NamedTuple):
     is_padding: bool
 
 
-def mask_of(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool) -> Mask:
-    """Return the least that a node needs in order to equal the block, or decline the block."""
+def mask_of(block: Block, inputs: MaskInputs, *, sees_a_real_key: bool, any_window: bool = False) -> Mask:
+    """Return the least that a node needs in order to equal the block, or decline the block.
+
+    Only a block by token is searched for a window, unless `any_window` is set.
+    """
     mask = _without_window(block, inputs, sees_a_real_key=sees_a_real_key)
-    if mask.is_by_query and block.by_token and (found := window_of(block.bias, inputs)):
+    if mask.is_by_query and (block.by_token or any_window) and (found := window_of(block.bias, inputs)):
         window, row = found
         within = _without_window(replace(block, bias=row, spelling=None), inputs, sees_a_real_key=False)
         return replace(within, window=window)

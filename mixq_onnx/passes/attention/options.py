@@ -15,6 +15,8 @@ class AttentionOptions:
     right_padded: bool = False
     keep_outputs: bool = False
     """Whether padding is removed only where no output can tell, as it is when nobody has asked."""
+    reports_windows: bool = False
+    """Whether a window over a cache is reported and left out of its node, for a caller who will replace that node."""
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "float", "int8"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops import Attention
+from mixq_onnx.ops.window import Window
 from mixq_onnx.passes.attention.mask_inputs import PaddingMask
 from mixq_onnx.passes.base import Match
 from mixq_onnx.passes.linear.find import NO_WEIGHT
@@ -22,6 +23,7 @@ class AttentionBlock(Match):
     kind: str = field(default="attention", kw_only=True, repr=False)
     padding: PaddingMask | None = field(default=None, repr=False, compare=False)
     """The input that its mask was proved to repeat."""
+    window: Window | None = field(default=None, repr=False, compare=False)
 
     @property
     def op(self) -> Attention | None:

@@ -10,7 +10,7 @@ from mixq_onnx.passes.attention.mask_inputs import MaskInputs
 
 
 def window_of(bias: Expression, inputs: MaskInputs) -> tuple[Window, Expression] | None:
-    """Return the window and the row, for a block whose queries and keys are the same tokens.
+    """Return the window and the row, for a block whose queries are the last of its keys.
 
     The bands among the bias's terms cut the distances from a query to a key into stretches, and each is tried.
     """

@@ -1,6 +1,7 @@
 """This pass bypasses a Concat that only puts a value's parts together again, as there is between Flux's blocks."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from onnx import NodeProto
 
@@ -31,7 +32,7 @@ class BypassRejoins(NodeRule[str]):
         return "Identity"
 
     def _is_whole(self, concat: NodeProto) -> bool:
-        """Return whether it joins all outputs of a Split, or x[:n] and x[n:], along the axis at which they were cut."""
+        """Return whether it joins all the parts of a Split, or of some Slices, along the axis of the cuts."""
         editor = self.editor
         cuts = [cut for name in concat.input if (cut := editor.made_by(name, concat, "Split", "Slice"))]
         if len(cuts) < len(concat.input) or len({cut.input[0] for cut in cuts}) != 1:
@@ -41,8 +42,11 @@ class BypassRejoins(NodeRule[str]):
         if cuts[0].op_type == "Split":
             return cuts[0].output == concat.input and attributes(cuts[0]).get("axis", 0) in axes
         runs = [run for cut in cuts if cut.op_type == "Slice" and (run := editor.shapes.integers.run_of(cut))]
-        if not len(runs) == len(cuts) == 2 or any(run[0] not in axes for run in runs):
+        if len(runs) < len(cuts) or any(run[0] not in axes for run in runs):
             return False
-        (_, start, middle), (_, again, end) = runs
-        meet = cuts[0].input[2] == cuts[1].input[1] or (middle is not None and middle == again)
-        return start == 0 and meet and isinstance(end, int) and end >= PAST_ANY_END
+        meet = all(
+            cut.input[2] == following.input[1] or (end is not None and end == start)
+            for (cut, (_, _, end)), (following, (_, start, _)) in pairwise(zip(cuts, runs, strict=True))
+        )
+        in_order = len(runs) == 2 or all(isinstance(x, int) and isinstance(y, int) and x <= y for _, x, y in runs)
+        return runs[0][1] == 0 and meet and in_order and isinstance(end := runs[-1][2], int) and end >= PAST_ANY_END

@@ -3,7 +3,7 @@
 The two agree only for a caller who pads on the right, and whose positions count each sequence's real tokens.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ from mixq_onnx.graph.model import dtype_of
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops import Attention
 from mixq_onnx.ops.builder import MICROSOFT
+from mixq_onnx.ops.cached_attention import GROUPED, in_order
 from mixq_onnx.ops.heads import pairing
 from mixq_onnx.ops.rope_table import RopeTable
+from mixq_onnx.ops.window import UNLIMITED, Window
 from mixq_onnx.passes.attention.block import Rope, Stream
 from mixq_onnx.passes.attention.expressions import Expression, Step
 from mixq_onnx.passes.attention.heads import projections_behind
@@ -24,7 +26,8 @@ from mixq_onnx.passes.attention.layouts import AXES, Layout
 from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.attention.values import dims_of
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.generation.steps import last_positions, total_length
+from mixq_onnx.passes.generation.long_rope import Switch
+from mixq_onnx.passes.generation.steps import Tokens
 from mixq_onnx.passes.patterns import View
 from mixq_onnx.passes.rule import key_of
 from mixq_onnx.support.scratch import Scratch
@@ -48,9 +51,12 @@ class _Plan(NamedTuple):
 
 @dataclass
 class UpdateCachesInPlace(AttentionRule[_Plan]):
-    mask: str
-    """The input whose padding every block hides."""
+    tokens: Tokens
+    """Every block hides the padding of their mask."""
     most_tokens: int
+    windows: Mapping[str, Window | None]
+    """What each node lacks, by its output."""
+    switch: Switch | None
     _tables: dict[Rope, list[np.ndarray]] = field(default_factory=dict, init=False)
     """The cosines and the sines for each position and pair of columns. Most blocks have the same RoPE."""
     _scratch: Scratch = field(default_factory=lambda: Scratch(None), init=False)
@@ -64,6 +70,8 @@ class UpdateCachesInPlace(AttentionRule[_Plan]):
         op, options = Attention.named(node.op_type), attributes(node)
         if not op or op.layout != "separate":
             raise Declined("it has no cache")
+        if not (window.right == 0 if (window := self.windows[node.output[0]]) else options["causal"]):
+            raise Declined("it is not causal")
         view = View(self.editor, node, options["dtype"], options["head_size"])
         caches = [self._cache(view, name) for name in node.input[1:3]]
         heads = [node.input[0], *(cache.new for cache in caches)]
@@ -91,27 +99,34 @@ class UpdateCachesInPlace(AttentionRule[_Plan]):
         options = {"num_heads": given["heads"], "kv_num_heads": given["kv_heads"], "scale": given["scale"]}
         options |= {"softcap": given["softcap"]} if op.capped else {}
         options |= {"do_rotary": 1, "rotary_interleaved": int(plan.rope.interleaved)} if plan.rope else {}
+        if (window := self.windows[node.output[0]]) and window.left != UNLIMITED:
+            options["local_window_size"] = window.left + 1
+        inputs = {"past_key": plan.caches[0].past, "past_value": plan.caches[1].past}
+        inputs["last_positions"] = write(self.tokens.last_positions(editor))
+        inputs["total_length"] = write(self.tokens.total_length)
         if norm:  # GenAI's builder too gives Q, K and V apart to a node with norms.
             widths = [given[count] * given["head_size"] for count in ("heads", "kv_heads", "kv_heads")]
             qkv = list(names) if len(names) == 3 else b.several(3, "Split", names[0], widths, axis=-1)
-            gammas, options["qk_norm_epsilon"] = [stored(norm.gamma[0]), stored(norm.gamma[-1])], norm.epsilon
+            inputs |= zip(("qkv", "keys", "values"), qkv, strict=True)
+            inputs |= {"query_gamma": stored(norm.gamma[0]), "key_gamma": stored(norm.gamma[-1])}
+            options["qk_norm_epsilon"] = norm.epsilon
         else:
-            qkv, gammas = [write(self._projections.packed(names)), "", ""], []
-        sizes = write(last_positions(self.mask)), write(total_length(self.mask))
-        tables = [*map(stored, self._tables[plan.rope])] if plan.rope else ["", ""]
-        sinks = node.input[-1] if op.sinks else ""
-        inputs = [*qkv, *(cache.past for cache in plan.caches), *sizes, *tables, "", "", sinks, "", "", *gammas]
-        while not inputs[-1]:
-            inputs.pop()
+            inputs["qkv"] = write(self._projections.packed(names))
+        if plan.rope:
+            inputs |= zip(("cos", "sin"), map(stored, self._tables[plan.rope]), strict=True)
+        if plan.rope and self.switch:
+            inputs["position_ids"] = write(self.tokens.switched_positions(editor, self.switch.limit))
+        if op.sinks:
+            inputs["sinks"] = node.input[-1]
         outputs = [node.output[0], *(cache.present for cache in plan.caches)]
         for name in outputs:
             editor.release(name)
-        b.node("GroupQueryAttention", *inputs, name=key, outputs=outputs, domain=MICROSOFT, **options)
+        b.node(GROUPED, *in_order(GROUPED, inputs), name=key, outputs=outputs, domain=MICROSOFT, **options)
         editor.insert(node, b.nodes)
         for value in (*editor.graph.input, *editor.graph.output):
             if any(value.name in cache for cache in plan.caches):
                 value.type.tensor_type.elem_type = given["dtype"]
-        return "GroupQueryAttention"
+        return GROUPED
 
     def _cache(self, view: View, name: str) -> _Cache:
         editor, joined = self.editor, view.node(name, "Concat")
@@ -146,4 +161,10 @@ class UpdateCachesInPlace(AttentionRule[_Plan]):
         if positions in editor.flow.producer or role_of(positions) is not Role.POSITIONS:
             raise Declined(_OTHER_POSITIONS)
         stored = {role: editor.constants[name].read() for role, name in zip(op.stored, node.input[1:], strict=True)}
-        return next(iter(op.reference({"positions": np.arange(self.most_tokens)[None], **stored}).values()))[0]
+        parts = [stored | {"positions": np.arange(self.most_tokens)[None]}]
+        if switch := self.switch:
+            short, long = (np.resize(each, stored["frequencies"].shape) for each in (switch.short, switch.long))
+            if not np.array_equal(stored["frequencies"], long):
+                raise Declined("only some of RoPE's frequencies change with the length")
+            parts.insert(0, stored | {"positions": np.arange(switch.limit)[None], "frequencies": short})
+        return np.concatenate([next(iter(op.reference(part).values()))[0] for part in parts])

@@ -1,66 +1,103 @@
-"""This pass lets a decoder's head run on each sequence's last token alone, which is all that generating needs."""
+"""These passes let all that follows a decoder's last attention run on each sequence's last token alone.
+
+That is all that generating needs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
-from mixq_onnx.graph.walk import drop, is_op
-from mixq_onnx.ops import Linear
-from mixq_onnx.passes.attention.axes import POINTWISE
-from mixq_onnx.passes.attention.expression_writer import ExpressionWriter
-from mixq_onnx.passes.attention.expressions import step
+from mixq_onnx.graph.model import FLOATS, dtype_of
+from mixq_onnx.graph.schemas import element_types
+from mixq_onnx.graph.walk import drop
+from mixq_onnx.ops.steps import LastToken
+from mixq_onnx.passes.attention.expressions import Expression, step
+from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.base import Declined
-from mixq_onnx.passes.generation.steps import lengths
+from mixq_onnx.passes.generation.steps import Tokens
+from mixq_onnx.passes.padding.rowwise import RowWise
+from mixq_onnx.passes.patterns import View, node, value
 from mixq_onnx.passes.rule import NodeRule
 
+LOGITS, LOGIT_ROWS = "logits", "logits_indices"
+_LAST_ROW = node("Unsqueeze", node("Gather", value("x"), -1, axis=1), 1)
 
-@dataclass
-class KeepLastToken(NodeRule[list[NodeProto]]):
-    ids: str
-    mask: str
-    logits: str
+_Tail = list[tuple[NodeProto, list[str]]]
+"""The nodes that treat each token alone and serve only the logits, each with its inputs that have tokens."""
+
+
+class RestoreTokens(NodeRule[str]):
+    """This undoes the builder's `prune_lm_head`, which takes the last row even where that is padding."""
 
     kind = "head"
 
     def find(self) -> Iterator[NodeProto]:
-        yield self.editor.flow.producer[self.logits]
+        return (each for each in self.editor.nodes("Unsqueeze") if self._source(each))
 
-    def check(self, last: NodeProto) -> list[NodeProto]:
-        """Return the nodes from the last one back to the head."""
-        editor, nodes = self.editor, [last]
-        while not self._is_layer(node := nodes[-1]):
-            varying, constants = self._varying(node), (name for name in node.input if name in editor.constants)
-            by_column = all(len(editor.constants.describe(name)[0]) < 2 for name in constants)
-            if not (is_op(node, *POINTWISE) and by_column and len(varying) == 1 and varying[0] in editor.flow.producer):
-                raise Declined(f"a {node.op_type} stands between it and the logits")
-            nodes.append(editor.flow.producer[varying[0]])
-        if any(editor.is_needed(name, nodes) for node in nodes[1:] for name in node.output) or last.output[1:]:
-            raise Declined("other nodes need its results for every token")
-        if not all(editor.shapes.rank(name) == 3 and editor.shapes.width(name) for name in self._varying(nodes[-1])):
-            raise Declined("its input is not [batch, tokens, width]")
-        return nodes
+    def check(self, found: NodeProto) -> str:
+        return self._source(found)
 
-    def replace(self, last: NodeProto, nodes: list[NodeProto]) -> str:
-        editor, head, writer = self.editor, nodes[-1], ExpressionWriter(self.editor)
-        # The new tokens are counted on the GPU. A size from the host would need a copy, which no CUDA graph can have.
-        ones = step("Cast", step("Equal", self.ids, self.ids), to=TensorProto.INT64)
-        real = step("Min", lengths(self.mask), step("ReduceSum", ones, (1,), keepdims=0))
-        places = step("Unsqueeze", step("Sub", real, (1,)), (1, 2))
-        for number, name in enumerate(head.input):
-            if name not in editor.constants:
-                columns = step("Expand", places, (1, 1, editor.shapes.width(name) or 1))
-                head.input[number] = writer.write(step("GatherElements", name, columns, axis=1), head)
-        drop(editor.graph.value_info, {name for node in nodes for name in node.output})
-        next(each for each in editor.graph.output if each.name == self.logits).type.tensor_type.shape.dim[
-            1
-        ].dim_value = 1
-        return head.op_type
+    def replace(self, found: NodeProto, source: str) -> str:
+        graph, tokens = self.editor.graph, self.editor.types[source].tensor_type.shape.dim[1]
+        self.editor.reroute(found.output[0], source)
+        start = [each.output[0] for each in graph.node].index(found.output[0])
+        drop(graph.value_info, {name for each in graph.node[start:] for name in each.output})
+        next(each for each in graph.output if each.name == LOGITS).type.tensor_type.shape.dim[1].CopyFrom(tokens)
+        return "Identity"
 
-    def _is_layer(self, node: NodeProto) -> bool:
-        if op := Linear.named(node.op_type):
-            return bool(op.token_inputs) and not op.dynamic
-        return is_op(node, "MatMul") and node.input[1] in self.editor.constants
+    def _source(self, found: NodeProto) -> str:
+        captures = View(self.editor, found).match(_LAST_ROW, found.output[0])
+        return captures["x"] if captures and self.editor.shapes.rank(captures["x"]) == 3 else ""
 
-    def _varying(self, node: NodeProto) -> list[str]:
-        return [name for name in node.input if name and name not in self.editor.constants]
+
+@dataclass
+class KeepLastToken(AttentionRule[_Tail]):
+    tokens: Tokens | None
+    """A paged model has none. It gets an input that lists the rows."""
+
+    kind = "head"
+
+    def find(self) -> Iterator[NodeProto]:
+        yield self.editor.flow.producer[LOGITS]
+
+    def check(self, last: NodeProto) -> _Tail:
+        editor, rank = self.editor, 3 if self.tokens else 2
+        if editor.shapes.rank(LOGITS) != rank:
+            raise Declined(f"its logits don't have {rank} axes")
+        rows, types = RowWise(editor, LOGITS), element_types(editor.model, editor.types)
+        tail, wanted, inside = _Tail(), {LOGITS}, set[str]()
+        for each in reversed(editor.graph.node):
+            if wanted.isdisjoint(each.output) or not (inputs := rows.token_inputs(each)):
+                continue
+            readers = {reader.output[0] for name in each.output for reader in editor.flow.readers[name]}
+            is_shared = readers - inside or {*each.output} & editor.flow.graph_outputs - {LOGITS}
+            if not is_shared and all(editor.shapes.rank(x) == rank and types.get(x) in FLOATS for x in inputs):
+                tail.append((each, inputs))
+                wanted.update(inputs)
+                inside.add(each.output[0])
+        if not tail:
+            raise Declined(f"its last node, a {last.op_type}, doesn't treat each token alone")
+        return tail
+
+    def replace(self, last: NodeProto, tail: _Tail) -> str:
+        editor, made = self.editor, {name for each, _ in tail for name in each.output}
+        rows, types = RowWise(editor, LOGITS), element_types(editor.model, editor.types)
+        for each, inputs in reversed(tail):
+            picked = {x: self._writer.write(self._pick(x, types[x]), each) for x in inputs if x not in made}
+            each.input[:] = [picked.get(name, name) for name in each.input]
+            rows.adapt(each)
+        drop(editor.graph.value_info, made)
+        axes = next(each for each in editor.graph.output if each.name == LOGITS).type.tensor_type.shape.dim
+        if self.tokens:
+            axes[1].dim_value = 1
+        else:
+            axes[0].dim_param = "num_logits"
+            editor.graph.input.append(helper.make_tensor_value_info(LOGIT_ROWS, TensorProto.INT32, ["num_logits"]))
+        return last.op_type
+
+    def _pick(self, name: str, element_type: int) -> Expression:
+        if not self.tokens:
+            return step("Gather", name, LOGIT_ROWS)
+        op, last_positions = LastToken(), self.tokens.last_positions(self.editor)
+        return step(op.name, name, last_positions, **op.attributes({}, dtype_of(element_type)))

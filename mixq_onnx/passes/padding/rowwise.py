@@ -8,7 +8,8 @@ from mixq_onnx.graph.walk import RESHAPES, assign, attributes, is_op
 from mixq_onnx.ops import op_of
 from mixq_onnx.passes.attention.axes import POINTWISE
 
-ALONG_A_ROW = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": -1, "Split": 0, "Concat": 0}
+_NORMS = "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"
+ALONG_A_ROW = dict.fromkeys((*_NORMS, "Softmax"), -1) | {"Split": 0, "Concat": 0}
 """The ops that treat each row alone if their axis is the last, each with its default axis."""
 
 

@@ -14,12 +14,12 @@ def cache_sizes(model: Model, settings: Settings) -> dict[str, CacheSize]:
     sizes = dict.fromkeys(caches, CacheSize(stated)) if stated else {}
     widths = _widths(model) if caches else {}
     for node in all_nodes(model.proto.graph):
-        if node.op_type in ("GroupQueryAttention", "MultiHeadAttention") and node.input[0] in widths:
+        if node.op_type in ("GroupQueryAttention", "MultiHeadAttention") and (stated or node.input[0] in widths):
             given = attributes(node)
             is_packed = not any(node.input[1:2])  # The first input then holds the keys and values too.
             heads = given["num_heads"] + (2 * given.get("kv_num_heads", given["num_heads"]) if is_packed else 0)
             window = given.get("local_window_size", 0) if given.get("sliding_window_cache") else 0
-            size = CacheSize(widths[node.input[0]] // heads, max(window, 0))
+            size = CacheSize(widths.get(node.input[0], 0) // heads or stated or 0, max(window, 0))
             sizes |= {name: size for name in node.input if name in caches}
     return sizes
 
