@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mixq_onnx.cli import display, options
-from mixq_onnx.cli.speed import show_models, show_profile, show_speed
+from mixq_onnx.cli.speed import show_generation, show_models, show_profile, show_speed
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.version import WRITTEN_BY
@@ -19,6 +19,7 @@ from mixq_onnx.support.version import WRITTEN_BY
 if TYPE_CHECKING:
     from mixq_onnx.data import Feeds
     from mixq_onnx.graph.model import Model
+    from mixq_onnx.models.benchmarks.crew import Results
     from mixq_onnx.models.benchmarks.pair import Measurement
     from mixq_onnx.models.benchmarks.report import Row
     from mixq_onnx.sources.locate import Source
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 class Suite(StrEnum):
     MODEL = "model"
+    GENERATION = "generation"
     LINEAR = "linear"
     BLOCK = "block"
     ATTENTION = "attention"
@@ -76,8 +78,8 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="Of the linear suite: a scheme, `dynamic` or `small`. Of the model suite: a model such as "
-            "`modernbert-base`, or `decoder`. Of the experts suite: a scheme, or a model such as `gpt-oss-20b`. "
-            "Repeatable.",
+            "`modernbert-base`, or `decoder`. Of the generation suite: a model such as `llama-1b`. "
+            "Of the experts suite: a scheme, or a model such as `gpt-oss-20b`. Repeatable.",
         ),
     ] = None,
     layers: Annotated[
@@ -85,17 +87,17 @@ def bench(
     ] = None,
     timeout: Annotated[
         int | None,
-        typer.Option(min=1, metavar="SECONDS", help="Of the model suite: leave out what takes longer to prepare."),
+        typer.Option(min=1, metavar="SECONDS", help="Of whole models: leave out what takes longer to prepare."),
     ] = None,
     json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the times as JSON.")] = None,
 ) -> None:
     """Time a quantized model beside its source on this machine's GPU, or our kernels beside their peers."""
     if (model is None) == (suite is None):
         raise MixQError(f"name either a quantized model or a --suite ({', '.join(Suite)}), or two models to time whole")
-    if only and suite not in (Suite.LINEAR, Suite.MODEL, Suite.EXPERTS):
-        raise MixQError("--only goes with --suite linear, model or experts")
-    if (layers or timeout) and suite != Suite.MODEL:
-        raise MixQError("--layers and --timeout go with --suite model")
+    if only and suite not in (Suite.LINEAR, Suite.MODEL, Suite.GENERATION, Suite.EXPERTS):
+        raise MixQError("--only goes with --suite linear, model, generation or experts")
+    if (layers and suite != Suite.MODEL) or (timeout and suite not in (Suite.MODEL, Suite.GENERATION)):
+        raise MixQError("--layers and --timeout go with --suite model, and --timeout with generation too")
     if not quantized and (shape or data or (profile and suite != Suite.MODEL)):
         raise MixQError("--shape, --data and --profile go with two models: the source, and then the quantized one")
     if shape and data:
@@ -127,6 +129,8 @@ def bench(
         report = _time_whole(models[0], models[1], feeds, profile, in_pytorch)
     elif suite == Suite.MODEL:
         report = _time_models(only or (), layers, timeout, profile)
+    elif suite == Suite.GENERATION:
+        report = _time_generation(only or (), timeout)
     else:
         report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
     if json_path:
@@ -190,10 +194,27 @@ def _time_models(only: Sequence[str], layers: int | None, timeout: int | None, p
             rows = sorted(decoder.rows(progress), key=lambda row: row.band)
             results.rows += rows
             _show(rows, device, "fp16")
+    return _report(results, device) | ({"most_layers": layers} if layers else {})
+
+
+def _time_generation(only: Sequence[str], timeout: int | None) -> dict[str, Any]:
+    from mixq_onnx.models.benchmarks.generation import time_generation
+    from mixq_onnx.plugins.launch.driver import current_gpu
+
+    device = current_gpu().name
+    _require_torch_with_cuda()
+    with display.progress_bars() as progress:
+        memory = import_module("torch").cuda.get_device_properties(0).total_memory
+        results = time_generation(only, timeout, memory, progress)
+    show_generation(results.rows, device)
+    return _report(results, device)
+
+
+def _report(results: "Results", device: str) -> dict[str, Any]:
+    """Show the failures, and return the results as JSON."""
     for what, cause in results.failures.items():
         display.fail(f"{what}: {cause}")
-    report = {"device": device, "rows": [row.to_dict() for row in results.rows], "failures": results.failures}
-    return report | ({"most_layers": layers} if layers else {})
+    return {"device": device, "rows": [row.to_dict() for row in results.rows], "failures": results.failures}
 
 
 def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:

@@ -23,6 +23,6 @@ def generate(
     for piece in stream:
         display.say_part(piece)
     display.say("")
-    first, *later = stream.seconds
+    first, *later = stream.seconds or [0]  # GenAI's Engine gives no token if the text ends at once.
     rate = f", then {len(later):,} more at {len(later) / sum(later):,.1f} tokens a second" if later else ""
     display.err.print(f"The first token after {stream.prompt_tokens:,} of prompt took {1000 * first:,.0f} ms{rate}")

@@ -1,13 +1,13 @@
 """Showing how fast a quantized model is beside its source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
 from mixq_onnx.cli.summary import size
 
 if TYPE_CHECKING:
-    from mixq_onnx.models.benchmarks.model import Results
+    from mixq_onnx.models.benchmarks.crew import Results
     from mixq_onnx.models.benchmarks.pair import Measurement
     from mixq_onnx.models.benchmarks.report import Row
 
@@ -54,6 +54,19 @@ def show_models(results: "Results", device: str) -> None:
         for key, who in (("why_no_graph", "MixQ"), ("peer_why_no_graph", "torch.compile")):
             if reason := row.findings.get(key):
                 display.warn(f"{row.band}: {who} was timed without a CUDA graph, as {reason}.")
+
+
+def show_generation(rows: "Sequence[Row]", device: str) -> None:
+    peers = {"fp16": "GenAI fp16", "int4": "GenAI INT4", "vllm_fp8": "vLLM FP8"}
+
+    def cells(row: "Row") -> list[object]:
+        peer = row.findings["peer"]
+        return [row.band, *map(_ms, (*map(row.others.get, peers), row.us)), f"{row.speed:.2f}", peers.get(peer, peer)]
+
+    display.show_table(["model, form and case", *peers.values(), "MixQ", "speed", "over"], map(cells, rows))
+    display.say(f"Times are milliseconds on {device}: of a step, of a prompt, or for each token of mixed requests.")
+    if not any("vllm_fp8" in row.others for row in rows):
+        display.say("vLLM was not timed. It is a peer for llama-8b where it is installed.")
 
 
 def _ms(us: float | None) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from mixq_onnx.data import Feed
 
 _SHORTEST = 8
-_ORDINARY_IDS = 1000, 20_000  # Every vocabulary here has these, and none of them is a special token.
+ORDINARY_IDS = 1000, 20_000  # Every vocabulary here has these, and none of them is a special token.
 _NOISE = 0.02
 _DEPTHS = "num_hidden_layers", "num_layers", "encoder_layers"
 
@@ -58,12 +58,18 @@ class Architecture:
 
     def construct(self) -> Any:
         """Return the PyTorch model, with the weights that its class starts with."""
+        return getattr(import_module("transformers"), self.class_name)(self._configuration())
+
+    def save_configuration(self, folder: Path) -> None:
+        self._configuration().save_pretrained(folder)
+
+    def _configuration(self) -> Any:
         model_class = getattr(import_module("transformers"), self.class_name)
-        return model_class(model_class.config_class(**self.settings))
+        return model_class.config_class(**self.settings, architectures=[self.class_name])
 
     def feed(self, case: Case, seed: int = 0) -> Feed:
         """Return every input that a model of this kind may have."""
-        ids = np.random.default_rng(seed).integers(*_ORDINARY_IDS, (case.batch, case.tokens))
+        ids = np.random.default_rng(seed).integers(*ORDINARY_IDS, (case.batch, case.tokens))
         lengths = np.linspace(case.tokens, _SHORTEST if case.uneven else case.tokens, case.batch).round()
         mask = np.arange(case.tokens) < lengths[:, None]
         return {"input_ids": ids, "attention_mask": mask.astype(ids.dtype), "token_type_ids": np.zeros_like(ids)}
@@ -166,3 +172,15 @@ ARCHITECTURES: dict[str, Architecture] = {
         input_shape=(80, 3000),
     ),
 }
+
+_LLAMA_3: dict[str, Any] = {"vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+_QWEN_3 = _LLAMA_3 | {"vocab_size": 151_936, "head_dim": 128, "eos_token_id": 2, "bos_token_id": 1}
+
+LANGUAGE_MODELS = {
+    "llama-8b": Architecture("LlamaForCausalLM", *_sizes(32, 4096, 32, 14336, **_LLAMA_3, head_dim=128)),
+    "llama-1b": Architecture(
+        "LlamaForCausalLM", *_sizes(16, 2048, 32, 8192, **_LLAMA_3, head_dim=64, tie_word_embeddings=True)
+    ),
+    "qwen3-0.6b": Architecture("Qwen3ForCausalLM", *_sizes(28, 1024, 16, 3072, **_QWEN_3, tie_word_embeddings=True)),
+}
+"""Llama-3-8B, Llama-3.2-1B and Qwen3-0.6B, for the generation suite."""

@@ -23,11 +23,11 @@ from mixq_onnx.graph.recorded_shapes import drop_wrong_shapes
 from mixq_onnx.graph.types import declared_dims
 from mixq_onnx.graph.walk import attributes, subgraphs
 from mixq_onnx.ops.cached_attention import GROUPED
-from mixq_onnx.ops.steps import SwitchedPositions
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.generation.convert import from_builder, from_export, is_decoder
 from mixq_onnx.passes.generation.int8_cache import quantize_caches, take_rounding
 from mixq_onnx.passes.generation.last_token import LOGIT_ROWS, LOGITS
+from mixq_onnx.passes.generation.long_rope import switch_limits
 from mixq_onnx.plugins.onnxruntime.library import FILE_NAME
 from mixq_onnx.storage.manifest import is_inside
 from mixq_onnx.support.errors import MixQError
@@ -106,8 +106,7 @@ def _configuration(model: Model, generation: Mapping[str, Any], most_tokens: int
     tokens = {"eos_token_id": ends, "pad_token_id": generation.get("pad_token_id", int(np.ravel(ends)[0]))}
     sizes = {"vocab_size": shapes[LOGITS][-1], "context_length": most_tokens}
     search = {name: generation[name] for name in _SAMPLING if name in generation}
-    switches = (node for node in model.proto.graph.node if SwitchedPositions.named(node.op_type))
-    kind = "phi3" if any(attributes(node)["limit"] == _PHI3_LIMIT for node in switches) else "decoder"
+    kind = "phi3" if _PHI3_LIMIT in switch_limits(model) else "decoder"
     return {
         "model": {"type": kind, **sizes, **tokens, "decoder": decoder},
         "search": {**search, "max_length": most_tokens, "past_present_share_buffer": True},

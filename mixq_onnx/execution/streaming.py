@@ -10,8 +10,7 @@ from typing import Any
 from mixq_onnx.data.companions import GENAI_CONFIG
 from mixq_onnx.data.settings import Settings
 from mixq_onnx.execution.cpu import runtime_errors
-from mixq_onnx.execution.cuda import usable_gpu
-from mixq_onnx.execution.genai import asks_for_cuda
+from mixq_onnx.execution.serving import Generating
 from mixq_onnx.support.errors import MixQError
 
 _BUILD = "mixq build QUANTIZED -o FOLDER --runtime onnxruntime"
@@ -34,23 +33,17 @@ class Stream:
         settings = Settings.within(self.folder) if self.folder.is_dir() else Settings()
         if not (model_settings := settings.read(GENAI_CONFIG).get("model")):
             raise MixQError(f"{self.folder} is no folder with a {GENAI_CONFIG}: `{_BUILD}` writes one")
-        genai = _import_genai(on_gpu=asks_for_cuda(model_settings.get("decoder", {})))
         with runtime_errors(f"ONNX Runtime GenAI can't generate with {self.folder}"):
-            model = genai.Model(str(self.folder))
-            tokenizer, search = genai.Tokenizer(model), genai.GeneratorParams(model)
+            loaded = Generating(self.folder, model_settings.get("decoder", {}))
+            tokenizer = loaded.genai.Tokenizer(loaded.model)
             tokens = tokenizer.encode(self._text(tokenizer, settings))
             self.prompt_tokens, room = len(tokens), model_settings["context_length"]
             if not 0 < self.prompt_tokens < room:
                 raise MixQError(f"the prompt has {self.prompt_tokens:,} tokens, and the model takes 1 to {room - 1:,}")
-            search.set_search_options(max_length=min(self.prompt_tokens + self.most_tokens, room), do_sample=False)
-            generator, pieces = genai.Generator(model, search), tokenizer.create_stream()
-            start = time.perf_counter()
-            generator.append_tokens(tokens)
-            while not generator.is_done():
-                generator.generate_next_token()
-                token = generator.get_next_tokens()[0]
+            pieces, start = tokenizer.create_stream(), time.perf_counter()
+            for step in filter(None, loaded.tokens([tokens], [min(self.most_tokens, room - self.prompt_tokens)])):
                 self.seconds.append(time.perf_counter() - start)
-                yield pieces.decode(token)
+                yield pieces.decode(step[0])
                 start = time.perf_counter()
 
     def _text(self, tokenizer: Any, settings: Settings) -> str:
@@ -61,13 +54,3 @@ class Stream:
             return self.prompt
         messages = json.dumps([{"role": "user", "content": self.prompt}])
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
-
-
-def _import_genai(*, on_gpu: bool) -> Any:
-    if on_gpu:
-        usable_gpu()  # This also loads pip's CUDA libraries, which GenAI doesn't find by itself.
-    try:
-        import onnxruntime_genai
-    except ImportError as error:
-        raise MixQError(f"generating needs ONNX Runtime GenAI: pip install onnxruntime-genai-cuda ({error})") from error
-    return onnxruntime_genai

@@ -11,8 +11,11 @@ from mixq_onnx.models.benchmarks.report import Row
 from mixq_onnx.models.benchmarks.tensors import Launcher, check
 from mixq_onnx.models.benchmarks.timing import microseconds
 from mixq_onnx.ops.attention import Attention
+from mixq_onnx.ops.cached_attention import PARTS, CachedAttention
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
+from mixq_onnx.plugins.launch.cache_spec import CachedSpec
+from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.node import Tactic
 from mixq_onnx.support.progress import Progress, tracked
 
@@ -20,6 +23,8 @@ _ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
 _LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)
 _TOKEN = (1, 32, 32768, 128, False), (32, 32, 4096, 128, False)
 _TOKEN_KV_HEADS = 8
+_STEPS = {"token": _TOKEN, "cache": _TOKEN, "int8-cache": _TOKEN}
+_BANDS = {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, **_STEPS}
 _TOLERANCE, _INT8_TOLERANCE = 0.01, 0.1
 
 
@@ -33,11 +38,7 @@ class Shape:
     causal: bool
 
 
-SHAPES = [
-    Shape(band, *shape)
-    for band, shapes in {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, "token": _TOKEN}.items()
-    for shape in shapes
-]
+SHAPES = [Shape(band, *shape) for band, shapes in _BANDS.items() for shape in shapes]
 
 
 class Contest:
@@ -45,7 +46,7 @@ class Contest:
 
     def __init__(self, shape: Shape) -> None:
         self._shape, random = shape, torch.Generator("cuda").manual_seed(0)
-        self.queries, kv_heads = (1, _TOKEN_KV_HEADS) if shape.band == "token" else (shape.length, shape.heads)
+        self.queries, kv_heads = (1, _TOKEN_KV_HEADS) if shape.band in _STEPS else (shape.length, shape.heads)
         self._q, self._k, self._v = (
             torch.randn(shape.batch, heads, rows, shape.head_size, generator=random, device="cuda", dtype=torch.half)
             for heads, rows in [(shape.heads, self.queries), *[(kv_heads, shape.length)] * 2]
@@ -75,10 +76,31 @@ class Contest:
         return torch.ops.aten._flash_attention_forward(*self._packed, offsets, offsets, most, most, 0, False, False)[0]
 
     def mixq_microseconds(self, tactic: Tactic | None = None) -> float:
+        if self._shape.band.endswith("cache"):
+            return self._step_microseconds(CachedAttention(rotary=False, int8=self._shape.band == "int8-cache"))
         launcher = Launcher(self._node, self._inputs, tactic)
         time = _timed(launcher.launch)
         tolerance = _INT8_TOLERANCE if self._node.op.int8 else _TOLERANCE
         check(launcher.outputs["y"], self._expected, tolerance, str(self._shape))
+        return time
+
+    def _step_microseconds(self, op: CachedAttention) -> float:
+        """Time a step of generating, whose new token is the last of the keys and values."""
+        batch, length = self._shape.batch, self._shape.length
+        inputs = {
+            "qkv": torch.cat([x[:, :, -1] for x in (self._q, self._k, self._v)], 1).reshape(batch, 1, -1),
+            "total_length": torch.empty(length, dtype=torch.int32),  # A launch takes a length as a shape.
+            "last_positions": torch.full((batch,), length - 1, dtype=torch.int32, device="cuda"),
+        }
+        for part, rows in (("key", self._k), ("value", self._v)):
+            scale = inputs[f"{part}_scale"] = rows.abs().amax((0, 2)).float()[:, None] / 127
+            inputs[f"past_{part}"] = (rows / scale).round_().char() if op.int8 else rows
+        plain = self._node.spec
+        spec = CachedSpec(op.name, plain.dtype, plain.heads, plain.kv_heads, plain.head_size, plain.scale)
+        launcher = Launcher(CachedAttentionNode(spec), inputs)
+        in_place = {f"present_{part}": inputs[f"past_{part}"] for part in PARTS}
+        time = _timed(lambda: launcher.launch(in_place))
+        check(launcher.outputs["y"], self._expected, _INT8_TOLERANCE if op.int8 else _TOLERANCE, str(self._shape))
         return time
 
     def _pytorch(self, backend: SDPBackend) -> torch.Tensor:

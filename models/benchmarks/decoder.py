@@ -31,7 +31,7 @@ _MODEL = Decoder(layers=8, vocabulary=8000)  # a quarter of Llama-2-7B
 _CASES = Case("decode", 1, 1, 1024), Case("batch", 16, 1, 1024), Case("batch", 64, 1, 256), Case("prefill", 1, 2048)
 _PEER, _SCHEMES = "fp16", ("w8a8", "w4a16", "w4a8")
 _NBITS = {"nbits8": 8, "nbits4": 4}
-_NBITS_GROUP = 128
+_NBITS_GROUP, _FAST_NBITS = 32, {"ep.cuda.fpa_intb_gemm": "1"}  # Its fast kernels need both.
 _LEAST_COSINE = {"w8a8": 0.995, "nbits8": 0.995, "w4a16": 0.95, "w4a8": 0.95, "nbits4": 0.95}
 
 
@@ -66,7 +66,7 @@ def _with_nbits(model: ModelProto, bits: int) -> ModelProto:
 
 
 def _timings(path: Path) -> list[Timing]:
-    model = TimedModel(load_model(path), _MODEL.in_place)
+    model = TimedModel(load_model(path), _MODEL.in_place, _FAST_NBITS)
     if model.why_no_graph:
         raise MixQError(f"{path.name} can't be a CUDA graph: {model.why_no_graph}")
     return [model.time(_MODEL.feed(case.batch, case.tokens, case.cached)) for case in _CASES]

@@ -6,10 +6,8 @@ them prepare side by side, and when the last is ready they take turns.
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,34 +15,19 @@ from typing import Any
 from mixq_onnx.models.architectures import ARCHITECTURES, Architecture, Case
 from mixq_onnx.models.benchmarks import decoder
 from mixq_onnx.models.benchmarks.contenders import Compiled, Contender, Quantized, Times
+from mixq_onnx.models.benchmarks.crew import Crew, Results
 from mixq_onnx.models.benchmarks.report import Row, least_cosine
-from mixq_onnx.models.benchmarks.worker import Worker
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.parallel import count_cores
-from mixq_onnx.support.progress import Progress, tracked
+from mixq_onnx.support.progress import Progress
 
 DEFAULT, UNPADDED, PEER, FLEX = "default", "remove-padding", "torch.compile", "torch.compile with FlexAttention"
 _LEAST_COSINE = 0.95
 _HOST_BYTES, _GPU_BYTES = 10 << 30, 6 << 30  # what one model's contenders take together
 _LONGEST_TURN_S = 30
-_FEW_THREADS = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # The processes already fill the cores.
 
 Measured = Mapping[str, Mapping[Case, Times]]
 """One model's times, by contender."""
-
-
-@dataclass
-class Results:
-    rows: list[Row] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)
-    """The cause of each, by what failed."""
-
-    @contextmanager
-    def noting_failure(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except MixQError as error:
-            self.failures[what] = str(error)
 
 
 def choose(only: Sequence[str], layers: int | None) -> dict[str, Architecture]:
@@ -94,55 +77,26 @@ def _time_group(
     deadline = None if timeout is None else time.monotonic() + timeout
     everyone = {(name, who): contender for name in group for who, contender in group[name].items()}
 
-    def take_turns(step: str, keys: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Any]:
-        found = {}
-        for key in tracked(keys, "Timing" if step == "time" else "Profiling", len(keys), progress):
-            with results.noting_failure(", ".join(key)):
-                found[key] = workers[key].call(step, time.monotonic() + _LONGEST_TURN_S)
-        return found
-
-    def wait_for(stage: str, futures: Mapping[tuple[str, str], Future[Any]]) -> list[tuple[str, str]]:
-        """Return the contenders that succeeded."""
-        keys = {future: key for key, future in futures.items()}
-        for future in tracked(as_completed(keys), stage, len(keys), progress):
-            with results.noting_failure(", ".join(keys[future])):
-                future.result()
-        return [key for key, future in futures.items() if not future.exception()]
-
-    # The processes end first, which frees the threads that wait for them.
-    with ThreadPoolExecutor(3 * len(everyone)) as threads, ExitStack() as closing:
-        workers = {}
-        for key, contender in everyone.items():
-            workers[key] = Worker(contender, _FEW_THREADS)
-            closing.callback(workers[key].close)
-
-        def start(key: tuple[str, str], steps: Sequence[str], *after: Future[None]) -> Future[None]:
-            return threads.submit(_take_steps, workers[key], steps, after, deadline)
-
-        ready = {}
+    with Crew(everyone, results, progress) as crew:
+        ready, start = {}, partial(crew.start, deadline=deadline)
         for name, contenders in group.items():
             saved, imported = start((name, PEER), ["save"]), start((name, DEFAULT), ["import_exporter"])
             exported = start((name, DEFAULT), ["export"], imported, saved)
             for who, contender in contenders.items():
                 steps, after = (["quantize"], exported) if isinstance(contender, Quantized) else ([], saved)
                 ready[name, who] = start((name, who), [*steps, "warm_up"], after)
-        times = take_turns("time", wait_for("Preparing", ready))
+        times = crew.take_turns("Timing", "time", crew.wait_for("Preparing", ready), _LONGEST_TURN_S)
         ours = [key for key in times if profile and isinstance(everyone[key], Quantized)]
         soon = time.monotonic() + _LONGEST_TURN_S
-        loading = {key: threads.submit(workers[key].call, "load_profiler", soon) for key in ours}
-        profiles = take_turns("profile", wait_for("Loading the profiler", loading))
+        loaded = crew.wait_for(
+            "Loading the profiler", {key: start(key, ["load_profiler"], deadline=soon) for key in ours}
+        )
+        profiles = crew.take_turns("Profiling", "profile", loaded, _LONGEST_TURN_S)
     for name, contenders in group.items():
         measured, profiled = (
             {who: x for (model, who), x in each.items() if model == name} for each in (times, profiles)
         )
         add_rows(results, name, contenders[PEER].architecture, measured, profiled)
-
-
-def _take_steps(worker: Worker, steps: Sequence[str], after: Sequence[Future[None]], deadline: float | None) -> None:
-    for earlier in after:
-        earlier.result()
-    for step in steps:
-        worker.call(step, deadline)
 
 
 def add_rows(

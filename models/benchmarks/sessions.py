@@ -55,17 +55,20 @@ class TimedModel(SessionRunner):
     A path is opened as users open it, by `mixq_onnx.session`.
     """
 
-    def __init__(self, model: Model | Path, in_place: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, model: Model | Path, in_place: Mapping[str, str] | None = None, entries: Mapping[str, str] | None = None
+    ) -> None:
+        """`entries` are added to the session's configuration."""
         self._name, self._in_place, self._graph_ids = model.name, in_place or {}, itertools.count(1)
         self.why_no_graph: str | None = None
         open_with = partial(session, model) if isinstance(model, Path) else partial(measured_session, model)
         try:
-            opened = open_with(_quiet_options(), {**_EXACT_ARENA, "enable_cuda_graph": 1})
+            opened = open_with(_quiet_options(entries or {}), {**_EXACT_ARENA, "enable_cuda_graph": 1})
         except MixQError as error:
             if "graph capture" not in str(error).lower():
                 raise
             self.why_no_graph = "it has control flow, or nodes that run on the CPU"
-            opened = open_with(_quiet_options(), _EXACT_ARENA)
+            opened = open_with(_quiet_options(entries or {}), _EXACT_ARENA)
         super().__init__(opened, _run_options(_NO_GRAPH))
 
     def time(self, feed: Feed) -> Timing:
@@ -135,7 +138,9 @@ def _run_options(graph_id: int) -> ort.RunOptions:
     return options
 
 
-def _quiet_options() -> ort.SessionOptions:
+def _quiet_options(entries: Mapping[str, str]) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
+    for entry in entries.items():
+        options.add_session_config_entry(*entry)
     return options

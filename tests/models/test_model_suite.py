@@ -14,7 +14,8 @@ from support.gpu import needs_gpu
 from mixq_onnx import MixQError
 from mixq_onnx.models.architectures import ARCHITECTURES, Architecture, Case
 from mixq_onnx.models.benchmarks.contenders import Times, sum_by_kernel, time_plain_runs
-from mixq_onnx.models.benchmarks.model import DEFAULT, FLEX, PEER, Results, add_rows
+from mixq_onnx.models.benchmarks.crew import Results
+from mixq_onnx.models.benchmarks.model import DEFAULT, FLEX, PEER, add_rows
 from mixq_onnx.models.benchmarks.sessions import Timing
 from mixq_onnx.models.benchmarks.worker import Worker
 

@@ -1,6 +1,7 @@
 """This module checks a decoder that was given GenAI's interface, by generating with it as GenAI does."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from mixq_onnx.execution.verification.float_form import FloatForms
 from mixq_onnx.graph.model import Model
 from mixq_onnx.ops.cached_attention import GROUPED
 from mixq_onnx.passes.generation.last_token import LOGITS
+from mixq_onnx.passes.generation.long_rope import switch_limits
 
 _PROMPTS, _STEPS, _VOCABULARY = np.array([7, 3]), 2, 8
 _TOLERANCE = 0.02  # of the logits' norm. It covers RoPE's tables, which are rounded to the model's type.
@@ -23,15 +25,17 @@ def find_generating_fault(source: Model, converted: Model, sizes: Mapping[str, C
 
     A paged model gets only the prompts, since nothing but its head is changed.
     """
-    forms, sequences = FloatForms(source, source), np.arange(len(_PROMPTS))
-    texts = np.random.default_rng(0).integers(_VOCABULARY, size=(len(_PROMPTS), _PROMPTS.max() + _STEPS))
+    # Keys in a cache keep their RoPE, so the texts must not pass a length at which that changes.
+    prompts = _PROMPTS + max((x for x in switch_limits(converted) if x < _PROMPTS.max() + _STEPS), default=0)
+    forms, sequences = FloatForms(source, source), np.arange(len(prompts))
+    texts = np.random.default_rng(0).integers(_VOCABULARY, size=(len(prompts), prompts.max() + _STEPS))
     whole, stepwise, caches = _Thin(forms.source(), sizes), _Thin(forms.result(converted, {}), sizes), Feed()
     nodes = [node for node in converted.proto.graph.node if node.op_type == GROUPED]
     presents = {past: present for node in nodes for past, present in zip(node.input[3:5], node.output[1:], strict=True)}
     for step in range(_STEPS + 1 if presents else 1):
-        last = _PROMPTS + step - 1
-        ids = texts[sequences, last, None] if step else texts[:, : _PROMPTS.max()]
-        given = {Role.POSITIONS: last[:, None]} if step else {Role.LOGIT_ROWS: _PROMPTS.cumsum() - 1}
+        last = prompts + step - 1
+        ids = texts[sequences, last, None] if step else texts[:, : prompts.max()]
+        given = {Role.POSITIONS: last[:, None]} if step else {Role.LOGIT_ROWS: prompts.cumsum() - 1}
         outputs = stepwise.run(ids, np.arange(last.max() + 1) <= last[:, None], given, caches)
         caches = {past: outputs[present] for past, present in presents.items()}
         wanted = np.stack([whole.next_logits(text[: end + 1]) for text, end in zip(texts, last, strict=True)])
@@ -46,7 +50,7 @@ class _Thin:
         self._name, self._session = model.name, open_session(model)
         self._inputs = with_cache_sizes([*map(Input.of, model.inputs)], sizes)
 
-    def run(self, ids: np.ndarray, mask: np.ndarray, given: Mapping[Role, np.ndarray], caches: Feed) -> Feed:
+    def run(self, ids: np.ndarray, mask: np.ndarray, given: Mapping[Any, np.ndarray], caches: Feed) -> Feed:
         batch, feed = Batch(ids, mask, np.zeros_like(ids)), Feed()
         for spec in self._inputs:
             feed[spec.name] = given[role] if (role := role_of(spec.name)) in given else FILLERS[role](batch, spec)

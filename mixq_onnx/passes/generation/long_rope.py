@@ -12,8 +12,10 @@ from onnx import NodeProto
 
 from mixq_onnx.data.roles import Role, role_of
 from mixq_onnx.graph.editor import Editor
+from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.ops.cached_attention import GROUPED, in_order, operands_of
+from mixq_onnx.ops.steps import SwitchedPositions
 from mixq_onnx.passes.attention.rule import AttentionRule
 from mixq_onnx.passes.base import Declined
 from mixq_onnx.passes.generation.steps import Tokens
@@ -45,6 +47,11 @@ def take_switch(editor: Editor) -> Switch | None:
             editor.reroute(where.output[0], found["long"])
             return Switch(int(found["limit"][0]), short, long)
     return None
+
+
+def switch_limits(model: Model) -> set[int]:
+    """Return the lengths after which a converted decoder changes its tables."""
+    return {attributes(each)["limit"] for each in model.proto.graph.node if SwitchedPositions.named(each.op_type)}
 
 
 class _Choice(NamedTuple):
