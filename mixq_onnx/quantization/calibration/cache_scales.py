@@ -22,6 +22,7 @@ from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress
 
 _LEAST_SHARE = 1e-3  # of the largest scale in a cache. No column is taken to be all zeros.
+_MARGIN = 1.08  # Other texts go a little beyond the samples, and clipping costs more than coarser steps do.
 
 
 class Cache(NamedTuple):
@@ -83,5 +84,5 @@ def measure_scales(source: Model, caches: list[Cache], feeds: Feeds, folder: Pat
         peaks = np.sqrt(np.max([sample[name] for sample in seen], axis=0))[:, None]
         if not np.isfinite(peaks).all() or not peaks.any():
             raise MixQError(f"{source.name} can't have --cache int8: '{past}' gets only zeros, NaN or infinity")
-        scales[past] = (np.maximum(peaks, _LEAST_SHARE * peaks.max()) / 127).astype(np.float32)
+        scales[past] = (np.maximum(peaks, _LEAST_SHARE * peaks.max()) * _MARGIN / 127).astype(np.float32)
     return scales
