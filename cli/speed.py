@@ -1,6 +1,7 @@
 """Showing how fast a quantized model is beside its source."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from mixq_onnx.cli import display
@@ -65,8 +66,8 @@ def show_generation(rows: "Sequence[Row]", device: str) -> None:
 
     display.show_table(["model, form and case", *peers.values(), "MixQ", "speed", "over"], map(cells, rows))
     display.say(f"Times are milliseconds on {device}: of a step, of a prompt, or for each token of mixed requests.")
-    if not any("vllm_fp8" in row.others for row in rows):
-        display.say("vLLM was not timed. It is a peer for llama-8b where it is installed.")
+    if not find_spec("vllm"):
+        display.say("vLLM is not installed. It would be the peer for llama-8b.")
 
 
 def _ms(us: float | None) -> str:

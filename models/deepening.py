@@ -23,6 +23,7 @@ def deepen(folder: Path, layers: int) -> None:
     """Repeat the nodes that lead from a folder's first attention through its second, until it has so many layers."""
     model = onnx.load(folder / MODEL_NAME, load_external_data=False)
     config = json.loads((folder / GENAI_CONFIG).read_bytes())
+    onnx.save(model, folder / MODEL_NAME, save_as_external_data=True, location="shallow.data")  # if it had none
     _repeat(model.graph, layers)
     (folder / MODEL_NAME).write_bytes(model.SerializeToString())
     decoder = config["model"]["decoder"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from mixq_onnx.data.caches import cache_sizes
 from mixq_onnx.data.roles import Role, is_paged, role_of
@@ -64,11 +65,15 @@ def for_genai(model: Model, settings: Settings, given: Config | None, *, insists
     decoder, search = config["model"]["decoder"], config.get("search", {})
     if LOGIT_ROWS in (value.name for value in converted.inputs):
         decoder["inputs"][LOGIT_ROWS] = LOGIT_ROWS
-    has_control_flow = any(any(subgraphs(node)) for node in converted.proto.graph.node)
-    if search.get("past_present_share_buffer") and search.get("num_beams", 1) == 1 and not has_control_flow:
+    if search.get("past_present_share_buffer") and search.get("num_beams", 1) == 1:
         for options in _cuda_options(decoder):
-            options["enable_cuda_graph"] = "1"
+            options["enable_cuda_graph"] = str(int(all(map(_can_be_captured, converted.proto.graph.node))))
     return quantize_caches(converted, scales), config
+
+
+def _can_be_captured(node: NodeProto) -> bool:
+    """ONNX Runtime runs a step several times to capture it, and a cache that slides would move in each of them."""
+    return not any(subgraphs(node)) and not attributes(node).get("sliding_window_cache")
 
 
 def generates(model: Model) -> bool:

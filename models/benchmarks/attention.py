@@ -21,7 +21,7 @@ from mixq_onnx.support.progress import Progress, tracked
 
 _ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
 _LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)
-_TOKEN = (1, 32, 32768, 128, False), (32, 32, 4096, 128, False)
+_TOKEN = (1, 32, 32768, 128, False), (4, 32, 8192, 128, False), (32, 32, 4096, 128, False)
 _TOKEN_KV_HEADS = 8
 _STEPS = {"token": _TOKEN, "cache": _TOKEN, "int8-cache": _TOKEN}
 _BANDS = {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, **_STEPS}

@@ -27,6 +27,7 @@ from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 
 _UNTIMED_STEPS, _STEPS, _REPEATS = 8, 128, 3
+_REST_S = 0.4  # so that no case inherits the last one's power limit
 _REQUESTS, _AT_ONCE, _PROMPTS, _ANSWERS = 64, 32, (64, 1024), (32, 256)
 _LONGEST, _PAGE_ROWS, _TOKENS_A_STEP = 2304, 256, 8192
 _WORDS = [f"w{number}" for number in range(64)]
@@ -72,6 +73,7 @@ class Generator(ABC):
         """Return the microseconds of a step, of a prompt, or for each token that mixed requests get."""
         times = {}
         for case in self.cases:
+            time.sleep(_REST_S)
             if case.kind == "step":
                 times[case] = self._step_seconds(case)
             elif case.kind == "prompt":
@@ -173,7 +175,7 @@ class GenAi(Generator):
             times = [time.perf_counter() for _ in self._loaded.tokens(*case.requests(_UNTIMED_STEPS + _STEPS))]
             return (times[-1] - times[-1 - _STEPS]) / _STEPS
 
-        return statistics.median(once() for _ in range(_REPEATS if case.batch == 1 else 1))
+        return statistics.median(once() for _ in range(2 * _REPEATS - 1 if case.batch == 1 else 1))
 
     def _seconds(self, prompts: list[np.ndarray], counts: list[int]) -> float:
         start, made = time.perf_counter(), 0

@@ -74,13 +74,15 @@ DEVICE void produce(const Params& params, Ring ring, Tiles tiles) {
   const Product& p = params.product;
   const int slice = blockIdx.x % CLUSTER * (BN / CLUSTER);
   const u64 policy = weight_policy(tiles.down);
+  // TMA is slow to fill rows with zeros, so a box has no more of them than there are tokens. The others hold anything.
+  const int stage_bytes = (min(p.m, BM) + BN) * BLOCK_BYTES;
   for (; tiles.remain(); tiles.advance()) {
     const int2 corner = tiles.corner();
     const int left = stored_base(p, corner.x) + corner.y + slice;
     auto stream = [&](const TensorMap& a, const TensorMap& b, int bytes) {
       for (int at = 0; at < bytes; at += BLOCK_BYTES, ring.advance()) {
         ring.wait_until_empty();
-        barrier_expect(ring.full(), STAGE_BYTES);
+        barrier_expect(ring.full(), stage_bytes);
         load_box<CLUSTER>(ring.data() + (BM + slice) * BLOCK_BYTES, b, at, left, ring.full(), policy);
         load_box<1>(ring.data(), a, at, corner.x, ring.full());
       }

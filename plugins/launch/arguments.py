@@ -21,7 +21,7 @@ class TensorMap:
     """How Hopper's copy engine moves boxes of a matrix. A box's rows are swizzled over their whole width."""
 
     matrix: Matrix
-    box_rows: int
+    box_rows: Value
     box_bytes: int = 128
     outer: tuple[tuple[Value, Value], ...] = ()
     """Further dimensions, each as its size and its stride in bytes."""

@@ -10,7 +10,7 @@ from mixq_onnx.plugins.launch.expressions import ALL_BUT_FIRST, Value, maximum, 
 from mixq_onnx.plugins.launch.source import Source
 
 _TILE_ROWS, _LARGEST_CLUSTER, _LETTER_BYTES = 16, 8, 32
-_WARPS_IN_A_CLUSTER, _LEAST_PART, _MOST_PARTS = 32, 2048, 32
+_WARPS_IN_A_CLUSTER, _LEAST_PART, _MOST_PARTS = 32, 2048, 66
 _HALF_AN_SM = 113 * 1024  # of shared memory, which leaves room for the launch before or after
 _OVER_A_THIRD = 76 * 1024  # With less, blocks that start early would crowd onto some SMs, and leave others idle.
 
@@ -55,11 +55,13 @@ class Step:
         attention, tiles = spec.attention, size.batch * spec.kv_heads
         keys = minimum(size.rows, spec.window) if spec.op.window else size.rows
         cluster: Value = 1
+        crowded = multiprocessors * 7 // 8  # Clusters of more than two can't fill every SM, which long caches feel.
         for blocks in (2, 4, 8)[: (_WARPS_IN_A_CLUSTER // self.warps).bit_length() - 1]:
-            is_spare = tiles * blocks < multiprocessors + 1
+            room = where(keys < 2 * _LEAST_PART, multiprocessors, crowded) if blocks > 2 else multiprocessors
+            is_spare = tiles * blocks < room + 1
             cluster = where(is_spare * (keys > blocks // 2 * self.warps * self.bn), blocks, cluster)
-        # Clusters can't fill every SM. Where the rows move, a part would have to wait for the one after it.
-        clusters = minimum(multiprocessors * 7 // 8 // cluster, _MOST_PARTS)
+        clusters = minimum(where(cluster > 2, crowded, multiprocessors) // cluster, _MOST_PARTS)
+        # Where the rows move, a part would have to wait for the one after it.
         parts = 1 if spec.op.slides else maximum(minimum(clusters // maximum(tiles, 1), keys // _LEAST_PART), 1)
         shared_bytes, width = self.shared_bytes(spec), narrow_head(attention)
         source = Source.of(

@@ -117,11 +117,12 @@ class Hopper:
             WIDE=wide,
             KEPT_STEPS=min(ceil_div(operands.kept.row_bytes, 32), 4),
         )
+        tokens = minimum(operands.codes.rows, self.bm)
         maps = fields(
             Kind.MAP,
-            codes=TensorMap(operands.codes, self.bm),
+            codes=TensorMap(operands.codes, tokens),
             levels=TensorMap(operands.levels, self.bn // cluster),
-            kept=TensorMap(operands.kept, self.bm),
+            kept=TensorMap(operands.kept, tokens),
             outlier_weight=TensorMap(operands.outlier_weight, self.bn // cluster),
             y=TensorMap(Matrix(at["y"], m, 2 * spec.n, 2 * spec.n), 16, 2 * box) if box else None,
         )

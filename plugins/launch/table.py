@@ -120,7 +120,7 @@ def _map(tensor_map: TensorMap, code: Code) -> tuple:
     dimensions = (matrix.row_bytes, 1), (matrix.rows, matrix.pitch), *tensor_map.outer
     box = tensor_map.box_bytes, tensor_map.box_rows, tensor_map.box_layers, 1
     axes = [
-        (code.register(size), code.register(stride), extent)
+        (code.register(size), code.register(stride), code.register(extent))
         for (size, stride), extent in zip(dimensions, box, strict=False)
     ]
     return code.register(matrix.address), axes

@@ -32,7 +32,7 @@ void encode(const TensorMap& map, const Registers& registers, char* argument) {
   uint32_t box[kMostMapRank], steps[kMostMapRank];
   for (size_t i = 0; i < map.axes.size(); i++) {
     sizes[i] = registers[map.axes[i].size], strides[i] = registers[map.axes[i].stride];
-    box[i] = map.axes[i].box, steps[i] = 1;
+    box[i] = registers[map.axes[i].box], steps[i] = 1;
   }
   const auto swizzle = box[0] == 128  ? cuda::kSwizzle128Bytes
                        : box[0] == 64 ? cuda::kSwizzle64Bytes

@@ -90,7 +90,7 @@ Launch read_launch(Reader& in, size_t images, size_t registers) {
     return scalar;
   });
   launch.maps = in.list([&] {
-    auto axis = [&] { return MapAxis{in.below(registers), in.below(registers), in.count()}; };
+    auto axis = [&] { return MapAxis{in.below(registers), in.below(registers), in.below(registers)}; };
     TensorMap map{in.count(), in.below(registers), in.list(axis)};
     require(map.offset % 64 == 0 && map.offset + kMapBytes <= launch.argument_bytes);
     require(map.axes.size() >= 2 && map.axes.size() <= kMostMapRank);

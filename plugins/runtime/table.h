@@ -74,8 +74,7 @@ struct Scalar {
 };
 
 struct MapAxis {
-  Register size, stride;
-  size_t box;
+  Register size, stride, box;
 };
 
 // Describes a tensor of bytes to Hopper's copy engine. The first axis is the innermost.

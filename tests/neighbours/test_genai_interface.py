@@ -147,3 +147,10 @@ def test_generate_streams_text_and_its_speed(tmp_path, capsys):
     assert "then 5 more at" in outcome.err
     assert "the model takes 1 to 127" in run_mixq(capsys, "generate", folder, "word " * 130).err
     assert "onnxruntime` writes one" in run_mixq(capsys, "generate", tmp_path / "out", "Hello").err
+
+
+def test_a_cache_that_slides_is_not_captured(tmp_path):
+    mixq_onnx.build(quantized(tmp_path, "Mistral", "builder")[1], tmp_path / "built", **ON_HOPPER)
+    assert decoder_of(tmp_path / "built")["session_options"]["provider_options"] == [
+        {"cuda": {"enable_cuda_graph": "0"}}
+    ]

@@ -11,7 +11,7 @@ import mixq_onnx
 from mixq_onnx.execution.serving import Generating
 
 pytestmark = needs_gpu
-DENSE = [family for family in FAMILIES if family != "GptOss"]
+PAGED = [family for family in FAMILIES if family != "Phi3"]  # Its tiny limit is no multiple of a page.
 
 
 def built(folder, family, road, cache, **options):
@@ -39,7 +39,7 @@ def test_a_build_for_several_gpus_runs_on_onnx_runtimes_attention(family, cache,
     assert worst_error(folder, model, PROMPTS[:1]) < 0.1
 
 
-@pytest.mark.parametrize(("family", "cache"), [*((family, "float") for family in DENSE), ("Llama", "int8")])
+@pytest.mark.parametrize(("family", "cache"), [*((family, "float") for family in PAGED), ("Llama", "int8")])
 def test_the_engine_serves_requests_of_mixed_lengths(family, cache, tmp_path):
     model, folder = built(tmp_path, family, "paged", cache)
     loaded = Generating(folder, json.loads((folder / "genai_config.json").read_text())["model"]["decoder"], exact=True)

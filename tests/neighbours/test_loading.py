@@ -8,7 +8,7 @@ from support.graphs import op_types
 
 import mixq_onnx
 from mixq_onnx.data.settings import Settings
-from mixq_onnx.execution.genai import convert_decoder
+from mixq_onnx.execution.genai import for_genai
 from mixq_onnx.graph.load import load_model
 
 PROMPT = ids_of("a b c")
@@ -46,7 +46,7 @@ def test_a_decoder_from_optimum_gets_genais_interface(tmp_path):
     exporter.onnx_export_from_model(model, tmp_path / "llama", task="text-generation-with-past", do_validation=False)
     save_tokenizer(tmp_path / "llama")
     folder = quantized(tmp_path / "llama", dtype="fp16")
-    converted, _ = convert_decoder(load_model(folder / "model.onnx"), Settings.within(folder))
+    converted, _ = for_genai(load_model(folder / "model.onnx"), Settings.within(folder), None, insists=True)
     assert op_types(converted.proto).count("GroupQueryAttention") == 1
 
 

@@ -26,6 +26,7 @@ from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.packing import MoveRowsNode, TokenOrderNode
 from mixq_onnx.plugins.launch.route import RouteNode, RouteSpec
 from mixq_onnx.plugins.launch.spec import Spec
+from mixq_onnx.plugins.launch.steps import StepNode, StepSpec
 
 FP16, BF16, FP32 = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT
 NODES = [
@@ -53,12 +54,14 @@ NODES = [
     TokenOrderNode(Spec("MixQTokenOrderTrimmed", FP16)),
     MoveRowsNode(Spec("MixQTokensPack", FP32)),
     CachedAttentionNode(CachedSpec("MixQAttentionCachedRotary", BF16, 4, 2, 32, 0.2, 16, 1)),
+    StepNode(StepSpec("MixQLastToken", FP32)),
 ]
 
 
 def sources(architecture):
     nodes = [node for node in NODES if architecture >= 89 or not node.needs_fp8]
-    tactics = {node: [node.candidates(rows, architecture, 100)[0] for rows in (2, 512)] for node in nodes}
+    rows = {node: (1 if isinstance(node, CachedAttentionNode) else 2, 512) for node in nodes}
+    tactics = {node: [node.candidates(count, architecture, 100)[0] for count in rows[node]] for node in nodes}
     return {source for node in nodes for source in node.sources(tactics[node])}
 
 

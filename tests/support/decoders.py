@@ -19,7 +19,7 @@ from mixq_onnx.graph.save import save_model
 
 WINDOW = 5
 SIZES = DECODER_SIZES | {"num_hidden_layers": 2, "max_position_embeddings": 128}
-SIZES["pad_token_id"] = SIZES["eos_token_id"]  # So it is never generated. GenAI would take it for padding.
+SIZES["pad_token_id"] = None  # Its embedding would be zeros, of which a norm on the heads makes noise.
 _SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {"type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 FAMILIES = {
@@ -88,7 +88,7 @@ def worst_error(folder, model, prompts=PROMPTS, steps=6):
     search, longest = genai.GeneratorParams(loaded := genai.Model(str(folder))), max(map(len, prompts))
     search.set_search_options(batch_size=len(texts), max_length=longest + 20, min_length=longest + 20)
     generator = genai.Generator(loaded, search)
-    generator.append_tokens(np.array([text + [SIZES["pad_token_id"]] * (longest - len(text)) for text in texts]))
+    generator.append_tokens(np.array([text + [SIZES["eos_token_id"]] * (longest - len(text)) for text in texts]))
     for _ in range(steps):
         expected = np.stack([next_logits(model, text) for text in texts])
         worst = max(worst, error([[expected]], [[generator.get_logits()[:, 0].astype(np.float32)]]))
