@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto
 from support.checkpoints import save_checkpoint
 from support.command import run_mixq
-from support.decoders import SIZES, for_cpu, quantized, source_of, worst_error
+from support.decoders import SIZES, TOLERANCE, for_cpu, quantized, source_of, worst_error
 from support.graphs import op_types
 
 import mixq_onnx
@@ -55,7 +55,7 @@ def test_genai_follows_pytorch_from_uneven_prompts(family, road, attention, tmp_
         made.extend(op_types(for_kernels(converted, [90])[0].proto))
         return expand.for_cpu(converted)
 
-    assert worst_error(for_cpu(folder, spelled_out), model) < 0.08
+    assert worst_error(for_cpu(folder, spelled_out), model) < TOLERANCE
     assert {name.removeprefix("MixQAttentionCached") for name in made if "Attention" in name} == attention
     assert {name for name in made if "MixQ" not in name} <= {"Constant", "Shape", "Gather", "Squeeze", "Cast"}
 

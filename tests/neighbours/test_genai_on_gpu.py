@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.decoders import FAMILIES, PROMPTS, next_logits, quantized, worst_error
+from support.decoders import FAMILIES, PROMPTS, TOLERANCE, next_logits, quantized, worst_error
 from support.gpu import needs_gpu
 
 import mixq_onnx
@@ -30,13 +30,13 @@ def built(folder, family, road, cache, **options):
 )
 def test_uneven_prompts_go_on_past_the_window(family, road, cache, tmp_path):
     model, folder = built(tmp_path, family, road, cache)
-    assert max(worst_error(folder, model, prompts) for prompts in (PROMPTS, PROMPTS[1:2])) < 0.1
+    assert max(worst_error(folder, model, prompts) for prompts in (PROMPTS, PROMPTS[1:2])) < TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "cache"), [("Phi3", "float"), ("Qwen3", "int8")])
 def test_a_build_for_several_gpus_runs_on_onnx_runtimes_attention(family, cache, tmp_path):
     model, folder = built(tmp_path, family, "checkpoint", cache, architectures=[80, 90])
-    assert worst_error(folder, model, PROMPTS[:1]) < 0.1
+    assert worst_error(folder, model, PROMPTS[:1]) < TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "cache"), [*((family, "float") for family in PAGED), ("Llama", "int8")])

@@ -36,6 +36,7 @@ _BUILDER_OPTIONS = {
     "paged": ["use_paged_attention=true", "paged_block_size=16", "num_blocks=32"],
 }
 PROMPTS = [[4, 9, 5, 11, 7, 6, 13, 8, 4, 10, 12, 5], [8, 12, 6], [9, 9, 4, 7, 13, 5, 11, 6]]
+TOLERANCE = 0.15  # Phi's sharp attention makes 0.09 of the rounding. A wrong position or cache gives 0.4 or more.
 
 
 def source_of(folder, family, road, **changes):
@@ -88,7 +89,8 @@ def worst_error(folder, model, prompts=PROMPTS, steps=6):
     search, longest = genai.GeneratorParams(loaded := genai.Model(str(folder))), max(map(len, prompts))
     search.set_search_options(batch_size=len(texts), max_length=longest + 20, min_length=longest + 20)
     generator = genai.Generator(loaded, search)
-    generator.append_tokens(np.array([text + [SIZES["eos_token_id"]] * (longest - len(text)) for text in texts]))
+    padding = json.loads((folder / "genai_config.json").read_text())["model"]["pad_token_id"]
+    generator.append_tokens(np.array([text + [padding] * (longest - len(text)) for text in texts]))
     for _ in range(steps):
         expected = np.stack([next_logits(model, text) for text in texts])
         worst = max(worst, error([[expected]], [[generator.get_logits()[:, 0].astype(np.float32)]]))
