@@ -71,9 +71,9 @@ def quantize(
     verifier_for = partial(Verifier, sample=feeds[0] if len(feeds) else None, right_padded=options.right_padded)
     expanded, verifier = expand_checked(original, FOR_QUANTIZING, verifier_for)
     standard = fix_annotations(expanded.model)
-    source, mixtures, _ = take_experts(standard)
+    source, mixtures, on_gates = take_experts(standard)
     planned = plan_layers(source, options, is_part=is_part)
-    notes = (*expanded.notes, *on_experts(mixtures, planned.layers, planned.plan.choices))
+    notes = (*expanded.notes, *on_gates, *on_experts(mixtures, planned.layers, planned.plan.choices))
     converted = ConvertedSource(standard, planned.layers, options.dtype)
     converted.check(planned.plan.choices.values())  # A failure here or in the next step shows before the long work.
     if planned.layers and options.remove_padding:

@@ -28,6 +28,13 @@ def is_moe_op(node: NodeProto) -> bool:
     return (node.domain, node.op_type) == (MICROSOFT, "MoE")
 
 
+def is_swapped_on_cuda(node: NodeProto) -> bool:
+    """Return whether ONNX Runtime 1.32's CUDA kernel takes the second half as the gate, against the definition."""
+    options = _DEFAULTS | attributes(node)
+    has_halves = any(node.input[6:7]) or options["swiglu_fusion"] == _ALL_GATES_FIRST
+    return has_halves and options["activation_type"] in (b"swiglu", b"silu")
+
+
 def read_moe_op(editor: Editor, node: NodeProto) -> Found:
     options = _DEFAULTS | attributes(node)
     if other := [name for name, value in options.items() if name not in _DEFAULTS and value]:

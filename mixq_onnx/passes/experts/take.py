@@ -16,8 +16,14 @@ from mixq_onnx.ops import DOMAIN, Experts
 from mixq_onnx.passes.base import Match, Outcome, run_passes
 from mixq_onnx.passes.experts.found import Found, store_side
 from mixq_onnx.passes.experts.gathered import Gathered
-from mixq_onnx.passes.experts.moe_op import is_moe_op, read_moe_op
+from mixq_onnx.passes.experts.moe_op import is_moe_op, is_swapped_on_cuda, read_moe_op
 from mixq_onnx.passes.rule import NodeRule, key_of
+from mixq_onnx.support.wording import first_of
+
+_SWAPPED = (
+    "The gates of {} are read from fc1, or its first half, as the MoE op defines. ONNX Runtime 1.32's CUDA kernel "
+    "takes them from the other half, so on a GPU the source may give other answers than its quantized form."
+)
 
 
 def take_experts(model: Model, only: Container[str] | None = None) -> Outcome[Match]:
@@ -26,7 +32,9 @@ def take_experts(model: Model, only: Container[str] | None = None) -> Outcome[Ma
         return Outcome(model)
     if opset_of(model.proto) < Experts.min_opset and not any(_TakeExperts(Editor(model), only).find()):
         return Outcome(model)  # Converting it could fail, and would be for nothing.
-    return run_passes(model, raise_opset(model, Experts.min_opset), [partial(_TakeExperts, only=only)])
+    taken = run_passes(model, raise_opset(model, Experts.min_opset), [partial(_TakeExperts, only=only)])
+    swapped = [key_of(node) for node in all_nodes(model.proto.graph) if is_moe_op(node) and is_swapped_on_cuda(node)]
+    return taken._replace(notes=(_SWAPPED.format(first_of(swapped)),)) if swapped else taken
 
 
 def _may_have_experts(model: Model) -> bool:

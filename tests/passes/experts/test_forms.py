@@ -60,6 +60,8 @@ def test_gates_may_come_first_or_have_a_weight_of_their_own(third):
         arrays |= {new.input[place + 4]: up} if third else {}
     for tensor in other.graph.initializer:
         tensor.CopyFrom(numpy_helper.from_array(arrays[tensor.name], tensor.name))
+    assert not taken(source).notes
+    assert "CUDA kernel takes them from the other half" in taken(other).notes[0]
     assert error(run(source, feeds), run(spell_float_experts(taken(other).model).to_proto(), feeds)) < 1e-4
 
 
@@ -81,17 +83,17 @@ def test_the_sparse_mixer_gives_the_shares_that_phi_has():
 @pytest.mark.parametrize(
     "options",
     [
-        {"swiglu_fusion": 2},
+        {"swiglu_fusion": 2, "activation_type": "geglu"},
         {"swiglu_fusion": 0, **CLAMPED},
         {"use_sparse_mixer": 1, "normalize_routing_weights": 0, "experts": 8},
         {"activation_type": "geglu"},
         {**PLAIN, "activation_type": "relu2"},
-        {**PLAIN, "activation_type": "silu", "third": True, "biased": False},
-        {**PLAIN, "activation_type": "silu", "third": True},
+        {**PLAIN, "activation_type": "gelu", "third": True, "biased": False},
     ],
     ids=str,
 )
 def test_the_forms_that_only_cuda_has_are_read_as_its_kernel_computes_them(options):
+    """SwiGLU in two halves is left out, since that kernel swaps them."""
     source, (feed,) = moe_model(dtype=np.float16, **options), samples(1, 40, HIDDEN, count=1, dtype=np.float16)
     (expected,), (actual,) = (x.run(None, feed) for x in (measured_session(load_model(source)), open_session(source)))
     assert np.quantile(row_errors(actual, expected.astype(np.float32)), 0.9) < 0.01  # Rounding may reroute a token.
