@@ -174,6 +174,7 @@ ARCHITECTURES: dict[str, Architecture] = {
 }
 
 _LLAMA_3: dict[str, Any] = {"vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+_LLAMA_3["initializer_range"] = 0.003  # With the usual weights, so many random layers would blow any rounding up.
 _QWEN_3 = _LLAMA_3 | {"vocab_size": 151_936, "head_dim": 128, "eos_token_id": 2, "bos_token_id": 1}
 
 LANGUAGE_MODELS = {

@@ -28,7 +28,7 @@ from mixq_onnx.support.progress import Progress
 
 FP16, INT4, VLLM, CHECKPOINT = "fp16", "int4", "vllm_fp8", "checkpoint"
 _PEERS = FP16, INT4, VLLM
-_LEAST_COSINES = {"w8a8": 0.95, "w4a16": 0.5}  # Four bits cost a deep model of random weights far more than a real one.
+_LEAST_COSINES = {"w8a8": 0.99, "w4a16": 0.8}
 _LONGEST_TURN_S = 60
 
 

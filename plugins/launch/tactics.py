@@ -93,7 +93,8 @@ def _one_step(spec: LayerSpec, m: int, multiprocessors: int) -> Decode | None:
     widens = spec.n >= 4 * spec.k and not spec.packs_nibbles  # as an MLP's first layer does
     is_short = spec.n * spec.k // per_byte < (40 if widens else 5 if spec.fusion.changes_input else 24) << 20
     tactic = Decode(m, ceil_div(share, across), across, 8 // across, 113 if is_short else 227, most_stages=16)
-    tactic = replace(tactic, ahead=1 if widens else 2, lead=12, copy_engine=True, holds_tokens=True)
+    ahead = 1 if widens or (spec.packs_nibbles and spec.fusion.prologue.is_norm) else 2
+    tactic = replace(tactic, ahead=ahead, lead=12, copy_engine=True, holds_tokens=True)
     for depth in (4, 2, 1):
         columns = 64 * per_byte * tactic.along * depth
         is_even = spec.k % columns == 0 and tactic.channels * columns // per_byte <= _STAGE_BYTES

@@ -47,6 +47,6 @@ def test_the_engine_serves_requests_of_mixed_lengths(family, cache, tmp_path):
     for tokens in loaded.tokens([*map(np.array, PROMPTS)], counts):
         for number, token in tokens.items():
             logits = np.delete(every := next_logits(model, texts[number]), model.config.eos_token_id)
-            assert every[token] > logits.max() - 0.2 * logits.std()
+            assert every[token] > logits.max() - 3 * TOLERANCE * logits.std()
             texts[number].append(token)
     assert [len(text) - len(prompt) for text, prompt in zip(texts, PROMPTS, strict=True)] == counts
