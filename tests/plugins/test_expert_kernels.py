@@ -38,7 +38,7 @@ class Mixture:
         """Return those that fit, for this GPU and for an older one."""
         gpu = current_gpu()
         architectures = sorted({80, architecture_for(gpu.capability)})
-        by_pair = [ByPair(1, architecture, gpu.multiprocessors) for architecture in architectures]
+        by_pair = [ByPair(tokens, each, gpu.multiprocessors) for tokens in (64, 1) for each in architectures]
         by_expert = [ByExpert(tile, architecture) for architecture in architectures for tile in tiles]
         return [tactic for tactic in (*by_pair, *by_expert) if tactic.fits(self.resident.node.spec)]
 
