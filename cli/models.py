@@ -55,25 +55,31 @@ def accuracy(
     calib: Annotated[Path, typer.Option(metavar="TEXT", help="Text to calibrate on.")],
     data: Annotated[Path, typer.Option(metavar="TEXT", help="Other text to evaluate on.")],
     folder: Annotated[Path, typer.Option(help="Where the exported models are kept.")] = Path("build/models"),
-    model: Annotated[list[str] | None, typer.Option(help="gpt2, smollm2 or minilm. Default: all.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help="One of the table's. Repeatable. Default: all.")] = None,
+    speech: Annotated[
+        tuple[Path, Path] | None,
+        typer.Option(metavar="DIR DIR", help="WAV files to calibrate Whisper on, and others to evaluate it on."),
+    ] = None,
     rows: Annotated[str, typer.Option(metavar="RE", help="Only the rows and settings that match.")] = "",
 ) -> None:
     """Print the accuracy table as Markdown: our schemes beside ONNX Runtime's quantizers. Needs the `export` extra."""
-    from mixq_onnx.models.accuracy import MODELS, Score, best, measure
+    from mixq_onnx.models.accuracy import MODELS, SPEECH, Score, best, measure
 
     def cell(score: Score) -> str:
         return f"{'not finite' if score.error is None else format(score.error, '.3g')} ({score.bits:.1f} bits)"
 
-    names, scores = model or MODELS, []
+    names, scores = model or [name for name in MODELS if speech or name != SPEECH], []
     with display.progress_bars() as progress:
         for name in names:
-            for score in measure(name, folder, calib, data, rows, progress):
+            seen, unseen = speech if speech and name == SPEECH else (calib, data)
+            for score in measure(name, folder, seen, unseen, rows, progress):
                 display.err.print(f"{name}: {score.row} {score.setting}: {cell(score)}")
                 scores.append(score)
     display.say(f"| | {' | '.join(names)} |")
     display.say("|---" * (1 + len(names)) + "|")
     for row, by_model in best(scores).items():
-        display.say(f"| {row} | {' | '.join(cell(by_model[name]) for name in names)} |")
+        cells = (cell(by_model[name]) if name in by_model else "" for name in names)
+        display.say(f"| {row} | {' | '.join(cells)} |")
 
 
 @app.command()

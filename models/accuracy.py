@@ -11,18 +11,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnx import TensorProto
+
 import mixq_onnx
 from mixq_onnx.data import Feeds, load_feeds
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.model import byte_size
+from mixq_onnx.graph.opset import raise_opset_with_ranks
+from mixq_onnx.graph.prepare import prepare
+from mixq_onnx.graph.save import save_model
 from mixq_onnx.graph.walk import all_tensors
 from mixq_onnx.metrics.outputs import SMALLEST_VOCABULARY
 from mixq_onnx.models import peers
 from mixq_onnx.models.catalog import REPOSITORIES, write_model
+from mixq_onnx.passes.fp16.bf16_ops import BF16_OPSET
+from mixq_onnx.passes.fp16.convert import to_16_bits
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent, tracked
 
-MODELS = ("gpt2", "smollm2", "minilm")
+MODELS = ("gpt2", "smollm2", "minilm", "smollm2-360m", "distilgpt2", "flan-t5", "modernbert", "whisper")
+SPEECH = "whisper"
+"""It takes folders of WAV files in the place of the two texts."""
+_WITH_PEERS = MODELS[:3]
 WINDOW = 256
 WINDOWS = 8
 MORE_WINDOWS = 32
@@ -57,15 +67,15 @@ def measure(
     """Try every setting whose row or name matches `rows`. The source is exported into `folder` if it isn't there."""
     if name not in MODELS:
         raise MixQError(f"unknown model '{name}'. The benchmark has {', '.join(MODELS)}.")
-    trials = _chosen(rows)
+    trials = _chosen(rows, with_peers=name in _WITH_PEERS)
     source = folder / f"{name}-fp32.onnx"
     if not source.exists():
         progress(f"Exporting {name}", 0, 1)
         write_model(name, source)
-    read = partial(load_feeds, inputs=load_model(source).inputs, tokenizer=REPOSITORIES[name], window=WINDOW)
+    read = partial(_read, name, source)
     with _hushed():
-        held_out = read(evaluation, samples=WINDOWS)
-        seen = {count: read(calibration, samples=count) for count in (WINDOWS, MORE_WINDOWS)}
+        held_out = read(evaluation, WINDOWS)
+        seen = {count: read(calibration, count) for count in (WINDOWS, MORE_WINDOWS)}
     layers = peers.body_layers(source)
     keys, weights = {layer.key for layer in layers}, sum(layer.n * layer.k for layer in layers)
     other_bytes = _tensor_bytes(source) - sum(layer.n * layer.k * layer.dtype.itemsize for layer in layers)
@@ -79,6 +89,8 @@ def measure(
             error = metrics.kl if metrics.pooled_cosine is None else 1 - metrics.pooled_cosine
             if isinstance(result, mixq_onnx.Quantization):  # Its head and embedding are quantized too, and don't count.
                 stored = sum(layer.stored_bytes for layer in result.layers if layer.key in keys)
+            elif trial.write is _to_bf16:
+                stored = 2 * weights
             else:
                 stored = _tensor_bytes(output) - other_bytes
             yield Score(name, trial.row, trial.setting, error, 8 * stored / weights)
@@ -92,8 +104,20 @@ def best(scores: Sequence[Score]) -> dict[str, dict[str, Score]]:
     return table
 
 
-def _chosen(rows: str) -> list[peers.Trial]:
-    trials = list(peers.trials())
+def _read(name: str, source: Path, data: Path, samples: int) -> Feeds:
+    inputs = load_model(source).inputs
+    if name != SPEECH:
+        return load_feeds(data, inputs=inputs, tokenizer=REPOSITORIES[name], window=WINDOW, samples=samples)
+    from mixq_onnx.models.samples import example_feeds
+
+    if not (files := sorted(data.glob("*.wav"))[:samples]):
+        raise MixQError(f"{data} is no folder with WAV files")
+    return load_feeds(list(example_feeds(name, files)), inputs=inputs)
+
+
+def _chosen(rows: str, *, with_peers: bool) -> list[peers.Trial]:
+    trials = [peers.Trial("the whole model in bf16", "", _to_bf16), *peers.trials()]
+    others = {trial.row for trial in trials[1:]}
     for options in _OURS:
         flags = (f"--{option} {value}" for option, value in options.items())
         trials.append(peers.Trial(" ".join(["mixq quantize", *flags]), "", partial(_quantize, options)))
@@ -103,7 +127,12 @@ def _chosen(rows: str) -> list[peers.Trial]:
         raise MixQError(f"--rows '{rows}' is not a regular expression: {error}") from error
     if not chosen:
         raise MixQError(f"--rows '{rows}' matches none of: {'; '.join(dict.fromkeys(t.row for t in trials))}")
-    return chosen
+    return [trial for trial in chosen if with_peers or trial.row not in others]
+
+
+def _to_bf16(source: Path, output: Path, feeds: Feeds) -> None:
+    model = raise_opset_with_ranks(prepare(load_model(source)), BF16_OPSET)
+    save_model(to_16_bits(model, TensorProto.BFLOAT16, {}), output)
 
 
 def _quantize(options: dict[str, Any], source: Path, output: Path, feeds: Feeds) -> "mixq_onnx.Quantization":

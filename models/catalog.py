@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mixq_onnx.models.families import FAMILIES
+from mixq_onnx.models.families import FAMILIES, FURTHER
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.extras import needing_extra
 from mixq_onnx.support.files import atomic_write, check_writable, replacing
 from mixq_onnx.support.progress import Progress, silent, tracked
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
-REPOSITORIES = {"minilm": MINILM} | {name: family.repository for name, family in FAMILIES.items()}
+REPOSITORIES = {"minilm": MINILM} | {name: family.repository for name, family in (FAMILIES | FURTHER).items()}
 NAMES = tuple(REPOSITORIES)
 
 CALIBRATION = Path(__file__).with_name("calibration.txt")
@@ -21,7 +21,7 @@ def write_model(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "
     if name not in NAMES:
         raise MixQError(f"unknown model '{name}'. The models are {', '.join(NAMES)}.")
     check_writable(path)
-    if name in FAMILIES:
+    if name != "minilm":
         with needing_extra("export"), replacing(path) as unfinished:
             from mixq_onnx.models.export import export
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from mixq_onnx.models.families import FAMILIES, Family
+from mixq_onnx.models.families import FAMILIES, FURTHER, Family
 from mixq_onnx.sources.examples import make_inputs
 from mixq_onnx.sources.pytorch import cached_decoder
 from mixq_onnx.sources.tracing import Function, trace
@@ -15,8 +15,8 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
 
 def export(name: str, path: Path, *, dtype: str = "fp32", exporter: str = "dynamo", tiny: bool = False) -> None:
-    """Write one of `FAMILIES` to `path`. `tiny` gives a small, seeded random model and downloads nothing."""
-    family = FAMILIES[name]
+    """Write one of the models to `path`. `tiny` gives a small, seeded random model and downloads nothing."""
+    family = (FAMILIES | FURTHER)[name]
     model = _load(family, tiny).to(_DTYPES[dtype]).eval()
     if (exporter, dtype) == ("torchscript", "fp16"):
         model.set_attn_implementation("eager")  # This exporter gives fused attention an fp32 mask, which is invalid.

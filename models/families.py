@@ -1,6 +1,6 @@
 """The example transformers: where each comes from, and the inputs and outputs of its export."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Axes = tuple[str | int, ...]
@@ -89,3 +89,17 @@ FAMILIES = {
         options={"use_cache": False},
     ),
 }
+
+FURTHER = {
+    "smollm2-360m": replace(FAMILIES["smollm2"], repository="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "distilgpt2": replace(FAMILIES["gpt2"], repository="distilbert/distilgpt2"),
+    "flan-t5": replace(FAMILIES["t5"], repository="google/flan-t5-small"),
+    "modernbert": Family(
+        "answerdotai/ModernBERT-base",
+        "ModernBertForMaskedLM",
+        {"input_ids": _TOKENS, "attention_mask": _TOKENS},
+        "logits",
+        _TINY,
+    ),
+}
+"""These are here for the accuracy benchmark, so that no default is fitted to a few models."""

@@ -60,7 +60,7 @@ def calibrate(
     workers, needs_ranges = Workers(options.max_memory), options.dtype == "fp16" and converts(source, layers, "fp16")
     watcher = RangeWatcher(source) if needs_ranges or options.save_stats else None
     if layers and options.stats is not None:
-        statistics = load_statistics(Path(options.stats), planned.candidates, source.name, watcher)
+        statistics = load_statistics(Path(options.stats), planned.candidates, source.name, watcher, folder)
     if options.calib is not None:
         is_watched = bool(watcher and watcher.seen)
         if plan.hold_out:

@@ -82,7 +82,7 @@ def _share(spec: LayerSpec, m: int, tokens: int, multiprocessors: int) -> int:
 
 
 def _one_step(spec: LayerSpec, m: int, multiprocessors: int) -> Decode | None:
-    """Return Hopper's tactic for one or two tokens, if a block can hold them.
+    """Return Hopper's tactic for one or two tokens, if a block can hold them and gains by that.
 
     Its constants come from timing whole decoders. How a launch overlaps its neighbours matters more here than its own
     speed, and the tuner, which repeats one layer, would not see that.
@@ -92,6 +92,9 @@ def _one_step(spec: LayerSpec, m: int, multiprocessors: int) -> Decode | None:
     # The launch after a short one should start beside it. A layer with no prologue usually follows attention.
     widens = spec.n >= 4 * spec.k and not spec.packs_nibbles  # as an MLP's first layer does
     is_short = spec.n * spec.k // per_byte < (40 if widens else 5 if spec.fusion.changes_input else 24) << 20
+    follows_attention = is_short and spec.n <= spec.k <= 2 * spec.n
+    if not (spec.fusion.changes_input or follows_attention or (spec.op.rotated and spec.packs_nibbles)):
+        return None
     tactic = Decode(m, ceil_div(share, across), across, 8 // across, 113 if is_short else 227, most_stages=16)
     ahead = 1 if widens or (spec.packs_nibbles and spec.fusion.prologue.is_norm) else 2
     tactic = replace(tactic, ahead=ahead, lead=12, copy_engine=True, holds_tokens=True)

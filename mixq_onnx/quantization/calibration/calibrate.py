@@ -1,7 +1,8 @@
 """This module runs the samples twice: through the source for statistics, and through the result for its error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,8 +11,9 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.masks import removes_padding
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
+from mixq_onnx.quantization.calibration.directions import MOST_ROWS
 from mixq_onnx.quantization.calibration.runner import StagedRun
-from mixq_onnx.quantization.calibration.statistics import ColumnCollector, SamplingCollector, Statistics
+from mixq_onnx.quantization.calibration.statistics import SamplingCollector, SketchingCollector, Statistics
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.quantization.calibration.wide_layers import in_pieces
 from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
@@ -81,9 +83,10 @@ def collect_statistics(
     )
     scratch = Scratch(folder)
     found: Statistics = {}
-    for group, seen in run.collect(SamplingCollector if sample_rows else ColumnCollector):
-        sampled = (scratch.keep(seen.rows),) if isinstance(seen, SamplingCollector) else ()
-        found |= {layer.key: replace(seen.stats, sampled=sampled) for layer in group if seen.reached}
+    kind = SamplingCollector if sample_rows else SketchingCollector
+    for group, seen in run.collect(partial(kind, rows_a_sample=-(-MOST_ROWS // len(feeds)))):
+        if seen.reached:
+            found |= dict.fromkeys((layer.key for layer in group), seen.result(scratch))
     statistics = {layer.key: found[layer.key] for layer in layers if layer.key in found}
     return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
 

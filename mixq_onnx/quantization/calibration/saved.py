@@ -1,6 +1,7 @@
 """This module saves statistics as an .npz with a JSON header, and each kind of sum for all layers end to end.
 
 Beside them are the ranges of the watched values, in the watcher's order, with NaN for those that no sample reached.
+Each input's directions are an array of their own, whose number the header gives for each layer that reads it.
 """
 
 import hashlib
@@ -8,19 +9,22 @@ import json
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import EXPANDED
+from mixq_onnx.quantization.calibration.directions import RANK
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.files import atomic_write, naming
+from mixq_onnx.support.scratch import Scratch
 from mixq_onnx.support.version import WRITTEN_BY
 
-VERSION = 3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges.
+VERSION = 3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges or directions.
 _FORMAT = "mixq-statistics"
 _SUMS = ("peak", "share", "share_squared", "mean")
 
@@ -45,6 +49,9 @@ def save_statistics(
     header = {"format": _FORMAT, "version": VERSION, **WRITTEN_BY, "model": fingerprint(layers), "layers": entries}
     empty = np.zeros(0, np.float32)
     arrays = {name: np.concatenate([empty, *(getattr(s, name) for s in statistics.values())]) for name in _SUMS}
+    readers = {read: number for number, read in enumerate(x for s in statistics.values() for x in s.directions)}
+    header["directions"] = {key: [readers[read] for read in stats.directions] for key, stats in statistics.items()}
+    arrays |= {f"directions_{number}": read() for read, number in readers.items()}
     if watcher and watcher.seen:
         header["values"] = _digest(watcher.names)
         arrays["ranges"] = np.array([watcher.seen.get(name, (np.nan, np.nan)) for name in watcher.names], np.float32)
@@ -53,7 +60,11 @@ def save_statistics(
 
 
 def load_statistics(
-    path: Path, layers: Sequence[Layer], model_name: str, watcher: RangeWatcher | None = None
+    path: Path,
+    layers: Sequence[Layer],
+    model_name: str,
+    watcher: RangeWatcher | None = None,
+    folder: Path | None = None,
 ) -> Statistics:
     """`layers` are all of the model's, whether they are to be quantized or not.
 
@@ -62,6 +73,7 @@ def load_statistics(
     widths = {layer.key: layer.k for layer in layers}
     most_bytes = (1 << 20) + sum(4 * k + 8 * len(key) + 100 for key, k in widths.items())
     most_bytes += 8 * len(watcher.names) if watcher else 0
+    most_bytes = max(most_bytes, 1024 + 2 * RANK * max(widths.values(), default=0))
     other_model = MixQError(f"{path} holds the statistics of another model than {model_name}; calibrate again")
     try:
         with naming(path, "read statistics"), zipfile.ZipFile(path) as archive:
@@ -85,12 +97,19 @@ def load_statistics(
             sums = np.stack([*arrays, mean]).astype(np.float32)
             if watcher and header.get("values") == _digest(watcher.names):
                 watcher.merge(dict(zip(watcher.names, read("ranges").reshape(-1, 2).tolist(), strict=True)))
+            numbers, directions, scratch = header.get("directions", {}), {}, Scratch(folder)
+            for number, k in {number: widths[key] for key in numbers for number in numbers[key]}.items():
+                array = read(f"directions_{number}").astype(np.float16)
+                if array.ndim != 2 or len(array) != k or array.shape[1] > RANK or not np.isfinite(array).all():
+                    raise ValueError(number)
+                directions[number, k] = scratch.keep(array)
         statistics, start = {}, 0
         for key, k, rows, bad_rows in header["layers"]:
             part = sums[:, start : (start := start + k)]
             if part.shape != (len(_SUMS), widths[key]) or not np.isfinite(part).all() or (part[:-1] < 0).any():
                 raise ValueError(key)
-            statistics[key] = ColumnStats(int(rows), int(bad_rows), *part)
+            own = tuple(directions[number, k] for number in numbers.get(key, ()))
+            statistics[key] = replace(ColumnStats(int(rows), int(bad_rows), *part), directions=own)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, IndexError) as error:
         raise MixQError(f"{path} is not a file that --save-stats wrote, or is damaged") from error
     return statistics

@@ -1,11 +1,14 @@
 """This module keeps running statistics of a layer's input columns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
 import numpy as np
+
+from mixq_onnx.quantization.calibration.directions import Sketch, spaced
+from mixq_onnx.support.scratch import Scratch
 
 _SAMPLED_ROWS = 256
 
@@ -29,6 +32,8 @@ class ColumnStats:
     """Of the rows themselves."""
     sampled: tuple[Callable[[], np.ndarray], ...] = ()
     """Readers of a few rows of length 1, if those were asked for. They are not saved."""
+    directions: tuple[Callable[[], np.ndarray], ...] = ()
+    """Readers of what directions.py has found, one for each stream of rows."""
 
     def __add__(self, other: "ColumnStats") -> "ColumnStats":
         part = other.rows / max(self.rows + other.rows, 1)
@@ -40,6 +45,7 @@ class ColumnStats:
             self.share_squared + other.share_squared,
             self.mean * (1 - part) + other.mean * part,
             self.sampled + other.sampled,
+            self.directions + other.directions,
         )
 
     @staticmethod
@@ -72,11 +78,26 @@ class ColumnCollector:
         self.stats += ColumnStats(len(size), bad_rows, peak, size.sum(axis=0), np.einsum("mk,mk->k", size, size), mean)
 
 
-class SamplingCollector(ColumnCollector):
-    """This collector also keeps a uniform sample of the rows: those that drew the lowest lots."""
+class SketchingCollector(ColumnCollector):
+    """This collector also finds the input's main directions, from so many rows of each sample."""
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, rows_a_sample: int) -> None:
         super().__init__(k)
+        self.sketch, self._rows_a_sample = Sketch(k), rows_a_sample
+
+    def add(self, rows: np.ndarray) -> None:
+        super().add(rows)
+        self.sketch.add(unit_rows(spaced(rows, self._rows_a_sample)))
+
+    def result(self, scratch: Scratch) -> ColumnStats:
+        return replace(self.stats, directions=(scratch.keep(self.sketch.directions(self.stats.share)),))
+
+
+class SamplingCollector(SketchingCollector):
+    """This one also keeps a uniform sample of the rows: those that drew the lowest lots."""
+
+    def __init__(self, k: int, rows_a_sample: int) -> None:
+        super().__init__(k, rows_a_sample)
         self.rows = np.zeros((0, k), np.float32)
         self._lots, self._random = np.zeros(0), np.random.default_rng(0)
 
@@ -86,6 +107,9 @@ class SamplingCollector(ColumnCollector):
         lots = np.concatenate([self._lots, self._random.random(len(rows) - len(self._lots))])
         drawn = np.argsort(lots)[:_SAMPLED_ROWS]
         self.rows, self._lots = rows[drawn], lots[drawn]
+
+    def result(self, scratch: Scratch) -> ColumnStats:
+        return replace(super().result(scratch), sampled=(scratch.keep(self.rows),))
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:

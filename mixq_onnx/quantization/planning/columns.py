@@ -5,7 +5,7 @@ import numpy as np
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.choice import Choice, Columns
 from mixq_onnx.quantization.planning.groups import Group, finite_weight
-from mixq_onnx.quantization.planning.schemes import bit_limits, is_peak_bound
+from mixq_onnx.quantization.planning.schemes import bit_limits, is_coarse, is_peak_bound
 
 _STEP, _MOST = 16, 128  # what the kernels' tiles take best
 # Wide layers make up the large models, whose size matters most: there a bit spent on columns has to halve the noise.
@@ -76,7 +76,18 @@ def group_bits(group: Group, choice: Choice, outliers: int) -> int:
 def count_that_pays(group: Group, choice: Choice, stats: ColumnStats, ranked: np.ndarray) -> int:
     # The root of the summed squared shares follows the square of a row's largest remaining value.
     sums, power = (stats.share_squared, 0.5) if is_peak_bound(choice.op) else (stats.share, 1)
-    return cheapest_count(group, choice, np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1] ** power)
+    count = cheapest_count(group, choice, np.cumsum(sums[ranked[::-1]], dtype=np.float64)[::-1] ** power)
+    return max(count, _count_for_feedback(group, choice))
+
+
+def _count_for_feedback(group: Group, choice: Choice) -> int:
+    """Return the columns that a narrow model's 4-bit layer gets in any case, as they take up the others' error."""
+    is_narrow = min(group[0].k, max(layer.n for layer in group)) < _WIDE
+    if not (is_coarse(choice.op) and is_narrow) or group[0].expert:
+        return 0
+    most = bit_limits(choice.op).most_mean * sum(layer.n * layer.k for layer in group)
+    counts = range(0, min(_MOST, group[0].k - 1) + 1, _STEP // 2)
+    return max((count for count in counts if group_bits(group, choice, count) <= most), default=0)
 
 
 def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:

@@ -45,6 +45,8 @@ class Recipe:
     """For outliers found at run time."""
     mean: np.ndarray | None = None
     """The mean input, if the bias is to take off the error that rounding the weights gives for it."""
+    stats: ColumnStats | None = None
+    """Those of the input, if rounding is to make up for its errors by them."""
 
 
 Recipes = dict[str, Recipe]
@@ -144,23 +146,33 @@ def _bytes(part: _Part, high_effort: bool) -> int:
 
 def _recipe(part: _Part, high_effort: bool) -> Recipe:
     choice, stats = part.choice, part.stats
+    seen = stats if stats and (stats.directions or is_coarse(choice.op)) else None
     if stats and choice.rotate:
         balance = Balance(part.layers, stats)
         columns = balance.columns(choice)
-        return Recipe(choice, columns, balance.gain(columns), mean=stats.mean)
-    estimator = Estimator(part.layers, stats, high_effort=True) if stats and high_effort else None
-    columns = _columns(part, estimator)
-    gain = estimator.best_gain(choice, np.array(columns, np.intp)) if estimator else 1.0
-    return Recipe(choice, columns, gain, _threshold(np.delete(stats.peak * gain, columns)) if stats else 0.0)
+        return Recipe(choice, columns, balance.gain(columns), mean=stats.mean, stats=seen)
+    gain: np.ndarray | float = 1.0
+    if stats and high_effort:
+        estimator = Estimator(part.layers, stats, high_effort=True)
+        columns = _columns(part, estimator.ranking(choice)[0])
+        gain = estimator.best_gain(choice, np.array(columns, np.intp))
+    elif stats and is_coarse(choice.op):
+        balance = Balance(part.layers, stats)
+        columns = _columns(part, balance.ranking())
+        gain = balance.gain(columns)
+    else:
+        columns = _columns(part, rank_by_input(stats) if stats else None)
+    threshold = _threshold(np.delete(stats.peak * gain, columns)) if stats else 0.0
+    return Recipe(choice, columns, gain, threshold, stats=seen)
 
 
-def _columns(part: _Part, estimator: Estimator | None) -> Columns:
+def _columns(part: _Part, ranked: np.ndarray | None) -> Columns:
+    """`ranked` has the columns with the most harmful first, if there are statistics."""
     asked = part.choice.outliers
     if isinstance(asked, tuple):
         return asked
-    if part.stats is None:
+    if part.stats is None or ranked is None:
         return first_columns(rank_by_weight(part.layers), asked) if asked != "auto" and asked else ()
-    ranked = estimator.ranking(part.choice)[0] if estimator else rank_by_input(part.stats)
     count = count_that_pays(part.layers, part.choice, part.stats, ranked) if asked == "auto" else asked
     return first_columns(ranked, count)
 

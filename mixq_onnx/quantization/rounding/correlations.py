@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from mixq_onnx.quantization.calibration.directions import floored
 from mixq_onnx.quantization.rounding.cholesky import cholesky_in_place
 
 _LEAST_DAMPING = 0.01
-_ENERGY_FLOOR = 0.01  # of the median, lest a column that calibration hardly saw take huge corrections
+CHANCE = 0.25
+"""The strength of damping with which weights are rounded."""
+LARGEST_KEPT = float(np.finfo(np.float16).max)
 
 
 def column_energy(moments: np.ndarray, tokens: int) -> np.ndarray:
-    """Return each column's sum of squares, raised a little so that none is 0."""
-    energy = moments.diagonal()
-    return energy + max(_ENERGY_FLOOR * np.median(energy), 1e-12 * tokens, 1e-12)
+    return floored(moments.diagonal(), tokens)
 
 
 def column_sizes(moments: np.ndarray, tokens: int) -> np.ndarray:

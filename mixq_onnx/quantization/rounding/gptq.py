@@ -15,6 +15,8 @@ from mixq_onnx.ops.rotation import rotate, signs
 from mixq_onnx.ops.weights import Grid
 from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.rounding.correlations import (
+    CHANCE,
+    LARGEST_KEPT,
     column_energy,
     column_sizes,
     damped_diagonal,
@@ -24,8 +26,6 @@ from mixq_onnx.quantization.rounding.group_search import GroupSearch
 
 _BLOCK = 64
 _FACTOR_BLOCK = 256
-_LARGEST_KEPT = float(np.finfo(np.float16).max)
-_DAMPING = 0.25  # times K / tokens
 
 
 class Compensation:
@@ -53,7 +53,7 @@ class Compensation:
         for matrix in (factor, factor.T):
             for start in range(0, k, _FACTOR_BLOCK):
                 matrix[start : start + _FACTOR_BLOCK] = matrix[start : start + _FACTOR_BLOCK, order]
-        factor_correlations(factor, size, damped_diagonal(k, tokens, 0 if damped else _DAMPING))
+        factor_correlations(factor, size, damped_diagonal(k, tokens, 0 if damped else CHANCE))
         factor *= (size * gain)[:, None]
         pivots = factor.diagonal().copy()
         factor /= pivots
@@ -88,7 +88,7 @@ class Compensation:
             for row in reversed(range(start, end)):
                 aim = aims[row - start] + within[row - start, row + 1 - start :] @ errors[row + 1 : end]
                 if row < len(self._outliers):
-                    value = kept[:, row] = aim.clip(-_LARGEST_KEPT, _LARGEST_KEPT)
+                    value = kept[:, row] = aim.clip(-LARGEST_KEPT, LARGEST_KEPT)
                 else:
                     column = self._order[row]
                     value = levels[column] = grid.nearest(aim[:, None], slice(column, column + 1))[:, 0]
@@ -105,7 +105,7 @@ class RotatedCompensation:
         k, outliers = len(moments), np.array(recipe.columns, np.intp)
         gain = (recipe.gain * signs(k)).astype(np.float32)
         gain[outliers] = 0
-        np.fill_diagonal(moments, damped_diagonal(k, tokens, _DAMPING) * column_energy(moments, tokens))
+        np.fill_diagonal(moments, damped_diagonal(k, tokens, CHANCE) * column_energy(moments, tokens))
         crossed = rotate(moments[outliers] * gain)  # [O,K]
         among_outliers = moments[np.ix_(outliers, outliers)].astype(np.float64)
         self._taken_up = np.linalg.solve(among_outliers, crossed).astype(np.float32)
@@ -118,4 +118,4 @@ class RotatedCompensation:
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         grid, levels, _ = self._rest(units, kept[:, :0])
-        return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-_LARGEST_KEPT, _LARGEST_KEPT)
+        return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-LARGEST_KEPT, LARGEST_KEPT)

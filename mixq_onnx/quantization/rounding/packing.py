@@ -12,6 +12,7 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.planning.groups import finite_parts
 from mixq_onnx.quantization.planning.recipes import Recipe
+from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation
 from mixq_onnx.support.parallel import Workers
 
 _COMPENSATED_ROWS = 512  # Such a rounder takes a step for each column, which fewer rows would not pay for.
@@ -27,10 +28,12 @@ def pack_layer(
 ) -> PackedLayer:
     """Pack a layer some rows at a time, in parallel if there are `workers`. Each row is rounded on its own.
 
-    A `correction` [K,K] is that of `drift_correction`.
+    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`.
     """
     choice, op = recipe.choice, recipe.choice.op
     weights = finite_parts(layer, _COMPENSATED_ROWS * layer.k) if rounder else finite_parts(layer)
+    if not rounder and recipe.stats:
+        rounder = LowRankCompensation(recipe.stats, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
     )
