@@ -26,8 +26,9 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
     if statistics is None:
         if guessed := [key for key, recipe in recipes.items() if recipe.columns and is_count(recipe.choice.outliers)]:
             yield f"Without data, the outlier columns of {_some(guessed)} are those with the largest weights."
-        if unbalanced := [key for key, recipe in recipes.items() if recipe.choice.rotate and recipe.choice.op.rows]:
-            yield f"Without data, {_some(unbalanced)} got no gains. Pass --calib or --stats for less error."
+        if plain := [key for key, recipe in recipes.items() if _expects_data(recipe.choice)]:
+            cure = "Pass --calib or --stats for less error."
+            yield f"Without data, {_some(plain)} got no gains and no compensated rounding. {cure}"
     else:
         yield from _uncalibrated(source, [layer for layer in layers if layer.key not in statistics])
         if bad := [layer.key for layer in layers if layer.key in statistics and statistics[layer.key].bad_rows]:
@@ -37,6 +38,11 @@ def notes(source: Model, layers: Sequence[Layer], statistics: Statistics | None,
     if narrow := [layer for layer, count in asked.items() if layer.k <= count]:
         keys = [layer.key for layer in narrow]
         yield f"--outliers {asked[narrow[0]]} covers every column of {_some(keys)}, which keep all but one in float."
+
+
+def _expects_data(choice: Choice) -> bool:
+    """Return whether a layer would usually have data, as one whose columns a plan lists had."""
+    return bool(choice.rotate and choice.op.rows) or (isinstance(choice.outliers, tuple) and bool(choice.outliers))
 
 
 def on_experts(taken: Sequence[Match], layers: Sequence[Layer], choices: Mapping[str, Choice]) -> Iterator[str]:

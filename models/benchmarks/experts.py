@@ -7,6 +7,7 @@ logits, so that the weights come from memory and not from L2.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnx import TensorProto, helper
 from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.model import Model, Weights
 from mixq_onnx.models.benchmarks.report import Row, least_cosine
-from mixq_onnx.models.benchmarks.sessions import TimedModel, Timing
+from mixq_onnx.models.benchmarks.sessions import Calls, TimedModel, Timing
 from mixq_onnx.ops import Experts
 from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.ops.experts import DOWN, UP
@@ -27,7 +28,8 @@ from mixq_onnx.support.progress import Progress, tracked
 TOKENS = 1, 32, 256, 4096
 _NODES, _OUTLIERS, _OPSET = 4, 16, 21
 _PEERS = {"w8a8": "moe", "w8a16": "moe", "w4a16": "qmoe", "w4a8": "qmoe"}
-_LEAST_COSINE = {"moe": 0.995, "qmoe": 0.9}  # with fp16, for the contenders that have each peer
+_VLLM = "vllm_fp8"
+_LEAST_COSINE = {"moe": 0.995, "qmoe": 0.9, _VLLM: 0.98}  # with fp16, for the contenders that have each peer
 
 _Arrays = Mapping[str, Mapping[str, np.ndarray]]
 """One expert's tensors, by side and by role."""
@@ -42,7 +44,7 @@ class Mixture:
     clamp: tuple[float, float, float] | None = None
 
     @cached_property
-    def _weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> dict[str, np.ndarray]:
         """One expert's, with all gates first."""
         random, shapes = np.random.default_rng(0), {UP: (2 * self.inner, self.hidden), DOWN: (self.hidden, self.inner)}
         return {side: random.standard_normal(dims, np.float32) / dims[1] ** 0.5 for side, dims in shapes.items()}
@@ -63,7 +65,7 @@ class Mixture:
         op = Experts(scheme, "ClampedSwiGlu" if self.clamp else "SwiGlu", rotated=choice.rotate)
         options = choice.grid_options(min(self.hidden, self.inner))
         pack = partial(op.layer.pack, bias=None, outliers=np.arange(_OUTLIERS), dtype=np.dtype(np.float16))
-        arrays = {side: pack(weight, grid_options=options).arrays for side, weight in self._weights.items()}
+        arrays = {side: pack(weight, grid_options=options).arrays for side, weight in self.weights.items()}
         clamp = dict(zip(op.prologue.options, self.clamp or (), strict=True))
         given = op.attributes({"top_k": self.top_k, **options, **clamp}, np.dtype(np.float16))
 
@@ -75,7 +77,7 @@ class Mixture:
 
     def _theirs(self, *, quantized: bool) -> Model:
         """Their fastest form has gates and what they multiply in alternate rows, and one scale for each row."""
-        weights = self._weights | {UP: np.stack(np.split(self._weights[UP], 2), 1).reshape(-1, self.hidden)}
+        weights = self.weights | {UP: np.stack(np.split(self.weights[UP], 2), 1).reshape(-1, self.hidden)}
         arrays = {side: _in_4_bits(x) if quantized else {"weight": x.astype(np.float16)} for side, x in weights.items()}
         inputs = [name for side in arrays for name in (*(f"{side}_{role}" for role in arrays[side]), "")]
         options: dict = {"k": self.top_k, "normalize_routing_weights": 1, "activation_type": "swiglu"}
@@ -122,6 +124,7 @@ def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
         raise MixQError(f"the experts suite has {', '.join([*MIXTURES, *_PEERS])}, but no {unknown[0]}")
     names, schemes = ([name for name in known if name in only] or list(known) for known in (MIXTURES, _PEERS))
     contenders = list(dict.fromkeys(["moe", *map(_PEERS.__getitem__, schemes), *schemes]))
+    contenders += [_VLLM] if find_spec("vllm") else []
     for name in names:
         mixture = MIXTURES[name]
         timings = {x: _timings(mixture, x) for x in tracked(contenders, f"Timing {name}", len(contenders), progress)}
@@ -130,14 +133,28 @@ def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
         for (number, tokens), scheme in product(enumerate(TOKENS), schemes):
             us = {contender: (each[number].graph_us or 0) / _NODES for contender, each in timings.items()}
             sizes, peer_us = (tokens, mixture.inner, mixture.hidden), us[_PEERS[scheme]]
-            yield Row(f"{scheme}/{tokens:04}", *sizes, us[scheme], peer_us, {"fp16": us["moe"]}, details)
+            others = {"fp16": us["moe"]} | ({_VLLM: us[_VLLM]} if _VLLM in us else {})
+            yield Row(f"{scheme}/{tokens:04}", *sizes, us[scheme], peer_us, others, details)
 
 
 def _timings(mixture: Mixture, contender: str) -> list[Timing]:
+    """Return the time for each number of tokens, in the contender's fastest form."""
+    forms = [[calls.time() for calls in form] for form in _warm_up(mixture, contender)]
+    return [min(timings, key=lambda timing: timing.graph_us or 0) for timings in zip(*forms, strict=True)]
+
+
+def _warm_up(mixture: Mixture, contender: str) -> list[list[Calls]]:
+    feeds = [*map(mixture.feed, TOKENS)]
+    if contender == _VLLM:
+        from mixq_onnx.models.benchmarks.vllm_experts import forms, warm_up
+
+        up, down = mixture.weights[UP], mixture.weights[DOWN]
+        mixes = forms(up, down, mixture.experts, mixture.top_k, clamped=bool(mixture.clamp))
+        return [[warm_up(mix, feed) for feed in feeds] for mix in mixes]
     model = TimedModel(mixture.model(contender))
     if model.why_no_graph:
         raise MixQError(f"{contender} can't be a CUDA graph: {model.why_no_graph}")
-    return [model.time(mixture.feed(tokens)) for tokens in TOKENS]
+    return [model.warm_up(feeds)]
 
 
 def _check(name: str, timings: Mapping[str, Sequence[Timing]]) -> None:

@@ -33,7 +33,9 @@ class Step:
 
     @classmethod
     def default(cls, spec: CachedSpec) -> "Step":
-        """Short rows take more work for each byte, and so more warps."""
+        """Short rows take more work for each byte, and so more warps. Converting INT8 is worth a whole SM."""
+        if spec.op.int8 and spec.head_size <= 128:
+            return cls(8, 32, 3)
         choices = [cls(8, 32, 3), cls(8, 32, 2), cls(4, 32, 3), cls(4, 16, 3), cls(4, 16, 2)]
         return next(tactic for tactic in choices if tactic.shared_bytes(spec) <= _HALF_AN_SM)
 

@@ -11,6 +11,7 @@ from mixq_onnx.quantization.calibration.directions import Sketch, spaced
 from mixq_onnx.support.scratch import Scratch
 
 _SAMPLED_ROWS = 256
+_WARINESS, _USUAL_UP_TO = 0.15, 0.98
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,14 @@ class ColumnStats:
             self.sampled + other.sampled,
             self.directions + other.directions,
         )
+
+    def wary_share(self) -> np.ndarray:
+        """Return each column's share with a part of the usual one added, for input that is unlike the samples.
+
+        Otherwise the weights of a column that calibration found quiet could be rounded as coarsely as need be.
+        """
+        usual = np.minimum(self.share, np.quantile(self.share, _USUAL_UP_TO)).mean()
+        return self.share + max(_WARINESS * usual, 1e-12 * self.rows, 1e-12)
 
     @staticmethod
     def merged(parts: "list[ColumnStats]") -> "ColumnStats":

@@ -18,9 +18,9 @@ _GAIN_REACH = 8.0  # either side of the median, so that a product with it stays 
 
 
 class Balance:
-    def __init__(self, group: Group, stats: ColumnStats) -> None:
+    def __init__(self, group: Group, stats: ColumnStats, *, wary: bool = False) -> None:
         self._group = group
-        inputs = np.sqrt(stats.share)
+        inputs = np.sqrt(stats.wary_share() if wary else stats.share)
         weights = np.sqrt(np.mean([_column_energy(layer) for layer in group], 0))
         inputs, weights = (np.maximum(size / max(size.max(), _TINY), 1e-6) for size in (inputs, weights))
         log = np.log(weights / inputs) / 2

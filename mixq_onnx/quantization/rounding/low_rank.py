@@ -15,7 +15,7 @@ import numpy as np
 from mixq_onnx.ops.int4 import TOP, Int4Grid, valid_base, valid_step
 from mixq_onnx.ops.rotation import block_means, rotate, signs
 from mixq_onnx.ops.weights import Grid
-from mixq_onnx.quantization.calibration.directions import MOST_ROWS, floored
+from mixq_onnx.quantization.calibration.directions import MOST_ROWS
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.rounding.correlations import CHANCE, LARGEST_KEPT, damped_diagonal
@@ -33,7 +33,7 @@ class LowRankCompensation:
         k, outliers, self._choice = len(stats.share), np.array(recipe.columns, np.intp), recipe.choice
         parts = (read() for read in stats.directions[:_MOST_STREAMS])
         directions = np.concatenate([np.zeros((k, 0)), *parts], axis=1, dtype=np.float32)
-        energy = floored(stats.share, stats.rows)
+        energy = stats.wary_share()
         diagonal = np.maximum(energy - np.einsum("kr,kr->k", directions, directions), 0)
         diagonal += (damped_diagonal(k, min(stats.rows, MOST_ROWS), CHANCE) - 1) * energy
 

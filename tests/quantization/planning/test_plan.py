@@ -41,8 +41,9 @@ def test_any_run_can_save_a_plan_that_gives_the_same_model(tmp_path, effort):
     source.graph.node[0].name = 'a "b"\\\né'
     first = mixq_onnx.quantize(source, calib=samples(30, 384), scheme="w4a8", effort=effort, save_plan=plan)
     assert first.layers[0].outliers
-    calib = samples(30, 384) if effort == "high" else None
-    assert mixq_onnx.quantize(source, calib=calib, plan=plan).model == first.model
+    assert mixq_onnx.quantize(source, calib=samples(30, 384), plan=plan).model == first.model
+    if effort == "normal":
+        assert "no compensated rounding" in mixq_onnx.quantize(source, plan=plan).notes[0]
 
 
 @pytest.mark.parametrize(

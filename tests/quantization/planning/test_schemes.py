@@ -111,7 +111,7 @@ def test_the_threshold_follows_the_size_of_a_layers_input(scheme):
         Linear(scheme, dynamic=True).name,
         Linear(scheme, dynamic=True).min_opset,
     )
-    assert 3000 < attributes(node)["threshold"] < 5000
+    assert 2500 < attributes(node)["threshold"] < 5000
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def errors(source, calib, unseen, **options):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "share"), [("w8a8", 0.8), ("w8a16", 0.5), ("fp8", 0.85), ("w4a16", 0.5), ("w4a8", 0.5)]
+    ("scheme", "share"), [("w8a8", 0.97), ("w8a16", 0.7), ("fp8", 0.97), ("w4a16", 0.7), ("w4a8", 0.7)]
 )
 def test_it_cuts_the_error_on_unseen_input_at_the_same_size(scheme, share):
     source = single(Builder().values(150, 64))

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from support.graphs import Builder
 
+import mixq_onnx
 from mixq_onnx.quantization.calibration.directions import RANK, Sketch
 from mixq_onnx.quantization.calibration.statistics import SketchingCollector, unit_rows
 from mixq_onnx.quantization.planning.choice import Choice
@@ -55,3 +57,13 @@ def test_the_directions_give_the_moments_of_an_input_that_has_few(count):
     found = sketch.directions(np.square(rows).sum(0)).astype(np.float32)
     assert found.shape == (K, min(count, 20)) < (K, RANK)
     np.testing.assert_allclose(found @ found.T, rows.T @ rows, atol=2e-5 * count)
+
+
+def test_columns_that_calibration_found_quiet_keep_their_weights():
+    b, quiet = Builder(), np.where(np.arange(K) % 3, np.float32(1e-3), np.float32(1))
+    b.linear("x", K, 48, out="y")
+    source = b.model({"x": [1, "rows", K]}, {"y": [1, "rows", 48]})
+    seen, unseen = [{"x": inputs(500, 1)[None] * quiet}], [{"x": inputs(200, 2)[None]}]
+    results = (mixq_onnx.quantize(source, calib=calib, scheme="w4a16") for calib in (seen, None))
+    with_data, without = (mixq_onnx.compare(source, result.model, unseen).outputs["y"].snr_db for result in results)
+    assert with_data > without - 3
