@@ -125,10 +125,8 @@ class CachedAttentionNode(Node):
             middle = self._append_and_attend(tactic, size, at, staged, skips_single=False)
             return [self._carry(size, at, past, staged), *middle, self._carry(size, at, staged, present, is_last=True)]
         copies = maximum(differ(present.k, past.k), differ(present.v, past.v))
-        launches, at = (
-            [self._carry(size, at, past, present, copies)],
-            {**at, "settled": where(copies, 0, at["settled"])},
-        )
+        launches = [self._carry(size, at, past, present, copies)]
+        at = {**at, "settled": where(copies, 0, at["settled"])}
         if isinstance(tactic, Step):
             return launches + tactic.launches(spec, size, present.within(at), MULTIPROCESSORS)
         # In a paged call with prompts, most sequences still have one token, for which a tile of queries would be idle.

@@ -25,14 +25,10 @@ class Pages(NamedTuple):
 
     @classmethod
     def of(cls, b: Builder, op: GroupedQuery, tokens: str) -> Self:
-        offsets, past, table = (
-            b("Cast", x, to=TensorProto.INT64) for x in (op.offsets, op.past_lengths, op.page_table)
-        )
-        starts, ends, rows = (
-            b("Slice", offsets, [0], [-1]),
-            b("Slice", offsets, [1], [2**31]),
-            size_of(b, op.past_key, 1),
-        )
+        counts = op.offsets, op.past_lengths, op.page_table
+        offsets, past, table = (b("Cast", x, to=TensorProto.INT64) for x in counts)
+        starts, ends = b("Slice", offsets, [0], [-1]), b("Slice", offsets, [1], [2**31])
+        rows = size_of(b, op.past_key, 1)
         room, token = b("Mul", size_of(b, table, 1), rows), b("Range", 0, tokens, 1)
         is_after = b("Cast", b("GreaterOrEqual", b("Unsqueeze", token, [1]), ends), to=TensorProto.INT64)
         sequence = b("ReduceSum", is_after, [1], keepdims=0)
@@ -47,9 +43,8 @@ class Pages(NamedTuple):
         is_filled = b("Less", b("Mod", key, room), lengths)
         in_sequence = b("And", is_filled, b("Less", key, b("Add", own_start, room)))
         visible = b("And", b("GreaterOrEqual", key, lowest), b("LessOrEqual", key, own) if op.causal else in_sequence)
-        return cls(
-            b("Unsqueeze", position, [0]), b("Gather", slots, own), slots, b("Unsqueeze", is_filled, [1, 2]), visible
-        )
+        new_slots = b("Gather", slots, own)
+        return cls(b("Unsqueeze", position, [0]), new_slots, slots, b("Unsqueeze", is_filled, [1, 2]), visible)
 
     def append(self, b: Builder, call: Call, op: GroupedQuery, past: str, new: str) -> tuple[str, str]:
         """Add new heads [1,Hkv,N,D] to a pool. Return every sequence's rows [1,Hkv,keys,D], and the next pool."""
