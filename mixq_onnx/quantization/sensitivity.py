@@ -137,8 +137,10 @@ def _add_noise(editor: Editor, layer: Layer, probe: _Probe, switch: str) -> None
 
     weight = finite_weight(layer)
     sizes = _NOISE * np.sqrt(np.einsum("nk,nk->n", weight, weight, dtype=np.float64) / layer.k)
-    seed = float(zlib.crc32(layer.key.encode()) % (1 << 24))  # a float attribute holds no more
-    random = add("RandomUniform", shape=[layer.k, layer.n], low=-(3**0.5), high=3**0.5, seed=seed)
+    # Each row is a stretch of one random vector. From opset 22 on, ONNX Runtime's CPU provider has no RandomUniform.
+    draws = np.random.default_rng(zlib.crc32(layer.key.encode())).uniform(-(3**0.5), 3**0.5, layer.k + layer.n)
+    places = add("Add", np.arange(layer.k, dtype=np.int32)[:, None], np.arange(layer.n, dtype=np.int32))
+    random = add("Gather", draws.astype(np.float32), places)
     noise = product_of(add, layer, add("Mul", random, probe.noisy[:, None]), after=("Mul", sizes))
     on, off = branch(add("Add", exact, noise)), branch(add("Identity", exact))
     is_on = add("Equal", switch, np.array([probe.number], np.int64))

@@ -57,3 +57,9 @@ def test_a_paged_export_is_quantized_and_compared(family, cache, tmp_path):
     result = mixq_onnx.quantize(folder, f"{tmp_path}/out/", calib=text, cache=cache)
     assert (result.probes > 0, op_types(result.model).count("PagedAttention"), result.outside) == (True, 2, ())
     assert mixq_onnx.compare(folder, tmp_path / "out", text).outputs["logits"].kl < 0.002
+
+
+def test_a_budget_is_met_in_the_builders_opset(tmp_path):
+    (_, folder), text = source_of(tmp_path, "Llama", "builder"), tmp_path / "text.txt"
+    mixq_onnx.quantize(folder, f"{tmp_path}/out/", calib=text, cache="int8", max_kl=0.01)
+    assert mixq_onnx.compare(folder, tmp_path / "out", text).outputs["logits"].kl < 0.01
