@@ -3,6 +3,9 @@
 Rotation evens out a block, so the error of rounding follows the energy of all the columns and no longer the largest.
 For inputs of size x and weights of size w in each column, it is about sum((x * gain)^2) * sum((w / gain)^2). The gain
 sqrt(w / x) makes that least. The outliers are the columns that then have the largest shares of the two sums.
+
+A few tokens, such as the first, have huge values in a few columns of some layers. They are too rare to show in those
+sums, but all later tokens attend to them. So where a few columns have much of the squared peaks, those count too.
 """
 
 import numpy as np
@@ -10,11 +13,18 @@ import numpy as np
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.choice import Choice, Columns
-from mixq_onnx.quantization.planning.columns import cheapest_count, first_columns, rank_columns
+from mixq_onnx.quantization.planning.columns import (
+    cheapest_count,
+    first_columns,
+    group_bits,
+    most_bits,
+    rank_columns,
+)
 from mixq_onnx.quantization.planning.groups import Group, finite_parts
 
 _TINY = np.finfo(np.float32).tiny
 _GAIN_REACH = 8.0  # either side of the median, so that a product with it stays well inside fp16's range
+_SPIKES, _SPIKES_SHARE, _NARROWEST_SPIKED = 16, 0.5, 256
 
 
 class Balance:
@@ -26,6 +36,9 @@ class Balance:
         log = np.log(weights / inputs) / 2
         self._gain = np.exp(np.clip(log - np.median(log), -np.log(_GAIN_REACH), np.log(_GAIN_REACH)))
         self._energies = (inputs * self._gain) ** 2, (weights / self._gain) ** 2
+        peaks = stats.peak.astype(np.float64) ** 2
+        is_spiked = len(peaks) >= _NARROWEST_SPIKED and np.sort(peaks)[-_SPIKES:].sum() > _SPIKES_SHARE * peaks.sum()
+        self._spikes = [peaks] if is_spiked else []
 
     def ranking(self) -> np.ndarray:
         """Return the columns, the most harmful first."""
@@ -34,8 +47,11 @@ class Balance:
     def columns(self, choice: Choice) -> Columns:
         if isinstance(choice.outliers, tuple):
             return choice.outliers
-        ranked = self.ranking()
-        return first_columns(ranked, self._count(choice, ranked) if choice.outliers == "auto" else choice.outliers)
+        ranked = rank_columns(*self._energies, *self._spikes)
+        if choice.outliers != "auto":
+            return first_columns(ranked, choice.outliers)
+        has_room = group_bits(self._group, choice, _SPIKES) <= most_bits(self._group, choice)
+        return first_columns(ranked, max(self._count(choice, ranked), _SPIKES if self._spikes and has_room else 0))
 
     def gain(self, outliers: Columns) -> np.ndarray:
         return np.minimum(self._gain / np.delete(self._gain, outliers).max(), 1).astype(np.float32)

@@ -92,3 +92,13 @@ def test_the_native_export_gives_the_same_answers(scheme, tmp_path):
     mixq_onnx.export_native(quantized.model, tmp_path / "native.onnx")
     native = open_session(tmp_path / "native.onnx")
     assert error(run(quantized.model, feeds), [native.run(None, feed) for feed in feeds]) < 1e-3
+
+
+def test_a_column_that_is_huge_in_one_token_is_kept(tmp_path):
+    b, x = Builder(), np.random.default_rng(0).standard_normal((2000, 1024), np.float32)
+    b.linear("x", 1024, 256, out="y")
+    source, counts = b.model({"x": ["rows", 1024]}, {"y": ["rows", 256]}), []
+    for x[0, 77] in (1, 3000):
+        counts.append(mixq_onnx.quantize(source, calib=[{"x": x}], save_plan=tmp_path / "plan.json").layers[0].outliers)
+    (entry,) = json.loads((tmp_path / "plan.json").read_text())["layers"].values()
+    assert (counts, 77 in entry["outliers"]) == ([0, 16], True)
