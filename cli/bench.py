@@ -89,6 +89,10 @@ def bench(
         int | None,
         typer.Option(min=1, metavar="SECONDS", help="Of whole models: leave out what takes longer to prepare."),
     ] = None,
+    portable: Annotated[
+        bool,
+        typer.Option("--portable", help="Of layers and attention: on Hopper, time the kernels that other GPUs get."),
+    ] = False,
     json_path: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the times as JSON.")] = None,
 ) -> None:
     """Time a quantized model beside its source on this machine's GPU, or our kernels beside their peers."""
@@ -100,6 +104,8 @@ def bench(
         raise MixQError("--layers and --timeout go with --suite model, and --timeout with generation too")
     if not quantized and (shape or data or (profile and suite != Suite.MODEL)):
         raise MixQError("--shape, --data and --profile go with two models: the source, and then the quantized one")
+    if portable and (quantized or suite not in (None, Suite.LINEAR, Suite.ATTENTION)):
+        raise MixQError("--portable goes with --suite linear or attention, or with one quantized model")
     if shape and data:
         raise MixQError("give either --shape or --data")
     if not data and (tokenizer or text_column or samples or window):
@@ -132,7 +138,7 @@ def bench(
     elif suite == Suite.GENERATION:
         report = _time_generation(only or (), timeout)
     else:
-        report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or ())
+        report = _time_suite(suite or Suite.LINEAR, models[0].files[0] if models else None, only or (), portable)
     if json_path:
         write_json(json_path, {"version": _REPORT_VERSION, **WRITTEN_BY, **report})
     if report.get("failures"):
@@ -217,7 +223,7 @@ def _report(results: "Results", device: str) -> dict[str, Any]:
     return {"device": device, "rows": [row.to_dict() for row in results.rows], "failures": results.failures}
 
 
-def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[str, Any]:
+def _time_suite(suite: Suite, model: Path | None, only: Sequence[str], portable: bool) -> dict[str, Any]:
     from mixq_onnx.plugins.launch.driver import current_gpu
 
     device = current_gpu().name
@@ -226,14 +232,17 @@ def _time_suite(suite: Suite, model: Path | None, only: Sequence[str]) -> dict[s
     module = import_module(f"mixq_onnx.models.benchmarks.{suite}")
     with display.progress_bars() as progress:
         if suite == Suite.LINEAR:
-            rows = list(module.rows(module.model_layers(model) if model else module.suite_layers(only), progress))
+            layers = module.model_layers(model) if model else module.suite_layers(only)
+            rows = list(module.rows(layers, progress, portable))
+        elif suite == Suite.ATTENTION:
+            rows = list(module.rows(progress, portable))
         elif suite == Suite.EXPERTS:
             rows = list(module.rows(only, progress))
         else:
             rows = list(module.rows(progress))
     rows.sort(key=lambda row: row.band)
-    _show(rows, device, _PEERS[suite])
-    return {"device": device, "rows": [row.to_dict() for row in rows]}
+    _show(rows, f"{device}, with the portable kernels" if portable else device, _PEERS[suite])
+    return {"device": device, "rows": [row.to_dict() for row in rows]} | ({"portable": True} if portable else {})
 
 
 def _show(rows: "list[Row]", device: str, peer: str) -> None:

@@ -44,8 +44,8 @@ SHAPES = [Shape(band, *shape) for band, shapes in _BANDS.items() for shape in sh
 class Contest:
     """One shape's inputs, in the form that each contender takes."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape, random = shape, torch.Generator("cuda").manual_seed(0)
+    def __init__(self, shape: Shape, portable: bool = False) -> None:
+        self._shape, self._portable, random = shape, portable, torch.Generator("cuda").manual_seed(0)
         self.queries, kv_heads = (1, _TOKEN_KV_HEADS) if shape.band in _STEPS else (shape.length, shape.heads)
         self._q, self._k, self._v = (
             torch.randn(shape.batch, heads, rows, shape.head_size, generator=random, device="cuda", dtype=torch.half)
@@ -77,14 +77,14 @@ class Contest:
 
     def mixq_microseconds(self, tactic: Tactic | None = None) -> float:
         if self._shape.band.endswith("cache"):
-            return self._step_microseconds(CachedAttention(rotary=False, int8=self._shape.band == "int8-cache"))
-        launcher = Launcher(self._node, self._inputs, tactic)
+            return self._step_microseconds(CachedAttention(rotary=False, int8=self._shape.band == "int8-cache"), tactic)
+        launcher = Launcher(self._node, self._inputs, tactic, self._portable)
         time = _timed(launcher.launch)
         tolerance = _INT8_TOLERANCE if self._node.op.int8 else _TOLERANCE
         check(launcher.outputs["y"], self._expected, tolerance, str(self._shape))
         return time
 
-    def _step_microseconds(self, op: CachedAttention) -> float:
+    def _step_microseconds(self, op: CachedAttention, tactic: Tactic | None) -> float:
         """Time a step of generating, whose new token is the last of the keys and values."""
         batch, length = self._shape.batch, self._shape.length
         inputs = {
@@ -97,7 +97,7 @@ class Contest:
             inputs[f"past_{part}"] = (rows / scale).round_().char() if op.int8 else rows
         plain = self._node.spec
         spec = CachedSpec(op.name, plain.dtype, plain.heads, plain.kv_heads, plain.head_size, plain.scale)
-        launcher = Launcher(CachedAttentionNode(spec), inputs)
+        launcher = Launcher(CachedAttentionNode(spec), inputs, tactic, self._portable)
         in_place = {f"present_{part}": inputs[f"past_{part}"] for part in PARTS}
         time = _timed(lambda: launcher.launch(in_place))
         check(launcher.outputs["y"], self._expected, _INT8_TOLERANCE if op.int8 else _TOLERANCE, str(self._shape))
@@ -115,9 +115,9 @@ def _timed(run: Callable[[], object]) -> float:
     return microseconds(lambda copy: run(), copies=1)
 
 
-def rows(progress: Progress) -> Iterator[Row]:
+def rows(progress: Progress, portable: bool = False) -> Iterator[Row]:
     for shape in tracked(SHAPES, "Timing", len(SHAPES), progress):
-        contest = Contest(shape)
+        contest = Contest(shape, portable)
         times = contest.mixq_microseconds(), _timed(contest.cudnn), {"flash2": _timed(contest.flash)}
         details = {"batch": shape.batch, "heads": shape.heads, "causal": int(shape.causal)}
         yield Row(shape.band, contest.queries, shape.length, shape.head_size, *times, details)

@@ -18,7 +18,8 @@ _TOLERANCE = 0.03
 class LayerCopies:
     """Enough copies of a random layer that no weight is read from L2."""
 
-    def __init__(self, spec: LayerSpec) -> None:
+    def __init__(self, spec: LayerSpec, portable: bool = False) -> None:
+        self._portable = portable
         self.spec = replace(spec, threshold=THRESHOLD) if spec.spare_slots else spec
         self._pooled = PooledLayer(self.spec)
         stored = {name: on_gpu(array) for name, array in self._pooled.stored.items()}
@@ -33,7 +34,10 @@ class LayerCopies:
 
     def microseconds(self, inputs: Tensors, expected: torch.Tensor, tactic: Tactic | None = None) -> float:
         """Fails unless the timed launches gave `expected`."""
-        spec, launcher = self.spec, Launcher(LinearNode(self.spec), {**self._copies[0], **inputs}, tactic)
+        spec, launcher = (
+            self.spec,
+            Launcher(LinearNode(self.spec), {**self._copies[0], **inputs}, tactic, self._portable),
+        )
         time = microseconds(lambda copy: launcher.launch(self._copies[copy]), len(self._copies))
         check(
             launcher.outputs["y"], expected, _TOLERANCE, f"{spec.op_type} at M={len(expected)}, N={spec.n}, K={spec.k}"

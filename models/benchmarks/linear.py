@@ -1,4 +1,4 @@
-"""Linear layers beside cuBLAS fp16 and PyTorch's FP8 rowwise product."""
+"""Linear layers beside cuBLAS fp16 and PyTorch's FP8 rowwise product, and Humming and Marlin where installed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from mixq_onnx.graph.load import ModelSource, load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.models.benchmarks.humming_peer import HummingPeer
 from mixq_onnx.models.benchmarks.layers import LayerCopies
+from mixq_onnx.models.benchmarks.marlin_peer import MarlinFormat, MarlinPeer
 from mixq_onnx.models.benchmarks.report import TOKENS, Row, band_of
 from mixq_onnx.models.benchmarks.tensors import compile_ahead
 from mixq_onnx.models.benchmarks.timing import copies_for, microseconds
@@ -68,18 +69,24 @@ def _by_shape(named: Sequence[tuple[str, LayerSpec]]) -> Layers:
     return layers
 
 
-def rows(layers: Layers, progress: Progress) -> Iterator[Row]:
+def rows(layers: Layers, progress: Progress, portable: bool = False) -> Iterator[Row]:
+    """With `portable`, time the kernels of GPUs other than Hopper. Humming is then left out, as it uses Hopper's."""
     specs = [spec for named in layers.values() for _, spec in named]
-    compile_ahead((LinearNode(spec), m) for spec in {*specs, *map(_not_rotated, specs)} for m in TOKENS)
+    compile_ahead(((LinearNode(spec), m) for spec in {*specs, *map(_not_rotated, specs)} for m in TOKENS), portable)
     for (n, k), named in tracked(layers.items(), "Timing", len(layers), progress):
-        peers, ours = _Peers(n, k), {spec: LayerCopies(spec) for _, s in named for spec in (s, _not_rotated(s))}
-        humming = {name: HummingPeer(name, n, k) for name, _ in named if HummingPeer.serves(name)}
+        peers = _Peers(n, k)
+        ours = {spec: LayerCopies(spec, portable) for _, s in named for spec in (s, _not_rotated(s))}
+        humming = {name: HummingPeer(name, n, k) for name, _ in named if HummingPeer.serves(name) and not portable}
+        formats = {name: form for name, _ in named if (form := MarlinFormat.for_layer(name, n, k))}
+        marlins = {form: MarlinPeer(form, n, k) for form in set(formats.values())}
         for m in TOKENS:
             peer_us, others = peers.microseconds(m)
             times = {spec: layer.microseconds(*layer.problem(m)) for spec, layer in ours.items()}
+            marlin_us = {form: marlin.microseconds(m) for form, marlin in marlins.items()}
             for name, spec in named:
                 more = {"not_rotated": times[_not_rotated(spec)]} if spec.op.rotated else {}
                 more |= {"humming": humming[name].microseconds(m)} if name in humming else {}
+                more |= {"marlin": marlin_us[formats[name]]} if name in formats else {}
                 yield Row(band_of(name, m), m, n, k, times[spec], peer_us, others | more, {"outliers": spec.outliers})
 
 

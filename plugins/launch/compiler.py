@@ -29,6 +29,13 @@ def architecture_for(capability: int) -> int:
     return _OLDEST if capability == 86 else PTX if capability < OLDEST_WITH_FP8 else PTX_WITH_FP8
 
 
+def portable_architecture(capability: int, needs_fp8: bool) -> int:
+    """Return what is compiled to run the kernels of Ampere and Ada on a GPU. On Hopper that is their PTX."""
+    if capability != HOPPER:
+        return architecture_for(capability)
+    return PTX_WITH_FP8 if needs_fp8 else PTX
+
+
 def capabilities_of(architecture: int) -> tuple[int, int]:
     """Return the lowest and the highest compute capability that an architecture's kernels serve.
 

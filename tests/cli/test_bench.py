@@ -28,6 +28,8 @@ from mixq_onnx.sources.locate import Source
         (["--suite", "block", "--only", "fp8"], "--only goes with --suite linear"),
         (["--suite", "linear", "--layers", "2"], "go with --suite model"),
         (["--suite", "model", "--only", "bert"], "but no bert"),
+        (["--suite", "model", "--portable"], "--portable goes with"),
+        (["a.onnx", "b.onnx", "--portable"], "--portable goes with"),
         (["missing.onnx"], "missing.onnx"),
         (["model.onnx", "--profile"], "go with two models"),
         (["a.onnx", "b.onnx", "--shape", "x:1x2", "--data", "samples"], "either --shape or --data"),
@@ -62,12 +64,14 @@ def test_the_check_finds_one_wrong_or_unwritten_element():
 
 
 @needs_gpu
-def test_a_models_own_layers(tmp_path, capsys):
+@pytest.mark.parametrize("options", [[], ["--portable"]], ids=str)
+def test_a_models_own_layers(options, tmp_path, capsys):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs PyTorch with CUDA")
     model, report = tmp_path / "model.onnx", tmp_path / "report.json"
     mixq_onnx.quantize(chain(width=512, dtype=np.float16), model, calib=samples(40, 512, dtype=np.float16), outliers=8)
-    assert run_mixq(capsys, "bench", model, "--json", report).code == 0
+    assert run_mixq(capsys, "bench", model, *options, "--json", report).code == 0
+    assert json.loads(report.read_text()).get("portable", False) == bool(options)
     rows = json.loads(report.read_text())["rows"]
     assert sorted((row["m"], row["n"], row["k"]) for row in rows) == [
         (m, 512, 512) for m in (1, 16, 64, 256, 2048, 8192)

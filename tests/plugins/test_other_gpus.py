@@ -14,13 +14,14 @@ from mixq_onnx.ops import Linear
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
-from mixq_onnx.plugins.launch import core, targets
+from mixq_onnx.plugins.launch import core, program, targets
 from mixq_onnx.plugins.launch.attention_node import AttentionNode
 from mixq_onnx.plugins.launch.attention_spec import AttentionSpec
 from mixq_onnx.plugins.launch.cache_spec import CachedSpec
 from mixq_onnx.plugins.launch.cached_attention import CachedAttentionNode
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import PTX, PTX_WITH_FP8
+from mixq_onnx.plugins.launch.driver import Gpu
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 
@@ -82,6 +83,22 @@ def test_on_hopper_only_its_own_kernels_overlap(load, named, overlaps):
         core.check(table.call([*INT8.input_shapes(rows).values()], addresses, 256, 0)())
     assert len(fake_driver().launches()) >= 2
     assert (count.value > 0) == overlaps
+
+
+@pytest.mark.parametrize(
+    ("node", "gpu", "portable", "chosen"),
+    [(INT8, 90, False, 90), (INT8, 90, True, PTX), (FP8, 90, True, PTX_WITH_FP8), (INT8, 89, True, 89)],
+    ids=["hopper", "portable", "fp8", "ada"],
+)
+def test_a_program_may_run_the_portable_kernels_on_hopper(load, monkeypatch, node, gpu, portable, chosen):
+    driver = fake_driver()
+    driver.variable("capability").value, driver.variable("overlaps").value = gpu, 0
+    monkeypatch.setattr(program, "current_gpu", lambda: Gpu("a stand-in", gpu, 132))
+    monkeypatch.setattr(program, "bundle", lambda choices, compiled: hollow_bundle(choices))
+    made = program.Program.for_rows(node, 2000, portable=portable)
+    made.run({"x": (2000, 1024)}, [256] * (len(node.op.inputs) + 1), 256, 0)
+    assert driver.architecture() == chosen
+    assert (driver.variable("overlaps").value > 0) == (chosen == 90)
 
 
 @pytest.mark.parametrize(
