@@ -31,6 +31,7 @@ from mixq_onnx.quantization.notes import on_experts
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planned_layers import plan_layers
 from mixq_onnx.quantization.planning.choice import Choice
+from mixq_onnx.quantization.planning.noisy_heads import refine_noisy_heads
 from mixq_onnx.quantization.planning.plan import write_plan
 from mixq_onnx.quantization.planning.recipes import make_recipes
 from mixq_onnx.quantization.planning.selection import large_bytes
@@ -85,6 +86,9 @@ def quantize(
     if expanded.model is not original:
         calibrated, more = rebase(calibrated, original)
         notes += more
+    heads = [layer for layer in planned.layers if layer.key in planned.heads]
+    choices, on_heads = refine_noisy_heads(heads, planned.plan.choices, calibrated.statistics or {})
+    planned, notes = replace(planned, plan=replace(planned.plan, choices=choices)), (*notes, *on_heads)
     effort = high_effort(calibrated, planned.plan, options)
 
     def build(choices: Mapping[str, Choice]) -> Candidate:

@@ -29,7 +29,7 @@ from mixq_onnx.passes.fp16.convert import to_16_bits
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent, tracked
 
-MODELS = ("gpt2", "smollm2", "minilm", "smollm2-360m", "distilgpt2", "flan-t5", "modernbert", "whisper")
+MODELS = ("gpt2", "smollm2", "minilm", "smollm2-360m", "distilgpt2", "pythia", "flan-t5", "modernbert", "whisper")
 SPEECH = "whisper"
 """It takes folders of WAV files in the place of the two texts."""
 _WITH_PEERS = MODELS[:3]

@@ -93,6 +93,7 @@ FAMILIES = {
 FURTHER = {
     "smollm2-360m": replace(FAMILIES["smollm2"], repository="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "distilgpt2": replace(FAMILIES["gpt2"], repository="distilbert/distilgpt2"),
+    "pythia": replace(FAMILIES["smollm2"], repository="EleutherAI/pythia-160m", architecture="GPTNeoXForCausalLM"),
     "flan-t5": replace(FAMILIES["t5"], repository="google/flan-t5-small"),
     "modernbert": Family(
         "answerdotai/ModernBERT-base",

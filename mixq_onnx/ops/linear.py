@@ -162,7 +162,7 @@ class Linear(Op):
         units, kept = weight / column_gain.astype(np.float32), weight[:, outliers]
         units[:, outliers] = column_gain[outliers] = 0
         units = rotate(units) if self.rotated else units
-        scale = np.maximum(_peaks(units) / np.float32(self.grid.limit), _peaks(kept) / _LARGEST_OUTLIER)
+        scale = np.maximum(row_peaks(units) / np.float32(self.grid.limit), row_peaks(kept) / _LARGEST_OUTLIER)
         scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         units /= scale[:, None]
         kept = kept / scale[:, None]
@@ -264,5 +264,5 @@ class Linear(Op):
         return b("Add", self.rows.product(b, rest, levels), spared)
 
 
-def _peaks(weight: np.ndarray) -> np.ndarray:
+def row_peaks(weight: np.ndarray) -> np.ndarray:
     return np.maximum(weight.max(1, initial=0), -weight.min(1, initial=0))

@@ -51,4 +51,4 @@ def _loan(pool: ColumnStats, rows: int, *, same_columns: bool) -> ColumnStats:
     if not same_columns:
         peak, share, share_squared = (np.full_like(sums, sums.mean()) for sums in (peak, share, share_squared))
         mean = np.zeros_like(mean)
-    return ColumnStats(rows, 0, peak, share, share_squared, mean, pool.sampled)
+    return ColumnStats(rows, 0, peak, share, share_squared, mean, pool.energy, pool.sampled)

@@ -24,7 +24,9 @@ from mixq_onnx.support.files import atomic_write, naming
 from mixq_onnx.support.scratch import Scratch
 from mixq_onnx.support.version import WRITTEN_BY
 
-VERSION = 3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges or directions.
+VERSION = (
+    3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges, directions or energy.
+)
 _FORMAT = "mixq-statistics"
 _SUMS = ("peak", "share", "share_squared", "mean")
 
@@ -51,6 +53,7 @@ def save_statistics(
     arrays = {name: np.concatenate([empty, *(getattr(s, name) for s in statistics.values())]) for name in _SUMS}
     readers = {read: number for number, read in enumerate(x for s in statistics.values() for x in s.directions)}
     header["directions"] = {key: [readers[read] for read in stats.directions] for key, stats in statistics.items()}
+    header["energy"] = {key: stats.energy for key, stats in statistics.items()}
     arrays |= {f"directions_{number}": read() for read, number in readers.items()}
     if watcher and watcher.seen:
         header["values"] = _digest(watcher.names)
@@ -71,7 +74,7 @@ def load_statistics(
     The watcher gets the saved ranges, unless there are none or they are of an export whose values have other names.
     """
     widths = {layer.key: layer.k for layer in layers}
-    most_bytes = (1 << 20) + sum(4 * k + 8 * len(key) + 100 for key, k in widths.items())
+    most_bytes = (1 << 20) + sum(4 * k + 18 * len(key) + 200 for key, k in widths.items())
     most_bytes += 8 * len(watcher.names) if watcher else 0
     most_bytes = max(most_bytes, 1024 + 2 * RANK * max(widths.values(), default=0))
     other_model = MixQError(f"{path} holds the statistics of another model than {model_name}; calibrate again")
@@ -109,7 +112,17 @@ def load_statistics(
             if part.shape != (len(_SUMS), widths[key]) or not np.isfinite(part).all() or (part[:-1] < 0).any():
                 raise ValueError(key)
             own = tuple(directions[number, k] for number in numbers.get(key, ()))
-            statistics[key] = replace(ColumnStats(int(rows), int(bad_rows), *part), directions=own)
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, IndexError) as error:
+            energy = float(header.get("energy", {}).get(key, 0))
+            statistics[key] = replace(ColumnStats(int(rows), int(bad_rows), *part), energy=energy, directions=own)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        KeyError,
+        TypeError,
+        ValueError,
+        IndexError,
+        AttributeError,
+    ) as error:
         raise MixQError(f"{path} is not a file that --save-stats wrote, or is damaged") from error
     return statistics

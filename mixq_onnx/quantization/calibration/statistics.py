@@ -31,6 +31,8 @@ class ColumnStats:
     share_squared: np.ndarray
     mean: np.ndarray
     """Of the rows themselves."""
+    energy: float = 0.0
+    """The mean of a row's sum of squares."""
     sampled: tuple[Callable[[], np.ndarray], ...] = ()
     """Readers of a few rows of length 1, if those were asked for. They are not saved."""
     directions: tuple[Callable[[], np.ndarray], ...] = ()
@@ -45,6 +47,7 @@ class ColumnStats:
             self.share + other.share,
             self.share_squared + other.share_squared,
             self.mean * (1 - part) + other.mean * part,
+            self.energy * (1 - part) + other.energy * part,
             self.sampled + other.sampled,
             self.directions + other.directions,
         )
@@ -83,8 +86,10 @@ class ColumnCollector:
         mean = np.full(len(rows), 1 / max(len(rows), 1), np.float32) @ rows
         size /= largest  # so that no square leaves fp32's range
         np.square(size, out=size)
-        size /= size.sum(axis=1, keepdims=True)
-        self.stats += ColumnStats(len(size), bad_rows, peak, size.sum(axis=0), np.einsum("mk,mk->k", size, size), mean)
+        size /= (lengths := size.sum(axis=1, keepdims=True))
+        energy = float((lengths * largest.astype(np.float64) ** 2).sum()) / max(len(rows), 1)
+        share, share_squared = size.sum(axis=0), np.einsum("mk,mk->k", size, size)
+        self.stats += ColumnStats(len(size), bad_rows, peak, share, share_squared, mean, energy)
 
 
 class SketchingCollector(ColumnCollector):

@@ -13,11 +13,19 @@ _WIDE = 1024
 _WIDE_MAX_EXTRA_BITS = 0.5
 _POOLED_EXTRA_BITS = 0.5
 _WIDE_GAIN_PER_BIT, _NARROW_GAIN_PER_BIT = 2.0, 1.05
+# A narrow model's wide layers get up to one of the kernels' stages of columns for less. Columns that are no larger than
+# the rest gain 1.13 for a bit, so those still aren't kept.
+_NARROW_MODEL_GAIN_PER_BIT, _ONE_STAGE = 1.2, 64
+
+
+def shares(values: np.ndarray) -> np.ndarray:
+    """Return each value divided by their sum."""
+    return values / max(values.sum(), np.finfo(values.dtype).tiny)
 
 
 def rank_columns(*harms: np.ndarray) -> np.ndarray:
     """Rank the columns with the most harmful first, where each kind of harm counts the same in all."""
-    return np.argsort(-sum(harm / max(harm.sum(), np.finfo(harm.dtype).tiny) for harm in harms), kind="stable")
+    return np.argsort(-sum(map(shares, harms)), kind="stable")
 
 
 def rank_by_input(stats: ColumnStats) -> np.ndarray:
@@ -55,6 +63,12 @@ def most_bits(group: Group, choice: Choice) -> float:
     return max(most, group_bits(group, choice, 0))
 
 
+def most_columns(group: Group, choice: Choice) -> int:
+    """Return how many outlier columns `auto` may give the group."""
+    most = most_bits(group, choice)
+    return max(count for count in possible_counts(group[0].k) if group_bits(group, choice, count) <= most)
+
+
 def pooled_bits(group: Group, choice: Choice) -> float:
     """Return what the group brings to high effort's pool. A rotated one needs fewer columns, and so brings less."""
     usual = (bit_limits(choice.op).usual_rotated + _POOLED_EXTRA_BITS) * sum(layer.n * layer.k for layer in group)
@@ -80,10 +94,14 @@ def count_that_pays(group: Group, choice: Choice, stats: ColumnStats, ranked: np
     return max(count, _count_for_feedback(group, choice))
 
 
+def is_of_narrow_model(group: Group) -> bool:
+    """Return whether a group reads or writes few columns. Experts are narrow in the largest models too."""
+    return min(group[0].k, max(layer.n for layer in group)) < _WIDE and not group[0].expert
+
+
 def _count_for_feedback(group: Group, choice: Choice) -> int:
     """Return the columns that a narrow model's 4-bit layer gets in any case, as they take up the others' error."""
-    is_narrow = min(group[0].k, max(layer.n for layer in group)) < _WIDE
-    if not (is_coarse(choice.op) and is_narrow) or group[0].expert:
+    if not (is_coarse(choice.op) and is_of_narrow_model(group)):
         return 0
     most = bit_limits(choice.op).most_mean * sum(layer.n * layer.k for layer in group)
     counts = range(0, min(_MOST, group[0].k - 1) + 1, _STEP // 2)
@@ -92,10 +110,12 @@ def _count_for_feedback(group: Group, choice: Choice) -> int:
 
 def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:
     """Weigh the `noise` that is left with each number of outliers against their bits."""
-    k, most, weights = group[0].k, most_bits(group, choice), sum(layer.n * layer.k for layer in group)
-    counts = np.array([count for count in possible_counts(k) if group_bits(group, choice, count) <= most])
+    k, weights = group[0].k, sum(layer.n * layer.k for layer in group)
+    counts = np.arange(0, most_columns(group, choice) + 1, _STEP)
     cost = noise[counts] * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
     if choice.rotate:  # It takes more than its usual bits only for columns that are far out.
         bits = np.array([group_bits(group, choice, count) / weights for count in counts])
         cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(bit_limits(choice.op).usual_rotated, bits[0]), 0)
+        if k >= _WIDE and is_of_narrow_model(group):
+            cost *= (_NARROW_MODEL_GAIN_PER_BIT / _WIDE_GAIN_PER_BIT) ** (16 * np.minimum(counts, _ONE_STAGE) / k)
     return int(counts[np.argmin(cost)])

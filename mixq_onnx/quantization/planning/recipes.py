@@ -157,7 +157,7 @@ def _recipe(part: _Part, high_effort: bool) -> Recipe:
         columns = _columns(part, estimator.ranking(choice)[0])
         gain = estimator.best_gain(choice, np.array(columns, np.intp))
     elif stats and is_coarse(choice.op):
-        balance = Balance(part.layers, stats, wary=True)
+        balance = Balance(part.layers, stats)
         columns = _columns(part, balance.ranking())
         gain = balance.gain(columns)
     else:

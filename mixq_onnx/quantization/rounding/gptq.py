@@ -101,11 +101,11 @@ class RotatedCompensation:
     They take up whatever part of the error follows from them. So the rounding sees only the moments that are left.
     """
 
-    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe) -> None:
+    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
         k, outliers = len(moments), np.array(recipe.columns, np.intp)
         gain = (recipe.gain * signs(k)).astype(np.float32)
         gain[outliers] = 0
-        np.fill_diagonal(moments, damped_diagonal(k, tokens, CHANCE) * column_energy(moments, tokens))
+        np.fill_diagonal(moments, damped_diagonal(k, tokens, 0 if damped else CHANCE) * column_energy(moments, tokens))
         crossed = rotate(moments[outliers] * gain)  # [O,K]
         among_outliers = moments[np.ix_(outliers, outliers)].astype(np.float64)
         self._taken_up = np.linalg.solve(among_outliers, crossed).astype(np.float32)

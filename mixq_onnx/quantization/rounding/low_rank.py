@@ -26,16 +26,21 @@ _MOST_STREAMS = 2  # of a weight that is read in many places. The others' moment
 _STEP_SHARES, _SHIFTS = np.array([*product((1, 0.93, 0.86), (0, -0.25, 0.25))], np.float32).T[:, :, None]
 
 
+def low_rank_moments(stats: ColumnStats) -> tuple[np.ndarray, np.ndarray]:
+    """Return U [K,R] and D [K], which is damped."""
+    k, energy = len(stats.share), stats.wary_share()
+    parts = (read() for read in stats.directions[:_MOST_STREAMS])
+    directions = np.concatenate([np.zeros((k, 0)), *parts], axis=1, dtype=np.float32)
+    diagonal = np.maximum(energy - np.einsum("kr,kr->k", directions, directions), 0)
+    return directions, diagonal + (damped_diagonal(k, min(stats.rows, MOST_ROWS), CHANCE) - 1) * energy
+
+
 class LowRankCompensation:
     """This is a `Rounder` for all the layers of one recipe."""
 
     def __init__(self, stats: ColumnStats, recipe: Recipe) -> None:
         k, outliers, self._choice = len(stats.share), np.array(recipe.columns, np.intp), recipe.choice
-        parts = (read() for read in stats.directions[:_MOST_STREAMS])
-        directions = np.concatenate([np.zeros((k, 0)), *parts], axis=1, dtype=np.float32)
-        energy = stats.wary_share()
-        diagonal = np.maximum(energy - np.einsum("kr,kr->k", directions, directions), 0)
-        diagonal += (damped_diagonal(k, min(stats.rows, MOST_ROWS), CHANCE) - 1) * energy
+        (directions, diagonal), energy = low_rank_moments(stats), stats.wary_share()
 
         weighted = directions[outliers].astype(np.float64) / diagonal[outliers, None]
         inverse = np.linalg.inv(np.eye(directions.shape[1]) + weighted.T @ directions[outliers])

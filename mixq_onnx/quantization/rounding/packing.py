@@ -10,12 +10,16 @@ from mixq_onnx.ops.dynamic import with_spare_slots
 from mixq_onnx.ops.linear import Rounder
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
+from mixq_onnx.quantization.planning.columns import is_of_narrow_model
 from mixq_onnx.quantization.planning.groups import finite_parts
 from mixq_onnx.quantization.planning.recipes import Recipe
-from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation
+from mixq_onnx.quantization.planning.schemes import is_coarse
+from mixq_onnx.quantization.rounding.gptq import RotatedCompensation
+from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_rank_moments
 from mixq_onnx.support.parallel import Workers
 
 _COMPENSATED_ROWS = 512  # Such a rounder takes a step for each column, which fewer rows would not pay for.
+_WIDEST_BY_COLUMN = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
 
 
@@ -32,8 +36,7 @@ def pack_layer(
     """
     choice, op = recipe.choice, recipe.choice.op
     weights = finite_parts(layer, _COMPENSATED_ROWS * layer.k) if rounder else finite_parts(layer)
-    if not rounder and recipe.stats:
-        rounder = LowRankCompensation(recipe.stats, recipe)
+    rounder = rounder or _normal_rounder(layer, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
     )
@@ -60,3 +63,18 @@ def pack_layer(
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
     return PackedLayer(layer, op, len(columns), packed)
+
+
+def _normal_rounder(layer: Layer, recipe: Recipe) -> Rounder | None:
+    """Return normal effort's rounder, or None for the nearest levels.
+
+    Rotation correlates the columns of a block. A step for each column makes use of that, which takes a tenth off the
+    error, and is quick only in a narrow layer.
+    """
+    if not (stats := recipe.stats):
+        return None
+    is_narrow = layer.k <= _WIDEST_BY_COLUMN and is_of_narrow_model((layer,))
+    if is_coarse(recipe.choice.op) or not (recipe.choice.rotate and is_narrow):
+        return LowRankCompensation(stats, recipe)
+    directions, diagonal = low_rank_moments(stats)
+    return RotatedCompensation(directions @ directions.T + np.diag(diagonal), stats.rows, recipe, damped=True)

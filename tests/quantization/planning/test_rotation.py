@@ -102,3 +102,18 @@ def test_a_column_that_is_huge_in_one_token_is_kept(tmp_path):
         counts.append(mixq_onnx.quantize(source, calib=[{"x": x}], save_plan=tmp_path / "plan.json").layers[0].outliers)
     (entry,) = json.loads((tmp_path / "plan.json").read_text())["layers"].values()
     assert (counts, 77 in entry["outliers"]) == ([0, 16], True)
+
+
+def test_a_column_that_the_samples_left_quiet_may_wake():
+    quiet = np.where(np.arange(K) % 4, np.float32(1e-3), np.float32(1))
+    calib, unseen = [{"x": feed["x"] * quiet} for feed in samples(300, K)], samples(300, K, seed=2)
+    assert error_with(calib, unseen) < 2 * error_with(samples(300, K), unseen)
+
+
+@pytest.mark.parametrize(("channels", "spread", "kept"), [(256, 0.7, 64), (256, 0, 0), (2048, 0.7, 0)])
+def test_a_wide_layer_gets_columns_for_a_modest_gain_only_in_a_narrow_model(channels, spread, kept):
+    b, sizes = Builder(), np.exp(spread * np.random.default_rng(0).standard_normal(2048, np.float32))
+    b.linear("x", 2048, channels, out="y")
+    source = b.model({"x": ["rows", 2048]}, {"y": ["rows", channels]})
+    calib = [{"x": feed["x"] * sizes} for feed in samples(100, 2048)]
+    assert mixq_onnx.quantize(source, calib=calib).layers[0].outliers == kept

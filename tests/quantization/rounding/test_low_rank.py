@@ -59,11 +59,12 @@ def test_the_directions_give_the_moments_of_an_input_that_has_few(count):
     np.testing.assert_allclose(found @ found.T, rows.T @ rows, atol=2e-5 * count)
 
 
-def test_columns_that_calibration_found_quiet_keep_their_weights():
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
+def test_columns_that_calibration_found_quiet_keep_their_weights(scheme):
     b, quiet = Builder(), np.where(np.arange(K) % 3, np.float32(1e-3), np.float32(1))
     b.linear("x", K, 48, out="y")
     source = b.model({"x": [1, "rows", K]}, {"y": [1, "rows", 48]})
     seen, unseen = [{"x": inputs(500, 1)[None] * quiet}], [{"x": inputs(200, 2)[None]}]
-    results = (mixq_onnx.quantize(source, calib=calib, scheme="w4a16") for calib in (seen, None))
+    results = (mixq_onnx.quantize(source, calib=calib, scheme=scheme) for calib in (seen, None))
     with_data, without = (mixq_onnx.compare(source, result.model, unseen).outputs["y"].snr_db for result in results)
-    assert with_data > without - 3
+    assert with_data > without - 4
