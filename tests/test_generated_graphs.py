@@ -17,7 +17,7 @@ from mixq_onnx.graph.model import copied
 from mixq_onnx.graph.walk import all_nodes
 from mixq_onnx.ops import SCHEMES
 from mixq_onnx.passes.linear.find import NO_WEIGHT
-from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.calibration import runner
 
 TOLERANCES = {"w8a8": 0.03, "w8a16": 0.03, "fp8": 0.1, "w4a16": 0.2, "w4a8": 0.2}
 
@@ -173,7 +173,7 @@ def try_graphs(fused, data):
     reference = copied(source)
     for node in all_nodes(reference.graph):
         node.name = ""  # ONNX Runtime refuses twins
-    with mock.patch.object(stages, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
+    with mock.patch.object(runner, "STAGE_BYTES", drawn.pick(1 << 30, 1, 20_000)):
         result = check(source, calib, unseen, layers=drawn.layers, tolerance=tolerance, reference=reference, **options)
     assert {layer.reason for layer in result.skipped} <= {NO_WEIGHT}
     assert [block.reason for block in result.attention] == [None] * drawn.attentions * options["fuse_attention"]

@@ -1,7 +1,7 @@
 """`mixq build --runtime onnxruntime`: a folder that any ONNX Runtime program can load, with no Python."""
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class ModelFolder:
 def build_folder(
     graphs: Mapping[str, Model],
     settings: Settings,
-    origin: Origin,
+    origin: Callable[[], Origin],
     output: StrPath,
     capabilities: Iterable[int],
     tune: bool,

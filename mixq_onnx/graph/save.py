@@ -9,6 +9,7 @@ import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -101,13 +102,14 @@ def _save_with_data(model: Model, path: Path, contents: Iterable[_Pieces]) -> tu
     digest, offsets = hashlib.sha256(), []
     target = resolved(path)
     with draft(path, subject=f"{target}.<hash>.data, the weights of {path}") as name:
-        with durable(name, like=path) as file:
+        with durable(name, like=path) as file, ThreadPoolExecutor(1) as hasher:
             for pieces in contents:
                 padding = bytes(-file.tell() % _ALIGNMENT)
                 offsets.append(file.tell() + len(padding))
                 for part in chain([memoryview(padding)], (piece.data for piece in pieces)):
+                    hashed = hasher.submit(digest.update, part)  # which takes as long as writing
                     file.write(part)
-                    digest.update(part)
+                    hashed.result()
         data_path = path.with_name(f"{target.name}.{digest.hexdigest()[:16]}.data")
         stored = name.replace(target.with_name(data_path.name))
         if not data_path.exists():  # `path` links into another folder, and a runtime looks beside the link

@@ -12,17 +12,18 @@ from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid
+from mixq_onnx.support.arrays import Array
 
 TOP = 15  # the largest code
 
 
-def valid_step(wanted: np.ndarray) -> np.ndarray:
-    return np.clip(np.rint(wanted), 1, 255 // TOP)
+def valid_step(wanted: Array) -> Array:
+    return wanted.round().clip(1, 255 // TOP)
 
 
-def valid_base(wanted: np.ndarray, step: np.ndarray) -> np.ndarray:
+def valid_base(wanted: Array, step: Array) -> Array:
     """Return the nearest base with which every level fits INT8."""
-    return np.clip(np.rint(wanted), -128, 127 - TOP * step)
+    return wanted.round().clip(-128, None).clip(None, 127 - TOP * step)
 
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:

@@ -264,5 +264,6 @@ class Linear(Op):
         return b("Add", self.rows.product(b, rest, levels), spared)
 
 
-def row_peaks(weight: np.ndarray) -> np.ndarray:
-    return np.maximum(weight.max(1, initial=0), -weight.min(1, initial=0))
+def row_peaks(rows: np.ndarray) -> np.ndarray:
+    """Return each row's largest magnitude."""
+    return np.maximum(rows.max(1, initial=0), -rows.min(1, initial=0))

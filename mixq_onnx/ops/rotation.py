@@ -7,6 +7,7 @@ unchanged where both of its operands are rotated. The last K % 64 columns stay a
 import numpy as np
 
 from mixq_onnx.ops.builder import Builder
+from mixq_onnx.support.arrays import Array, beside, library_of
 
 BLOCK = 64
 HADAMARD = (1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2.0)).astype(np.float32) / 8
@@ -23,12 +24,15 @@ def signs(k: int) -> np.ndarray:
     return np.where(np.bitwise_count(column & column >> 3 & 7) % 2, np.float32(-1), np.float32(1))
 
 
-def rotate(values: np.ndarray) -> np.ndarray:
+def rotate(values: Array) -> Array:
     """Return fp32 or fp64 values with their last axis rotated."""
     whole = values.shape[-1] // BLOCK * BLOCK
-    head = values[..., :whole]
-    rotated = (head.reshape(-1, BLOCK) @ HADAMARD).reshape(head.shape)
-    return rotated if whole == values.shape[-1] else np.concatenate([rotated, values[..., whole:]], -1)
+    head, xp = values[..., :whole], library_of(values)
+    if xp is np and head.ndim == 2 and head.flags.f_contiguous:  # A transposed weight would otherwise be copied.
+        rotated = (HADAMARD @ head.T.reshape(whole // BLOCK, BLOCK, len(head))).reshape(head.T.shape).T
+    else:
+        rotated = (head.reshape(-1, BLOCK) @ beside(values, HADAMARD)).reshape(head.shape)
+    return rotated if whole == values.shape[-1] else xp.concatenate([rotated, values[..., whole:]], -1)
 
 
 def block_means(energy: np.ndarray) -> np.ndarray:

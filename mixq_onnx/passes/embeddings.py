@@ -4,7 +4,7 @@ A table is stored as a linear layer's weight is, so one that is tied to the head
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from mixq_onnx.graph.rounding import MOVING
 from mixq_onnx.graph.walk import attributes, is_op
 from mixq_onnx.ops import Attention
 from mixq_onnx.ops.builder import MICROSOFT, Builder
+from mixq_onnx.ops.linear import row_peaks
 from mixq_onnx.ops.rotation import HADAMARD, rotation_nodes
 from mixq_onnx.ops.weights import Int8Grid
 from mixq_onnx.passes.base import Declined, Match
@@ -26,6 +27,7 @@ from mixq_onnx.passes.linear.factors import has_factor
 from mixq_onnx.passes.linear.find import PART_OF_A_LAYER
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.rule import Rule
+from mixq_onnx.support.parallel import Result, Workers
 from mixq_onnx.support.scratch import Scratch
 
 _NARROWEST = 16  # columns. A narrower row saves little beside its scale.
@@ -160,16 +162,22 @@ def _is_tied(node: QuantizedNode, layer: Layer | None, table: np.ndarray) -> boo
     """Compare the values, since an exporter often stores a tied weight twice."""
     if not layer or node.op.grid is not Int8Grid or not (node.n, node.k) == (layer.n, layer.k) == table.shape:
         return False
-    return all(map(np.array_equal, layer.read_channels(_ROWS_AT_ONCE), _parts(table)))
+    parts = (part.astype(np.float32) for part in _parts(table))
+    return all(map(np.array_equal, layer.read_channels(_ROWS_AT_ONCE), parts))
 
 
 def _parts(table: np.ndarray) -> Iterator[np.ndarray]:
-    return (table[start : start + _ROWS_AT_ONCE].astype(np.float32) for start in range(0, len(table), _ROWS_AT_ONCE))
+    return (table[start : start + _ROWS_AT_ONCE] for start in range(0, len(table), _ROWS_AT_ONCE))
+
+
+def _by_part(work: Callable[[np.ndarray], Result], table: np.ndarray) -> list[Result]:
+    """Do some work on each part of a table in fp32, on all cores."""
+    return list(Workers().map(lambda part: work(part.astype(np.float32)), _parts(table), lambda part: 12 * part.size))
 
 
 def _column_sizes(table: np.ndarray) -> np.ndarray:
     """Return how many times larger each column is than the usual one, and at least 1."""
-    sizes = np.sum([np.abs(part).sum(0, np.float64) for part in _parts(table)], 0)
+    sizes = np.sum(_by_part(lambda part: np.abs(part).sum(0, np.float64), table), 0)
     if not np.isfinite(sizes).all():
         raise Declined("it holds NaN or infinity")
     return np.maximum(sizes / max(np.median(sizes), sizes.mean() / 100, _TINY), 1).astype(np.float32)
@@ -180,18 +188,19 @@ def _column_gain(table: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
 
     Their peaks count too, since the few rows that have spikes tend to be those of the commonest tokens.
     """
-    peaks = np.max([np.abs(part).max(0) for part in _parts(table)], 0)
+    peaks = np.max(_by_part(lambda part: np.abs(part).max(0), table), 0)
     usual = max(np.median(peaks), peaks.max() / 100, _TINY)
     gain = np.maximum(sizes, np.minimum(peaks / usual, _MOST_PEAK_GAIN))
     return gain if gain.max() > _EVEN_COLUMNS else None
 
 
 def _rounded(table: np.ndarray, gain: np.ndarray | None) -> dict[str, np.ndarray]:
-    levels, scales = [], []
-    for part in _parts(table):
+    def round_rows(part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         part /= 1 if gain is None else gain
-        scales.append(np.maximum(np.abs(part).max(1) / Int8Grid.limit, _TINY))
-        levels.append(Int8Grid().nearest(part / scales[-1][:, None]).astype(np.int8))
+        scale = np.maximum(row_peaks(part) / Int8Grid.limit, _TINY)
+        return Int8Grid().nearest(part / scale[:, None]).astype(np.int8), scale
+
+    levels, scales = zip(*_by_part(round_rows, table), strict=True)
     stored = {"weight": np.concatenate(levels), "scale": np.concatenate(scales)}
     return stored if gain is None else stored | {"gain": gain}
 

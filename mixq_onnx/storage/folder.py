@@ -92,7 +92,7 @@ def _commit(draft: Draft, contents: Contents, ownership: Ownership, protected: S
         stale = {name: stamp for name, stamp in found.earlier.items() if name not in own}
         in_use = {name: stale.pop(name) for name in [*stale] if draft.target / name in protected}
         own |= {name: stamp for name, stamp in in_use.items() if stamp}
-        write_manifest(draft.new, [*found.staying, Output(contents.command, contents.origin, own)])
+        write_manifest(draft.new, [*found.staying, Output(contents.command, contents.origin(), own)])
         return [*stale]
 
     if not draft.target.exists():

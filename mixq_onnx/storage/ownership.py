@@ -2,7 +2,7 @@
 
 import filecmp
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Contents:
     """What a run is going to write."""
 
     command: str
-    origin: Origin
+    origin: Callable[[], Origin]
     graphs: Mapping[str, Model]
     """The source of each graph, by its name in the folder."""
     copies: Mapping[str, Path] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Ownership:
 
     def _may_replace(self, output: Output) -> bool:
         """Deleting an output's graphs is how users give up the rest of it."""
-        is_same = output.command == self._contents.command and output.model.is_same_model(self._contents.origin)
+        is_same = output.command == self._contents.command and output.model.is_same_model(self._contents.origin())
         return is_same or not any(map(is_graph, output.files))
 
     def _is_superseded(self, name: str) -> bool:

@@ -29,6 +29,14 @@ def in_blocks(work: Callable[[slice], object], start: int, stop: int, size: int)
         list(pool.map(work, (slice(first, min(first + size, stop)) for first in range(start, stop, size))))
 
 
+def in_background(work: Callable[[Item], Result], item: Item) -> Future[Result]:
+    """Start some work in a thread of its own."""
+    pool = ThreadPoolExecutor(1)
+    started = pool.submit(work, item)
+    pool.shutdown(wait=False)
+    return started
+
+
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -6,7 +6,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from support.graphs import Builder, K, check, info, op_types, samples
 
 from mixq_onnx.graph.walk import all_nodes
-from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.calibration import runner
 
 ROWS = ["rows", K]
 FLAG = {"flag": info("flag", [], bool)}
@@ -16,7 +16,7 @@ LOOP_INPUTS = {"step": info("step", [], np.int64), "go": info("go", [], bool)}
 @pytest.fixture(autouse=True, params=["one stage", "a stage per weight"])
 def _stage_size(request, monkeypatch):
     if request.param != "one stage":
-        monkeypatch.setattr(stages, "STAGE_BYTES", 1)
+        monkeypatch.setattr(runner, "STAGE_BYTES", 1)
 
 
 def spike(b, x, column):

@@ -16,7 +16,7 @@ from mixq_onnx.graph.experts import quantized_mixtures
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.inspection import inspect_model
 from mixq_onnx.passes.linear.experts import ROUTER
-from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.calibration import runner
 
 CALIB, UNSEEN = samples(2, 40, HIDDEN), samples(1, 30, HIDDEN, seed=2)
 ONLY_EXPERTS = {"include": "expert"}  # The router then has the source's input, so no token changes experts.
@@ -152,7 +152,7 @@ def test_an_fp16_source_keeps_its_type():
 
 
 def test_no_stack_is_ever_whole_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "STAGE_BYTES", 1 << 18)
+    monkeypatch.setattr(runner, "STAGE_BYTES", 1 << 18)
     onnx.save(moe_model(experts=128), tmp_path / "in.onnx")
     mixq_onnx.quantize(moe_model(), scheme="w8a16")  # What it imports doesn't count.
     tracemalloc.start()

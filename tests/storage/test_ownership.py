@@ -112,7 +112,7 @@ def test_single_files_share_a_folder_and_each_replaces_only_itself():
 )
 def test_files_side_by_side_are_one_model_if_only_their_precision_differs(first, second, is_same):
     pairs = ("a", first), ("b", second)
-    origins = [origin_of([load_model(shutil.copy(f"{x}/model.onnx", name))]) for x, name in pairs]
+    origins = [origin_of([load_model(shutil.copy(f"{x}/model.onnx", name))])() for x, name in pairs]
     assert origins[0].is_same_model(origins[1]) == is_same
 
 

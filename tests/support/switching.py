@@ -21,7 +21,7 @@ def write(source, out, model="the same", meanwhile=lambda: None):
     """Copy a folder, and give each graph external weights."""
     graphs = {file.name: load_model(file) for file in sorted(source.glob("*.onnx"))}
     copies = {name: source / name for name in files_in(source) if name not in graphs}
-    contents = Contents(command="quantize", origin=Origin(model, (model,)), graphs=graphs, copies=copies)
+    contents = Contents(command="quantize", origin=lambda: Origin(model, (model,)), graphs=graphs, copies=copies)
     limit, save.ONE_FILE_LIMIT = save.ONE_FILE_LIMIT, 0
     try:
         with writing_folder(out, contents, []) as draft:

@@ -29,6 +29,7 @@ from mixq_onnx.graph.walk import all_graphs, drop
 from mixq_onnx.graph.widen import widen
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import for_cpu
+from mixq_onnx.quantization.calibration.float_products import with_float_products
 from mixq_onnx.quantization.calibration.pruned_heads import with_every_token
 from mixq_onnx.quantization.calibration.stages import Branch, Cutter, Stage, Step, count_stages
 from mixq_onnx.quantization.calibration.statistics import ColumnCollector
@@ -39,6 +40,9 @@ from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
 
+STAGE_BYTES = 256 << 20
+"""A stage's weights on the CPU, unless one node alone has more."""
+_ROOM_ON_A_GPU = 4
 _LARGE_WEIGHT_BYTES = 128 << 20
 
 
@@ -48,6 +52,11 @@ class Collector(Protocol):
 
 
 C = TypeVar("C", bound=Collector)
+
+
+def room() -> int:
+    """Return how many times the CPU's weights a stage may hold. On a GPU, opening stages takes longer than running."""
+    return _ROOM_ON_A_GPU if best_provider() == CUDA else 1
 
 
 class StagedRun:
@@ -81,16 +90,18 @@ class StagedRun:
         self._model = runnable(
             widen(model, [TensorProto.BFLOAT16, TensorProto.FLOAT16]) if layers else round_bf16(model)
         )
+        on_gpu = best_provider() == CUDA
+        self._model = with_float_products(self._model) if on_gpu else self._model
         self._layers = {layer.product: layer for layer in watched}
         self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
         starts = {product for product, layer in self._layers.items() if cut_at_layers and not layer.expert}
-        self._cutter = Cutter(self._model, self._layers, stage_bytes, starts)
+        self._cutter = Cutter(self._model, self._layers, (stage_bytes or STAGE_BYTES) * room(), starts)
         self._results = Scratch(folder)
         self._values: list[dict[str, Callable[[], Any]]] = [{} for _ in range(len(feeds))]
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in self._model.inputs}
         self._stages_done = 0
         total = count_stages(self._cutter.steps) * len(feeds)
-        title = f"{title} on the GPU" if best_provider() == CUDA else title
+        title = f"{title} on the GPU" if on_gpu else title
         self._report = lambda sample: progress(title, self._stages_done * len(feeds) + sample, total)
 
     def collect(self, collector: Callable[[int], C]) -> Iterator[tuple[list[Layer], C]]:
@@ -167,10 +178,11 @@ class StagedRun:
         def take(sample: int) -> None:
             """Run one sample. Its values, which may be as large as logits, are freed before the next one runs."""
             kept = stage.results if sample < self._keep else ()
-            for name, value in run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps, *extremes]))).items():
-                if name in collectors:
-                    collectors[name].add(value)
-                elif self._watcher and name in extremes:
+            values = run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps, *extremes])))
+            rows = [(collectors[name], values.pop(name)) for name in taps]
+            list(self._workers.map(lambda pair: pair[0].add(pair[1]), rows, lambda pair: 2 * pair[1].nbytes))
+            for name, value in values.items():
+                if self._watcher and name in extremes:
                     self._watcher.take(extremes[name], value)
                 elif read := _park(value, self._results if name in kept else scratch):
                     self._values[sample][name] = read

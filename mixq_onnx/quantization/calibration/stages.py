@@ -10,9 +10,6 @@ from mixq_onnx.graph.model import Model, byte_size, dtype_of, is_lazy
 from mixq_onnx.graph.types import value_types
 from mixq_onnx.graph.walk import all_graphs, all_nodes, attributes, is_op, reads, stored_names, subgraphs
 
-STAGE_BYTES = 256 << 20
-"""A stage's weights, unless one node alone has more."""
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -51,15 +48,13 @@ def count_stages(steps: Iterable[Step]) -> int:
 
 
 class Cutter:
-    def __init__(
-        self, model: Model, watched: Collection[str], stage_bytes: int | None = None, starts: Collection[str] = ()
-    ) -> None:
+    def __init__(self, model: Model, watched: Collection[str], stage_bytes: int, starts: Collection[str] = ()) -> None:
         """`watched` names the outputs of the nodes that must be run even if their inputs are constant.
 
         `starts` names the outputs of nodes that should each begin a stage.
         """
         top = model.proto.graph
-        self._limit, self._starts = stage_bytes or STAGE_BYTES, starts
+        self._limit, self._starts = stage_bytes, starts
         self._sizes = {tensor.name: byte_size(tensor) for tensor in top.initializer if is_lazy(tensor)}
         self._stored = {name for graph in all_graphs(top) for name in stored_names(graph)}
         self._uncuttable = {name for name, kind in value_types(model).items() if not _can_spill(kind)}

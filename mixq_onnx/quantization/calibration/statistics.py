@@ -7,6 +7,7 @@ from operator import add
 
 import numpy as np
 
+from mixq_onnx.ops.linear import row_peaks
 from mixq_onnx.quantization.calibration.directions import Sketch, spaced
 from mixq_onnx.support.scratch import Scratch
 
@@ -76,20 +77,18 @@ class ColumnCollector:
 
     def add(self, rows: np.ndarray) -> None:
         self.reached |= len(rows) > 0
-        size = np.abs(rows)
-        largest = size.max(axis=1, keepdims=True)
-        usable = (np.isfinite(largest) & (largest > 0))[:, 0]
-        bad_rows = int(np.count_nonzero(~np.isfinite(largest)))
-        if not usable.all():
-            rows, size, largest = rows[usable], size[usable], largest[usable]
-        peak = size.max(axis=0, initial=0)
+        usable, units, lengths = _scaled(rows)
+        bad_rows = int(np.count_nonzero(~np.isfinite(rows[~usable]).all(axis=1)))
+        rows = rows if usable.all() else rows[usable]
+        peak = np.maximum(rows.max(axis=0, initial=0), -rows.min(axis=0, initial=0))
         mean = np.full(len(rows), 1 / max(len(rows), 1), np.float32) @ rows
-        size /= largest  # so that no square leaves fp32's range
-        np.square(size, out=size)
-        size /= (lengths := size.sum(axis=1, keepdims=True))
-        energy = float((lengths * largest.astype(np.float64) ** 2).sum()) / max(len(rows), 1)
-        share, share_squared = size.sum(axis=0), np.einsum("mk,mk->k", size, size)
-        self.stats += ColumnStats(len(size), bad_rows, peak, share, share_squared, mean, energy)
+        squares, energy = np.square(units), float(lengths @ lengths) / max(len(rows), 1)
+        share, share_squared = squares.sum(axis=0), np.einsum("mk,mk->k", squares, squares)
+        self.stats += ColumnStats(len(rows), bad_rows, peak, share, share_squared, mean, energy)
+        self._add_unit_rows(units)
+
+    def _add_unit_rows(self, rows: np.ndarray) -> None:
+        """Take in the usable rows, scaled to length 1."""
 
 
 class SketchingCollector(ColumnCollector):
@@ -99,9 +98,8 @@ class SketchingCollector(ColumnCollector):
         super().__init__(k)
         self.sketch, self._rows_a_sample = Sketch(k), rows_a_sample
 
-    def add(self, rows: np.ndarray) -> None:
-        super().add(rows)
-        self.sketch.add(unit_rows(spaced(rows, self._rows_a_sample)))
+    def _add_unit_rows(self, rows: np.ndarray) -> None:
+        self.sketch.add(spaced(rows, self._rows_a_sample))
 
     def result(self, scratch: Scratch) -> ColumnStats:
         return replace(self.stats, directions=(scratch.keep(self.sketch.directions(self.stats.share)),))
@@ -115,9 +113,9 @@ class SamplingCollector(SketchingCollector):
         self.rows = np.zeros((0, k), np.float32)
         self._lots, self._random = np.zeros(0), np.random.default_rng(0)
 
-    def add(self, rows: np.ndarray) -> None:
-        super().add(rows)
-        rows = np.concatenate([self.rows, unit_rows(rows)])
+    def _add_unit_rows(self, rows: np.ndarray) -> None:
+        super()._add_unit_rows(rows)
+        rows = np.concatenate([self.rows, rows])
         lots = np.concatenate([self._lots, self._random.random(len(rows) - len(self._lots))])
         drawn = np.argsort(lots)[:_SAMPLED_ROWS]
         self.rows, self._lots = rows[drawn], lots[drawn]
@@ -128,8 +126,14 @@ class SamplingCollector(SketchingCollector):
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     """Return each row scaled to length 1, without those that are zero or hold NaN or infinity."""
-    largest = np.abs(rows).max(axis=1, keepdims=True)
-    usable = (np.isfinite(largest) & (largest > 0))[:, 0]
-    rows = rows[usable] / largest[usable]
-    rows /= np.sqrt(np.einsum("mk,mk->m", rows, rows))[:, None]
-    return rows
+    return _scaled(rows)[1]
+
+
+def _scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return which rows are usable, those rows scaled to length 1, and the lengths that they had, in fp64."""
+    largest = row_peaks(rows)
+    usable = np.isfinite(largest) & (largest > 0)
+    units = (rows if usable.all() else rows[usable]) / largest[usable, None]  # so that no square leaves fp32's range
+    lengths = np.sqrt(np.einsum("mk,mk->m", units, units))
+    units /= lengths[:, None]
+    return usable, units, lengths.astype(np.float64) * largest[usable]

@@ -7,24 +7,25 @@ from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.quantized import QuantizedNode
 from mixq_onnx.graph.walk import attributes
 from mixq_onnx.passes.experts.spell import spell_quantized_experts
+from mixq_onnx.quantization.calibration.runner import room
 
 MOST_WEIGHTS = 1 << 23
-"""In one piece."""
+"""In one piece, on the CPU."""
 _MOST_STACKED = 1 << 27  # weights of a mixture of experts, past which a stage holds only some of its experts
 
 
 def in_pieces(model: Model) -> Model:
     """Return a model that gives the same values, since each output channel is computed on its own."""
-    editor = Editor(spell_quantized_experts(model, _MOST_STACKED))
+    editor, most = Editor(spell_quantized_experts(model, _MOST_STACKED)), MOST_WEIGHTS * room()
     for layer in editor.layers():
         can_slice = layer.tensors["weight"].data_type == TensorProto.INT8  # Slice takes no FP8.
-        if can_slice and layer.n * layer.k > MOST_WEIGHTS:
-            _cut(editor, layer)
+        if can_slice and layer.n * layer.k > most:
+            _cut(editor, layer, most)
     return editor.settle()
 
 
-def _cut(editor: Editor, layer: QuantizedNode) -> None:
-    b, step, pieces = editor.builder(layer.key), max(MOST_WEIGHTS // layer.k, 1), []
+def _cut(editor: Editor, layer: QuantizedNode, most: int) -> None:
+    b, step, pieces = editor.builder(layer.key), max(most // layer.k, 1), []
     axes = dict.fromkeys(layer.op.per_channel, 0) | {"residual": -1}
     for start in range(0, layer.n, step):
         inputs = [

@@ -64,7 +64,7 @@ class LowRankCompensation:
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         grid = self._choice.op.grid.fit(units, **self._choice.grid_options(units.shape[1]))
-        weights, levels = units.T.copy(), np.empty(units.shape[::-1], np.float32)
+        weights, levels = np.ascontiguousarray(units.T), np.empty(units.shape[::-1], np.float32)
         so_far = np.zeros((self._directions.shape[1], len(units)), np.float32)
         for block, feedback in self._steps:
             aim = weights[block] + feedback @ so_far

@@ -18,7 +18,8 @@ from mixq_onnx.quantization.rounding.gptq import RotatedCompensation
 from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_rank_moments
 from mixq_onnx.support.parallel import Workers
 
-_COMPENSATED_ROWS = 512  # Such a rounder takes a step for each column, which fewer rows would not pay for.
+# Each of a rounder's many steps holds the interpreter's lock, which smaller parts would not pay for.
+_COMPENSATED_ROWS, _LEAST_PART = 512, 1 << 20
 _WIDEST_BY_COLUMN = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
 
@@ -35,7 +36,7 @@ def pack_layer(
     A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`.
     """
     choice, op = recipe.choice, recipe.choice.op
-    weights = finite_parts(layer, _COMPENSATED_ROWS * layer.k) if rounder else finite_parts(layer)
+    weights = finite_parts(layer, max(_COMPENSATED_ROWS * layer.k, _LEAST_PART))
     rounder = rounder or _normal_rounder(layer, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)

@@ -24,7 +24,7 @@ import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
 from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.walk import all_nodes, attributes
-from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.calibration import runner
 from mixq_onnx.quantization.converted_source import DTYPES
 
 SHAPE = ["rows", WIDTH]
@@ -76,7 +76,7 @@ def test_a_stream_past_the_limit_keeps_only_its_own_layer_in_fp32(options):
 
 @pytest.mark.parametrize("stage_bytes", [1 << 28, 1])
 def test_the_last_of_many_samples_counts(stage_bytes, monkeypatch):
-    monkeypatch.setattr(stages, "STAGE_BYTES", stage_bytes)
+    monkeypatch.setattr(runner, "STAGE_BYTES", stage_bytes)
     b = Builder()
     b.op("Mul", b.linear(b.linear("x", WIDTH, 512), 512, WIDTH), b.number(100), out="y")
     feeds = samples(9, WIDTH, count=12)
@@ -166,7 +166,7 @@ def in_a_scan(b):
     ("build", "stage_bytes"), [(in_branches, 1 << 28), (in_branches, 1), (in_a_loop, 1 << 28), (in_a_scan, 1 << 28)]
 )
 def test_values_inside_bodies_are_watched(build, stage_bytes, monkeypatch):
-    monkeypatch.setattr(stages, "STAGE_BYTES", stage_bytes)
+    monkeypatch.setattr(runner, "STAGE_BYTES", stage_bytes)
     build(b := Builder())
     source = b.model({"x": SHAPE, "flag": info("flag", [], bool)}, {"y": SHAPE})
     feeds = samples(9, WIDTH, flag=True) + samples(9, WIDTH, flag=False)

@@ -5,7 +5,7 @@ import pytest
 from support.graphs import Builder
 
 import mixq_onnx
-from mixq_onnx.quantization.calibration import stages
+from mixq_onnx.quantization.calibration import runner
 
 WIDTH, OUTLIER = 512, 311
 X = np.random.default_rng(0).standard_normal((1, 200, WIDTH), np.float32)
@@ -30,7 +30,7 @@ def decoder(pick, cache="past", vocabulary=256, hidden=WIDTH, **options):
     ("pick", "options"), [("Gather", {}), ("Slice", {"effort": "high"}), ("Gather", {"dtype": "fp16"})]
 )
 def test_a_pruned_head_is_calibrated_on_every_token(pick, options, monkeypatch):
-    monkeypatch.setattr(stages, "STAGE_BYTES", 1)
+    monkeypatch.setattr(runner, "STAGE_BYTES", 1)
     model = decoder(pick, **options).model
     head = next(node for node in model.graph.node if node.name == "head")
     index = next(tensor for tensor in model.graph.initializer if tensor.name == head.input[4])

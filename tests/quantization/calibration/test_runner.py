@@ -17,7 +17,8 @@ from mixq_onnx.graph.load import load_model
 from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
-from mixq_onnx.quantization.calibration import runner, stages
+from mixq_onnx.quantization.calibration import runner
+from mixq_onnx.quantization.calibration.float_products import with_float_products
 from mixq_onnx.quantization.calibration.runner import StagedRun
 
 
@@ -27,7 +28,7 @@ class Rows(list):
 
 @pytest.mark.parametrize("stage_bytes", [1, 60_000, 1 << 30])
 def test_collectors_get_each_layers_real_input_however_the_model_is_cut(tmp_path, monkeypatch, stage_bytes):
-    monkeypatch.setattr(stages, "STAGE_BYTES", stage_bytes)
+    monkeypatch.setattr(runner, "STAGE_BYTES", stage_bytes)
     path = small_decoder(tmp_path)
     model = prepare(load_model(path))
     layers = [layer for layer in find_layers(model) if isinstance(layer, Layer)]
@@ -80,6 +81,18 @@ def test_a_driver_without_a_working_provider_leaves_calibration_on_the_cpu_quiet
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+def test_the_products_that_a_gpu_is_given_are_float_and_exact(scheme):
+    model = load_model(mixq_onnx.quantize(chain(2, 256), calib=samples(9, 256), scheme=scheme).model)
+    changed, feeds = with_float_products(model).to_proto(), samples(5, 256, seed=2)
+    assert "MatMulInteger" not in {node.op_type for function in changed.functions for node in function.node}
+    np.testing.assert_array_equal(run(changed, feeds), run(model.to_proto(), feeds))
+
+
+def outlier_columns(result):
+    return [tensor.raw_data for tensor in result.model.graph.initializer if "outlier_index" in tensor.name]
+
+
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8", "w4a16"])
 def test_the_gpu_gives_the_columns_and_the_error_of_the_cpu(tmp_path, monkeypatch, scheme):
     if cpu.best_provider() != cpu.CUDA:
@@ -88,15 +101,16 @@ def test_the_gpu_gives_the_columns_and_the_error_of_the_cpu(tmp_path, monkeypatc
     on_gpu = mixq_onnx.quantize(**options)
     monkeypatch.setattr(runner, "best_provider", lambda: cpu.CPU)
     on_cpu = mixq_onnx.quantize(**options)
-    assert on_gpu.model == on_cpu.model
+    assert on_gpu.layers == on_cpu.layers
+    assert outlier_columns(on_gpu) == outlier_columns(on_cpu)
     assert on_gpu.outputs["logits"].snr_db == pytest.approx(on_cpu.outputs["logits"].snr_db, abs=1.5)
 
 
 def peak_bytes(model, data, stage_bytes):
     """Of a fresh process. VmHWM starts anew at exec, which ru_maxrss doesn't."""
     code = (
-        "import sys, mixq_onnx; from mixq_onnx.quantization.calibration import calibrate, stages;"
-        f"stages.STAGE_BYTES, calibrate._STAGE_BYTES = {stage_bytes}, {stage_bytes // 4};"
+        "import sys, mixq_onnx; from mixq_onnx.quantization.calibration import calibrate, runner;"
+        f"runner.STAGE_BYTES, calibrate._STAGE_BYTES = {stage_bytes}, {stage_bytes // 4};"
         "mixq_onnx.quantize(sys.argv[1], sys.argv[1] + '.out', calib=sys.argv[2]);"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
