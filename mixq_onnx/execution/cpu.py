@@ -138,7 +138,7 @@ def can_feed(tensor: TensorProto) -> bool:
 @cache
 def best_provider() -> str:
     """CUDA where it works. The GPU wheel lists that provider on any machine, so it has to be tried."""
-    if CUDA not in ort.get_available_providers() or not _has_driver():
+    if CUDA not in ort.get_available_providers() or not has_driver():
         return CPU
     if missing_libraries():
         return CPU
@@ -161,7 +161,7 @@ def missing_libraries() -> tuple[str, ...]:
     return tuple(re.findall(r"^Failed to load ([\w.]+): ", printed.getvalue(), re.MULTILINE))
 
 
-def _has_driver() -> bool:
+def has_driver() -> bool:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

@@ -12,6 +12,7 @@ from mixq_onnx.passes.linear.replace import PackedLayer, QuantizedLayer, replace
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.planning.groups import working_bytes
 from mixq_onnx.quantization.planning.recipes import Recipes
+from mixq_onnx.quantization.rounding.device import matrix_device, memory_errors
 from mixq_onnx.quantization.rounding.packing import pack_layer
 from mixq_onnx.quantization.rounding.second_pass import pack_compensated
 from mixq_onnx.support.progress import tracked
@@ -47,10 +48,11 @@ def quantize_layers(
         return pack_layer(watched(layer), recipes[layer.key])
 
     packed = calibrated.workers.map(pack, (layers[key] for key in keys), lambda layer: working_bytes([layer]))
+    device = None
     if calibrated.high_effort and (statistics := calibrated.statistics):
-        packed = pack_compensated(calibrated, statistics, recipes, layers)
-    model, stored = replace_layers(
-        model, tracked(packed, "Quantizing", len(keys), calibrated.progress), Scratch(folder)
-    )
+        packed = pack_compensated(calibrated, statistics, recipes, layers, device := matrix_device())
+    title = "Quantizing on the GPU" if device else "Quantizing"
+    with memory_errors(device):
+        model, stored = replace_layers(model, tracked(packed, title, len(keys), calibrated.progress), Scratch(folder))
     by_key = {layer.key: layer for layer in stored}
     return replace(model, name=f"the quantized form of {source.name}"), tuple(by_key[key] for key in keys)

@@ -5,6 +5,7 @@ array the device of an old one, and mixes in no NumPy array but through `beside`
 """
 
 import sys
+from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -18,9 +19,16 @@ def library_of(array: Array) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
 
 
+def zeros(shape: tuple[int, ...], device: str | None) -> Array:
+    """Return fp32 zeros: PyTorch's on a device of this name, or NumPy's on none."""
+    xp = import_module("torch") if device else np
+    return xp.zeros(shape, dtype=xp.float32, device=device)
+
+
 def beside(other: Array, values: np.ndarray) -> Array:
-    """Return the values as an array of the same library and device as another. It may share their memory."""
-    return library_of(other).asarray(values, device=other.device)
+    """Return the values as an array of the same library and device as another. NumPy's are not copied."""
+    xp = library_of(other)
+    return values if xp is np else xp.asarray(values, device=other.device, copy=True)
 
 
 def on_host(array: Array) -> np.ndarray:
@@ -33,6 +41,6 @@ def copy_as(array: Array, dtype: str) -> Array:
     return xp.asarray(array, dtype=getattr(xp, dtype), device=array.device, copy=True)
 
 
-def empty_beside(other: Array, *shape: int) -> Array:
-    """Return an array of this shape, in another's type and on its device."""
-    return library_of(other).empty(shape, dtype=other.dtype, device=other.device)
+def fill_diagonal(matrix: Array, values: np.ndarray | float) -> None:
+    places = np.arange(len(matrix))
+    matrix[places, places] = beside(matrix, np.full(len(matrix), values, np.float32))

@@ -114,7 +114,7 @@ def cheapest_count(group: Group, choice: Choice, noise: np.ndarray) -> int:
     counts = np.arange(0, most_columns(group, choice) + 1, _STEP)
     cost = noise[counts] * (_WIDE_GAIN_PER_BIT if k >= _WIDE else _NARROW_GAIN_PER_BIT) ** (16 * counts / k)
     if choice.rotate:  # It takes more than its usual bits only for columns that are far out.
-        bits = np.array([group_bits(group, choice, count) / weights for count in counts])
+        bits = np.array([group_bits(group, choice, count) / weights for count in counts.tolist()])
         cost *= _WIDE_GAIN_PER_BIT ** np.maximum(bits - max(bit_limits(choice.op).usual_rotated, bits[0]), 0)
         if k >= _WIDE and is_of_narrow_model(group):
             cost *= (_NARROW_MODEL_GAIN_PER_BIT / _WIDE_GAIN_PER_BIT) ** (16 * np.minimum(counts, _ONE_STAGE) / k)

@@ -2,30 +2,30 @@
 
 from functools import partial
 
-import numpy as np
-
+from mixq_onnx.support.arrays import Array, library_of
 from mixq_onnx.support.parallel import in_blocks
 
 _BLOCK = 256
 
 
-def cholesky_in_place(matrix: np.ndarray) -> None:
+def cholesky_in_place(matrix: Array) -> None:
     """Leave the factor in the lower triangle."""
+    linalg = library_of(matrix).linalg
 
-    def reduced(rows: slice, columns: slice) -> np.ndarray:
+    def reduced(rows: slice, columns: slice) -> Array:
         return matrix[rows, columns] - matrix[rows, : columns.start] @ matrix[columns, : columns.start].T
 
-    def finish(columns: slice, inverse: np.ndarray, rows: slice) -> None:
+    def finish(columns: slice, inverse: Array, rows: slice) -> None:
         matrix[rows, columns] = reduced(rows, columns) @ inverse.T
 
     for columns in _blocks(len(matrix)):
-        corner = matrix[columns, columns] = np.linalg.cholesky(reduced(columns, columns))
-        in_blocks(partial(finish, columns, np.linalg.inv(corner)), columns.stop, len(matrix), _BLOCK)
+        corner = matrix[columns, columns] = linalg.cholesky(reduced(columns, columns))
+        in_blocks(partial(finish, columns, linalg.inv(corner)), columns.stop, len(matrix), _BLOCK)
 
 
-def solve_in_place(factor: np.ndarray, values: np.ndarray) -> None:
+def solve_in_place(factor: Array, values: Array) -> None:
     """Multiply `values` from the left by the inverse of the matrix that has this factor."""
-    steps = [(rows, np.linalg.inv(factor[rows, rows])) for rows in _blocks(len(factor))]
+    steps = [(rows, library_of(factor).linalg.inv(factor[rows, rows])) for rows in _blocks(len(factor))]
 
     def solve(columns: slice) -> None:
         part = values[:, columns]

@@ -23,6 +23,7 @@ from mixq_onnx.quantization.rounding.correlations import (
     factor_correlations,
 )
 from mixq_onnx.quantization.rounding.group_search import GroupSearch
+from mixq_onnx.support.arrays import Array, beside, copy_as, fill_diagonal, on_host
 
 _BLOCK = 64
 _FACTOR_BLOCK = 256
@@ -31,10 +32,10 @@ _FACTOR_BLOCK = 256
 class Compensation:
     """This is a `Rounder` for all the layers of one recipe."""
 
-    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
+    def __init__(self, moments: Array, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
         """`moments` is [K,K], summed over `tokens` rows. It is overwritten, since it may be the largest thing held.
 
-        `damped` says that its chance correlations have been damped already.
+        The large products are done on its device. `damped` says that its chance correlations have been damped already.
         """
         k = len(moments)
         self._choice, self._outliers = recipe.choice, np.array(recipe.columns, np.intp)
@@ -54,8 +55,8 @@ class Compensation:
             for start in range(0, k, _FACTOR_BLOCK):
                 matrix[start : start + _FACTOR_BLOCK] = matrix[start : start + _FACTOR_BLOCK, order]
         factor_correlations(factor, size, damped_diagonal(k, tokens, 0 if damped else CHANCE))
-        factor *= (size * gain)[:, None]
-        pivots = factor.diagonal().copy()
+        factor *= beside(factor, (size * gain)[:, None])
+        pivots = copy_as(factor.diagonal(), "float32")
         factor /= pivots
         self._factor = factor
         importance = pivots[len(self._outliers) :] ** 2
@@ -63,8 +64,9 @@ class Compensation:
         self._search = GroupSearch(of_rest, importance, rest, group_size) if group_size else None
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
-        errors = units.T[self._order]  # [K,N]. A column's weights turn into its errors once it is rounded.
-        errors[: len(self._outliers)] = kept.T
+        # [K,N]. A column's weights turn into its errors once it is rounded.
+        errors = beside(self._factor, units).T[self._order]
+        errors[: len(self._outliers)] = beside(errors, kept).T
         levels, kept = np.zeros(errors.shape, np.float32), np.empty_like(kept)
         grid: Grid
         if self._search:
@@ -77,22 +79,21 @@ class Compensation:
         levels[self._outliers] = grid.nearest(units[:, self._outliers], self._outliers).T  # any valid level will do
         return grid, levels.T, kept
 
-    def _round_by_column(
-        self, errors: np.ndarray, count: int, grid: Grid, levels: np.ndarray, kept: np.ndarray
-    ) -> None:
+    def _round_by_column(self, errors: Array, count: int, grid: Grid, levels: np.ndarray, kept: np.ndarray) -> None:
         """Round the first `count` columns of the order, into `levels` and `kept`."""
         for end in range(count, 0, -_BLOCK):
-            start = max(0, end - _BLOCK)
-            aims = errors[start:end] + self._factor[end:, start:end].T @ errors[end:]
-            within = self._factor[start:end, start:end].T.copy()
-            for row in reversed(range(start, end)):
-                aim = aims[row - start] + within[row - start, row + 1 - start :] @ errors[row + 1 : end]
+            block = slice(max(0, end - _BLOCK), end)
+            aims = on_host(errors[block] + self._factor[end:, block].T @ errors[end:])
+            own, within = on_host(errors[block]), on_host(self._factor[block, block]).T.copy()
+            for i, row in reversed([*enumerate(range(block.start, end))]):
+                aim = aims[i] + within[i, i + 1 :] @ own[i + 1 :]
                 if row < len(self._outliers):
                     value = kept[:, row] = aim.clip(-LARGEST_KEPT, LARGEST_KEPT)
                 else:
                     column = self._order[row]
                     value = levels[column] = grid.nearest(aim[:, None], slice(column, column + 1))[:, 0]
-                errors[row] -= value
+                own[i] -= value
+            errors[block] = beside(errors, own)
 
 
 class RotatedCompensation:
@@ -101,19 +102,21 @@ class RotatedCompensation:
     They take up whatever part of the error follows from them. So the rounding sees only the moments that are left.
     """
 
-    def __init__(self, moments: np.ndarray, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
+    def __init__(self, moments: Array, tokens: int, recipe: Recipe, *, damped: bool = False) -> None:
         k, outliers = len(moments), np.array(recipe.columns, np.intp)
         gain = (recipe.gain * signs(k)).astype(np.float32)
         gain[outliers] = 0
-        np.fill_diagonal(moments, damped_diagonal(k, tokens, 0 if damped else CHANCE) * column_energy(moments, tokens))
+        gain = beside(moments, gain)
+        fill_diagonal(moments, damped_diagonal(k, tokens, 0 if damped else CHANCE) * column_energy(moments, tokens))
         crossed = rotate(moments[outliers] * gain)  # [O,K]
-        among_outliers = moments[np.ix_(outliers, outliers)].astype(np.float64)
-        self._taken_up = np.linalg.solve(among_outliers, crossed).astype(np.float32)
+        among_outliers = on_host(moments[outliers][:, outliers]).astype(np.float64)
+        self._taken_up = np.linalg.solve(among_outliers, on_host(crossed)).astype(np.float32)
         blocks = [slice(start, start + _FACTOR_BLOCK) for start in range(0, k, _FACTOR_BLOCK)]
         for matrix, rows in product((moments, moments.T), blocks):
             matrix[rows] = rotate(matrix[rows] * gain)
+        taken_up = beside(moments, self._taken_up)
         for rows in blocks:
-            moments[rows] -= crossed[:, rows].T @ self._taken_up
+            moments[rows] -= crossed[:, rows].T @ taken_up
         self._rest = Compensation(moments, tokens, replace(recipe, columns=(), gain=1.0), damped=True)
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:

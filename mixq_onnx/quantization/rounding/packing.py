@@ -16,6 +16,7 @@ from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.quantization.rounding.gptq import RotatedCompensation
 from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_rank_moments
+from mixq_onnx.support.arrays import Array, beside, on_host
 from mixq_onnx.support.parallel import Workers
 
 # Each of a rounder's many steps holds the interpreter's lock, which smaller parts would not pay for.
@@ -29,14 +30,16 @@ def pack_layer(
     recipe: Recipe,
     rounder: Rounder | None = None,
     workers: Workers | None = None,
-    correction: np.ndarray | None = None,
+    correction: Array = None,
+    part: int = 0,
 ) -> PackedLayer:
     """Pack a layer some rows at a time, in parallel if there are `workers`. Each row is rounded on its own.
 
-    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`.
+    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`. `part` asks for more
+    weights at a time than usual.
     """
     choice, op = recipe.choice, recipe.choice.op
-    weights = finite_parts(layer, max(_COMPENSATED_ROWS * layer.k, _LEAST_PART))
+    weights = finite_parts(layer, max(_COMPENSATED_ROWS * layer.k, _LEAST_PART, part))
     rounder = rounder or _normal_rounder(layer, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
@@ -50,20 +53,25 @@ def pack_layer(
 
     def pack(item: tuple[slice, np.ndarray]) -> tuple[slice, Packed]:
         rows, weight = item
-        weight = weight if correction is None else weight + weight @ correction.T
+        weight = weight if correction is None else _corrected(weight, correction)
         own = None if bias is None else bias[rows]
         return rows, pack_rows(weight, own, columns, layer.dtype)
 
     parts = workers.map(pack, numbered(), lambda item: _COPIES * item[1].nbytes) if workers else map(pack, numbered())
-    for rows, part in parts:
+    for rows, done in parts:
         for name in op.per_channel:
             if name not in arrays:
-                arrays[name] = np.empty((layer.n, *part.arrays[name].shape[1:]), part.arrays[name].dtype)
-            arrays[name][rows] = part.arrays[name]
-    packed = Packed({**part.arrays, **arrays}, part.options)
+                arrays[name] = np.empty((layer.n, *done.arrays[name].shape[1:]), done.arrays[name].dtype)
+            arrays[name][rows] = done.arrays[name]
+    packed = Packed({**done.arrays, **arrays}, done.options)
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
     return PackedLayer(layer, op, len(columns), packed)
+
+
+def _corrected(weight: np.ndarray, correction: Array) -> np.ndarray:
+    there = beside(correction, weight)
+    return on_host(there + there @ correction.T)
 
 
 def _normal_rounder(layer: Layer, recipe: Recipe) -> Rounder | None:

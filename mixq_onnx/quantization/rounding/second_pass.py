@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,73 +12,29 @@ from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.paired_run import PairedRun
 from mixq_onnx.quantization.calibration.runner import StagedRun
-from mixq_onnx.quantization.calibration.statistics import Statistics, unit_rows
+from mixq_onnx.quantization.calibration.statistics import Statistics
 from mixq_onnx.quantization.planning.groups import Group, readers
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation, RotatedCompensation
+from mixq_onnx.quantization.rounding.moments import DriftMoments, Moments
 from mixq_onnx.quantization.rounding.packing import pack_layer
-from mixq_onnx.support.parallel import Workers, in_blocks
+from mixq_onnx.support.arrays import Array, beside, copy_as, on_host
 from mixq_onnx.support.scratch import Scratch
 
 _STAGE_BYTES = 64 << 20  # a quarter of plain calibration's, which leaves room for the moments
-_BLOCK = 512
-
-
-class Moments:
-    """This sums x' x over rows of length 1, so that a few huge tokens don't drown out the rest."""
-
-    def __init__(self, k: int) -> None:
-        self.tokens, self._sums = 0, np.zeros((k, k), np.float32)
-
-    def add(self, rows: np.ndarray) -> None:
-        self._add_unit_rows(unit_rows(rows))
-
-    def _add_unit_rows(self, rows: np.ndarray) -> None:
-        self.tokens += len(rows)
-
-        def add(block: slice) -> None:
-            self._sums[block, : block.stop] += rows[:, block].T @ rows[:, : block.stop]
-
-        in_blocks(add, 0, len(self._sums), _BLOCK)
-
-    def take(self) -> list[np.ndarray]:
-        """Hand over each sum as a whole matrix. Only the lower blocks of this one were added up."""
-        sums = self._sums
-        del self._sums
-        for start in range(_BLOCK, len(sums), _BLOCK):
-            sums[:start, start : start + _BLOCK] = sums[start : start + _BLOCK, :start].T
-        return [sums]
-
-
-class DriftMoments(Moments):
-    """This takes a paired run's rows of x beside y. It sums y' y, and also y' (x - y)."""
-
-    def __init__(self, k: int) -> None:
-        super().__init__(k)
-        self._drift = np.zeros((k, k), np.float32)
-
-    def add(self, rows: np.ndarray) -> None:
-        exact, drifted = np.hsplit(unit_rows(rows), 2)
-        self._add_unit_rows(drifted)
-        exact -= drifted
-
-        def add(block: slice) -> None:
-            self._drift[block] += drifted[:, block].T @ exact
-
-        in_blocks(add, 0, len(self._drift), _BLOCK)
-
-    def take(self) -> list[np.ndarray]:
-        drift = self._drift
-        del self._drift
-        return [*super().take(), drift]
+_PART_ON_A_GPU = 1 << 26  # weights. There a step for a column takes as long for all of a layer's rows as for a few.
 
 
 def pack_compensated(
-    calibrated: CalibratedModel, statistics: Statistics, recipes: Recipes, targets: Mapping[str, Layer]
+    calibrated: CalibratedModel,
+    statistics: Statistics,
+    recipes: Recipes,
+    targets: Mapping[str, Layer],
+    device: str | None,
 ) -> Iterator[PackedLayer]:
-    """`targets` are the groups' layers as the converted model has them."""
+    """`targets` are the groups' layers as the converted model has them, and `device` is `matrix_device`'s."""
     groups, folder = calibrated.groups, calibrated.folder
     watched = {layer: group for group in groups for layer in readers(group, statistics)}
     tokens = dict.fromkeys(groups, 0)
@@ -87,18 +44,19 @@ def pack_compensated(
     corrects = any(is_coarse(recipe.choice.op) for recipe in recipes.values())
     kind = PairedRun if corrects else StagedRun
     run = kind(calibrated.source, calibrated.feeds, list(watched), folder=folder, stage_bytes=_STAGE_BYTES)
-    for layers, moments in run.collect(DriftMoments if corrects else Moments):
+    pack = partial(pack_layer, workers=calibrated.workers, part=_PART_ON_A_GPU if device else 0)
+    for layers, moments in run.collect(partial(DriftMoments if corrects else Moments, device=device)):
         group = watched[layers[0]]
         for layer in layers:
             del watched[layer]
         tokens[group] += moments.tokens
         sums = moments.take()
         for number, read in enumerate(parked.pop(group, ())):
-            sums[number] += read()
+            sums[number] += beside(sums[number], read())
         if any(layer in watched for layer in group):
-            parked[group] = list(map(Scratch(folder).keep, sums))
+            parked[group] = list(map(Scratch(folder).keep, map(on_host, sums)))
         else:
-            for layer, packed in _pack_group(group, sums, tokens.pop(group), recipes, targets, calibrated.workers):
+            for layer, packed in _pack_group(group, sums, tokens.pop(group), recipes, targets, pack):
                 if isinstance(run, PairedRun):
                     run.add_rounded(replace(packed, layer=layer))
                 yield packed
@@ -108,7 +66,12 @@ def pack_compensated(
 
 
 def _pack_group(
-    group: Group, sums: list[np.ndarray], tokens: int, recipes: Recipes, targets: Mapping[str, Layer], workers: Workers
+    group: Group,
+    sums: list[Array],
+    tokens: int,
+    recipes: Recipes,
+    targets: Mapping[str, Layer],
+    pack: Callable[..., PackedLayer],
 ) -> Iterator[tuple[Layer, PackedLayer]]:
     moments, *drift = sums  # Only a paired run gives a drift.
     # An 8-bit weight stays as it is, since an embedding that is tied to it may read it too.
@@ -122,7 +85,7 @@ def _pack_group(
     for done, layers in enumerate(alike.values(), 1):
         recipe = recipes[layers[0].key]
         kind = RotatedCompensation if recipe.choice.rotate else Compensation
-        rounder = kind(moments if done == len(alike) else moments.copy(), tokens, recipe)
+        rounder = kind(moments if done == len(alike) else copy_as(moments, "float32"), tokens, recipe)
         for layer in layers:
             own = correction if layer in corrected else None
-            yield layer, pack_layer(targets[layer.key], recipes[layer.key], rounder, workers, own)
+            yield layer, pack(targets[layer.key], recipes[layer.key], rounder, correction=own)

@@ -76,7 +76,7 @@ def test_a_sample_that_the_model_rejects_is_named(tmp_path):
 def test_a_driver_without_a_working_provider_leaves_calibration_on_the_cpu_quietly(monkeypatch, capfd):
     if cpu.best_provider() == cpu.CUDA:
         pytest.skip("the CUDA provider works here")
-    monkeypatch.setattr(cpu, "_has_driver", lambda: True)
+    monkeypatch.setattr(cpu, "has_driver", lambda: True)
     assert cpu.best_provider.__wrapped__() == cpu.CPU
     assert capfd.readouterr() == ("", "")
 

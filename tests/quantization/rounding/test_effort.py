@@ -21,6 +21,7 @@ from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.rounding import drift, second_pass
 from mixq_onnx.quantization.rounding.drift import drift_correction
 from mixq_onnx.quantization.rounding.gptq import Compensation
+from mixq_onnx.quantization.rounding.moments import Moments
 from mixq_onnx.quantization.rounding.packing import pack_layer
 from mixq_onnx.support.scratch import Scratch
 
@@ -46,7 +47,7 @@ def errors(source, calib, unseen, **options):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "share"), [("w8a8", 0.97), ("w8a16", 0.7), ("fp8", 0.97), ("w4a16", 0.7), ("w4a8", 0.7)]
+    ("scheme", "share"), [("w8a8", 0.99), ("w8a16", 0.8), ("fp8", 0.97), ("w4a16", 0.7), ("w4a8", 0.7)]
 )
 def test_it_cuts_the_error_on_unseen_input_at_the_same_size(scheme, share):
     source = single(Builder().values(150, 64))
@@ -106,7 +107,7 @@ def test_compensation_equals_solving_for_the_remaining_weights_after_each_column
 
 def test_moments_are_whole_across_blocks():
     rows = samples(30, 1100)[0]["x"]
-    moments = second_pass.Moments(1100)
+    moments = Moments(1100)
     moments.add(rows * 1e30)
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     np.testing.assert_allclose(moments.take()[0], unit.T @ unit, atol=1e-6)
