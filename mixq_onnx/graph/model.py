@@ -89,6 +89,10 @@ class Weights:
             return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=stored_type, raw_data=bytes(reader())))
         return cast(reader().view(dtype_of(stored_type)).reshape(tensor.dims), dtype_of(tensor.data_type))
 
+    def stored_type(self, tensor: TensorProto) -> int:
+        """Return the type in which a lazy tensor is read with no conversion."""
+        return self._entries[int(tensor.external_data[0].value)][1]
+
     def entry(self, tensor: TensorProto, index: int) -> np.ndarray:
         """Return the values at one index of a tensor's first axis. From a file, only those are read."""
         if not is_lazy(tensor):

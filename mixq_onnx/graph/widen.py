@@ -1,10 +1,11 @@
 """This module runs a 16-bit model in fp32, which holds every one of its values exactly."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, numpy_helper
+from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
 
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model, is_lazy
@@ -31,6 +32,21 @@ def widen(model: Model, narrow: Collection[int]) -> Model:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in narrow:
                 attribute.i = TensorProto.FLOAT
     return model
+
+
+def widen_in_graph(model: Model, fed: Sequence[TensorProto]) -> list[TensorProto]:
+    """Let the model, in place, cast those of some lazy tensors that were widened from fp16. Return what to feed it.
+
+    A GPU casts them at once, where the host would take longer than to read them.
+    """
+    tensors = []
+    for tensor in fed:
+        if (model.weights.stored_type(tensor), tensor.data_type) == (TensorProto.FLOAT16, TensorProto.FLOAT):
+            wide, tensor = tensor.name, deepcopy(tensor)
+            tensor.name, tensor.data_type = f"{wide}/mixq_as_stored", TensorProto.FLOAT16
+            model.proto.graph.node.insert(0, helper.make_node("Cast", [tensor.name], [wide], to=TensorProto.FLOAT))
+        tensors.append(tensor)
+    return tensors
 
 
 def widen_interface(model: Model) -> Model:

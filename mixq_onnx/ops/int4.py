@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder, Ref
-from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid, by_rows
 from mixq_onnx.support.arrays import Array
 
 TOP = 15  # the largest code
@@ -29,7 +29,7 @@ def valid_base(wanted: Array, step: Array) -> Array:
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
     """Return codes [N,K] from 0 to 15 as bytes [N,K/2], with each even column in the low half."""
     codes = np.pad(codes.astype(np.uint8), ((0, 0), (0, codes.shape[1] % 2)))
-    return np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8)
+    return by_rows(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8)
 
 
 def unpack_nibbles(weight: np.ndarray, k: int) -> np.ndarray:
@@ -61,17 +61,17 @@ class Int4Grid(Grid):
 
     @classmethod
     def fit(cls, units: np.ndarray, group_size: int = DEFAULT_GROUP_SIZE) -> Self:
-        starts = np.arange(0, units.shape[1], group_size)
-        low, high = np.minimum.reduceat(units, starts, axis=1), np.maximum.reduceat(units, starts, axis=1)
+        groups = [units[:, start : start + group_size] for start in range(0, units.shape[1], group_size)]
+        low, high = (np.stack([extreme(group, 1) for group in groups], 1) for extreme in (np.min, np.max))
         step = valid_step((high - low) / TOP)
         return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, units.shape[1])
 
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
-        step, base = self._by_column(columns)
+        step, base = self._by_column(columns, units)
         return np.clip(np.rint((units - base) / step), 0, TOP) * step + base
 
     def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-        step, base = self._by_column(EVERY)
+        step, base = self._by_column(EVERY, levels)
         weight = pack_nibbles((levels - base) / step)
         groups = np.stack([self.step, self.base], -1).astype(np.int8, order="C")
         return {"weight": weight, "groups": groups}, {"group_size": self.group_size}
@@ -79,14 +79,19 @@ class Int4Grid(Grid):
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
         codes = unpack_nibbles(tensors["weight"], k := len(tensors["column_gain"]))
-        groups = tensors["groups"][:, np.arange(k) // int(options["group_size"])]
-        return codes * groups[..., 0].astype(np.float32) + groups[..., 1]
+        step, base = (tensors["groups"][..., i].repeat(int(options["group_size"]), 1)[:, :k] for i in (0, 1))
+        return (codes.astype(np.int16) * step + base).astype(np.float32)
 
     @classmethod
     def levels_body(cls, b: Builder) -> str:
         codes, (step, base) = nibble_and_group_nodes(b)
         return b("Cast", b("Add", b("Mul", codes, step), base), to=TensorProto.INT8)
 
-    def _by_column(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    def _by_column(self, columns: Columns, like: np.ndarray) -> list[np.ndarray]:
+        """Return the step and the base of some columns, laid out `like` the weights that they are to meet."""
         group = np.arange(self.k)[columns] // self.group_size
-        return self.step[:, group], self.base[:, group]
+        if len(group) and (group == group[0]).all():
+            group = group[:1]
+        return [
+            part.T.take(group, 0).T if np.isfortran(like) else part.take(group, 1) for part in (self.step, self.base)
+        ]

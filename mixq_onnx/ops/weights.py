@@ -22,8 +22,19 @@ EVERY = slice(None)
 GROUP_SIZES = (32, 64, 128)
 """The columns that a group can have."""
 DEFAULT_GROUP_SIZE = 128
+_COPIED_COLUMNS = 32
 
 _GROUPS = Schema((Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),))
+
+
+def by_rows(matrix: np.ndarray) -> np.ndarray:
+    """Return a matrix laid out row after row. NumPy's own copy of a transposed one would keep missing the cache."""
+    if matrix.flags.c_contiguous:
+        return matrix
+    copy = np.empty(matrix.shape, matrix.dtype)
+    for start in range(0, matrix.shape[1], _COPIED_COLUMNS):
+        copy[:, start : start + _COPIED_COLUMNS] = matrix[:, start : start + _COPIED_COLUMNS]
+    return copy
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ class Grid(ABC):
 
     def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         """The tensors, `weight` among them, and the attributes that hold [N,K] levels."""
-        return {"weight": levels.astype(self.level_type, order="C")}, {}
+        return {"weight": by_rows(levels.astype(self.level_type))}, {}
 
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:

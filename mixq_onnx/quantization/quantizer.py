@@ -18,6 +18,8 @@ from mixq_onnx.quantization.rounding.second_pass import pack_compensated
 from mixq_onnx.support.progress import tracked
 from mixq_onnx.support.scratch import Scratch
 
+_SHARED_OUT = 1 << 27  # weights. On one core such a layer, as a head can be, would end long after the others.
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -45,7 +47,8 @@ def quantize_layers(
     source, folder = calibrated.source, calibrated.folder
 
     def pack(layer: Layer) -> PackedLayer:
-        return pack_layer(watched(layer), recipes[layer.key])
+        workers = calibrated.workers if layer.n * layer.k > _SHARED_OUT else None
+        return pack_layer(watched(layer), recipes[layer.key], workers=workers)
 
     packed = calibrated.workers.map(pack, (layers[key] for key in keys), lambda layer: working_bytes([layer]))
     device = None

@@ -21,15 +21,16 @@ from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.budget import output_error
 from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.calibration.calibrate import Baseline
-from mixq_onnx.quantization.calibration.runner import StagedRun
+from mixq_onnx.quantization.calibration.runner import StagedRun, room
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.calibration.taps import product_of
 from mixq_onnx.quantization.options import Options
 from mixq_onnx.quantization.planning.columns import rank_by_input
 from mixq_onnx.quantization.planning.experts import units
-from mixq_onnx.quantization.planning.groups import Group, finite_weight
+from mixq_onnx.quantization.planning.groups import Group, finite_parts, working_bytes
 from mixq_onnx.quantization.planning.plan import Plan
 from mixq_onnx.quantization.planning.recipes import Sensitivities
+from mixq_onnx.support.parallel import Workers
 from mixq_onnx.support.progress import tracked
 
 _NOISE = 0.05  # of a channel's typical weight: between what 4 and 8 bits do
@@ -93,7 +94,7 @@ def _errors(
     calibrated: CalibratedModel, probes: Mapping[Group, _Probe], count: int, feeds: Feeds
 ) -> Iterator[tuple[OutputMetrics, ...]]:
     """Yield the errors for each of `count` numbers. Many share a run, so that the weights are read once for all."""
-    model, switch = _with_switch(calibrated.source, probes)
+    model, switch = _with_switch(calibrated.source, probes, calibrated.workers)
 
     def read(sample: int, number: int) -> Feed:
         return feeds[sample] | {switch.name: np.array([number], np.int64)}
@@ -107,25 +108,31 @@ def _errors(
     quiet = run([_NONE])
     baseline = Baseline(quiet, feeds, calibrated.folder, calibrated.progress)
     size = sum(getattr(value, "nbytes", 0) for i in range(len(feeds)) for value in quiet.outputs(i).values())
-    step = min(max(1, _BATCH_BYTES // max(size, 1)), _MOST_PROBES)
+    step = min(max(1, _BATCH_BYTES * room() // max(size, 1)), _MOST_PROBES)
     for start in range(0, count, step):
         noisy = run(numbers := range(count)[start : start + step])
         for first in range(0, len(numbers) * len(feeds), len(feeds)):
             yield baseline.errors(model, noisy, first)
 
 
-def _with_switch(source: Model, probes: Mapping[Group, _Probe]) -> tuple[Model, Input]:
+def _with_switch(source: Model, probes: Mapping[Group, _Probe], workers: Workers) -> tuple[Model, Input]:
     """Return the model in fp32, with one more input: the number of the probe that is on."""
     editor = Editor(widen(spell_float_experts(source), [TensorProto.FLOAT16, TensorProto.BFLOAT16]))
     switch = helper.make_tensor_value_info(editor.names.fresh("probe"), TensorProto.INT64, [1])
     editor.graph.input.append(switch)
-    for group, probe in probes.items():
-        for layer in group:
-            _add_noise(editor, layer, probe, switch.name)
+    layers = {layer: probe for group, probe in probes.items() for layer in group}
+    measured = workers.map(_channel_sizes, layers, lambda layer: working_bytes([layer]))
+    for (layer, probe), sizes in zip(layers.items(), measured, strict=True):
+        _add_noise(editor, layer, probe, sizes, switch.name)
     return editor.settle(), Input.of(switch)
 
 
-def _add_noise(editor: Editor, layer: Layer, probe: _Probe, switch: str) -> None:
+def _channel_sizes(layer: Layer) -> np.ndarray:
+    squares = [np.einsum("nk,nk->n", part, part, dtype=np.float64) for part in finite_parts(layer)]
+    return np.sqrt(np.concatenate(squares) / layer.k)
+
+
+def _add_noise(editor: Editor, layer: Layer, probe: _Probe, sizes: np.ndarray, switch: str) -> None:
     """Add (input * noisy) @ random * channel size to the layer's product, if the probe is on."""
     exact, add = editor.release(layer.product), editor.builder("noise")
 
@@ -135,13 +142,13 @@ def _add_noise(editor: Editor, layer: Layer, probe: _Probe, switch: str) -> None
         add.nodes.clear()
         return graph
 
-    weight = finite_weight(layer)
-    sizes = _NOISE * np.sqrt(np.einsum("nk,nk->n", weight, weight, dtype=np.float64) / layer.k)
     # Each row is a stretch of one random vector. From opset 22 on, ONNX Runtime's CPU provider has no RandomUniform.
     draws = np.random.default_rng(zlib.crc32(layer.key.encode())).uniform(-(3**0.5), 3**0.5, layer.k + layer.n)
-    places = add("Add", np.arange(layer.k, dtype=np.int32)[:, None], np.arange(layer.n, dtype=np.int32))
+    # The switch equals the probe's number here. Reading it keeps the runtime from building every matrix as it loads.
+    starts = add("Add", add("Cast", switch, to=TensorProto.INT32), np.arange(layer.k, dtype=np.int32) - probe.number)
+    places = add("Add", add("Reshape", starts, [-1, 1]), np.arange(layer.n, dtype=np.int32))
     random = add("Gather", draws.astype(np.float32), places)
-    noise = product_of(add, layer, add("Mul", random, probe.noisy[:, None]), after=("Mul", sizes))
+    noise = product_of(add, layer, add("Mul", random, probe.noisy[:, None]), after=("Mul", _NOISE * sizes))
     on, off = branch(add("Add", exact, noise)), branch(add("Identity", exact))
     is_on = add("Equal", switch, np.array([probe.number], np.int64))
     add("If", is_on, outputs=[layer.product], then_branch=on, else_branch=off)

@@ -5,11 +5,14 @@ array the device of an old one, and mixes in no NumPy array but through `beside`
 """
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from mixq_onnx.support.parallel import in_blocks
 
 Array: TypeAlias = Any
 """It is an array of either library."""
@@ -44,3 +47,11 @@ def copy_as(array: Array, dtype: str) -> Array:
 def fill_diagonal(matrix: Array, values: np.ndarray | float) -> None:
     places = np.arange(len(matrix))
     matrix[places, places] = beside(matrix, np.full(len(matrix), values, np.float32))
+
+
+def by_blocks(array: Array, work: Callable[[slice], object], start: int, stop: int, size: int) -> None:
+    """Do some work on a range of an array: in blocks on all cores with NumPy, and at once with PyTorch."""
+    if library_of(array) is np:
+        in_blocks(work, start, stop, size)
+    elif start < stop:
+        work(slice(start, stop))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import cycle
+from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -48,12 +49,16 @@ class Workers:
     memory_mib: int | None = None
     """What the items in progress may take together. One item is always worked on, however large it is."""
 
+    @property
+    def limit(self) -> int:
+        """It is that memory in bytes."""
+        return (self.memory_mib or count_cores() * _MIB_PER_CORE) << 20
+
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], bytes_of: Callable[[Item], int]
     ) -> Iterator[Result]:
         """Yield the results in the order of the items."""
-        cores = count_cores()
-        limit = (self.memory_mib or cores * _MIB_PER_CORE) << 20
+        cores, limit = count_cores(), self.limit
         started: deque[tuple[Future[Result], int]] = deque()
         with ThreadPoolExecutor(cores) as pool:
             for item in items:
@@ -66,3 +71,29 @@ class Workers:
 
 
 ONE_AT_A_TIME = Workers(memory_mib=1)
+
+
+class Backlog:
+    """A backlog is work that goes on behind the caller, in lanes. Each lane does its work in order."""
+
+    def __init__(self, limit: int) -> None:
+        """The caller waits while unfinished work holds more than `limit` bytes."""
+        self._limit, self._started = limit, deque[tuple[Future[Any], int]]()
+        # An odd number, lest the same few threads get every fourth lane, which in a transformer is the slowest.
+        self._threads = cycle([ThreadPoolExecutor(1) for _ in range(count_cores() | 1)])
+
+    def lane(self) -> Callable[[Callable[[], Any], int], Future[Any]]:
+        """Return the function that adds work, with the bytes that it holds, to a new lane."""
+        thread = next(self._threads)
+
+        def submit(work: Callable[[], Any], size: int) -> Future[Any]:
+            self._started.append((future := thread.submit(work), size))
+            self.wait(self._limit)
+            return future
+
+        return submit
+
+    def wait(self, limit: int = -1) -> None:
+        """Wait until at most so many bytes are held, by default for all of the work. Its errors are raised here."""
+        while self._started and sum(size for _, size in self._started) > limit:
+            self._started.popleft()[0].result()

@@ -9,7 +9,7 @@ from support.graphs import chain, samples
 from threadpoolctl import threadpool_limits
 
 import mixq_onnx
-from mixq_onnx.support.parallel import Workers
+from mixq_onnx.support.parallel import Backlog, Workers
 
 
 def with_cores(monkeypatch, count):
@@ -44,6 +44,21 @@ def test_the_items_in_progress_stay_within_the_limit(monkeypatch, limit, most_at
 
     results = list(Workers(limit).map(work, range(6), lambda _: 2 << 20))
     assert results == [(item, most_at_once) for item in range(6)]
+
+
+def test_a_backlog_keeps_each_lanes_order_and_holds_the_caller_at_its_limit():
+    backlog, done, go = Backlog(limit=3), [], threading.Event()
+    slow, quick = backlog.lane(), backlog.lane()
+    slow(lambda: go.wait(30) and done.append("first"), 1)
+    slow(lambda: done.append("second"), 1)
+    quick(lambda: done.append("beside"), 1).result()
+    assert done == ["beside"]
+    threading.Timer(0.05, go.set).start()
+    quick(lambda: None, 3)
+    assert done == ["beside", "first", "second"]
+    slow(lambda: 1 / 0, 0)
+    with pytest.raises(ZeroDivisionError):
+        backlog.wait()
 
 
 def test_a_limit_of_nothing_is_refused():

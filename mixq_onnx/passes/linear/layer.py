@@ -59,11 +59,11 @@ class Layer:
         """Return [N,K] in fp32. It may be a transposed view, and read-only."""
         return next(self.read_channels(self.n))
 
-    def read_channels(self, count: int) -> Iterator[np.ndarray]:
-        """Yield the weight `count` rows at a time, so that it is never whole in fp32."""
+    def read_channels(self, count: int, every: int = 1) -> Iterator[np.ndarray]:
+        """Yield the weight `count` rows at a time, so that it is never whole in fp32, or one in `every` parts."""
         weight = self.weight.read()
         weight = weight.reshape(self.k, self.n).T if self.stored_transposed else weight.reshape(self.n, self.k)
-        for start in range(0, self.n, count):
+        for start in range(0, self.n, count * every):
             part = weight[start : start + count].astype(np.float32, copy=False)
             yield part if self.alpha == 1 else part * np.float32(self.alpha)
 

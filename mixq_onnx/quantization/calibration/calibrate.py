@@ -1,22 +1,26 @@
 """This module runs the samples twice: through the source for statistics, and through the result for its error."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from mixq_onnx.data import Feeds
+from mixq_onnx.execution.cpu import CUDA, best_provider
 from mixq_onnx.graph.model import Model
 from mixq_onnx.metrics.masks import removes_padding
 from mixq_onnx.metrics.outputs import Accumulator, OutputMetrics
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.quantization.calibration.directions import MOST_ROWS
 from mixq_onnx.quantization.calibration.runner import StagedRun
-from mixq_onnx.quantization.calibration.statistics import SamplingCollector, SketchingCollector, Statistics
+from mixq_onnx.quantization.calibration.statistics import ColumnStats, SamplingCollector, SketchingCollector, Statistics
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
 from mixq_onnx.quantization.calibration.wide_layers import in_pieces
-from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
+from mixq_onnx.support.parallel import ONE_AT_A_TIME, Backlog, Workers
 from mixq_onnx.support.progress import Progress
 from mixq_onnx.support.scratch import Scratch
 
@@ -58,6 +62,19 @@ class Baseline:
         return errors.result()
 
 
+class _Behind:
+    """This hands rows to a collector in a lane of a backlog."""
+
+    def __init__(self, collector: SketchingCollector, backlog: Backlog) -> None:
+        self._collector, self._submit = collector, backlog.lane()
+
+    def add(self, rows: np.ndarray) -> None:
+        self._submit(partial(self._collector.add, rows), rows.nbytes)
+
+    def finish(self, scratch: Scratch) -> Future[ColumnStats | None]:
+        return self._submit(lambda: self._collector.result(scratch) if self._collector.reached else None, 1)
+
+
 def collect_statistics(
     model: Model,
     layers: Sequence[Layer],
@@ -82,12 +99,14 @@ def collect_statistics(
         every_token=True,
     )
     scratch = Scratch(folder)
-    found: Statistics = {}
-    kind = SamplingCollector if sample_rows else SketchingCollector
-    for group, seen in run.collect(partial(kind, rows_a_sample=-(-MOST_ROWS // len(feeds)))):
-        if seen.reached:
-            found |= dict.fromkeys((layer.key for layer in group), seen.result(scratch))
-    statistics = {layer.key: found[layer.key] for layer in layers if layer.key in found}
+    kind, rows_a_sample = SamplingCollector if sample_rows else SketchingCollector, -(-MOST_ROWS // len(feeds))
+    # A GPU runs the samples faster than one core takes in their rows, so it goes on to the next stages meanwhile.
+    backlog = Backlog(workers.limit if best_provider() == CUDA else 0)
+    found: dict[str, Future[ColumnStats | None]] = {}
+    for group, seen in run.collect(lambda k: _Behind(kind(k, rows_a_sample), backlog)):
+        found |= dict.fromkeys((layer.key for layer in group), seen.finish(scratch))
+    backlog.wait()
+    statistics = {layer.key: stats for layer in layers if layer.key in found and (stats := found[layer.key].result())}
     return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
 
 

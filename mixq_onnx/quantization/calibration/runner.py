@@ -26,7 +26,7 @@ from mixq_onnx.graph.model import Model, byte_size, dtype_of, is_lazy
 from mixq_onnx.graph.prepare import fill_bodies
 from mixq_onnx.graph.rounding import round_bf16, round_fp16
 from mixq_onnx.graph.walk import all_graphs, drop
-from mixq_onnx.graph.widen import widen
+from mixq_onnx.graph.widen import widen, widen_in_graph
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import for_cpu
 from mixq_onnx.quantization.calibration.float_products import with_float_products
@@ -75,7 +75,7 @@ class StagedRun:
         stage_bytes: int | None = None,
         cut_at_layers: bool = False,
         every_token: bool = False,
-        workers: Workers = ONE_AT_A_TIME,
+        workers: Workers | None = None,
         watcher: RangeWatcher | None = None,
     ) -> None:
         """The inputs of `layers` go to collectors, and the outputs of the first `keep` samples are kept.
@@ -93,7 +93,8 @@ class StagedRun:
         on_gpu = best_provider() == CUDA
         self._model = with_float_products(self._model) if on_gpu else self._model
         self._layers = {layer.product: layer for layer in watched}
-        self._feeds, self._keep, self._folder, self._workers = feeds, keep, folder, workers
+        self._feeds, self._keep, self._folder = feeds, keep, folder
+        self._workers = workers or (Workers() if on_gpu else ONE_AT_A_TIME)
         starts = {product for product, layer in self._layers.items() if cut_at_layers and not layer.expert}
         self._cutter = Cutter(self._model, self._layers, (stage_bytes or STAGE_BYTES) * room(), starts)
         self._results = Scratch(folder)
@@ -179,10 +180,10 @@ class StagedRun:
             """Run one sample. Its values, which may be as large as logits, are freed before the next one runs."""
             kept = stage.results if sample < self._keep else ()
             values = run(sample, list(dict.fromkeys([*stage.outputs, *kept, *taps, *extremes])))
-            rows = [(collectors[name], values.pop(name)) for name in taps]
-            list(self._workers.map(lambda pair: pair[0].add(pair[1]), rows, lambda pair: 2 * pair[1].nbytes))
             for name, value in values.items():
-                if self._watcher and name in extremes:
+                if name in collectors:
+                    collectors[name].add(value)
+                elif self._watcher and name in extremes:
                     self._watcher.take(extremes[name], value)
                 elif read := _park(value, self._results if name in kept else scratch):
                     self._values[sample][name] = read
@@ -223,11 +224,12 @@ class StagedRun:
         fill_bodies(part)
         graph, weights, provider = part.proto.graph, {}, best_provider()
         fed = [tensor for tensor in graph.initializer if is_lazy(tensor) and can_feed(tensor)]
+        drop(graph.initializer, {tensor.name for tensor in fed})
+        fed = widen_in_graph(part, fed) if provider == CUDA else fed
         arrays = self._workers.map(self._model.weights.array, fed, lambda tensor: 3 * byte_size(tensor))
         for tensor, array in zip(fed, arrays, strict=True):
             weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(array, "cuda" if provider == CUDA else "cpu")
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        drop(graph.initializer, weights)
         for tensor in filter(is_lazy, graph.initializer):
             self._model.weights.embed(tensor)
         options = session_options()

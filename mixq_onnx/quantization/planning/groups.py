@@ -56,9 +56,9 @@ def finite_weight(layer: Layer) -> np.ndarray:
     return next(finite_parts(layer, layer.n * layer.k))
 
 
-def finite_parts(layer: Layer, weights: int = _PART) -> Iterator[np.ndarray]:
-    """Yield a layer's weight in parts of whole rows, each with about this many weights."""
-    for part in layer.read_channels(max(weights // layer.k, 1)):
+def finite_parts(layer: Layer, weights: int = _PART, every: int = 1) -> Iterator[np.ndarray]:
+    """Yield a layer's weight in parts of whole rows, each with about this many weights, or one in `every`."""
+    for part in layer.read_channels(max(weights // layer.k, 1), every):
         if not np.isfinite([part.min(), part.max()]).all():
             raise MixQError(
                 f"{layer.weight.model.name}: the weight of layer '{layer.key}' holds NaN or infinity; "

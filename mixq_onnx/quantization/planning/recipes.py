@@ -10,7 +10,7 @@ import numpy as np
 
 from mixq_onnx.ops.dynamic import SPARE_SLOTS
 from mixq_onnx.quantization.calibration.statistics import ColumnStats, Statistics
-from mixq_onnx.quantization.planning.allocation import upgrades
+from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice, Columns
 from mixq_onnx.quantization.planning.columns import (
     count_that_pays,
@@ -74,7 +74,7 @@ def make_recipes(
     high_effort = sensitivities is not None
     choices = {layer.key: as_stored(choices[layer.key], layer) for group in groups for layer in group}
     parts = _parts(groups, choices, statistics or {})
-    shared = _share_outliers(parts, sensitivities, progress) if sensitivities else {}
+    shared = _share_outliers(parts, sensitivities, progress, workers) if sensitivities else {}
     shared |= _count_for_experts(parts, high_effort=high_effort)
     recipes = {}
     parts = [replace(part, choice=shared.get(part, part.choice)) for part in parts]
@@ -99,28 +99,35 @@ def _parts(groups: Sequence[Group], choices: Mapping[str, Choice], statistics: S
     return parts
 
 
-def _share_outliers(parts: Sequence[_Part], sensitivities: Sensitivities, progress: Progress) -> dict[_Part, Choice]:
+def _share_outliers(
+    parts: Sequence[_Part], sensitivities: Sensitivities, progress: Progress, workers: Workers
+) -> dict[_Part, Choice]:
     """Pool the bits that `auto` allows each part, and spend them where they cut the output's error most."""
     # A head's many spare bits would swell the pool.
     body = [part for part in parts if not (part.layers[0].is_head or part.layers[0].expert)]
-    pooled = [(part, part.stats) for part in body if part.stats and part.choice.outliers == "auto"]
-    menus = [
-        Estimator(part.layers, stats, high_effort=True).options(part.choice, possible_counts(part.layers[0].k))
-        for part, stats in tracked(pooled, "Sharing out the outliers", len(pooled), progress)
-    ]
+    pooled = [part for part in body if part.stats and part.choice.outliers == "auto"]
+
+    def menu_of(part: _Part) -> list[Option]:
+        assert part.stats
+        return Estimator(part.layers, part.stats, high_effort=True).options(
+            part.choice, possible_counts(part.layers[0].k)
+        )
+
+    made = workers.map(menu_of, pooled, partial(_bytes, high_effort=True))
+    menus = list(tracked(made, "Sharing out the outliers", len(pooled), progress))
     # At 8 bits, measuring the sensitivities gains too little for its time.
-    if len(pooled) > 1 and any(is_coarse(part.choice.op) for part, _ in pooled):
+    if len(pooled) > 1 and any(is_coarse(part.choice.op) for part in pooled):
         worth = sensitivities()
-        weights = [worth.get(part.layers[0].key, 1) ** _TRUST for part, _ in pooled]
+        weights = [worth.get(part.layers[0].key, 1) ** _TRUST for part in pooled]
         menus = [
             [replace(each, error=each.error * weight) for each in menu]
             for menu, weight in zip(menus, weights, strict=True)
         ]
-    allowed, limit = (sum(bits(part.layers, part.choice) for part, _ in pooled) for bits in (pooled_bits, pool_limit))
+    allowed, limit = (sum(bits(part.layers, part.choice) for part in pooled) for bits in (pooled_bits, pool_limit))
     allowed, shared = max(min(allowed, limit), sum(menu[0].cost for menu in menus)), {}
     for options in upgrades(menus):
         if sum(option.cost for option in options) <= allowed:
-            shared = {part: option.choice for (part, _), option in zip(pooled, options, strict=True)}
+            shared = {part: option.choice for part, option in zip(pooled, options, strict=True)}
     return shared
 
 

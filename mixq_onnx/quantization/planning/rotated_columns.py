@@ -29,6 +29,7 @@ from mixq_onnx.quantization.planning.groups import Group, finite_parts
 _TINY = np.finfo(np.float32).tiny
 _GAIN_REACH = 8.0  # either side of the median, so that a product with it stays well inside fp16's range
 _PEAKS_SHARE = 0.3
+_ENOUGH_WEIGHTS = 1 << 25
 _SPIKES, _SPIKES_SHARE, _NARROWEST_SPIKED = 16, 0.5, 256
 
 
@@ -69,10 +70,11 @@ class Balance:
 def _column_energy(layer: Layer) -> np.ndarray:
     """Return each column's share of a weight's energy.
 
-    Each channel counts the same, since what reads a channel with small weights tends to scale it up again.
+    Each channel counts the same, since what reads a channel with small weights tends to scale it up again. Some of
+    a large layer's channels stand for all.
     """
     energy = np.zeros(layer.k)
-    for part in finite_parts(layer):
+    for part in finite_parts(layer, every=max(layer.n * layer.k // _ENOUGH_WEIGHTS, 1)):
         squares = part / np.maximum(row_peaks(part), _TINY)[:, None]
         np.square(squares, out=squares)
         energy += 1 / np.maximum(squares.sum(1), 1) @ squares

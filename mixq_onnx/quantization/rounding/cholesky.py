@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from mixq_onnx.support.arrays import Array, library_of
-from mixq_onnx.support.parallel import in_blocks
+from mixq_onnx.support.arrays import Array, by_blocks, library_of
 
 _BLOCK = 256
 
@@ -20,7 +19,7 @@ def cholesky_in_place(matrix: Array) -> None:
 
     for columns in _blocks(len(matrix)):
         corner = matrix[columns, columns] = linalg.cholesky(reduced(columns, columns))
-        in_blocks(partial(finish, columns, linalg.inv(corner)), columns.stop, len(matrix), _BLOCK)
+        by_blocks(matrix, partial(finish, columns, linalg.inv(corner)), columns.stop, len(matrix), _BLOCK)
 
 
 def solve_in_place(factor: Array, values: Array) -> None:
@@ -34,7 +33,7 @@ def solve_in_place(factor: Array, values: Array) -> None:
         for rows, inverse in reversed(steps):
             part[rows] = inverse.T @ (part[rows] - factor[rows.stop :, rows].T @ part[rows.stop :])
 
-    in_blocks(solve, 0, values.shape[1], _BLOCK)
+    by_blocks(values, solve, 0, values.shape[1], _BLOCK)
 
 
 def _blocks(size: int) -> list[slice]:

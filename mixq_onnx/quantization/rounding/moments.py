@@ -3,8 +3,7 @@
 import numpy as np
 
 from mixq_onnx.quantization.calibration.statistics import unit_rows
-from mixq_onnx.support.arrays import Array, beside, library_of, zeros
-from mixq_onnx.support.parallel import in_blocks
+from mixq_onnx.support.arrays import Array, beside, by_blocks, library_of, zeros
 
 _BLOCK = 512
 
@@ -24,7 +23,7 @@ class Moments:
         def add(block: slice) -> None:
             self._sums[block, : block.stop] += rows[:, block].T @ rows[:, : block.stop]
 
-        in_blocks(add, 0, len(self._sums), _BLOCK)
+        by_blocks(rows, add, 0, len(self._sums), _BLOCK)
 
     def take(self) -> list[Array]:
         """Hand over each sum as a whole matrix. Only the lower blocks of this one were added up."""
@@ -50,7 +49,7 @@ class DriftMoments(Moments):
         def add(block: slice) -> None:
             self._drift[block] += drifted[:, block].T @ exact
 
-        in_blocks(add, 0, len(self._drift), _BLOCK)
+        by_blocks(exact, add, 0, len(self._drift), _BLOCK)
 
     def take(self) -> list[Array]:
         drift = self._drift
