@@ -24,9 +24,8 @@ from mixq_onnx.support.files import atomic_write, naming
 from mixq_onnx.support.scratch import Scratch
 from mixq_onnx.support.version import WRITTEN_BY
 
-VERSION = (
-    3  # Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges, directions or energy.
-)
+# Version 1 has no mean, and reads as if that were 0. Versions 1 and 2 have no ranges, directions or energy.
+VERSION = 3
 _FORMAT = "mixq-statistics"
 _SUMS = ("peak", "share", "share_squared", "mean")
 
@@ -114,15 +113,6 @@ def load_statistics(
             own = tuple(directions[number, k] for number in numbers.get(key, ()))
             energy = float(header.get("energy", {}).get(key, 0))
             statistics[key] = replace(ColumnStats(int(rows), int(bad_rows), *part), energy=energy, directions=own)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        TypeError,
-        ValueError,
-        IndexError,
-        AttributeError,
-    ) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise MixQError(f"{path} is not a file that --save-stats wrote, or is damaged") from error
     return statistics
