@@ -22,7 +22,7 @@ EVERY = slice(None)
 GROUP_SIZES = (32, 64, 128)
 """The columns that a group can have."""
 DEFAULT_GROUP_SIZE = 128
-_COPIED_COLUMNS = 32
+_COPIED_COLUMNS = 64
 
 _GROUPS = Schema((Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),))
 

@@ -149,15 +149,14 @@ def test_a_new_build_replaces_the_built_folder(tmp_path, monkeypatch):
     assert error(answer("built-v1/model.onnx"), ANSWERS["built-v1"]) < 0.005
 
 
-def test_the_statistics_give_the_same_tensors_with_no_data():
+def test_the_statistics_give_a_model_as_exact_with_no_data():
     result = mixq_onnx.quantize(SOURCE, stats=HERE / "statistics-v2.stats", outliers=4, remove_padding=True)
     today, then = stored_tensors(result.model), stored_tensors(onnx.load(MODEL))
     assert len(result.tables) == 1
     for name in [name for name, array in then.items() if array.size > 4]:  # The rest are shapes and scalars.
-        if then[name].dtype.kind == "i":  # Another CPU may round a few weights the other way.
-            assert np.mean(today[name] == then[name]) > 0.99, name
-        else:
-            np.testing.assert_allclose(today[name], then[name], rtol=2e-3, atol=1e-3, err_msg=name)
+        assert (today[name].shape, today[name].dtype) == (then[name].shape, then[name].dtype), name
+    exact = answer(SOURCE)
+    assert error(answer(result.model), exact) < 1.1 * error(answer(MODEL), exact)
 
 
 @pytest.mark.parametrize("name", ["plan-v2-refined", "plan-v2-unrefined"])
@@ -165,13 +164,11 @@ def test_a_plan_is_replayed_whole_and_as_exactly(name, tmp_path):
     path = HERE / f"{name}.json"
     result = mixq_onnx.quantize(SOURCE, calib=[CALIBRATION], plan=path, save_plan=tmp_path / "again.json")
     today, then = json.loads(result.plan.read_text()), json.loads(path.read_text())
-    refined = then.pop("refined_rounding")
+    del then["refined_rounding"]
     assert today == then | {"version": today["version"], "mixq_version": mixq_onnx.__version__}
     assert len(result.tables) == then["int8_embeddings"]
     exact, output = answer(SOURCE), answer(result.model)
     assert error(output, exact) < 1.1 * error(ANSWERS[name], exact)
-    if refined:  # The other plan now gets this rounding too, and so other weights.
-        assert error(output, ANSWERS[name]) < 0.5 * error(ANSWERS[name], exact)
 
 
 def test_a_comparison_reports_all_that_it_did(monkeypatch):

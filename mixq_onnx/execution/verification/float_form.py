@@ -27,6 +27,7 @@ from mixq_onnx.passes.fusion.unfuse import unfuse
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.normalize.expand import EXPANDED
+from mixq_onnx.support.parallel import Workers
 
 MOST_WEIGHTS = 1 << 22
 """In all layers together, or in one embedding, before they are thinned."""
@@ -70,6 +71,7 @@ class FloatForms:
         layers = self._layers if plain is self._source and self._layers is not None else _float_layers(plain)
         editor, random = Editor(widen(plain, [TensorProto.FLOAT16, TensorProto.BFLOAT16])), np.random.default_rng(0)
         floats = {layer.product: layer for layer in layers}
+        list(Workers().map(self._weight, layers, lambda layer: layer.n * layer.k * layer.dtype.itemsize))  # in parallel
         quantized = {layer.node.output[0]: layer for layer in quantized_nodes(plain)}
 
         def store(array: np.ndarray) -> str:

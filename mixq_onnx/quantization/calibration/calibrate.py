@@ -43,12 +43,14 @@ class Baseline:
     def of(
         cls, source: Model, feeds: Feeds, folder: Path | None, progress: Progress, watcher: RangeWatcher | None = None
     ) -> Self:
-        return cls(_outputs(source, feeds, folder, progress, "Running the source", watcher), feeds, folder, progress)
+        size = None if best_provider() == CUDA else _stage_bytes(source)
+        run = partial(StagedRun, keep=len(feeds), folder=folder, progress=progress, stage_bytes=size, watcher=watcher)
+        return cls(run(source, feeds, title="Running the source").run(), feeds, folder, progress)
 
     def measure(self, model: Model) -> tuple[OutputMetrics, ...]:
-        return self.errors(
-            model, _outputs(in_pieces(model), self.feeds, self.folder, self.progress, "Measuring the error")
-        )
+        run = partial(StagedRun, keep=len(self.feeds), folder=self.folder, progress=self.progress)
+        measured = run(in_pieces(model), self.feeds, title="Measuring the error", stage_bytes=_stage_bytes(model))
+        return self.errors(model, measured.run())
 
     def itself(self, source: Model) -> tuple[OutputMetrics, ...]:
         """Measure the source against itself, which gives no error but shows which metrics apply."""
@@ -110,12 +112,6 @@ def collect_statistics(
     return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
 
 
-def _outputs(
-    model: Model, feeds: Feeds, folder: Path | None, progress: Progress, title: str, watcher: RangeWatcher | None = None
-) -> StagedRun:
-    # A small model peaks here, so it gets smaller stages. A large one would only lose time opening more of them.
-    size = min(max(model.size // 16, _STAGE_BYTES // 4), _STAGE_BYTES)
-    run = StagedRun(
-        model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title, stage_bytes=size, watcher=watcher
-    )
-    return run.run()
+def _stage_bytes(model: Model) -> int:
+    """A small model peaks in these runs, so it gets smaller stages. A large one would only lose time opening more."""
+    return min(max(model.size // 16, _STAGE_BYTES // 4), _STAGE_BYTES)

@@ -29,7 +29,7 @@ from mixq_onnx.quantization.planning.groups import Group, finite_parts
 _TINY = np.finfo(np.float32).tiny
 _GAIN_REACH = 8.0  # either side of the median, so that a product with it stays well inside fp16's range
 _PEAKS_SHARE = 0.3
-_ENOUGH_WEIGHTS = 1 << 25
+_ENOUGH_WEIGHTS = 1 << 23
 _SPIKES, _SPIKES_SHARE, _NARROWEST_SPIKED = 16, 0.5, 256
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mixq_onnx.ops.int4 import TOP, Int4Grid, valid_base, valid_step
 from mixq_onnx.ops.rotation import block_means, rotate, signs
-from mixq_onnx.ops.weights import Grid
+from mixq_onnx.ops.weights import Grid, by_rows
 from mixq_onnx.quantization.calibration.directions import MOST_ROWS
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.recipes import Recipe
@@ -64,7 +64,7 @@ class LowRankCompensation:
 
     def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
         grid = self._choice.op.grid.fit(units, **self._choice.grid_options(units.shape[1]))
-        weights, levels = np.ascontiguousarray(units.T), np.empty(units.shape[::-1], np.float32)
+        weights, levels = by_rows(units.T), np.empty(units.shape[::-1], np.float32)
         so_far = np.zeros((self._directions.shape[1], len(units)), np.float32)
         for block, feedback in self._steps:
             aim = weights[block] + feedback @ so_far

@@ -19,9 +19,10 @@ from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_ra
 from mixq_onnx.support.arrays import Array, beside, on_host
 from mixq_onnx.support.parallel import Workers
 
-# Each of a rounder's many steps holds the interpreter's lock, which smaller parts would not pay for.
-_COMPENSATED_ROWS, _LEAST_PART = 512, 1 << 20
-_WIDEST_BY_COLUMN = 2048
+# Threads queue for the interpreter's lock at each of a rounder's many steps, so parts are large: a few times more so in
+# a wide model, whose memory peaks elsewhere. Rows that number a power of two would share their places in the cache.
+_LEAST_ROWS, _NARROW_PART, _WIDE_PART = 520, 1_000_000, 8_000_000
+_WIDE = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
 
 
@@ -39,7 +40,8 @@ def pack_layer(
     weights at a time than usual.
     """
     choice, op = recipe.choice, recipe.choice.op
-    weights = finite_parts(layer, max(_COMPENSATED_ROWS * layer.k, _LEAST_PART, part))
+    part = part or max(_LEAST_ROWS * layer.k, _WIDE_PART if min(layer.n, layer.k) >= _WIDE else _NARROW_PART)
+    weights = finite_parts(layer, part)
     rounder = rounder or _normal_rounder(layer, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
@@ -82,7 +84,7 @@ def _normal_rounder(layer: Layer, recipe: Recipe) -> Rounder | None:
     """
     if not (stats := recipe.stats):
         return None
-    is_narrow = layer.k <= _WIDEST_BY_COLUMN and is_of_narrow_model((layer,))
+    is_narrow = layer.k <= _WIDE and is_of_narrow_model((layer,))
     if is_coarse(recipe.choice.op) or not (recipe.choice.rotate and is_narrow):
         return LowRankCompensation(stats, recipe)
     directions, diagonal = low_rank_moments(stats)

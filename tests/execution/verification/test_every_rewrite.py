@@ -172,7 +172,7 @@ def test_a_table_that_is_rounded_wrongly_stays_float(monkeypatch):
 def test_a_result_with_nan_is_never_written(monkeypatch, tmp_path, calib):
     pack = quantizer.pack_layer
 
-    def with_infinite_gain(layer, recipe):
+    def with_infinite_gain(layer, recipe, **_):
         (packed := pack(layer, recipe)).packed.arrays["column_gain"][:] = np.inf
         return packed
 
