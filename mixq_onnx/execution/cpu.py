@@ -98,23 +98,44 @@ def open_session(source: ModelSource | Model) -> ort.InferenceSession:
 
     ONNX Runtime takes no bf16 from NumPy, so such inputs and outputs become fp32.
     """
+    model, weights = _with_weights_apart(source)
+    options = session_options()
+    with runtime_errors(f"ONNX Runtime can't load {model.name}"):
+        if weights:
+            options.add_external_initializers(list(weights), list(weights.values()))
+        return create_session(model.proto.SerializeToString(), options, CPU)
+
+
+def open_unweighted(source: ModelSource | Model) -> tuple[ort.InferenceSession, dict[str, ort.OrtValue]]:
+    """Open a model likewise, and return its weights as more inputs for each run.
+
+    Its runs are slower. But the weights are in memory once, where `open_session` needs room for them 2.5 times.
+    """
+    model, weights = _with_weights_apart(source)
+    graph = model.proto.graph
+    listed = {value.name for value in graph.input}
+    for place, tensor in reversed(list(enumerate(graph.initializer))):
+        if tensor.name in weights:
+            if tensor.name not in listed:
+                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            del graph.initializer[place]
+    with runtime_errors(f"ONNX Runtime can't load {model.name}"):
+        return create_session(model.proto.SerializeToString(), session_options(), CPU), weights
+
+
+def _with_weights_apart(source: ModelSource | Model) -> tuple[Model, dict[str, ort.OrtValue]]:
+    """Return the model as the CPU provider runs it, and the values of the initializers that it doesn't hold."""
     model = source if isinstance(source, Model) else load_model(source)
     model = round_fp16(runnable(round_bf16(for_cpu(prepare(model)))))
     fill_bodies(model)
-    names, values = [], []
-    graph = model.proto.graph
+    graph, weights = model.proto.graph, {}
     used = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
     for tensor in filter(is_lazy, graph.initializer):
         if can_feed(tensor) and tensor.name in used:  # ONNX Runtime drops the others, and then refuses their values.
-            names.append(tensor.name)
-            values.append(ort.OrtValue.ortvalue_from_numpy(model.weights.array(tensor)))
+            weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(model.weights.array(tensor))
         else:
             model.weights.embed(tensor)
-    options = session_options()
-    with runtime_errors(f"ONNX Runtime can't load {model.name}"):
-        if names:
-            options.add_external_initializers(names, values)
-        return create_session(model.proto.SerializeToString(), options, CPU)
+    return model, weights
 
 
 def runnable(model: Model) -> Model:

@@ -173,6 +173,12 @@ def _by_layer(own: Sequence[Any], cross: Sequence[Any]) -> list[Any]:
 
 
 def _cache_axes(prefix: str, side: str, example: Any, length: str | int) -> dict[str, Axes]:
+    for number, layer in enumerate(example.layers):
+        if not torch.is_tensor(getattr(layer, "keys", None)):
+            raise ValueError(
+                f"its layer {number} caches no keys and values. "
+                "The recurrent state of Mamba or of linear attention can't be exported"
+            )
     return {
         f"{prefix}.{number}{side}.{part}": ("batch", tensor.shape[1], length, tensor.shape[3])
         for number, layer in enumerate(example.layers)

@@ -6,8 +6,8 @@ attention. Either gets a wrapper with plain tensors, because `transformers` woul
 """
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ import numpy as np
 import onnx_ir
 import torch
 
-from mixq_onnx.execution.cpu import open_session, runtime_errors
+from mixq_onnx.execution.cpu import open_unweighted, runtime_errors
 from mixq_onnx.graph.save import ONE_FILE_LIMIT
 from mixq_onnx.sources.examples import Axes, Inputs, Tensors
+from mixq_onnx.sources.traceable import traceable
 
 PYTORCH, TRANSFORMERS = "dynamo", "transformers"
 _OPSET = 18
@@ -64,7 +65,7 @@ def export_checked(function: Function, path: Path, exporters: Sequence[str]) -> 
     for exporter in exporters:
         try:
             # A failure prints the whole graph.
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), _gathering_experts(function.model):
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), traceable(function.model):
                 trace(function, path, exporter)
             return _check(function, path, expected)
         except MemoryError:
@@ -74,20 +75,6 @@ def export_checked(function: Function, path: Path, exporters: Sequence[str]) -> 
             for file in path.parent.glob(f"{path.name}*"):
                 file.unlink()
     raise errors[0]
-
-
-@contextmanager
-def _gathering_experts(model: Any) -> Iterator[None]:
-    """Let any experts gather their weights for each token. Only that form traces, but it is too costly to run."""
-    if not hasattr(model, "set_experts_implementation"):
-        yield
-        return
-    before = model.get_experts_implementation()
-    model.set_experts_implementation("batched_mm")
-    try:
-        yield
-    finally:
-        model.set_experts_implementation(before)
 
 
 def trace(function: Function, path: Path, exporter: str = PYTORCH) -> None:
@@ -144,12 +131,12 @@ def _dynamic(axes: Axes) -> dict[int, str]:
 
 
 def _check(function: Function, path: Path, expected: Sequence[Sequence[np.ndarray]]) -> None:
-    session = open_session(path)
+    session, weights = open_unweighted(path)
     for feed, arrays in zip(function.inputs.feeds, expected, strict=True):
         first, tensor = next(iter(feed.items()))
         place = f"for {first} of shape {list(tensor.shape)}"
         with runtime_errors(f"its graph fails {place}"):
-            results = session.run(list(function.outputs), {name: x.numpy() for name, x in feed.items()})
+            results = session.run(list(function.outputs), {name: x.numpy() for name, x in feed.items()} | weights)
         for name, actual, wanted in zip(function.outputs, results, arrays, strict=True):
             if actual.shape != wanted.shape:
                 raise ValueError(f"{place}, its graph's {name} has the shape {actual.shape}, not {wanted.shape}")

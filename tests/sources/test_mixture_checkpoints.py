@@ -18,6 +18,16 @@ FAMILIES = {
         "SwiGlu",
         {"n_routed_experts": 8, "moe_intermediate_size": 96, "first_k_dense_replace": 0, "n_group": 2, "topk_group": 1},
     ),
+    # These two have code of their own for their experts, and Llama 4 for RoPE too.
+    "Llama4ForCausalLM": ("SwiGlu", {"num_local_experts": 4, "intermediate_size_mlp": 64}),
+    "DbrxForCausalLM": (
+        "SwiGlu",
+        {
+            "d_model": 64,
+            "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
+            "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
+        },
+    ),
 }
 
 
@@ -34,3 +44,12 @@ def test_a_checkpoint_gives_its_own_answers(family, tmp_path, monkeypatch):
     caches = {x.name: np.zeros((1, 1, 0, 32), np.float32) for x in quantized.graph.input if x.name not in feed}
     ((logits, *_),) = run(quantized, [feed | caches])
     assert least_cosine(logits, model(torch.tensor(ids)).logits.detach().numpy()) > 0.9995
+
+
+def test_a_recurrent_state_is_refused_with_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXQ_CACHE_DIR", str(tmp_path / "cache"))
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"], "mlp_only_layers": [0, 1]}
+    save_checkpoint(tmp_path / "checkpoint", "Qwen3NextForCausalLM", **DECODER_SIZES | heads | layers)
+    with pytest.raises(mixq_onnx.MixQError, match="its layer 1 caches no keys and values"):
+        mixq_onnx.quantize(tmp_path / "checkpoint", tmp_path / "out")
