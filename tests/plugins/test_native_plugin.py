@@ -20,14 +20,15 @@ from support.command import run_mixq
 from support.gpu import assert_matches, needs_gpu, resident
 from support.graphs import small_decoder
 from support.layers import node_model
+from support.mixtures import experts_node, packed_experts, routed_tokens
 from support.native import HERE, compiled, default_choices, write_headers
 
 import mixq_onnx
-from mixq_onnx.ops import FORMAT_VERSION, Linear
+from mixq_onnx.ops import FORMAT_VERSION, Experts, Linear
 from mixq_onnx.ops.attention import Attention
 from mixq_onnx.ops.fusion import Fusion
 from mixq_onnx.ops.prologues import LAYER_NORM
-from mixq_onnx.plugins.launch.cases import random_case
+from mixq_onnx.plugins.launch.cases import random_case, row_errors
 from mixq_onnx.plugins.launch.compiler import architecture_for
 from mixq_onnx.plugins.launch.driver import current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
@@ -39,7 +40,7 @@ HEADERS = native.find_headers()
 pytestmark = pytest.mark.skipif(not HEADERS, reason=f"TensorRT's headers are not here; {native.VARIABLE} can name them")
 needs_builder = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX's builder")
 
-TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3}  # TensorRT's numbers
+TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "int64": 8}  # TensorRT's numbers
 DESERIALIZE = """
 import pathlib, sys, tensorrt_rtx as trt
 
@@ -188,6 +189,17 @@ def test_enqueue_with_a_scratch_output():
         step, outputs = enqueued(resident(case), dict(case.packed.arrays), feed, version=SCRATCH_VERSION)
         assert step == 0
         assert_matches(case, feed, outputs, weight_only=rows == 2)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("scheme", "outliers", "scratch"), [("w4a16", (16, 8), False), ("w8a16", (0, 3), True)])
+def test_enqueue_of_a_mixture_of_experts(scheme, outliers, scratch):
+    packed = packed_experts(op := Experts(scheme, "ClampedSwiGlu"), np.float16, outliers=outliers)
+    mixture = Resident(experts_node(op, packed), packed.arrays)
+    for feed in (routed_tokens(packed, tokens) for tokens in (1, 9, 200)):
+        step, outputs = enqueued(mixture, dict(packed.arrays), feed, version=SCRATCH_VERSION if scratch else op.version)
+        assert step == 0
+        assert row_errors(outputs["y"], op.reference(**feed, packed=packed)).max() < 4e-3
 
 
 @needs_gpu
