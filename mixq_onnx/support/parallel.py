@@ -87,6 +87,10 @@ class Backlog:
         thread = next(self._threads)
 
         def submit(work: Callable[[], Any], size: int) -> Future[Any]:
+            if size > self._limit:  # The caller would wait anyway, and another thread's heap would keep its memory.
+                self.wait()
+                (done := Future[Any]()).set_result(work())
+                return done
             self._started.append((future := thread.submit(work), size))
             self.wait(self._limit)
             return future

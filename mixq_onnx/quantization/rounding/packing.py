@@ -19,9 +19,9 @@ from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_ra
 from mixq_onnx.support.arrays import Array, beside, on_host
 from mixq_onnx.support.parallel import Workers
 
-# Threads queue for the interpreter's lock at each of a rounder's many steps, so parts are large: a few times more so in
-# a wide model, whose memory peaks elsewhere. Rows that number a power of two would share their places in the cache.
-_LEAST_ROWS, _NARROW_PART, _WIDE_PART = 520, 1_000_000, 8_000_000
+# Threads queue for the interpreter's lock at each of a rounder's many steps, so parts are large: more so in a wide
+# model, whose memory peaks elsewhere. Rows that number a power of two would share their places in the cache.
+_LEAST_ROWS, _NARROW_PART, _WIDE_PART = 520, 1_000_000, 4_000_000
 _WIDE = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
 
@@ -40,8 +40,8 @@ def pack_layer(
     weights at a time than usual.
     """
     choice, op = recipe.choice, recipe.choice.op
-    part = part or max(_LEAST_ROWS * layer.k, _WIDE_PART if min(layer.n, layer.k) >= _WIDE else _NARROW_PART)
-    weights = finite_parts(layer, part)
+    is_wide = min(layer.n, layer.k) >= _WIDE and not rounder
+    weights = finite_parts(layer, part or (_WIDE_PART if is_wide else max(_NARROW_PART, _LEAST_ROWS * layer.k)))
     rounder = rounder or _normal_rounder(layer, recipe)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
