@@ -174,6 +174,37 @@ DEVICE void copy_async(u32 to, const void* from, int size) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
+// 16 bytes, or else zeros, in one instruction. Where L2 misses them it fetches the FETCHED bytes around them.
+template <int FETCHED = 128>
+DEVICE void copy_async_if(bool exists, u32 to, const void* from) {
+#define COPY_IF(reach)                                                                                              \
+  asm volatile("{.reg .pred none; setp.eq.u32 none, %2, 0; cp.async.cg.shared.global.L2::" reach " [%0], [%1], 16, none;}" \
+               ::"r"(to), "l"(from), "r"((u32)exists) : "memory")
+  if (FETCHED == 256)
+    COPY_IF("256B");
+  else
+    COPY_IF("128B");
+}
+
+// Load 16 bytes that are read only once, or else leave `to` as it is.
+DEVICE void load_once_if(bool exists, uint4& to, const void* from) {
+  asm volatile("{.reg .pred some; setp.ne.u32 some, %5, 0;"
+               "@some ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w) : "l"(from), "r"((u32)exists));
+}
+
+// Into L2, the 128 bytes around an address.
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// 4, 8 or 16 bytes of shared memory, in the first words.
+template <int BYTES>
+DEVICE uint4 load_shared(u32 address) {
+  if (BYTES == 16) return unit_at(address);
+  const void* from = __cvta_shared_to_generic(address);
+  const uint2 two = BYTES == 8 ? *(const uint2*)from : uint2{*(const u32*)from, 0};
+  return {two.x, two.y, 0, 0};
+}
+
 DEVICE void copy_word_async(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

@@ -5,6 +5,9 @@
 // tokens. Weights are the tensor cores' 16-row operand. A product doesn't depend on the order of K, so a thread
 // converts 16 neighbouring bytes of each row in a buffer, and reads x in the same order.
 //
+// Without COPY_ENGINE the buffers have only x and the gains. Each thread loads its weights straight into registers,
+// AHEAD buffers before their turn, since other GPUs have more room there than in shared memory.
+//
 // One more warp picks the outlier columns of x from the buffers as they pass. Every block gathering them from memory
 // would make more requests than the weights do, and is left for when they are too many to keep.
 //
@@ -30,7 +33,7 @@ PARAMETER(DEPTH);  // the shares that a warp has in each buffer
 PARAMETER(STAGES);
 PARAMETER(AHEAD);
 PARAMETER(HOLDS_TOKENS);
-PARAMETER(COPY_ENGINE);       // whether TMA fills the buffers, and not cp.async
+PARAMETER(COPY_ENGINE);       // whether TMA fills the buffers, and brings the weights too
 PARAMETER(RESIDENT);          // the blocks on an SM
 PARAMETER(RUN);               // the neighbouring channels that a thread finishes at once
 PARAMETER(STAGE_KEPT);        // whether shared memory has room for the outlier columns
@@ -61,23 +64,26 @@ struct Params {
 #endif
 };
 
-constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32, PRODUCERS = COPY_ENGINE ? 32 : 128;
+constexpr int CONSUMERS = 32 * ACROSS * ALONG, READERS = CONSUMERS + 32;
+constexpr int PRODUCERS = COPY_ENGINE ? 32 : 96 * !HOLDS_TOKENS;  // A fourth warp would cost the others registers.
 constexpr int CHANNELS = 16 * TILES * ACROSS, OCTETS = (TOKENS + 7) / 8;
-// A buffer, in lines of 128 bytes: [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
+// A buffer, in lines of 128 bytes: any [BOXES][CHANNELS] of weights, [X_BOXES][X_ROWS] of x, and [X_BOXES] of gains.
 // Where neighbouring threads read different boxes of x, two spare rows keep them out of each other's banks.
 constexpr int SPREAD = PER_FETCH * sizeof(T) / 16, BOXES = ALONG / 2 * DEPTH,
               X_BOXES = HOLDS_TOKENS ? 0 : BOXES * SPREAD;
 constexpr int COLUMNS = 8 * BOXES * PER_FETCH, X_ROWS = TOKENS + (SPREAD > 2 && TOKENS > 2 ? 2 : 0);
-constexpr int X_AT = 128 * BOXES * CHANNELS, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
+constexpr int X_AT = COPY_ENGINE ? 128 * BOXES * CHANNELS : 0, GAIN_AT = X_AT + 128 * X_BOXES * X_ROWS;
 constexpr int STAGE_BYTES = (GAIN_AT + 128 * X_BOXES + 1023) / 1024 * 1024;
 constexpr int PITCH = CHANNELS + 4;  // of the sums, which later take the buffers' place as [ALONG][8 * OCTETS][PITCH]
+constexpr int SUMS_BYTES = 32 * ALONG * OCTETS * PITCH;
+constexpr int BARRIERS_AT = STAGES * STAGE_BYTES > SUMS_BYTES ? STAGES * STAGE_BYTES : SUMS_BYTES;
+constexpr bool HAS_RING = STAGE_BYTES > 0;
 
 // The readers' arrays come on top of this, in sizes that only the arguments tell.
-constexpr Needs NEEDS_OF_decode = {READERS + PRODUCERS, 1023 + STAGES * (STAGE_BYTES + 16) + 8 * CHANNELS};
-static_assert(32 * ALONG * OCTETS * PITCH <= STAGES * STAGE_BYTES, "the sums don't fit");
+constexpr Needs NEEDS_OF_decode = {READERS + PRODUCERS, 1023 + BARRIERS_AT + 16 * STAGES + 8 * CHANNELS};
 static_assert(!EXPERTS || (HOLDS_TOKENS && TOKENS == 1), "each pair has its own gains and weights");
 static_assert(ALONG % 2 == 0, "two warps share each line of a buffer");
-static_assert(AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
+static_assert(!COPY_ENGINE || AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
 #if HOLDS_TOKENS
 static_assert(TOKENS <= 2 && THREADS == CONSUMERS && TEAMS == 1,
               "the consumers are the one team that holds the tokens");
@@ -186,16 +192,13 @@ struct Block {
   }
 
   DEVICE void load_stored(const Ring& ring, int step) const {
-    const u32 to = ring.data();
+    [[maybe_unused]] const u32 to = ring.data();
 #if COPY_ENGINE
     barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
     load_box(to, p.weight_map, 0, first_stored, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
     if (!HOLDS_TOKENS) load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
-#else
-    copy<8 * BOXES>(weight, channels, row_bytes, step, [&](u32 r, u32 u) { return to + swizzled(CHANNELS, r, u); });
-#if !HOLDS_TOKENS
+#elif !HOLDS_TOKENS
     copy<8 * X_BOXES>(p.gain, 1, p.k * sizeof(T), step, [&](u32, u32 u) { return to + gain_unit(u); });
-#endif
 #endif
   }
 
@@ -213,12 +216,13 @@ struct Block {
   }
 
   DEVICE void produce(Ring ring) const {
+    constexpr int EARLY = COPY_ENGINE ? AHEAD : 0;
     Ring early = ring;
-    _Pragma("unroll 1") for (int step = 0; step < AHEAD && step * COLUMNS < p.k; step++, early.advance())
+    _Pragma("unroll 1") for (int step = 0; step < EARLY && step * COLUMNS < p.k; step++, early.advance())
       load_stored(early, step);
     wait_for_inputs();
     _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
-      if (step >= AHEAD) ring.wait_until_empty(), load_stored(ring, step);
+      if (step >= EARLY) ring.wait_until_empty(), load_stored(ring, step);
       load_tokens(ring, step);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -297,7 +301,16 @@ struct Reader : Block {
       UNROLL for (int i = 0; i < PER_FETCH / 2; i++) z[i] = turned[i];
   }
 
-  DEVICE void sum_share(int first_column, u32 buffer, u32 share, Sums& sums) const {
+  // Load this thread's 16 bytes of row i, in the buffer that starts at this column.
+  DEVICE void request_weights(uint4& to, int first_column, u32 share, int i) const {
+    const int at = first_column / (PER_FETCH / 16) + 64 * share + 16 * quarter;
+    const u8* from = weight + (i64)channel * row_bytes + at + (u64)(u32)row_bytes * (8 * i);
+    const bool exists = 8 * i < (at < row_bytes ? channels - channel : 0);
+    if (ALIGNED) load_once_if(exists, to, from);
+    else to = fetch<false>(from, 0, exists ? row_bytes - at : 0);
+  }
+
+  DEVICE void sum_share(int first_column, u32 buffer, u32 share, uint4 (&loaded)[2 * TILES], Sums& sums) const {
     const u32 unit = 4 * share + quarter;
     if (!WHOLE_STAGES && first_column + 4 * share * PER_FETCH >= p.k) return;
     const int group = min((first_column + unit * PER_FETCH) >> p.group_shift, group_count - 1);
@@ -309,22 +322,23 @@ struct Reader : Block {
     UNROLL for (int o = 0; !HOLDS_TOKENS && o < OCTETS; o++)
       UNROLL for (int e = 0; e < PER_FETCH / 8; e++) order_like_weights(z[o] + 4 * e);
     UNROLL for (int t = 0; t < 2 * TILES; t += 2) {
-      const Levels upper = {unit_at(levels_at + 1024 * t), group_of(channel + 8 * t, group)};
-      const Levels lower = {unit_at(levels_at + 1024 * t + 1024), group_of(channel + 8 * t + 8, group)};
+      const Levels upper = {COPY_ENGINE ? unit_at(levels_at + 1024 * t) : loaded[t], group_of(channel + 8 * t, group)};
+      const Levels lower = {COPY_ENGINE ? unit_at(levels_at + 1024 * t + 1024) : loaded[t + 1], group_of(channel + 8 * t + 8, group)};
       UNROLL for (int i = 0; i < PER_FETCH / 2; i += 2) {
         Pair levels[2][2];
         upper.convert(i, levels[0]), lower.convert(i, levels[1]);
         UNROLL for (int o = 0; o < OCTETS; o++)
           multiply(sums[t / 2][o], levels[0], levels[1], z[o] + i);
       }
+      UNROLL for (int i = t; !COPY_ENGINE && i < t + 2; i++) request_weights(loaded[i], first_column + AHEAD * COLUMNS, share, i);
     }
   }
 
   // A warp with one tile would wait for each product before the next. So every other share has sums of its own.
-  DEVICE void sum_levels(int first_column, u32 buffer, Sums& sums) const {
+  DEVICE void sum_levels(int first_column, u32 buffer, uint4 (&loaded)[DEPTH][2 * TILES], Sums& sums) const {
     constexpr bool ALTERNATES = DEPTH > 1 && TILES * OCTETS == 1;
     Sums others = {};
-    UNROLL for (int d = 0; d < DEPTH; d++) sum_share(first_column, buffer, share + ALONG * d, ALTERNATES && d % 2 ? others : sums);
+    UNROLL for (int d = 0; d < DEPTH; d++) sum_share(first_column, buffer, share + ALONG * d, loaded[d], ALTERNATES && d % 2 ? others : sums);
     UNROLL for (int j = 0; ALTERNATES && j < 4; j++)
       sums[0][0][j] = __float_as_uint(__uint_as_float(sums[0][0][j]) + __uint_as_float(others[0][0][j]));
   }
@@ -363,6 +377,11 @@ struct Reader : Block {
       const u16* from = outlier_weight + (i64)min(channel + 8 * i, channels - 1) * p.outliers;
       stored[i] = fetch<OUTLIERS_ALIGNED, true>(from, 2 * (run + 8 * quarter), 2 * p.outliers);
     }
+  }
+
+  DEVICE void prefetch_outlier_weights() const {
+    if (COPY_ENGINE && threadIdx.x == 0) prefetch(outlier_weight, 2 * channels * p.outliers);
+    for (int at = 64 * threadIdx.x; !COPY_ENGINE && at < channels * p.outliers; at += 64 * CONSUMERS) prefetch_line(outlier_weight + at);
   }
 
   DEVICE static void scale_sums(Sums& sums, float factor) {
@@ -433,10 +452,15 @@ struct Reader : Block {
   // holds its tokens, it does the outlier columns first, while the weights are still on their way.
   DEVICE void consume(Ring ring) const {
     constexpr bool FETCHES_FIRST = HOLDS_TOKENS || TILES <= 2;  // More would not stay in registers through the loop.
-    uint4 outlier_weights[2 * TILES];
+    constexpr int TURNS = COPY_ENGINE ? 1 : AHEAD;
+    uint4 loaded[TURNS][DEPTH][2 * TILES] = {}, outlier_weights[2 * TILES];
+    if (STAGE_GROUPS && !COPY_ENGINE) request_groups();
+    UNROLL for (int turn = 0; !COPY_ENGINE && turn < TURNS; turn++)
+      UNROLL for (int d = 0; d < DEPTH; d++)
+        UNROLL for (int i = 0; i < 2 * TILES; i++) request_weights(loaded[turn][d][i], turn * COLUMNS, share + ALONG * d, i);
     if (FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
-    else if (threadIdx.x == 0) prefetch(outlier_weight, 2 * channels * p.outliers);
-    if (STAGE_GROUPS) request_groups();
+    else prefetch_outlier_weights();
+    if (STAGE_GROUPS && COPY_ENGINE) request_groups();
 #if HOLDS_TOKENS
     const Tokens stored = p.tokens.of_expert(expert);
     const Constants<true> constants(stored);
@@ -451,12 +475,13 @@ struct Reader : Block {
     Sums sums = {};
     if (HOLDS_TOKENS) meet_from_anywhere(2, READERS), sum_outliers(outlier_weights, sums), scale_sums(sums, 1 / LEVEL_UNIT);
     else if (STAGE_GROUPS) meet(1, CONSUMERS);
-    _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
-      ring.wait_until_full();
-      if ((u32)(p.k - p.last_columns - 1 - column) < COLUMNS) let_next_launch_start();
-      sum_levels(column, ring.data(), sums);
-      release(ring);
-    }
+    _Pragma("unroll 1") for (int column = 0; column < p.k;)
+      UNROLL for (int turn = 0; turn < TURNS && column < p.k; turn++, column += COLUMNS, ring.advance()) {
+        if (HAS_RING) ring.wait_until_full();
+        if ((u32)(p.k - p.last_columns - 1 - column) < COLUMNS) let_next_launch_start();
+        sum_levels(column, ring.data(), loaded[turn], sums);
+        if (HAS_RING) release(ring);
+      }
     if (!FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
     scale_sums(sums, LEVEL_UNIT);
     if (HOLDS_TOKENS) meet(1, CONSUMERS);  // The sums are about to take the buffers' place.
@@ -468,10 +493,10 @@ struct Reader : Block {
 extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) decode(const __grid_constant__ Params p) {
   extern __shared__ u8 memory[];  // the buffers, their barriers, and the readers' arrays
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
-  const Ring ring = {buffers, buffers + STAGES * STAGE_BYTES};
+  const Ring ring = {buffers, buffers + BARRIERS_AT};
   if (EXPERTS && !p.settled) wait_for_inputs();  // for the ids
   const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
-  if (threadIdx.x == READERS) {
+  if (HAS_RING && threadIdx.x == READERS) {
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, (HOLDS_TOKENS ? CONSUMERS : READERS) / LANES_PER_ARRIVAL);
 #if COPY_ENGINE
     prefetch_map(p.weight_map);
@@ -479,12 +504,12 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
     publish_stores();
 #endif
   }
-  __syncthreads();
+  if (HAS_RING) __syncthreads();
   if (!EXPERTS && !p.settled) {
     if (threadIdx.x < CONSUMERS) block.prefetch_stored();
     wait_for_inputs();
   }
   if (threadIdx.x < CONSUMERS) block.consume(ring);
   else if (threadIdx.x < READERS) block.keep(ring);
-  else if (!COPY_ENGINE || threadIdx.x == READERS) block.produce(ring);
+  else if (HAS_RING && (!COPY_ENGINE || threadIdx.x == READERS)) block.produce(ring);
 }

@@ -85,11 +85,20 @@ struct Groups {
 
   // Call this for each span in turn. `done` counts those since the start.
   DEVICE void give(Share (&shares)[COUNT], u32 done) {
-    if (!GROUPED) return;
-    if (done % PERIOD == 0) {
+    receive(done), pass(shares, done);
+  }
+
+  // Return for how many spans from this one on the groups are then held.
+  DEVICE int receive(u32 done) {
+    if (GROUPED && done % PERIOD == 0) {
       UNROLL for (int i = 0; i < COUNT; i++) held[i] = converted_group(coming[i]);
       request();
     }
+    return GROUPED ? PERIOD - done % PERIOD : 1 << 30;
+  }
+
+  DEVICE void pass(Share (&shares)[COUNT], u32 done) const {
+    if (!GROUPED) return;
     const int holder = done % PERIOD * IN_SPAN + threadIdx.x % 4 * IN_SPAN / 4;
     UNROLL for (int i = 0; i < COUNT; i++) shares[i].group = __shfl_sync(~0u, held[i], holder, 4);
   }

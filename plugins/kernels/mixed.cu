@@ -140,12 +140,6 @@ DEVICE void wgmma(u32 (&sums)[BM / 2], const u32 (&weights)[4], u64 tokens) {
     WGMMA(TILE, FLOATS, ", 1, 1, 0", FOUR(weights), "l"(tokens), "r"(1));
 }
 
-// The offset of 16 bytes in a box with rows of BYTES, with the copy engine's swizzle.
-template <int BYTES>
-DEVICE u32 swizzled(u32 row, u32 unit) {
-  return row * BYTES + (unit ^ (BYTES == 128 ? row % 8 : row / 2 % 4)) * 16;
-}
-
 struct Consumer {
   const Product& p;
   Ring ring;

@@ -44,6 +44,12 @@ DEVICE bool is_padding(const Product& p, int top, int row) {
 #endif
 }
 
+// The offset of 16 bytes in a box with rows of BYTES, with the copy engine's swizzle.
+template <int BYTES>
+DEVICE u32 swizzled(u32 row, u32 unit) {
+  return row * BYTES + (unit ^ (BYTES >= 128 ? row % 8 : row / 2 % 4)) * 16;
+}
+
 // Tiles go down a band of tile rows before they move right, so that those in flight share operands in L2.
 DEVICE int2 tile_at(int tile, int down, int across, int band) {
   int first = tile / (band * across) * band, height = min(band, down - first), within = tile - first * across;

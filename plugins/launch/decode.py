@@ -14,6 +14,7 @@ from mixq_onnx.plugins.launch.workspace import pitch
 
 _LINE = 128
 _MOST_HELD_PER_THREAD = 64
+_SMALL_BUFFER_BYTES = 24 * 1024
 _MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
 
 
@@ -29,7 +30,7 @@ class Decode:
     """Of shared memory, which limits the number of buffers and of blocks on an SM."""
     most_stages: int = 4
     ahead: int = 2
-    """How many buffers get their weights before x is ready. More keep memory busy, but x waits behind them."""
+    """How many buffers TMA gives their weights before x is ready. More keep memory busy, but x waits behind them."""
     lead: int = 0
     """MiB of weights that are still unread when the next launch may start. With 0 it may start at once."""
     copy_engine: bool = False
@@ -50,15 +51,29 @@ class Decode:
         return 16 * self.tiles * self.across
 
     def fits(self, spec: LayerSpec) -> bool:
-        sums = 4 * self.along * round_up(self.tokens, 8) * (self.channels + 4)
-        return self._stages(spec) >= 2 and sums <= self._stages(spec) * self._stage_bytes(spec)
+        return self._stages(spec) >= 2 and self._needed_bytes(spec) <= 1024 * self.kibibytes
 
     def can_hold(self, spec: LayerSpec) -> bool:
         in_registers = spec.k <= _MOST_HELD_PER_THREAD * 32 * self.across * self.along
         return in_registers and (spec.outliers == 0 or self._kept_bytes(spec) > 0) and self.fits(spec)
 
+    def _uses_copy_engine(self, spec: LayerSpec) -> bool:
+        return self.copy_engine and spec.k % (_LINE * (1 + spec.packs_nibbles)) == 0
+
+    def _buffers_in_registers(self, spec: LayerSpec) -> int:
+        """Return for how many buffers a thread has weights on their way. More than these only hold x up."""
+        is_small = 64 * self.along * self.depth * self.channels <= _SMALL_BUFFER_BYTES
+        return 2 if is_small and self.across * self.along <= 8 and self.tiles <= 4 else 1
+
+    def _needed_bytes(self, spec: LayerSpec) -> int:
+        """Return the shared memory that a block uses. Its sums later take the buffers' place."""
+        sums = 4 * self.along * round_up(self.tokens, 8) * (self.channels + 4)
+        return max(sums, self._stages(spec) * self._stage_bytes(spec)) + self._other_bytes(spec)
+
     def _stages(self, spec: LayerSpec) -> int:
-        return min((1024 * self.kibibytes - self._other_bytes(spec)) // self._stage_bytes(spec), self.most_stages)
+        return min(
+            (1024 * self.kibibytes - self._other_bytes(spec)) // max(self._stage_bytes(spec), 1), self.most_stages
+        )
 
     def _boxes(self, spec: LayerSpec) -> tuple[int, int, int]:
         """Those of weights in a buffer, those of x, and the rows of the latter."""
@@ -71,7 +86,7 @@ class Decode:
 
     def _stage_bytes(self, spec: LayerSpec) -> int:
         boxes, x_boxes, x_rows = self._boxes(spec)
-        return round_up(_LINE * (boxes * self.channels + x_boxes * (x_rows + 1)), 1024)
+        return round_up(_LINE * (boxes * self.channels * self._uses_copy_engine(spec) + x_boxes * (x_rows + 1)), 1024)
 
     def _group_bytes(self, spec: LayerSpec) -> int:
         """0 where the groups are too many to keep in shared memory."""
@@ -101,9 +116,9 @@ class Decode:
             at = {"transformed": at["scratch"], **at}
             before, at = [prepare(spec, m, at, multiprocessors, 1, operands=False)], {**at, "x": at["transformed"]}
         per_byte = 2 if spec.packs_nibbles else 1
-        copy_engine = self.copy_engine and spec.k % (_LINE * per_byte) == 0
+        copy_engine = self._uses_copy_engine(spec)
         consumers = 32 * self.across * self.along
-        threads = consumers + 32 + (32 if copy_engine else 128)
+        threads = consumers + 32 + (32 if copy_engine else 0 if self.holds_tokens else 96)
         source = Source.of(
             "decode.cu",
             spec.defines | spec.weight_defines | (token_defines(spec, consumers) if self.holds_tokens else {}),
@@ -118,7 +133,7 @@ class Decode:
             DEPTH=self.depth,
             WHOLE_STAGES=spec.k % (64 * per_byte * self.along * self.depth) == 0,
             STAGES=self._stages(spec),
-            AHEAD=min(self.ahead, self._stages(spec)),
+            AHEAD=min(self.ahead, self._stages(spec)) if copy_engine else self._buffers_in_registers(spec),
             RUN=4 if spec.n % 4 == 0 and self.tokens * self.channels > consumers else 1,
             RESIDENT=2 if copy_engine and self.kibibytes < 128 else 1,
             STAGE_KEPT=self._kept_bytes(spec) > 0,
@@ -156,7 +171,7 @@ class Decode:
             grid=(ceil_div(spec.n, self.channels), ceil_div(m, self.tokens)),
             threads=threads,
             argument=argument,
-            shared_bytes=1024 * self.kibibytes,
+            shared_bytes=1024 * self.kibibytes if self.copy_engine else self._needed_bytes(spec),
         )
         return [*before, launch]
 

@@ -13,7 +13,8 @@ from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum, round
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Tactic
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.portable import Portable
+from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.source import Source
 
 TILES = (32, 64, 128)
@@ -78,7 +79,7 @@ class ByExpert:
             return Mixed(self.tile, 2, 2)
         if self.architecture == HOPPER:
             return Hopper(self.tile, 2 * self.tile)
-        return Portable(self.tile, 128)
+        return Portable(self.tile, 128, 64, 32, along=128 // self.tile, line=128)
 
     def launches(self, spec: ExpertsSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         tables = fields(Kind.POINTER, **{name: at[name] for name in ("ids", "sorted_row", "tiles", "count")})

@@ -15,7 +15,8 @@ from mixq_onnx.plugins.launch.expressions import Expression, Operation, Value, m
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import Mixed
 from mixq_onnx.plugins.launch.node import Tactic, TokenNode
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.portable import Portable
+from mixq_onnx.plugins.launch.product import Hopper
 
 _MOST_ROWS = 2**31 - 2**24  # a grid's size and a tile's coordinates are 32-bit
 

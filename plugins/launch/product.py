@@ -1,4 +1,4 @@
-"""Launches of hopper.cu and portable.cu, each after those that prepare its operands."""
+"""Launches of hopper.cu, after those that prepare its operands, and what every product is given."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,6 @@ from mixq_onnx.plugins.launch.workspace import Operands
 
 _BLOCK_BYTES = 128
 _HOPPER_SHARED_BYTES = 227 * 1024
-_PORTABLE_SHARED_BYTES = 96 * 1024  # sm_86, sm_89 and sm_120 give a block 99 KiB
 _MOST_STAGES = 16
 _BAND = 16  # tile rows that are finished together
 
@@ -29,51 +28,8 @@ def product_fields(spec: LayerSpec, at: Pointers, operands: Operands, band: int)
     return nested("product", fields(Kind.POINTER, **addresses) + vector_fields(spec, at, GATE) + sizes + experts)
 
 
-def _defines(spec: LayerSpec) -> dict[str, object]:
+def product_defines(spec: LayerSpec) -> dict[str, object]:
     return {**spec.defines, "RESIDUAL": spec.fusion.residual, "GATE": spec.fusion.gate, "COUNTED": spec.op.counted}
-
-
-@dataclass(frozen=True)
-class Portable:
-    bm: int
-    bn: int
-    chunks: int = 2
-
-    def __post_init__(self) -> None:
-        require(self, {self.bm, self.bn} <= {64, 128}, "a tile's sides are 64 or 128")
-
-    def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        in_registers = spec.converts_in_registers
-        operands, stage = Operands.of(spec, m, at, in_registers), (self.bm + self.bn) * _BLOCK_BYTES
-        weights = {**spec.weight_defines, "GROUP_SHIFT": spec.group_shift} if in_registers else {}
-        stages = min(_PORTABLE_SHARED_BYTES // stage, 4)
-        matrices = (
-            nested(name, fields(Kind.POINTER, start=matrix.address) + fields(Kind.LONG, pitch=matrix.pitch))
-            for name, matrix in vars(operands).items()
-        )
-        launch = Launch(
-            kernel=Source.of(
-                "portable.cu",
-                _defines(spec) | weights,
-                BM=self.bm,
-                BN=self.bn,
-                STAGES=stages,
-                IN_REGISTERS=in_registers,
-            ),
-            entry="portable",
-            grid=(ceil_div(m, self.bm) * ceil_div(spec.n, self.bn), 1),
-            threads=256,
-            argument=Argument(
-                "Params",
-                *matrices,
-                product_fields(spec, at, operands, band=8),
-                fields(Kind.POINTER, groups=at.get("groups", 0)),
-                fields(Kind.INT, k=spec.k),
-            ),
-            shared_bytes=stages * stage,
-        )
-        quantize = prepare(spec, m, at, multiprocessors, self.chunks, in_registers=in_registers)
-        return [*detect(spec, m, at), quantize, launch]
 
 
 @dataclass(frozen=True)
@@ -103,7 +59,7 @@ class Hopper:
         wide = self.bm == 128 and self.bn > 128
         source = Source.of(
             "hopper.cu",
-            _defines(spec) | ({**rope_defines(spec), "CHANGED_COLUMNS": spec.changed_columns} if rope else {}),
+            product_defines(spec) | ({**rope_defines(spec), "CHANGED_COLUMNS": spec.changed_columns} if rope else {}),
             ROPE=rope,
             NORMED=normed,
             FIRST=wgmma_form(self.bn, adds=False),

@@ -13,8 +13,9 @@ from mixq_onnx.plugins.launch.expressions import ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
 from mixq_onnx.plugins.launch.mixed import EARLY_TOKENS, Mixed
 from mixq_onnx.plugins.launch.node import Tactic
+from mixq_onnx.plugins.launch.portable_tactics import portable_cycles, portable_options
 from mixq_onnx.plugins.launch.prepare import team_size
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
@@ -34,8 +35,8 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
     chunks = _chunks(spec, m)
     if architecture != HOPPER:
-        fills = ceil_div(m, 128) * ceil_div(spec.n, 128) >= multiprocessors
-        return [Portable(size, size, chunks) for size in ((128, 64) if fills else (64, 128))]
+        options = portable_options(spec, m, chunks, multiprocessors)
+        return _quickest(options, portable_cycles, spec, m, multiprocessors)
     teams = _teams(spec, m, chunks)
     if spec.converts_in_registers:
         return _quickest(_mixed(spec, m, chunks, teams), _mixed_cycles, spec, m, multiprocessors)
@@ -117,6 +118,8 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         # Holding the tokens saves a fused node a launch, and the loop over 4-bit weights its costly rotation.
         pays = spec.fusion.changes_input or (spec.op.rotated and spec.packs_nibbles)
         if architecture != HOPPER:
+            if spec.packs_nibbles and tokens > 8 and size > 4:  # Wider warps would have no registers for their weights.
+                tactic = Decode(tokens, 2, ceil_div(size, 2), min(along, 4 if size <= 6 else 2))
             holding = replace(tactic, holds_tokens=tokens <= 2 and pays)
             yield holding if holding.can_hold(spec) else tactic
             continue

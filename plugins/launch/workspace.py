@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from mixq_onnx.plugins.launch.arguments import Matrix
 from mixq_onnx.plugins.launch.description import Pointers
-from mixq_onnx.plugins.launch.expressions import Value, round_up, where
+from mixq_onnx.plugins.launch.expressions import Value, minimum, round_up, where
 from mixq_onnx.plugins.launch.layer import LayerSpec
 
 SPAN = 128
 """The columns within which fragments.cuh changes the order of K."""
+MOST_SPLIT, SIGNAL_BYTES = 16, 128
+"""The most blocks that work for each tile where K is split, and the bytes that each hands over besides its sums."""
+_MOST_SPLIT_BYTES = 144 * (4 * 128 * 256 + SIGNAL_BYTES)  # the largest tile for every SM
+_LEAST_SPLIT_COLUMNS = 2048
 
 
 def pitch(spec: LayerSpec) -> int:
@@ -20,10 +24,22 @@ def kept_pitch(spec: LayerSpec) -> int:
     return round_up(spec.outliers + spec.spare_slots, 8)
 
 
+def may_split(spec: LayerSpec) -> bool:
+    """Return whether the portable product may split K among its blocks. A short one wouldn't repay joining them."""
+    return spec.k >= _LEAST_SPLIT_COLUMNS and not spec.is_stack
+
+
+def split_bytes(spec: LayerSpec, m: Value) -> Value:
+    """Return the room for the sums that blocks hand over where they split K. It is enough for four parts of y."""
+    return minimum(round_up(m, 256) * (17 * round_up(spec.n, 256)), _MOST_SPLIT_BYTES)
+
+
 def parts(spec: LayerSpec, m: Value) -> dict[str, Value]:
     """Return the bytes of each part. A few tokens need only room for the prologue's result."""
     row, kept = pitch(spec) * spec.code_bytes, kept_pitch(spec) * spec.item_bytes
     operands: dict[str, Value] = {"codes": m * row, "row_scale": 4 * m, "kept": m * kept}
+    if may_split(spec):
+        operands["parts"] = split_bytes(spec, m)
     if spec.copies_weights:
         operands["weight_copy"] = spec.stored_rows * row
     if spec.copies_outliers:

@@ -17,7 +17,8 @@ from mixq_onnx.ops.prologues import LAYER_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.compiler import compile_with_log
 from mixq_onnx.plugins.launch.linear_node import LinearNode
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.portable import Portable
+from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.program import Program
 from mixq_onnx.plugins.launch.trial import Trial, TrialLayer
 

@@ -204,4 +204,4 @@ assert compile_with_log(node.sources(node.default_tactics(80, 100, 1).values())[
 @pytest.mark.parametrize("op_type", ["MixQLinearW4A16", "MixQLinearW4A8", "MixQLinearW8A16"])
 def test_weights_are_converted_in_registers_and_get_no_copy(op_type):
     node = LinearNode(LayerSpec(op_type, FP16, 28672, 8192, 128))
-    assert node.workspace_bytes(256) < 256 * 8192 * 3
+    assert node.workspace_bytes(256) - node.workspace_parts(256)["parts"] < 256 * 8192 * 3

@@ -14,7 +14,8 @@ from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
 from mixq_onnx.plugins.launch.linear_node import LinearNode
 from mixq_onnx.plugins.launch.mixed import Mixed
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.portable import Portable
+from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.program import Program, default_tactic
 from mixq_onnx.plugins.launch.resident import Resident
 

@@ -11,7 +11,8 @@ from mixq_onnx.plugins.launch.attention import HopperAttention, StreamingAttenti
 from mixq_onnx.plugins.launch.compiler import compile_with_log
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.mixed import Mixed
-from mixq_onnx.plugins.launch.product import Hopper, Portable
+from mixq_onnx.plugins.launch.portable import Portable
+from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.source import Source
 
 WIDE = layer(Linear("w4a16"), 3584, 3584)
@@ -26,7 +27,7 @@ WIDE = layer(Linear("w4a16"), 3584, 3584)
         (lambda: Mixed(64, 1, 1, sharers=2, split=2), "either shares"),
         (lambda: Hopper(192, 256), "up to 128"),
         (lambda: Hopper(256, 64), "one to three warpgroups"),
-        (lambda: Portable(32, 32), "64 or 128"),
+        (lambda: Portable(32, 32), "4, 8 or 16 warps"),
         (lambda: Decode(8, 1, 1, 3), "2, 4 or 8 warps"),
         (lambda: Decode(8, 1, 1, 2, holds_tokens=True), "holds 2"),
         (lambda: HopperAttention(128, 128, stages=1), "two buffers"),

@@ -10,7 +10,7 @@ from support.todays_layers import layer
 
 from mixq_onnx import MixQError
 from mixq_onnx.ops import Linear
-from mixq_onnx.plugins.launch.product import Portable
+from mixq_onnx.plugins.launch.portable import Portable
 from mixq_onnx.plugins.launch.tuning import Tuner
 
 pytestmark = needs_gpu
@@ -28,7 +28,7 @@ class Hasty(Portable):
 
 def test_a_wrong_candidate_is_left_out_with_a_warning(caplog):
     assert Tuner(NODE).find_fastest(256, [Hasty(128, 128), Portable(64, 64)]) == Portable(64, 64)
-    assert "Hasty(bm=128, bn=128, chunks=2) is left out" in caplog.text
+    assert f"{Hasty(128, 128)} is left out" in caplog.text
 
 
 def test_with_no_right_candidate_the_build_stops():
