@@ -11,11 +11,14 @@ from mixq_onnx.data import Feeds
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import drop
+from mixq_onnx.ops.weights import by_rows
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.calibration.runner import C, StagedRun
 from mixq_onnx.quantization.calibration.stages import Stage
 from mixq_onnx.quantization.calibration.taps import add_taps, product_of
+
+_ROWS_AT_ONCE = 1000
 
 
 class PairedRun(StagedRun):
@@ -90,5 +93,6 @@ def _add_error(editor: Editor, rounded: PackedLayer) -> None:
 
 def _weight_error(rounded: PackedLayer) -> np.ndarray:
     error = rounded.op.float_weight(rounded.packed)
-    error -= rounded.layer.read_weight()
-    return error.T
+    for number, part in enumerate(rounded.layer.read_channels(_ROWS_AT_ONCE)):
+        error[number * _ROWS_AT_ONCE :][:_ROWS_AT_ONCE] -= by_rows(part)
+    return by_rows(error.T)
