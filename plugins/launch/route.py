@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mixq_onnx.ops.route import MOST_CHOSEN, MOST_EXPERTS, Route
+from mixq_onnx.ops.route import MOST_CHOSEN, MOST_EXPERTS, MOST_GROUPS, Route
 from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch.arguments import Argument, Kind, fields
 from mixq_onnx.plugins.launch.description import Launch, Pointers
@@ -20,26 +20,39 @@ _WARPS, _MOST_TOKENS = 4, 2**31 - 1
 class RouteSpec(Spec[Route]):
     experts: int
     top_k: int
+    factor: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    epsilon: float = 0.0
+    least_sum: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.top_k <= min(self.experts, MOST_CHOSEN) or self.experts > MOST_EXPERTS:
             raise MixQError(f"a {self.op_type} picks up to {MOST_CHOSEN} of up to {MOST_EXPERTS:,} experts")
+        fits = 0 < self.top_groups <= self.groups <= min(self.experts // 2, MOST_GROUPS)
+        if self.op.corrected and not (fits and self.experts % self.groups == 0):
+            raise MixQError(f"a {self.op_type} keeps some of up to {MOST_GROUPS} equal groups, of two experts or more")
 
 
 @dataclass(frozen=True)
 class WarpForEachToken:
     def launches(self, spec: RouteSpec, size: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
-        form = {"SOFTMAX": spec.op.scoring == "Softmax", "NORMALIZED": spec.op.normalized}
-        pointers = fields(Kind.POINTER, **{name: at[name] for name in spec.op.tensors})
+        op, sizes = spec.op, {"WIDTH": spec.experts, "TOP_K": spec.top_k, "WARPS": _WARPS}
+        form = {"SOFTMAX": op.scoring == "Softmax", "NORMALIZED": op.normalized, "CORRECTED": op.corrected}
+        groups = {"GROUPS": spec.groups, "TOP_GROUPS": spec.top_groups}
+        argument = Argument(
+            "Params",
+            fields(Kind.POINTER, **{name: at.get(name, 0) for name in ("logits", "correction", "shares", "ids")}),
+            fields(Kind.INT, tokens=size),
+            fields(Kind.FLOAT, factor=spec.factor, epsilon=spec.epsilon, least_sum=spec.least_sum),
+        )
         launch = Launch(
-            kernel=Source.of(
-                "route.cu", form, DTYPE=spec.type_name, WIDTH=spec.experts, TOP_K=spec.top_k, WARPS=_WARPS
-            ),
+            kernel=Source.of("route.cu", form | sizes | groups, DTYPE=spec.type_name),
             entry="route",
             grid=(ceil_div(size, _WARPS), 1),
             threads=32 * _WARPS,
-            argument=Argument("Params", pointers, fields(Kind.INT, tokens=size)),
+            argument=argument,
         )
         return [launch]
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from support.graphs import run
 from support.layers import op_model, relative_error
-from support.mixtures import EXPERTS, experts_model, packed_experts, routed_tokens
+from support.mixtures import EXPERTS, experts_model, packed_experts, routed_tokens, routing_case
 
 import mixq_onnx
 from mixq_onnx.graph.experts import quantized_mixtures
@@ -59,7 +59,8 @@ def test_a_damaged_node_is_refused(role, damage):
 @pytest.mark.parametrize("op", [*Route.variants()], ids=lambda op: op.name)
 def test_the_function_of_routing_gives_its_reference_also_for_equal_logits(op):
     feed = {"logits": np.random.default_rng(0).integers(-3, 3, (2, 5, 12)).astype(np.float16)}
-    ((shares, ids),) = run(op_model(op, feed, np.float16, 13, experts=12, top_k=3), [feed])
-    expected = op.reference(feed | {"top_k": 3})
+    stored, options = routing_case(op, 12, 3, 4)
+    ((shares, ids),) = run(op_model(op, feed | stored, np.float16, 13, **options), [feed | stored])
+    expected = op.reference(feed | stored | options)
     assert np.array_equal(ids, expected["ids"])
     assert relative_error(shares, expected["shares"]) < 1e-3

@@ -5,7 +5,16 @@ import pytest
 from onnx import helper
 from support.gpu import needs_gpu
 from support.graphs import BF16, run, samples
-from support.mixtures import HIDDEN, experts_node, moe_model, packed_experts, routed_tokens
+from support.mixtures import (
+    HIDDEN,
+    corrected,
+    experts_node,
+    gathered_model,
+    moe_model,
+    packed_experts,
+    routed_tokens,
+    routing_case,
+)
 
 import mixq_onnx
 from mixq_onnx.graph.load import load_model
@@ -111,16 +120,17 @@ def test_a_cuda_graph_follows_ids_that_change(tokens):
         assert row_errors(placed.outputs()["y"], expected).max() <= mixture.tolerance
 
 
-@pytest.mark.parametrize(("experts", "top_k", "dtype"), [(4, 4, np.float32), (60, 6, BF16), (256, 8, np.float16)])
-@pytest.mark.parametrize("op", [*Route.variants()], ids=lambda op: op.name)
-def test_routing_takes_the_first_of_equal_logits(op, experts, top_k, dtype):
+@pytest.mark.parametrize(
+    ("experts", "top_k", "groups", "dtype"), [(4, 4, 1, np.float32), (60, 6, 5, BF16), (256, 8, 8, np.float16)]
+)
+@pytest.mark.parametrize("op", [x for x in Route.variants() if x.scaled == x.normalized], ids=lambda op: op.name)
+def test_routing_takes_the_first_of_equal_logits(op, experts, top_k, groups, dtype):
     logits = np.random.default_rng(0).integers(-4, 4, (2, 35, experts)).astype(np.float32) / 2
     logits[0, 0], logits[0, 1, ::2], logits[0, 2, 1:3] = 0, -0.0, -np.inf
-    node = RouteNode(RouteSpec(op.name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), experts, top_k))
-    actual, expected = (
-        Resident(node, {}).run({"logits": logits.astype(dtype)}),
-        op.reference({"logits": logits, "top_k": top_k}),
-    )
+    stored, options = routing_case(op, experts, top_k, groups)
+    node = RouteNode(RouteSpec(op.name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), **options))
+    actual = Resident(node, stored).run({"logits": logits.astype(dtype)})
+    expected = op.reference({"logits": logits} | stored | options)
     assert np.array_equal(actual["ids"], expected["ids"])
     assert row_errors(actual["shares"], expected["shares"]).max() < 5e-3
 
@@ -136,3 +146,10 @@ def test_a_model_runs_in_onnx_runtime_and_replays_as_a_cuda_graph(scheme):
         ((expected,),) = run(quantized, [feed])
         errors = row_errors(timed.time(feed).first_output, expected.astype(np.float32))
         assert np.quantile(errors, 0.9) < 0.05  # Rounding sends a few tokens to other experts.
+
+
+def test_a_corrected_router_runs_in_onnx_runtime():
+    quantized = mixq_onnx.quantize(gathered_model(choose=corrected()), scheme="w8a16").model
+    (feed,) = samples(40, HIDDEN, count=1)
+    ((expected,),) = run(quantized, [feed])
+    assert np.quantile(row_errors(TimedModel(load_model(quantized)).time(feed).first_output, expected), 0.9) < 0.01

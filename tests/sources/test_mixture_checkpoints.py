@@ -9,7 +9,10 @@ from support.feeds import WORDS
 from support.graphs import op_types, run
 
 import mixq_onnx
+from mixq_onnx.graph.load import load_model
+from mixq_onnx.graph.prepare import prepare
 from mixq_onnx.models.benchmarks.report import least_cosine
+from mixq_onnx.passes.order import take_routing
 
 FAMILIES = {
     "GptOssForCausalLM": ("ClampedSwiGlu", {"num_local_experts": 4, "swiglu_limit": 1.0}),
@@ -29,6 +32,10 @@ FAMILIES = {
         },
     ),
 }
+ROUTERS = {
+    "GptOssForCausalLM": "MixQRouteSoftmaxNormalized",
+    "Glm4MoeForCausalLM": "MixQRouteSigmoidCorrectedNormalized",
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,6 +51,10 @@ def test_a_checkpoint_gives_its_own_answers(family, tmp_path, monkeypatch):
     caches = {x.name: np.zeros((1, 1, 0, 32), np.float32) for x in quantized.graph.input if x.name not in feed}
     ((logits, *_),) = run(quantized, [feed | caches])
     assert least_cosine(logits, model(torch.tensor(ids)).logits.detach().numpy()) > 0.9995
+    if family in ROUTERS:
+        routed = take_routing(prepare(load_model(quantized))).model.to_proto()
+        assert ROUTERS[family] in op_types(routed)
+        assert least_cosine(run(routed, [feed | caches])[0][0], logits) > 0.9999
 
 
 def test_a_recurrent_state_is_refused_with_the_reason(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Small mixtures of experts: as graphs in each form, and as the tensors of a stored node."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from support.graphs import Builder, info
 
 from mixq_onnx.ops import DOMAIN, Packed
@@ -47,14 +47,38 @@ def silu(b, x):
     return b.op("Mul", x, b.op("Sigmoid", x))
 
 
-def gathered_model(form="left", activation=silu, *, gated=True, sum_axis=1, weighting=lambda b, shares: shares):
+def highest(b, scores):
+    return b.op("TopK", scores, b.ints([TOP_K]), out=["shares", "ids"])
+
+
+def corrected(*, grouped=True, barred=-np.inf, summed=2, scores_again=lambda b, x: x):
+    """Return a router like DeepSeek-V3's, which keeps one of two groups."""
+
+    def choose(b, scores):
+        merits = b.op("Add", scores, b.constant(np.array([0.1, -0.2, 0, 0.05], np.float32)))
+        if grouped:
+            best, _ = b.op("TopK", b.op("Reshape", merits, b.ints([-1, 2, 2])), b.ints([summed]), out=["best", "a"])
+            sums = b.op("ReduceSum", best, b.ints([-1]), keepdims=0)
+            _, kept = b.op("TopK", sums, b.ints([1]), out=["b", "kept"])
+            ones = b.op("Expand", b.constant(np.float32(1)), b.op("Shape", kept))
+            marks = b.op("ScatterElements", b.op("ConstantOfShape", b.op("Shape", sums)), kept, ones, axis=1)
+            spread = b.op("Expand", b.op("Unsqueeze", marks, b.ints([2])), b.ints([1, 2, 2]))
+            mask = b.op("Cast", b.op("Reshape", spread, b.ints([-1, 4])), to=TensorProto.BOOL)
+            merits = b.op("Where", mask, merits, b.constant(np.float32(barred)))
+        _, ids = highest(b, merits)
+        return b.op("GatherElements", scores_again(b, scores), ids, axis=1), ids
+
+    return choose
+
+
+def gathered_model(form="left", activation=silu, *, gated=True, sum_axis=1, weighting=lambda b, x: x, choose=highest):
     """Return x [tokens, HIDDEN] through stacks that are gathered by [tokens, TOP_K] ids, behind a sigmoid router.
 
     The weights are on the "left" or the "right" of a MatMul, "transposed" once gathered, or in an "einsum".
     """
     b = Builder()
     scores = b.op("Sigmoid", b.linear("x", HIDDEN, EXPERTS, name="router"))
-    shares, ids = b.op("TopK", scores, b.ints([TOP_K]), out=["shares", "ids"])
+    shares, ids = choose(b, scores)
 
     def layer(rows, n, k, name):
         weights = b.op("Gather", b.weight(EXPERTS, *((k, n) if form == "right" else (n, k))), ids)
@@ -123,3 +147,11 @@ def experts_model(op, packed, opset=13, leading=("tokens",)):
     graph = helper.make_graph([node], "experts", values[:-1], values[-1:], stored)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
     return helper.make_model(graph, opset_imports=opsets, functions=[op.function(opset)], ir_version=10)
+
+
+def routing_case(op, experts, top_k, groups):
+    """Return a router's stored tensors and its attributes. Only half of the groups are kept."""
+    correction = np.random.default_rng(2).uniform(-0.2, 0.2, experts).astype(np.float32)
+    options = {"experts": experts, "top_k": top_k, "factor": 2.5, "groups": groups, "top_groups": -(-groups // 2)}
+    options |= {"epsilon": 0.01, "least_sum": 0.3}
+    return {"correction": correction} if op.corrected else {}, {name: options[name] for name in op.options}
