@@ -29,7 +29,7 @@ from mixq_onnx.support.version import VERSION
 
 ONE_FILE_LIMIT = 2_000_000_000
 """Protobuf ends at 2 GiB."""
-_HASHERS, _HASHED = 4, 1 << 22  # threads, and the bytes that each takes at a time. One would be slower than writing.
+_HELPERS, _HASHED = 5, 1 << 22  # threads, and the bytes that each hashes at a time. One would be slower than writing.
 _ALIGNMENT = 4096  # lets a runtime map tensors into memory
 VERSION_KEY = "mixq.version"
 
@@ -103,15 +103,20 @@ def _save_with_data(model: Model, path: Path, contents: Iterable[_Pieces]) -> tu
     digest, offsets = hashlib.sha256(), []
     target = resolved(path)
     with draft(path, subject=f"{target}.<hash>.data, the weights of {path}") as name:
-        with durable(name, like=path) as file, ThreadPoolExecutor(_HASHERS) as hashers:
+        with durable(name, like=path) as file, ThreadPoolExecutor(_HELPERS) as helpers:
+            flushing = helpers.submit(os.fsync, file.fileno())
             for pieces in contents:
+                if flushing.done():  # The disk works all along, and not only at the end.
+                    flushing.result()
+                    flushing = helpers.submit(os.fsync, file.fileno())
                 padding = bytes(-file.tell() % _ALIGNMENT)
                 offsets.append(file.tell() + len(padding))
                 for part in chain([memoryview(padding)], (piece.data for piece in pieces)):
                     chunks = (part[start : start + _HASHED] for start in range(0, len(part), _HASHED))
-                    hashed = hashers.map(hashlib.sha256, chunks)
+                    hashed = helpers.map(hashlib.sha256, chunks)
                     file.write(part)
                     digest.update(b"".join(each.digest() for each in hashed))
+            flushing.result()
         data_path = path.with_name(f"{target.name}.{digest.hexdigest()[:16]}.data")
         stored = name.replace(target.with_name(data_path.name))
         if not data_path.exists():  # `path` links into another folder, and a runtime looks beside the link

@@ -11,8 +11,8 @@ import numpy as np
 from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder, Ref
-from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid, by_rows
-from mixq_onnx.support.arrays import Array
+from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid
+from mixq_onnx.support.arrays import Array, by_rows, copy_as, library_of, on_host
 
 TOP = 15  # the largest code
 
@@ -26,10 +26,12 @@ def valid_base(wanted: Array, step: Array) -> Array:
     return wanted.round().clip(-128, None).clip(None, 127 - TOP * step)
 
 
-def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+def pack_nibbles(codes: Array) -> np.ndarray:
     """Return codes [N,K] from 0 to 15 as bytes [N,K/2], with each even column in the low half."""
-    codes = np.pad(codes.astype(np.uint8), ((0, 0), (0, codes.shape[1] % 2)))
-    return by_rows(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int8)
+    codes = copy_as(codes, "uint8")
+    pairs = codes[:, 0::2]
+    pairs[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
+    return on_host(by_rows(pairs)).view(np.int8)
 
 
 def unpack_nibbles(weight: np.ndarray, k: int) -> np.ndarray:
@@ -54,26 +56,27 @@ class Int4Grid(Grid):
     name, limit, min_opset = "int4", 127.0, 13
     bits, grouped, affine = 4, True, True
 
-    step: np.ndarray  # [N,G], from 1 to 17
-    base: np.ndarray  # [N,G], from -128 to 127 - 15 * step
+    step: Array  # [N,G], from 1 to 17
+    base: Array  # [N,G], from -128 to 127 - 15 * step
     group_size: int
     k: int
 
     @classmethod
-    def fit(cls, units: np.ndarray, group_size: int = DEFAULT_GROUP_SIZE) -> Self:
+    def fit(cls, units: Array, group_size: int = DEFAULT_GROUP_SIZE) -> Self:
         groups = [units[:, start : start + group_size] for start in range(0, units.shape[1], group_size)]
-        low, high = (np.stack([extreme(group, 1) for group in groups], 1) for extreme in (np.min, np.max))
+        xp = library_of(units)
+        low, high = (xp.stack([extreme(group, 1) for group in groups], 1) for extreme in (xp.amin, xp.amax))
         step = valid_step((high - low) / TOP)
         return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, units.shape[1])
 
-    def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
+    def nearest(self, units: Array, columns: Columns = EVERY) -> Array:
         step, base = self._by_column(columns, units)
-        return np.clip(np.rint((units - base) / step), 0, TOP) * step + base
+        return ((units - base) / step).round().clip(0, TOP) * step + base
 
-    def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    def store(self, levels: Array) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         step, base = self._by_column(EVERY, levels)
         weight = pack_nibbles((levels - base) / step)
-        groups = np.stack([self.step, self.base], -1).astype(np.int8, order="C")
+        groups = np.stack([on_host(self.step), on_host(self.base)], -1).astype(np.int8, order="C")
         return {"weight": weight, "groups": groups}, {"group_size": self.group_size}
 
     @classmethod
@@ -87,11 +90,11 @@ class Int4Grid(Grid):
         codes, (step, base) = nibble_and_group_nodes(b)
         return b("Cast", b("Add", b("Mul", codes, step), base), to=TensorProto.INT8)
 
-    def _by_column(self, columns: Columns, like: np.ndarray) -> list[np.ndarray]:
+    def _by_column(self, columns: Columns, like: Array) -> list[Array]:
         """Return the step and the base of some columns, laid out `like` the weights that they are to meet."""
-        group = np.arange(self.k)[columns] // self.group_size
+        group, parts = np.arange(self.k)[columns] // self.group_size, (self.step, self.base)
         if len(group) and (group == group[0]).all():
-            group = group[:1]
-        return [
-            part.T.take(group, 0).T if np.isfortran(like) else part.take(group, 1) for part in (self.step, self.base)
-        ]
+            return [part[:, int(group[0]), None] for part in parts]
+        if library_of(like) is np and not np.isfortran(like):
+            return [part.take(group, 1) for part in parts]
+        return [part.T[group].T for part in parts]

@@ -27,6 +27,7 @@ from mixq_onnx.ops.rotation import hadamard_nodes, rotate, rotation_nodes, signs
 from mixq_onnx.ops.schema import FORMAT_VERSION, SECOND_VERSION, SHORT_FLOAT_TYPE, THIRD_VERSION, TOKENS, Schema, Tensor
 from mixq_onnx.ops.schemes import SCHEMES
 from mixq_onnx.ops.weights import Grid
+from mixq_onnx.support.arrays import Array, beside, library_of, on_host
 
 _LARGEST_OUTLIER = 2.0**15  # in units of the scale, so that it fits fp16
 _BESIDE_THE_WEIGHT = (
@@ -43,7 +44,7 @@ def layer_sizes(n: int, k: int, outliers: int, group_size: int) -> dict[str, int
     return {"N": n, "K": k, "2K": 2 * k, "K/2": math.ceil(k / 2), "O": outliers, "G": math.ceil(k / group_size)}
 
 
-Rounder = Callable[[np.ndarray, np.ndarray], tuple[Grid, np.ndarray, np.ndarray]]
+Rounder = Callable[[Array, np.ndarray], tuple[Grid, Array, np.ndarray]]
 """From the weights [N,K] and the outlier weights [N,O], in units of the scale: a grid, levels and outlier weights."""
 
 
@@ -141,7 +142,7 @@ class Linear(Op):
 
     def pack(
         self,
-        weight: np.ndarray,
+        weight: Array,
         bias: np.ndarray | None,
         outliers: np.ndarray,
         dtype: np.dtype,
@@ -151,7 +152,7 @@ class Linear(Op):
         rounder: Rounder | None = None,
         grid_options: Mapping[str, int] | None = None,
     ) -> Packed:
-        """`weight` is [N,K] in fp32.
+        """`weight` is [N,K] in fp32, and may be on a GPU if the rounder takes that.
 
         `gain`, above 0 and up to 1 for each column, moves range from the activations into the weights. With the `mean`
         input, the bias takes off the error that rounding the weights gives for it. Without a `rounder`, each weight
@@ -159,12 +160,12 @@ class Linear(Op):
         """
         (n, k), dtype = weight.shape, np.dtype(dtype)
         column_gain = np.broadcast_to(gain * signs(k) if self.rotated else gain, k).astype(dtype)
-        units, kept = weight / column_gain.astype(np.float32), weight[:, outliers]
+        units, kept = weight / beside(weight, column_gain.astype(np.float32)), on_host(weight[:, outliers])
         units[:, outliers] = column_gain[outliers] = 0
         units = rotate(units) if self.rotated else units
-        scale = np.maximum(row_peaks(units) / np.float32(self.grid.limit), row_peaks(kept) / _LARGEST_OUTLIER)
+        scale = np.maximum(on_host(row_peaks(units)) / np.float32(self.grid.limit), row_peaks(kept) / _LARGEST_OUTLIER)
         scale = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
-        units /= scale[:, None]
+        units /= beside(units, scale[:, None])
         kept = kept / scale[:, None]
         if rounder:
             grid, levels, kept = rounder(units, kept)
@@ -173,8 +174,8 @@ class Linear(Op):
         bias = np.zeros(n, np.float32) if bias is None else bias.astype(np.float32)
         if mean is not None:
             z = mean * column_gain.astype(np.float32)
-            rounded = levels @ (rotate(z) if self.rotated else z) + kept @ mean[outliers]
-            bias += weight @ mean - scale * rounded
+            rounded = on_host(levels @ beside(levels, rotate(z) if self.rotated else z)) + kept @ mean[outliers]
+            bias += on_host(weight @ beside(weight, mean)) - scale * rounded
         arrays, options = grid.store(levels)
         arrays |= {
             "scale": scale,
@@ -264,6 +265,8 @@ class Linear(Op):
         return b("Add", self.rows.product(b, rest, levels), spared)
 
 
-def row_peaks(rows: np.ndarray) -> np.ndarray:
+def row_peaks(rows: Array) -> Array:
     """Return each row's largest magnitude."""
+    if library_of(rows) is not np:
+        return rows.abs().amax(1)
     return np.maximum(rows.max(1, initial=0), -rows.min(1, initial=0))

@@ -16,30 +16,23 @@ from onnx import TensorProto, helper
 from mixq_onnx.ops.activations import E4M3_ROWS
 from mixq_onnx.ops.builder import Builder
 from mixq_onnx.ops.schema import Schema, Tensor
+from mixq_onnx.support.arrays import Array, by_rows, copy_as, library_of, on_host
 
 Columns = slice | np.ndarray
 EVERY = slice(None)
 GROUP_SIZES = (32, 64, 128)
 """The columns that a group can have."""
 DEFAULT_GROUP_SIZE = 128
-_COPIED_COLUMNS = 64
 
 _GROUPS = Schema((Tensor("groups", ("N", "G", 2), TensorProto.INT8, stored=True),), attributes=(("group_size", int),))
 
 
-def by_rows(matrix: np.ndarray) -> np.ndarray:
-    """Return a matrix laid out row after row. NumPy's own copy of a transposed one would keep missing the cache."""
-    if matrix.flags.c_contiguous:
-        return matrix
-    copy = np.empty(matrix.shape, matrix.dtype)
-    for start in range(0, matrix.shape[1], _COPIED_COLUMNS):
-        copy[:, start : start + _COPIED_COLUMNS] = matrix[:, start : start + _COPIED_COLUMNS]
-    return copy
-
-
 @dataclass(frozen=True)
 class Grid(ABC):
-    """Fitted to one layer. Every method takes weights in units of their channel's scale."""
+    """Fitted to one layer. Every method takes weights in units of their channel's scale.
+
+    Unless the levels are FP8, those may also be PyTorch's tensors, as `support/arrays.py` describes.
+    """
 
     name: ClassVar[str]
     limit: ClassVar[float]
@@ -78,9 +71,9 @@ class Grid(ABC):
     def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
         """The nearest levels, as fp32, to some of the layer's columns."""
 
-    def store(self, levels: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    def store(self, levels: Array) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         """The tensors, `weight` among them, and the attributes that hold [N,K] levels."""
-        return {"weight": by_rows(levels.astype(self.level_type))}, {}
+        return {"weight": on_host(by_rows(copy_as(levels, self.level_type.__name__)))}, {}
 
     @classmethod
     def levels(cls, tensors: Mapping[str, np.ndarray], options: Mapping[str, float]) -> np.ndarray:
@@ -96,9 +89,9 @@ class Grid(ABC):
 class Int8Grid(Grid):
     name, limit, min_opset = "int8", 127.0, 11
 
-    def nearest(self, units: np.ndarray, columns: Columns = EVERY) -> np.ndarray:
-        levels = np.rint(units)
-        return np.clip(levels, -self.limit, self.limit, out=levels)
+    def nearest(self, units: Array, columns: Columns = EVERY) -> Array:
+        levels = units.round()
+        return library_of(levels).clip(levels, -self.limit, self.limit, out=levels)
 
 
 class Fp8Grid(Grid):

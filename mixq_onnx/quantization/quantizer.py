@@ -13,12 +13,13 @@ from mixq_onnx.quantization.calibrated_model import CalibratedModel
 from mixq_onnx.quantization.planning.groups import working_bytes
 from mixq_onnx.quantization.planning.recipes import Recipes
 from mixq_onnx.quantization.rounding.device import matrix_device, memory_errors
-from mixq_onnx.quantization.rounding.packing import pack_layer
+from mixq_onnx.quantization.rounding.packing import is_wide, pack_layer
 from mixq_onnx.quantization.rounding.second_pass import pack_compensated
 from mixq_onnx.support.progress import tracked
 from mixq_onnx.support.scratch import Scratch
 
 _SHARED_OUT = 1 << 27  # weights. On one core such a layer, as a head can be, would end long after the others.
+_WORTH_A_GPU = 1 << 29  # weights, which take longer on the CPU than PyTorch takes to load
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,22 @@ def quantize_layers(
     if not keys:
         return model, ()
     source, folder = calibrated.source, calibrated.folder
+    statistics = calibrated.statistics if calibrated.high_effort else None
+    wide = {layers[key] for key in keys if is_wide(layers[key]) and not recipes[key].choice.op.grid.is_fp8()}
+    device = matrix_device() if statistics or sum(layer.n * layer.k for layer in wide) > _WORTH_A_GPU else None
 
     def pack(layer: Layer) -> PackedLayer:
         workers = calibrated.workers if layer.n * layer.k > _SHARED_OUT else None
-        return pack_layer(watched(layer), recipes[layer.key], workers=workers)
+        return pack_layer(watched(layer), recipes[layer.key], workers=workers, device=device if layer in wide else None)
 
-    packed = calibrated.workers.map(pack, (layers[key] for key in keys), lambda layer: working_bytes([layer]))
-    device = None
-    if calibrated.high_effort and (statistics := calibrated.statistics):
-        packed = pack_compensated(calibrated, statistics, recipes, layers, device := matrix_device())
+    def bytes_of(layer: Layer) -> int:
+        """A layer goes to the GPU whole, in fp32."""
+        return working_bytes([layer]) * (2 if device else 1)
+
+    if statistics:
+        packed = pack_compensated(calibrated, statistics, recipes, layers, device)
+    else:
+        packed = calibrated.workers.map(pack, (layers[key] for key in keys), bytes_of)
     title = "Quantizing on the GPU" if device else "Quantizing"
     with memory_errors(device):
         model, stored = replace_layers(model, tracked(packed, title, len(keys), calibrated.progress), Scratch(folder))

@@ -16,6 +16,7 @@ from mixq_onnx.support.parallel import in_blocks
 
 Array: TypeAlias = Any
 """It is an array of either library."""
+_COPIED_COLUMNS = 64
 
 
 def library_of(array: Array) -> ModuleType:
@@ -28,10 +29,14 @@ def zeros(shape: tuple[int, ...], device: str | None) -> Array:
     return xp.zeros(shape, dtype=xp.float32, device=device)
 
 
+def on_device(values: np.ndarray, device: Any) -> Array:
+    """Return the values on one of PyTorch's devices, or as they are on none."""
+    return import_module("torch").asarray(values, device=device, copy=True) if device else values
+
+
 def beside(other: Array, values: np.ndarray) -> Array:
-    """Return the values as an array of the same library and device as another. NumPy's are not copied."""
-    xp = library_of(other)
-    return values if xp is np else xp.asarray(values, device=other.device, copy=True)
+    """Return the values as an array of the same library and device as another."""
+    return on_device(values, None if library_of(other) is np else other.device)
 
 
 def on_host(array: Array) -> np.ndarray:
@@ -41,7 +46,19 @@ def on_host(array: Array) -> np.ndarray:
 def copy_as(array: Array, dtype: str) -> Array:
     """Return a copy in the type of this name."""
     xp = library_of(array)
-    return xp.asarray(array, dtype=getattr(xp, dtype), device=array.device, copy=True)
+    return xp.asarray(array, dtype=dtype if xp is np else getattr(xp, dtype), device=array.device, copy=True)
+
+
+def by_rows(matrix: Array) -> Array:
+    """Return a matrix laid out row after row. NumPy's own copy of a transposed one would keep missing the cache."""
+    if library_of(matrix) is not np:
+        return matrix.contiguous()
+    if matrix.flags.c_contiguous:
+        return matrix
+    copy = np.empty(matrix.shape, matrix.dtype)
+    for start in range(0, matrix.shape[1], _COPIED_COLUMNS):
+        copy[:, start : start + _COPIED_COLUMNS] = matrix[:, start : start + _COPIED_COLUMNS]
+    return copy
 
 
 def fill_diagonal(matrix: Array, values: np.ndarray | float) -> None:

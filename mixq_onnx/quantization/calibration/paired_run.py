@@ -11,12 +11,12 @@ from mixq_onnx.data import Feeds
 from mixq_onnx.graph.editor import Editor
 from mixq_onnx.graph.model import Model
 from mixq_onnx.graph.walk import drop
-from mixq_onnx.ops.weights import by_rows
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import PackedLayer
 from mixq_onnx.quantization.calibration.runner import C, StagedRun
 from mixq_onnx.quantization.calibration.stages import Stage
 from mixq_onnx.quantization.calibration.taps import add_taps, product_of
+from mixq_onnx.support.arrays import by_rows
 
 _ROWS_AT_ONCE = 1000
 

@@ -1,4 +1,4 @@
-"""This module puts high effort's K x K matrices on a GPU, where PyTorch has one."""
+"""This module finds the GPU on which weights are rounded, where PyTorch has one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def memory_errors(device: str | None) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise MixQError(
-            "the GPU has too little free memory for --effort high; set CUDA_VISIBLE_DEVICES to nothing to use the CPU"
+            "the GPU has too little free memory for rounding; set CUDA_VISIBLE_DEVICES to nothing to use the CPU"
         ) from error
     finally:
         torch.cuda.empty_cache()

@@ -14,11 +14,12 @@ import numpy as np
 
 from mixq_onnx.ops.int4 import TOP, Int4Grid, valid_base, valid_step
 from mixq_onnx.ops.rotation import block_means, rotate, signs
-from mixq_onnx.ops.weights import Grid, by_rows
+from mixq_onnx.ops.weights import Grid
 from mixq_onnx.quantization.calibration.directions import MOST_ROWS
 from mixq_onnx.quantization.calibration.statistics import ColumnStats
 from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.rounding.correlations import CHANCE, LARGEST_KEPT, damped_diagonal
+from mixq_onnx.support.arrays import Array, beside, by_rows, library_of, on_host
 
 _MOST_BLOCKS, _SMALLEST_BLOCK = 64, 32  # A column gets no feedback from its own block, so that is a small part of K.
 _MOST_STREAMS = 2  # of a weight that is read in many places. The others' moments count as diagonal.
@@ -54,36 +55,41 @@ class LowRankCompensation:
         self._directions, self._diagonal = directions, np.maximum(diagonal, 1e-12 * diagonal.max(), dtype=np.float32)
 
         size = self._choice.grid_options(k).get("group_size") or max(k // _MOST_BLOCKS, _SMALLEST_BLOCK)
-        self._steps: list[tuple[slice, np.ndarray]] = []
+        self._blocks, self._feedback = list[slice](), np.empty(directions.shape, np.float32)
         for block in sorted((slice(at, at + size) for at in range(0, k, size)), key=lambda own: energy[own].sum()):
             # Going from the last block to the first, each joins the columns that are left (Woodbury's identity).
             reach = directions[block] @ inverse
             feedback = np.linalg.solve(np.diag(self._diagonal[block]) + reach @ directions[block].T, reach)
             inverse -= reach.T @ feedback
-            self._steps.insert(0, (block, feedback.astype(np.float32)))
+            self._blocks.insert(0, block)
+            self._feedback[block] = feedback
 
-    def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
-        grid = self._choice.op.grid.fit(units, **self._choice.grid_options(units.shape[1]))
-        weights, levels = by_rows(units.T), np.empty(units.shape[::-1], np.float32)
-        so_far = np.zeros((self._directions.shape[1], len(units)), np.float32)
-        for block, feedback in self._steps:
-            aim = weights[block] + feedback @ so_far
+    def __call__(self, units: Array, kept: np.ndarray) -> tuple[Grid, Array, np.ndarray]:
+        grid, weights = self._choice.op.grid.fit(units, **self._choice.grid_options(units.shape[1])), by_rows(units.T)
+        directions, diagonal, feedback = (beside(units, x) for x in (self._directions, self._diagonal, self._feedback))
+        levels = library_of(units).empty_like(weights)
+        so_far = beside(units, np.zeros((directions.shape[1], len(units)), np.float32))
+        candidates = beside(units, _STEP_SHARES), beside(units, _SHIFTS)
+        for block in self._blocks:
+            aim = weights[block] + feedback[block] @ so_far
             if isinstance(grid, Int4Grid):
                 group = block.start // grid.group_size
-                grid.step[:, group], grid.base[:, group] = _best_grid(aim, self._diagonal[block])
+                grid.step[:, group], grid.base[:, group] = _best_grid(aim, diagonal[block], *candidates)
             levels[block] = grid.nearest(aim.T, block).T
-            so_far += self._directions[block].T @ (weights[block] - levels[block])
-        return grid, levels.T, (kept + (self._of_outliers @ so_far).T).clip(-LARGEST_KEPT, LARGEST_KEPT)
+            so_far += directions[block].T @ (weights[block] - levels[block])
+        return grid, levels.T, (kept + (self._of_outliers @ on_host(so_far)).T).clip(-LARGEST_KEPT, LARGEST_KEPT)
 
 
-def _best_grid(weights: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _best_grid(weights: Array, importance: Array, step_shares: Array, shifts: Array) -> tuple[Array, Array]:
     """Return each channel's step and base for a group's weights [columns,N]."""
-    low, high = weights.min(0), weights.max(0)
-    step = valid_step((high - low) / TOP * _STEP_SHARES)  # [candidates,N]
-    base = valid_base((high + low - TOP * step) / 2 + _SHIFTS * step, step)
+    xp = library_of(weights)
+    low, high = xp.amin(weights, 0), xp.amax(weights, 0)
+    step = valid_step((high - low) / TOP * step_shares)  # [candidates,N]
+    base = valid_base((high + low - TOP * step) / 2 + shifts * step, step)
     missed = weights - base[:, None]
     missed /= step[:, None]
-    codes = np.rint(missed)
-    missed -= codes.clip(0, TOP, out=codes)
-    best = (importance @ np.square(missed, out=missed) * step**2).argmin(0), np.arange(len(low))
+    codes = missed.round()
+    missed -= xp.clip(codes, 0, TOP, out=codes)
+    missed *= missed
+    best = (importance @ missed * step**2).argmin(0), xp.arange(len(low), device=low.device)
     return step[best], base[best]

@@ -1,7 +1,9 @@
 """This module turns a planned layer into the tensors that its node stores."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
+from threading import Lock
 
 import numpy as np
 
@@ -16,14 +18,16 @@ from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.quantization.rounding.gptq import RotatedCompensation
 from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_rank_moments
-from mixq_onnx.support.arrays import Array, beside, on_host
+from mixq_onnx.support.arrays import Array, beside, on_device, on_host
 from mixq_onnx.support.parallel import Workers
 
 # Threads queue for the interpreter's lock at each of a rounder's many steps, so parts are large: more so in a wide
 # model, whose memory peaks elsewhere. Rows that number a power of two would share their places in the cache.
 _LEAST_ROWS, _NARROW_PART, _WIDE_PART = 520, 1_000_000, 4_000_000
+_PART_ON_A_GPU = 1 << 26  # There a step takes as long for all of a layer's rows as for a few.
 _WIDE = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
+_ONE_ON_THE_GPU = Lock()  # which bounds the memory there
 
 
 def pack_layer(
@@ -32,17 +36,17 @@ def pack_layer(
     rounder: Rounder | None = None,
     workers: Workers | None = None,
     correction: Array = None,
-    part: int = 0,
+    device: str | None = None,
 ) -> PackedLayer:
     """Pack a layer some rows at a time, in parallel if there are `workers`. Each row is rounded on its own.
 
-    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`. `part` asks for more
-    weights at a time than usual.
+    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`. Such a rounder has
+    its matrices on the `device`. Without one, the whole work is done there.
     """
     choice, op = recipe.choice, recipe.choice.op
-    is_wide = min(layer.n, layer.k) >= _WIDE and not rounder
-    weights = finite_parts(layer, part or (_WIDE_PART if is_wide else max(_NARROW_PART, _LEAST_ROWS * layer.k)))
-    rounder = rounder or _normal_rounder(layer, recipe)
+    usual = _WIDE_PART if is_wide(layer) and not rounder else max(_NARROW_PART, _LEAST_ROWS * layer.k)
+    weights = finite_parts(layer, _PART_ON_A_GPU if device else usual)
+    rounder, device = (rounder, None) if rounder else (_normal_rounder(layer, recipe), device)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
     )
@@ -57,7 +61,8 @@ def pack_layer(
         rows, weight = item
         weight = weight if correction is None else _corrected(weight, correction)
         own = None if bias is None else bias[rows]
-        return rows, pack_rows(weight, own, columns, layer.dtype)
+        with _ONE_ON_THE_GPU if device else nullcontext():
+            return rows, pack_rows(on_device(weight, device), own, columns, layer.dtype)
 
     parts = workers.map(pack, numbered(), lambda item: _COPIES * item[1].nbytes) if workers else map(pack, numbered())
     for rows, done in parts:
@@ -69,6 +74,10 @@ def pack_layer(
     if choice.dynamic_outliers:
         packed = with_spare_slots(packed, recipe.threshold)
     return PackedLayer(layer, op, len(columns), packed)
+
+
+def is_wide(layer: Layer) -> bool:
+    return min(layer.n, layer.k) >= _WIDE
 
 
 def _corrected(weight: np.ndarray, correction: Array) -> np.ndarray:

@@ -24,7 +24,6 @@ from mixq_onnx.support.arrays import Array, beside, copy_as, on_host
 from mixq_onnx.support.scratch import Scratch
 
 _STAGE_BYTES = 64 << 20  # a quarter of plain calibration's, which leaves room for the moments
-_PART_ON_A_GPU = 1 << 26  # weights. There a step for a column takes as long for all of a layer's rows as for a few.
 
 
 def pack_compensated(
@@ -44,7 +43,7 @@ def pack_compensated(
     corrects = any(is_coarse(recipe.choice.op) for recipe in recipes.values())
     kind = PairedRun if corrects else StagedRun
     run = kind(calibrated.source, calibrated.feeds, list(watched), folder=folder, stage_bytes=_STAGE_BYTES)
-    pack = partial(pack_layer, workers=calibrated.workers, part=_PART_ON_A_GPU if device else 0)
+    pack = partial(pack_layer, workers=calibrated.workers, device=device)
     for layers, moments in run.collect(partial(DriftMoments if corrects else Moments, device=device)):
         group = watched[layers[0]]
         for layer in layers:
