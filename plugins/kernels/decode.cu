@@ -14,7 +14,8 @@
 // With HOLDS_TOKENS, every block instead works out z and the outlier columns of its one or two tokens at the start,
 // prologue included, and holds them in shared memory. The buffers fill with weights meanwhile.
 //
-// With EXPERTS, a block holds one pair of experts.cuh, and reads the tensors of that pair's expert.
+// With EXPERTS, a block holds one pair of experts.cuh, and reads the tensors of that pair's expert. The first
+// layer's launch clears the counters of pair_sums.cuh, and the second one's takes the weighted sum.
 //
 // Each warp asks for its stored tensors before it waits for x, and the first AHEAD buffers get their weights then.
 #include "copy_engine.cuh"
@@ -23,6 +24,9 @@
 #include "weights.cuh"
 #if HOLDS_TOKENS
 #include "token.cuh"
+#endif
+#if EXPERTS
+#include "pair_sums.cuh"
 #endif
 
 PARAMETER(TOKENS);
@@ -43,6 +47,7 @@ PARAMETER(GATE);              // whether each sequence has factors for what the 
 PARAMETER(ROTATED);           // whether z is rotated by a Hadamard matrix
 PARAMETER(WHOLE_BLOCKS);      // whether K is a multiple of that matrix's size
 PARAMETER(WHOLE_STAGES);      // whether K is a multiple of a buffer's columns
+PARAMETER(WHOLE_LINES);       // whether rows of weights are whole lines, so that one copy can move several boxes
 PARAMETER(ALIGNED);           // whether every row of x and of the weights starts at a multiple of 16 bytes
 PARAMETER(OUTLIERS_ALIGNED);  // whether every row of the outlier weights does
 
@@ -61,6 +66,8 @@ struct Params {
 #endif
 #if EXPERTS
   Routes routes;
+  PairSums sums;
+  int counters;  // how many to clear, or 0 in the second layer
 #endif
 };
 
@@ -195,7 +202,9 @@ struct Block {
     [[maybe_unused]] const u32 to = ring.data();
 #if COPY_ENGINE
     barrier_expect(ring.full(), GAIN_AT + 128 * X_BOXES);
-    load_box(to, p.weight_map, 0, first_stored, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
+    if (WHOLE_LINES) load_box(to, p.weight_map, 0, first_stored, {step * BOXES, 0}, ring.full(), EVICT_FIRST);
+    UNROLL for (int box = 0; !WHOLE_LINES && box < BOXES; box++)
+      load_box<1>(to + 128 * CHANNELS * box, p.weight_map, 128 * (step * BOXES + box), first_stored, ring.full(), EVICT_FIRST);
     if (!HOLDS_TOKENS) load_box(to + GAIN_AT, p.gain_map, 0, 0, {step * X_BOXES, 0}, ring.full());
 #elif !HOLDS_TOKENS
     copy<8 * X_BOXES>(p.gain, 1, p.k * sizeof(T), step, [&](u32, u32 u) { return to + gain_unit(u); });
@@ -487,6 +496,11 @@ struct Reader : Block {
     if (HOLDS_TOKENS) meet(1, CONSUMERS);  // The sums are about to take the buffers' place.
     else meet_from_anywhere(2, READERS), sum_outliers(outlier_weights, sums);
     finish(sums, (float*)__cvta_shared_to_generic(ring.buffers), first_residual);
+#if EXPERTS
+    for (int i = threadIdx.x; blockIdx.x + blockIdx.y == 0 && i < p.counters; i += CONSUMERS) p.sums.finished[i] = 0;
+    if (!p.counters)
+      p.sums.sum_finished<CONSUMERS, CHANNELS>(ring.buffers, p.n, 1, [&](int) { return Piece{first_token, first_channel}; });
+#endif
   }
 };
 
@@ -494,8 +508,6 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
   extern __shared__ u8 memory[];  // the buffers, their barriers, and the readers' arrays
   const u32 buffers = (shared_address(memory) + 1023) & ~1023u;
   const Ring ring = {buffers, buffers + BARRIERS_AT};
-  if (EXPERTS && !p.settled) wait_for_inputs();  // for the ids
-  const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
   if (HAS_RING && threadIdx.x == READERS) {
     ring.init(COPY_ENGINE ? 1 : PRODUCERS, (HOLDS_TOKENS ? CONSUMERS : READERS) / LANES_PER_ARRIVAL);
 #if COPY_ENGINE
@@ -505,6 +517,15 @@ extern "C" __global__ void __launch_bounds__(READERS + PRODUCERS, RESIDENT) deco
 #endif
   }
   if (HAS_RING) __syncthreads();
+#if EXPERTS
+  if (!p.settled) {  // The ids come first, but whichever gains they name can be on their way to L2.
+    const int each = gridDim.x * gridDim.y, own = blockIdx.y * gridDim.x + blockIdx.x;
+    for (int e = own; threadIdx.x == 0 && e < EXPERTS; e += each)
+      prefetch(p.gain + (i64)e * p.k, p.k * sizeof(T)), prefetch(p.index + e * p.outliers, 4 * p.outliers);
+    wait_for_inputs();
+  }
+#endif
+  const Reader block = {{p}, (float*)__cvta_shared_to_generic(ring.barriers + 16 * STAGES)};
   if (!EXPERTS && !p.settled) {
     if (threadIdx.x < CONSUMERS) block.prefetch_stored();
     wait_for_inputs();

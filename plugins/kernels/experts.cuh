@@ -10,12 +10,12 @@
 #endif
 PARAMETER(EXPERTS);  // An ordinary layer leaves it out.
 
-#if EXPERTS
-constexpr int SMALLEST_TILE = 32;  // The table of tiles has room for one at every so many sorted rows.
-
-struct ExpertTile {
+struct alignas(8) ExpertTile {
   int expert, pairs;  // Its other rows are padding.
 };
+
+#if EXPERTS
+constexpr int SMALLEST_TILE = 8;  // The table of tiles has room for one at every so many sorted rows.
 
 // An id may hold anything, and counts modulo the number of experts.
 DEVICE int expert_of(const i64* ids, int pair) {

@@ -5,7 +5,8 @@
 // that same order. The weights need no shuffling, and the GPU holds them only as they are stored.
 //
 // Of eight columns, a register of rounded tokens has the even or the odd ones, and one of float tokens two neighbours.
-// But in a format with OWN_FRAGMENTS the latter has columns j and j + 4. Such a format defines
+// With 8-bit weights, which need no converting for rounded tokens, the former has four neighbours.
+// In a format with OWN_FRAGMENTS the latter has columns j and j + 4. Such a format defines
 // own_fragment(stored, step, group), which is given each group as its converted_group(stored) has left it.
 #pragma once
 #include "codes.cuh"
@@ -26,7 +27,7 @@ DEVICE void store_in_order(u8* codes, int column, int pitch, const float (&v)[8]
     UNROLL for (int h = 0; h < 2; h++) {
       const float alternate[4] = {v[h], v[2 + h], v[4 + h], v[6 + h]};
       if (ROWS != UNROUNDED)
-        words[h] = four_codes(alternate, factor);
+        words[h] = four_codes(WEIGHT_BITS == 8 ? v + 4 * h : alternate, factor);
       else
         words[h] = OWN_FRAGMENTS ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
     }
@@ -51,6 +52,8 @@ struct Share {
     constexpr int IN_UNIT = PER_FETCH / 4;
     const uint4& unit = units[step / IN_UNIT];
     return {level_pair(unit, step % IN_UNIT * 2, group), level_pair(unit, step % IN_UNIT * 2 + 1, group)};
+#elif WEIGHT_BITS == 8
+    return {word(units[step / 2], step % 2 * 2), word(units[step / 2], step % 2 * 2 + 1)};
 #else
     const u32 first = four_levels(word(units[0], step), 0, group), second = four_levels(word(units[0], step), 1, group);
     return {permute(first, second, 0x6420), permute(first, second, 0x7531)};

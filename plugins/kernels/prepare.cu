@@ -87,14 +87,21 @@ DEVICE void write_operands(const Params& p, const Token<OPERANDS>& token, i64 ro
 }
 
 #if EXPERTS
-// A team has one pair, and writes it to its sorted row.
+// A team has one pair, and writes it to its sorted row. In the first layer the launch before is the sort, and only that
+// row needs to wait for it. In the second, the product may start at once, since it finds its tiles sorted.
 DEVICE void prepare_pair(const Params& p, int pair, Room& room) {
   static_assert(!PERSISTENT && !SPARE && !NORM, "a team's gains are those of one expert");
+  const bool is_second = !p.routes.top_k;
+  if (is_second) let_next_launch_start();
   if (pair >= p.m) return;
   const Tokens own = p.tokens.of_expert(expert_of(p.routes.ids, pair));
-  const Inputs inputs(own, p.routes.input_row(pair));
+  const int input_row = p.routes.input_row(pair);
   const Constants<OPERANDS> constants(own);
-  write_operands(p, Token<OPERANDS>(own, constants, inputs, pair), p.routes.row(pair), room);
+  if (is_second) wait_for_inputs();
+  const Inputs inputs(own, input_row);
+  wait_for_inputs();
+  let_next_launch_start();
+  write_operands(p, Token<OPERANDS>(own, constants, inputs, pair), is_second ? input_row : p.routes.row(pair), room);
 }
 #endif
 
@@ -180,13 +187,14 @@ extern "C" __global__ void __launch_bounds__(THREADS * TEAMS) prepare(const __gr
   const Constants<OPERANDS> constants(p.tokens);
 #endif
   const int team = PERSISTENT ? Team::number() * gridDim.x + blockIdx.x : blockIdx.x * TEAMS + Team::number();
+#if EXPERTS
+  prepare_pair(p, team, rooms[Team::number()]);
+#endif
   wait_for_inputs();
   let_next_launch_start();
   if (CLEARS_COUNTERS && blockIdx.x == 0)
     for (int i = threadIdx.x; i < p.counter_count; i += THREADS * TEAMS) p.counters[i] = 0;
-#if EXPERTS
-  prepare_pair(p, team, rooms[Team::number()]);
-#else
+#if !EXPERTS
   prepare_tokens(p, constants, team, rooms[Team::number()]);
 #endif
   for (int copier = team; (COPY_WEIGHTS || COPY_OUTLIERS) && copier < p.copiers; copier += gridDim.x * TEAMS) {

@@ -25,23 +25,24 @@ struct Product {
 #endif
 };
 
-// Return the first row of the stored tensors that the tile of tokens at `top` reads: that of its expert, or else 0.
-DEVICE int stored_base(const Product& p, int top) {
+// Return whose the tile of tokens at `top` is. An ordinary layer is like one expert that has them all.
+DEVICE ExpertTile expert_tile(const Product& p, int top) {
 #if EXPERTS
   static_assert(COUNTED && BM % SMALLEST_TILE == 0, "the sort has counted the rows, and has made tiles of BM");
-  return p.tiles[top / SMALLEST_TILE].expert * p.n;
+  return p.tiles[top / SMALLEST_TILE];
 #else
-  return 0;
+  return {0, BM};
 #endif
+}
+
+// Return the first row of the stored tensors that such a tile reads.
+DEVICE int stored_base(const Product& p, int top) {
+  return expert_tile(p, top).expert * p.n;
 }
 
 // Return whether that tile has only an expert's padding from this one of its rows on.
 DEVICE bool is_padding(const Product& p, int top, int row) {
-#if EXPERTS
-  return row >= p.tiles[top / SMALLEST_TILE].pairs;
-#else
-  return false;
-#endif
+  return EXPERTS && row >= expert_tile(p, top).pairs;
 }
 
 // The offset of 16 bytes in a box with rows of BYTES, with the copy engine's swizzle.

@@ -8,7 +8,7 @@ PARAMETER(TILE);
 
 struct Params {
   const i64* ids;
-  int* sorted_row;
+  int *sorted_row, *sorted_pair;  // The latter is the inverse, and may be null.
   ExpertTile* tiles;
   int* count;  // of the rows, padding included
   int pairs;
@@ -49,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort(const __grid_constant
   _Pragma("unroll 4") for (int pair = threadIdx.x; pair < p.pairs; pair += THREADS) {
     const int expert = expert_of(p.ids, pair), before = atomicAdd(placed + expert, 1), row = starts[expert] + before;
     p.sorted_row[pair] = row;
+    if (p.sorted_pair) p.sorted_pair[row] = pair;
     if (row % TILE == 0) p.tiles[row / SMALLEST_TILE] = {expert, min(counts[expert] - before, TILE)};
   }
 }

@@ -8,6 +8,7 @@ from mixq_onnx.plugins.launch.arguments import Argument, Kind, Matrix, TensorMap
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, round_up
 from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.pair_sums import sum_fields
 from mixq_onnx.plugins.launch.prepare import prepare, route_fields, token_defines, token_fields, vector_fields
 from mixq_onnx.plugins.launch.source import Source
 from mixq_onnx.plugins.launch.workspace import pitch
@@ -34,7 +35,7 @@ class Decode:
     lead: int = 0
     """MiB of weights that are still unread when the next launch may start. With 0 it may start at once."""
     copy_engine: bool = False
-    """Needs Hopper. It is used where the rows of weights are whole lines."""
+    """Needs Hopper. It is used where the rows of weights are whole lines, and for a stack of experts."""
     depth: int = 1
     """The shares that a warp has in each buffer. A buffer takes it about 400 cycles, however little is in it."""
     holds_tokens: bool = False
@@ -58,7 +59,7 @@ class Decode:
         return in_registers and (spec.outliers == 0 or self._kept_bytes(spec) > 0) and self.fits(spec)
 
     def _uses_copy_engine(self, spec: LayerSpec) -> bool:
-        return self.copy_engine and spec.k % (_LINE * (1 + spec.packs_nibbles)) == 0
+        return self.copy_engine and spec.aligned and (spec.row_bytes % _LINE == 0 or spec.is_stack)
 
     def _buffers_in_registers(self, spec: LayerSpec) -> int:
         """Return for how many buffers a thread has weights on their way. More than these only hold x up."""
@@ -91,7 +92,7 @@ class Decode:
     def _group_bytes(self, spec: LayerSpec) -> int:
         """0 where the groups are too many to keep in shared memory."""
         size = round_up(2 * self.channels * ceil_div(spec.k, spec.group_size) * spec.op.grid.grouped, 16)
-        return size if size <= _MOST_GROUP_BYTES else 0
+        return size if size <= _MOST_GROUP_BYTES * (1 + spec.is_stack) else 0
 
     def _kept_bytes(self, spec: LayerSpec) -> int:
         """The outlier columns' numbers and values. 0 where they are too many to keep in shared memory."""
@@ -139,17 +140,22 @@ class Decode:
             STAGE_KEPT=self._kept_bytes(spec) > 0,
             COPY_ENGINE=copy_engine,
             STAGE_GROUPS=self._group_bytes(spec) > 0,
+            WHOLE_LINES=spec.row_bytes % _LINE == 0,
             ALIGNED=spec.aligned,
             OUTLIERS_ALIGNED=spec.outliers % 8 == 0,
             RESIDUAL=spec.fusion.residual,
             GATE=spec.fusion.gate,
+            **spec.sum_defines,
         )
         boxes, x_boxes, x_rows = self._boxes(spec)
         maps: dict[str, TensorMap | None] = {
-            "weight_map": _in_lines(at["weight"], spec.stored_rows, spec.k // per_byte, self.channels, boxes),
+            "weight_map": _in_lines(at["weight"], spec.stored_rows, spec.row_bytes, self.channels, boxes),
             "x_map": _in_lines(at["x"], m, spec.k * spec.item_bytes, x_rows, x_boxes),
             "gain_map": _in_lines(at["column_gain"], 1, spec.k * spec.item_bytes, 1, x_boxes),
         }
+        if spec.row_bytes % _LINE:  # Such a map fills a row's last box up with zeros.
+            weights = Matrix(at["weight"], spec.stored_rows, spec.row_bytes, spec.row_bytes)
+            maps["weight_map"] = TensorMap(weights, self.channels)
         if self.holds_tokens:
             maps |= {"x_map": None, "gain_map": None}
         optional = {name: at.get(name, 0) for name in ("residual", "weight", "groups", "outlier_weight")}
@@ -164,6 +170,7 @@ class Decode:
             fields(Kind.INT, settled=1 if before else at["settled"]),  # That launch has waited for all others.
             token_fields(spec, at) if self.holds_tokens else (),
             route_fields(spec, at),
+            sum_fields(at) + fields(Kind.INT, counters=at["counters"]) if spec.is_stack else (),
         )
         launch = Launch(
             kernel=source,

@@ -1,6 +1,7 @@
 """A mixture of experts as a node. Its size is M, the number of tokens."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from mixq_onnx.ops.experts import DOWN, SIDES, UP
@@ -8,12 +9,13 @@ from mixq_onnx.ops.schema import TOKENS
 from mixq_onnx.plugins.launch import workspace
 from mixq_onnx.plugins.launch.experts import TILES, ByExpert, ByPair, padded_rows
 from mixq_onnx.plugins.launch.experts_spec import ExpertsSpec
-from mixq_onnx.plugins.launch.expressions import Value, maximum, where
+from mixq_onnx.plugins.launch.expressions import Value, ceil_div, maximum, where
 from mixq_onnx.plugins.launch.node import Tactic, TokenNode
+from mixq_onnx.plugins.launch.pair_sums import FEWEST_CHANNELS
 
 _MOST_PAIRS = 2**30  # With their padding, the sorted rows are still counted in 32 bits.
 _MOST_UNSORTED = 256
-_FULLNESS = 0.75  # of a tile, that an expert's mean share of the pairs may fill
+_MOST_SUMMED_WITHIN = 256  # pairs. With more, the product's last blocks would be left with too much of the sum.
 
 
 class ExpertsNode(TokenNode):
@@ -43,14 +45,20 @@ class ExpertsNode(TokenNode):
         results = {
             name: rows * spec.stacks[side].n * spec.item_bytes for name, side in (("inner", UP), ("results", DOWN))
         }
-        tables = {"sorted_row": 4 * spec.top_k * size, "tiles": 8 * rows // TILES[0], "count": where(size, 4)}
-        return shared | results | tables
+        tables = {"sorted_row": 4 * spec.top_k * size, "sorted_pair": 4 * rows, "tiles": 8 * rows // TILES[0]}
+        counters = {"count": where(size, 4), "finished": 4 * size * ceil_div(spec.hidden, FEWEST_CHANNELS)}
+        return shared | results | tables | counters | {"inner_scale": 4 * rows}
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         """Sorting pays once many pairs share an expert, whose weights would else be read for each of them."""
         spec, pairs = self.spec, rows * self.spec.top_k
         by_pair = ByPair(rows, architecture, multiprocessors)
-        if (rows == 1 or 2 * pairs <= spec.experts) and pairs <= _MOST_UNSORTED and by_pair.fits(spec):
+        is_few = 4 * pairs <= spec.experts or (pairs <= 4 and spec.stacks[UP].packs_nibbles)
+        if (rows == 1 or is_few) and pairs <= _MOST_UNSORTED and by_pair.fits(spec):
             return [by_pair]
+        mean = pairs / spec.experts
+        busiest = min(mean + 2 * mean**0.5, rows)  # Few experts get more, if tokens choose among them evenly.
         fitting = [each for each in (ByExpert(tile, architecture) for tile in TILES) if each.fits(spec)]
-        return [next((each for each in fitting if pairs <= _FULLNESS * each.tile * spec.experts), fitting[-1])]
+        plain = next((each for each in fitting if each.tile >= busiest), fitting[-1])
+        refined = replace(plain, sums=pairs <= _MOST_SUMMED_WITHIN, halved=mean <= 1 and plain.tile == TILES[0])
+        return [refined if refined.fits(spec) else plain]

@@ -19,6 +19,7 @@ class StackSpec(LayerSpec):
     """A stack is one layer of every expert. Its op is a counted one, whose count is that of the sorted rows."""
 
     experts: int
+    top_k: int
     activation: Fusion = UNFUSED
     clamp: tuple[tuple[str, float], ...] = ()
     """The activation's attributes."""
@@ -42,6 +43,10 @@ class StackSpec(LayerSpec):
     @property
     def defines(self) -> dict[str, object]:
         return {**super().defines, "EXPERTS": self.experts}
+
+    @property
+    def sum_defines(self) -> dict[str, object]:
+        return {"TOP_K": self.top_k}
 
     @property
     def prologue_defines(self) -> dict[str, object]:
@@ -73,7 +78,7 @@ class ExpertsSpec(Spec[Experts]):
         """The two stacks, by side and in order."""
         name, prologue = replace(self.op.layer, counted=True).name, self.op.prologue
         sizes = prologue.width * self.inner, self.hidden, self.up_outliers, self.group_size
-        first = StackSpec(name, self.dtype, *sizes, experts=self.experts)
+        first = StackSpec(name, self.dtype, *sizes, experts=self.experts, top_k=self.top_k)
         clamp = tuple((x, getattr(self, x)) for x in prologue.options)
         second = replace(first, n=self.hidden, k=self.inner, outliers=self.down_outliers)
         return {UP: first, DOWN: replace(second, activation=Fusion(prologue), clamp=clamp)}

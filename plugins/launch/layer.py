@@ -93,6 +93,16 @@ class LayerSpec(Spec[Linear]):
         return {}
 
     @property
+    def sum_defines(self) -> dict[str, object]:
+        """The parameters of pair_sums.cuh, which only a stack has."""
+        return {}
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the stored weights."""
+        return -(-self.k * self.op.grid.bits // 8)
+
+    @property
     def changed_columns(self) -> int:
         """Those of Q and K, if the op applies RoPE."""
         return (self.heads + self.kv_heads) * self.head_size

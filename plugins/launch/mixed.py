@@ -6,6 +6,7 @@ from mixq_onnx.plugins.launch.arguments import Argument, Field, Kind, TensorMap,
 from mixq_onnx.plugins.launch.description import Launch, Pointers, require
 from mixq_onnx.plugins.launch.expressions import Value, ceil_div, minimum
 from mixq_onnx.plugins.launch.layer import LayerSpec
+from mixq_onnx.plugins.launch.pair_sums import sum_fields
 from mixq_onnx.plugins.launch.prepare import detect, prepare, token_defines, token_fields
 from mixq_onnx.plugins.launch.product import product_fields
 from mixq_onnx.plugins.launch.source import Source
@@ -13,7 +14,8 @@ from mixq_onnx.plugins.launch.wgmma import wgmma_form
 from mixq_onnx.plugins.launch.workspace import SPAN, Operands, kept_pitch
 
 _KEPT_BYTES = 64
-_SHARED_BYTES = 227 * 1024
+_SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # those of an SM, and what each block costs
+_MOST_GROUP_BYTES = 96 * 1024  # for the blocks on an SM together
 _MOST_STAGES = 16
 _BAND_TOKENS = 2048  # Tiles of so many tokens are finished together.
 _COUNTERS = "row_scale"  # Weight-only tokens have no scales, so this part of the workspace is free.
@@ -24,7 +26,7 @@ EARLY_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Mixed:
-    """The kernel's opening comment explains the first five fields, and `prepare` the others.
+    """The kernel's opening comment explains the first five fields and the last three, and `prepare` the others.
 
     With `late_tokens` the product prepares all but the first `EARLY_TOKENS` itself.
     """
@@ -37,9 +39,13 @@ class Mixed:
     chunks: int = 2
     teams: int = 0
     late_tokens: bool = False
+    resident: int = 1
+    depth: int = 1
+    sums: bool = False
 
     def __post_init__(self) -> None:
-        require(self, self.bm in (32, 64, 128, 256), "a tile has 32, 64, 128 or 256 tokens")
+        require(self, self.bm in range(8, 257, 8), "a tile has whole octets of tokens, up to 256")
+        require(self, self.resident == 1 or not any(self._registers()), "its warps take a whole SM's registers")
         require(self, self.has_registers(self.bm, self.tiles, self.warpgroups), "its sums must fit in registers")
         require(self, 1 in (self.sharers, self.split), "a cluster either shares tokens or splits K")
         require(self, {self.sharers, self.split} <= {1, 2, 4}, "a cluster has 1, 2 or 4 blocks")
@@ -60,24 +66,43 @@ class Mixed:
         return 64 * self.tiles * self.warpgroups
 
     def stages(self, spec: LayerSpec) -> tuple[int, int]:
-        """Return how many spans of tokens, and how many of weights, shared memory holds."""
-        stages = min((_SHARED_BYTES - self._other_bytes(spec)) // self.stage_bytes(spec), _MOST_STAGES)
-        one_more = stages == 2 and self._shared_bytes(spec, 3, 2) <= _SHARED_BYTES
+        """Return how many buffers of tokens, and how many of weights, shared memory holds."""
+        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES
+        stages = min((room - self._other_bytes(spec)) // self.stage_bytes(spec), _MOST_STAGES)
+        one_more = stages == 2 and self._shared_bytes(spec, 3, 2) <= room
         return stages + one_more, stages
 
     def stage_bytes(self, spec: LayerSpec) -> int:
-        return self._token_bytes(spec) + self.bn * _span_bytes(spec)
+        return self._token_bytes(spec) + self.bn * self._row_bytes(spec)
 
     def _token_bytes(self, spec: LayerSpec) -> int:
-        return self.bm * SPAN * spec.code_bytes
+        return self.bm * self.depth * SPAN * spec.code_bytes
+
+    def _row_bytes(self, spec: LayerSpec) -> int:
+        """Return those of one channel's weights in a buffer."""
+        return self.depth * SPAN * spec.op.grid.bits // 8
+
+    def _is_narrow(self, spec: LayerSpec) -> bool:
+        return spec.is_stack and self.bm < 128
+
+    def _staged_groups(self, spec: LayerSpec) -> int:
+        """Return the groups of a row if they go through shared memory, and else 0.
+
+        A wide tile of float tokens has the time to fetch them span by span, and no buffer to spare.
+        """
+        count = ceil_div(spec.k, spec.group_size) * spec.op.grid.grouped
+        pays = self._is_narrow(spec) or (spec.is_stack and spec.op.rows)
+        return count if pays and spec.n % 8 == 0 and 2 * count * self.bn * self.resident <= _MOST_GROUP_BYTES else 0
 
     def _other_bytes(self, spec: LayerSpec) -> int:
-        """Count the sums that other blocks hand over, the tokens' scales, the barriers, and room to align."""
+        """Count the sums that other blocks hand over, the tokens' scales, groups, barriers, and room to align."""
         sums = 4 * self.bm * self.bn if self.split > 1 else 0
-        return sums + (8 * self.warpgroups * self.bm if spec.op.rows else 0) + 16 * _MOST_STAGES + 1024
+        count = self._staged_groups(spec)
+        groups = self.bn * (2 * count + (4 if count % 16 else 20)) if count else 0
+        return sums + groups + (8 * self.warpgroups * self.bm if spec.op.rows else 0) + 16 * _MOST_STAGES + 1024
 
     def _shared_bytes(self, spec: LayerSpec, token_stages: int, weight_stages: int) -> int:
-        buffers = token_stages * self._token_bytes(spec) + weight_stages * self.bn * _span_bytes(spec)
+        buffers = token_stages * self._token_bytes(spec) + weight_stages * self.bn * self._row_bytes(spec)
         return buffers + self._other_bytes(spec)
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
@@ -87,7 +112,7 @@ class Mixed:
         late_defines = token_defines(spec, 32) if self.late_tokens else {}
         source = Source.of(
             "mixed.cu",
-            spec.defines | spec.weight_defines | late_defines,
+            spec.defines | spec.weight_defines | late_defines | (spec.sum_defines if self.sums else {}),
             TILE=wgmma_form(self.bm, first_in_registers=True),
             BM=self.bm,
             TILES=self.tiles,
@@ -98,6 +123,12 @@ class Mixed:
             WEIGHT_STAGES=weight_stages,
             REGISTERS=registers,
             PRODUCER_REGISTERS=producer_registers,
+            RESIDENT=self.resident,
+            DEPTH=self.depth,
+            SUMS_PAIRS=self.sums,
+            STAGED_GROUPS=self._staged_groups(spec),
+            NARROW_TILES=ceil_div(spec.n, self.bn) if self._is_narrow(spec) else 0,
+            FROM_BOTH_ENDS=self._is_narrow(spec) and self._staged_groups(spec) > 0 and spec.row_bytes % 128 > 0,
             GROUP_SHIFT=spec.group_shift,
             RESIDUAL=spec.fusion.residual,
             GATE=spec.fusion.gate,
@@ -108,7 +139,7 @@ class Mixed:
         maps = fields(
             Kind.MAP,
             codes=TensorMap(operands.codes, self.bm // self.sharers),
-            levels=TensorMap(operands.levels, self.bn, _span_bytes(spec)),
+            levels=TensorMap(operands.levels, self.bn, self._row_bytes(spec)),
             kept=TensorMap(operands.kept, self.bm // self.sharers, _KEPT_BYTES),
             outlier_weight=TensorMap(operands.outlier_weight, self.bn, _KEPT_BYTES),
         )
@@ -119,10 +150,11 @@ class Mixed:
             fields(Kind.POINTER, groups=at.get("groups", 0)),
             fields(Kind.INT, k=spec.k),
             _late_fields(spec, at) if self.late_tokens else [],
+            sum_fields(at) + fields(Kind.POINTER, sorted_pair=at["sorted_pair"]) if self.sums else [],
         )
         clusters = ceil_div(m, self.bm) * ceil_div(spec.n, self.bn * self.sharers)
         if self.split == 1:  # Blocks that split K have room to add up one tile only.
-            clusters = minimum(clusters, multiprocessors // cluster)
+            clusters = minimum(clusters, multiprocessors * self.resident // cluster)
         launch = Launch(
             kernel=source,
             entry="mixed",
@@ -135,7 +167,7 @@ class Mixed:
         return [*detect(spec, m, at), self._prepare(spec, m, at, multiprocessors), launch]
 
     def _prepare(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> Launch:
-        counters = None
+        counters = (at["finished"], at["tokens"] * ceil_div(spec.n, self.bn)) if self.sums else None
         if self.late_tokens:
             m, counters = minimum(m, EARLY_TOKENS), (at[_COUNTERS], 1 + ceil_div(m, self.bm))
         return prepare(spec, m, at, multiprocessors, self.chunks, self.teams, in_registers=True, counters=counters)
@@ -152,7 +184,3 @@ def _late_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
     pointers = fields(Kind.POINTER, codes=at["codes"], kept=at["kept"], counters=at[_COUNTERS])
     sizes = fields(Kind.INT, first=EARLY_TOKENS, kept_pitch=kept_pitch(spec))
     return nested("late", token_fields(spec, at) + pointers + sizes)
-
-
-def _span_bytes(spec: LayerSpec) -> int:
-    return SPAN // 2 if spec.packs_nibbles else SPAN

@@ -1,5 +1,7 @@
 """The kernels of a mixture of experts against the NumPy reference. Outputs and the workspace start out as NaN."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -24,7 +26,7 @@ from mixq_onnx.ops.experts import EXPERT_SCHEMES
 from mixq_onnx.ops.prologues import EXPERT_ACTIVATIONS
 from mixq_onnx.ops.route import Route
 from mixq_onnx.plugins.launch.cases import row_errors
-from mixq_onnx.plugins.launch.compiler import architecture_for
+from mixq_onnx.plugins.launch.compiler import HOPPER, architecture_for
 from mixq_onnx.plugins.launch.driver import Graph, Stream, current_gpu
 from mixq_onnx.plugins.launch.experts import TILES, ByExpert, ByPair
 from mixq_onnx.plugins.launch.program import Program
@@ -49,6 +51,9 @@ class Mixture:
         architectures = sorted({80, architecture_for(gpu.capability)})
         by_pair = [ByPair(tokens, each, gpu.multiprocessors) for tokens in (64, 1) for each in architectures]
         by_expert = [ByExpert(tile, architecture) for architecture in architectures for tile in tiles]
+        if HOPPER in architectures:
+            by_expert += [ByExpert(tile, HOPPER, sums=True) for tile in tiles if tile <= 48]
+            by_expert += [ByExpert(8, HOPPER, sums, halved=True) for sums in (False, True) if 8 in tiles]
         return [tactic for tactic in (*by_pair, *by_expert) if tactic.fits(self.resident.node.spec)]
 
     def check(self, feed, tactic):
@@ -71,18 +76,29 @@ def test_every_tactic_of_every_scheme(scheme, dtype):
         mixture.check(routed_tokens(mixture.packed, 3 if isinstance(tactic, ByPair) else 400), tactic)
 
 
-@pytest.mark.parametrize(("hidden", "inner", "outliers"), [(77, 45, (5, 3)), (72, 40, (0, 3)), (128, 64, (0, 0))])
+@pytest.mark.parametrize(
+    ("hidden", "inner", "outliers"), [(77, 45, (5, 3)), (72, 40, (0, 3)), (64, 45, (8, 0)), (128, 64, (0, 0))]
+)
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 def test_sizes_that_are_not_aligned(scheme, hidden, inner, outliers):
     mixture = Mixture(Experts(scheme, "SwiGlu"), hidden=hidden, inner=inner, outliers=outliers)
-    for tactic in mixture.tactics([64]):
+    for tactic in mixture.tactics([16, 64]):
         mixture.check(routed_tokens(mixture.packed, 2, 9), tactic)
+
+
+@pytest.mark.parametrize(("hidden", "group"), [(448, 64), (1088, 128), (6400, 32)])
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8"])
+def test_groups_of_every_size_and_too_many_for_shared_memory(scheme, hidden, group):
+    """The last buffer of each row reaches past its groups."""
+    mixture = Mixture(Experts(scheme, "SwiGlu"), experts=2, hidden=hidden, inner=64, group=group)
+    for tactic in mixture.tactics([8, 24]):
+        mixture.check(routed_tokens(mixture.packed, 9), tactic)
 
 
 @pytest.mark.parametrize("activation", EXPERT_ACTIVATIONS)
 def test_every_activation(activation):
     mixture = Mixture(Experts("w8a16", activation))
-    for tactic in mixture.tactics([64])[-3:]:
+    for tactic in mixture.tactics([64]):
         mixture.check(routed_tokens(mixture.packed, 6), tactic)
 
 
@@ -91,7 +107,7 @@ def test_experts_with_no_tokens_and_with_all_and_ids_out_of_range(op):
     mixture = Mixture(op)
     feed = routed_tokens(mixture.packed, 128)
     wild = np.random.default_rng(0).integers(-(2**62), 2**62, feed["ids"].shape)
-    for tactic in mixture.tactics([128]):
+    for tactic in mixture.tactics([8, 128]):
         for ids in (np.full_like(wild, 3), np.zeros_like(wild) + np.array([2, 0]), wild):
             mixture.check(feed | {"ids": ids}, tactic)
         mixture.check(routed_tokens(mixture.packed, 0), tactic)
@@ -104,6 +120,17 @@ def test_256_experts_with_the_default_tactic_give_the_same_bits_every_time(token
     (tactic,) = node.candidates(node.bounds(tokens)[-1], architecture_for(gpu.capability), gpu.multiprocessors)
     first = mixture.check(feed, tactic)
     assert all(np.array_equal(mixture.resident.run(feed, tactic)["y"], first) for _ in range(3))
+
+
+@pytest.mark.parametrize("tokens", [2, 37, 900])
+def test_the_sum_has_the_same_bits_within_the_product_as_after_it(tokens):
+    """With the most tokens, a block has more pieces of the results than threads."""
+    mixture = Mixture(W8A8, experts=16, hidden=800, inner=64, top_k=10)
+    feed, summing = routed_tokens(mixture.packed, tokens), [x for x in mixture.tactics([8, 48]) if vars(x).get("sums")]
+    if not summing:
+        pytest.skip("only Hopper's product takes the sum of sorted pairs")
+    for tactic in summing:
+        assert np.array_equal(mixture.check(feed, tactic), mixture.check(feed, replace(tactic, sums=False)))
 
 
 @pytest.mark.parametrize("tokens", [1, 200])

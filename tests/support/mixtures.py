@@ -102,9 +102,9 @@ def gathered_model(form="left", activation=silu, *, gated=True, sum_axis=1, weig
     return b.model({"x": ["tokens", HIDDEN]}, {"y": ["rows", HIDDEN]})
 
 
-def packed_experts(op, dtype, experts=EXPERTS, hidden=HIDDEN, inner=INNER, outliers=(8, 3), top_k=TOP_K):
+def packed_experts(op, dtype, experts=EXPERTS, hidden=HIDDEN, inner=INNER, outliers=(8, 3), top_k=TOP_K, group=32):
     """Return random stored tensors, in which each expert has outlier columns and gains of its own."""
-    random, arrays, grid = np.random.default_rng(0), {}, {"group_size": 32} if op.layer.grid.grouped else {}
+    random, arrays, grid = np.random.default_rng(0), {}, {"group_size": group} if op.layer.grid.grouped else {}
     shapes = {UP: (op.prologue.width * inner, hidden), DOWN: (hidden, inner)}
     for (side, (n, k)), count in zip(shapes.items(), outliers, strict=True):
         layers = [
