@@ -6,7 +6,7 @@
 // converts 16 neighbouring bytes of each row in a buffer, and reads x in the same order.
 //
 // Without COPY_ENGINE the buffers have only x and the gains. Each thread loads its weights straight into registers,
-// AHEAD buffers before their turn, since other GPUs have more room there than in shared memory.
+// one buffer before their turn, since other GPUs have more room there than in shared memory.
 //
 // One more warp picks the outlier columns of x from the buffers as they pass. Every block gathering them from memory
 // would make more requests than the weights do, and is left for when they are too many to keep.
@@ -90,7 +90,7 @@ constexpr bool HAS_RING = STAGE_BYTES > 0;
 constexpr Needs NEEDS_OF_decode = {READERS + PRODUCERS, 1023 + BARRIERS_AT + 16 * STAGES + 8 * CHANNELS};
 static_assert(!EXPERTS || (HOLDS_TOKENS && TOKENS == 1), "each pair has its own gains and weights");
 static_assert(ALONG % 2 == 0, "two warps share each line of a buffer");
-static_assert(!COPY_ENGINE || AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
+static_assert(AHEAD <= STAGES, "the early buffers are filled without waiting for their readers");
 #if HOLDS_TOKENS
 static_assert(TOKENS <= 2 && THREADS == CONSUMERS && TEAMS == 1,
               "the consumers are the one team that holds the tokens");
@@ -225,13 +225,12 @@ struct Block {
   }
 
   DEVICE void produce(Ring ring) const {
-    constexpr int EARLY = COPY_ENGINE ? AHEAD : 0;
     Ring early = ring;
-    _Pragma("unroll 1") for (int step = 0; step < EARLY && step * COLUMNS < p.k; step++, early.advance())
+    _Pragma("unroll 1") for (int step = 0; step < AHEAD && step * COLUMNS < p.k; step++, early.advance())
       load_stored(early, step);
     wait_for_inputs();
     _Pragma("unroll 1") for (int step = 0; step * COLUMNS < p.k; step++, ring.advance()) {
-      if (step >= EARLY) ring.wait_until_empty(), load_stored(ring, step);
+      if (step >= AHEAD) ring.wait_until_empty(), load_stored(ring, step);
       load_tokens(ring, step);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -339,7 +338,7 @@ struct Reader : Block {
         UNROLL for (int o = 0; o < OCTETS; o++)
           multiply(sums[t / 2][o], levels[0], levels[1], z[o] + i);
       }
-      UNROLL for (int i = t; !COPY_ENGINE && i < t + 2; i++) request_weights(loaded[i], first_column + AHEAD * COLUMNS, share, i);
+      UNROLL for (int i = t; !COPY_ENGINE && i < t + 2; i++) request_weights(loaded[i], first_column + COLUMNS, share, i);
     }
   }
 
@@ -461,12 +460,10 @@ struct Reader : Block {
   // holds its tokens, it does the outlier columns first, while the weights are still on their way.
   DEVICE void consume(Ring ring) const {
     constexpr bool FETCHES_FIRST = HOLDS_TOKENS || TILES <= 2;  // More would not stay in registers through the loop.
-    constexpr int TURNS = COPY_ENGINE ? 1 : AHEAD;
-    uint4 loaded[TURNS][DEPTH][2 * TILES] = {}, outlier_weights[2 * TILES];
+    uint4 loaded[DEPTH][2 * TILES] = {}, outlier_weights[2 * TILES];
     if (STAGE_GROUPS && !COPY_ENGINE) request_groups();
-    UNROLL for (int turn = 0; !COPY_ENGINE && turn < TURNS; turn++)
-      UNROLL for (int d = 0; d < DEPTH; d++)
-        UNROLL for (int i = 0; i < 2 * TILES; i++) request_weights(loaded[turn][d][i], turn * COLUMNS, share + ALONG * d, i);
+    UNROLL for (int d = 0; !COPY_ENGINE && d < DEPTH; d++)
+      UNROLL for (int i = 0; i < 2 * TILES; i++) request_weights(loaded[d][i], 0, share + ALONG * d, i);
     if (FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
     else prefetch_outlier_weights();
     if (STAGE_GROUPS && COPY_ENGINE) request_groups();
@@ -484,13 +481,12 @@ struct Reader : Block {
     Sums sums = {};
     if (HOLDS_TOKENS) meet_from_anywhere(2, READERS), sum_outliers(outlier_weights, sums), scale_sums(sums, 1 / LEVEL_UNIT);
     else if (STAGE_GROUPS) meet(1, CONSUMERS);
-    _Pragma("unroll 1") for (int column = 0; column < p.k;)
-      UNROLL for (int turn = 0; turn < TURNS && column < p.k; turn++, column += COLUMNS, ring.advance()) {
-        if (HAS_RING) ring.wait_until_full();
-        if ((u32)(p.k - p.last_columns - 1 - column) < COLUMNS) let_next_launch_start();
-        sum_levels(column, ring.data(), loaded[turn], sums);
-        if (HAS_RING) release(ring);
-      }
+    _Pragma("unroll 1") for (int column = 0; column < p.k; column += COLUMNS, ring.advance()) {
+      if (HAS_RING) ring.wait_until_full();
+      if ((u32)(p.k - p.last_columns - 1 - column) < COLUMNS) let_next_launch_start();
+      sum_levels(column, ring.data(), loaded, sums);
+      if (HAS_RING) release(ring);
+    }
     if (!FETCHES_FIRST) fetch_outlier_weights(32 * share, outlier_weights);
     scale_sums(sums, LEVEL_UNIT);
     if (HOLDS_TOKENS) meet(1, CONSUMERS);  // The sums are about to take the buffers' place.

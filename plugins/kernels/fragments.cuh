@@ -12,16 +12,23 @@
 #include "codes.cuh"
 #include "weights.cuh"
 
-constexpr int SPAN = 128, SPAN_BYTES = SPAN * WEIGHT_BITS / 8;
-constexpr int STEPS = 4 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
+#ifdef HALF_SPANS
+PARAMETER(HALF_SPANS);  // If it is set, spans and shares have half as many columns.
+static_assert(WEIGHT_BITS == 8 && !GROUPED, "a share is 16 bytes or more, and has one group");
+constexpr int SPAN = 64;
+#else
+constexpr int SPAN = 128;
+#endif
+constexpr int SPAN_BYTES = SPAN * WEIGHT_BITS / 8, SHARE_COLUMNS = SPAN / 4;
+constexpr int STEPS = SPAN / 32 * CODE_BYTES;  // in a span; the tensor cores take 32 bytes of K in each
 
 constexpr float SUM_UNIT = ROWS == UNROUNDED ? LEVEL_UNIT : 1;  // A sum over fragments is the true one over this.
 
 // Eight codes of a token with room for `pitch`. They are two words in each of one or two steps, and the thread that has
 // the next share's codes writes the words beside them. The two exchange one word, so that each stores 8 bytes.
 DEVICE void store_in_order(u8* codes, int column, int pitch, const float (&v)[8], float factor) {
-  const int share = column / 32 % 4, first_step = column / 8 % 4 * CODE_BYTES;
-  u8* to = codes + column / 128 * 128 * CODE_BYTES + 32 * first_step + share % 2 * 16 + share / 2 * 8;
+  const int share = column / SHARE_COLUMNS % 4, first_step = column / 8 % (SHARE_COLUMNS / 8) * CODE_BYTES;
+  u8* to = codes + column / SPAN * SPAN * CODE_BYTES + 32 * first_step + share % 2 * 16 + share / 2 * 8;
   UNROLL for (int s = 0; s < CODE_BYTES; s++) {
     u32 words[2];
     UNROLL for (int h = 0; h < 2; h++) {
@@ -31,7 +38,7 @@ DEVICE void store_in_order(u8* codes, int column, int pitch, const float (&v)[8]
       else
         words[h] = OWN_FRAGMENTS ? pack(v[2 * s + h], v[2 * s + h + 4]) : pack(v[4 * s + 2 * h], v[4 * s + 2 * h + 1]);
     }
-    const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], 4);
+    const u32 theirs = __shfl_xor_sync(~0u, share % 2 ? words[0] : words[1], SHARE_COLUMNS / 8);
     if (column < pitch) *(uint2*)(to + 32 * s) = share % 2 ? uint2{theirs, words[1]} : uint2{words[0], theirs};
   }
 }
@@ -65,7 +72,7 @@ struct Share {
 // before they are needed, and each passes its own to the other three.
 template <int COUNT, int SHIFT>
 struct Groups {
-  static constexpr int IN_SPAN = SPAN >> SHIFT, PERIOD = 4 / IN_SPAN;
+  static constexpr int IN_SPAN = GROUPED ? SPAN >> SHIFT : 1, PERIOD = 4 / IN_SPAN;
   const u16* stored;
   int per_row, next, rows[COUNT];
   u32 coming[COUNT], held[COUNT];

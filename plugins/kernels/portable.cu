@@ -128,8 +128,7 @@ struct Warp {
 
   // Tensor cores stand idle for about a cycle with every other instruction, so the inner loop has as few as it can.
   DEVICE void sum_levels(Feed& feed, int stages) {
-    // With two buffers, a stage has to arrive while the one before is multiplied, so it is requested early.
-    constexpr int PARTS = STAGES > 2 ? OWN_STEPS - 1 : OWN_STEPS / 2;
+    constexpr int PARTS = OWN_STEPS > 2 ? 2 : 1;  // the steps that request the next stage
     struct Step {
       u32 tokens[DOWN][4];
       Weights weights;

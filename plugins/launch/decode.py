@@ -15,7 +15,6 @@ from mixq_onnx.plugins.launch.workspace import pitch
 
 _LINE = 128
 _MOST_HELD_PER_THREAD = 64
-_SMALL_BUFFER_BYTES = 24 * 1024
 _MOST_GROUP_BYTES, _MOST_KEPT_BYTES = 32 * 1024, 20 * 1024
 
 
@@ -60,11 +59,6 @@ class Decode:
 
     def _uses_copy_engine(self, spec: LayerSpec) -> bool:
         return self.copy_engine and spec.aligned and (spec.row_bytes % _LINE == 0 or spec.is_stack)
-
-    def _buffers_in_registers(self, spec: LayerSpec) -> int:
-        """Return for how many buffers a thread has weights on their way. More than these only hold x up."""
-        is_small = 64 * self.along * self.depth * self.channels <= _SMALL_BUFFER_BYTES
-        return 2 if is_small and self.across * self.along <= 8 and self.tiles <= 4 else 1
 
     def _needed_bytes(self, spec: LayerSpec) -> int:
         """Return the shared memory that a block uses. Its sums later take the buffers' place."""
@@ -134,7 +128,7 @@ class Decode:
             DEPTH=self.depth,
             WHOLE_STAGES=spec.k % (64 * per_byte * self.along * self.depth) == 0,
             STAGES=self._stages(spec),
-            AHEAD=min(self.ahead, self._stages(spec)) if copy_engine else self._buffers_in_registers(spec),
+            AHEAD=min(self.ahead, self._stages(spec)) if copy_engine else 0,
             RUN=4 if spec.n % 4 == 0 and self.tokens * self.channels > consumers else 1,
             RESIDENT=2 if copy_engine and self.kibibytes < 128 else 1,
             STAGE_KEPT=self._kept_bytes(spec) > 0,

@@ -33,7 +33,7 @@ class Portable:
     resident: int = 1
     """The blocks on an SM. Together they have the shared memory of the smallest one."""
     line: int = 64
-    """The bytes of a token in a stage, unless the weights are converted: a stage then has 128 columns."""
+    """The bytes of a token in a stage, unless the weights are converted: a stage is then one span."""
     chunks: int = 2
     """`prepare` explains this."""
 
@@ -62,10 +62,20 @@ class Portable:
         """The size of the kernel's `Part`."""
         return SIGNAL_BYTES + 4 * self.bm * self.bn
 
+    def _has_half_spans(self, spec: LayerSpec) -> bool:
+        """Return whether 8-bit weights come 64 columns at a time, since whole spans would leave under three buffers."""
+        is_large = 3 * SPAN * (spec.code_bytes * self.bm + self.bn) > self._room
+        return spec.converts_in_registers and not spec.packs_nibbles and is_large
+
+    @property
+    def _room(self) -> int:
+        return _SM_BYTES // self.resident - _RESERVED_BYTES - _PLAN_BYTES
+
     def lines(self, spec: LayerSpec) -> tuple[int, int]:
         """Return the bytes in a stage of a token, and of a channel."""
         if spec.converts_in_registers:
-            return SPAN * spec.code_bytes, SPAN * spec.op.grid.bits // 8
+            span = SPAN // 2 if self._has_half_spans(spec) else SPAN
+            return span * spec.code_bytes, span * spec.op.grid.bits // 8
         return self.line, self.line
 
     def stage_bytes(self, spec: LayerSpec) -> int:
@@ -73,8 +83,7 @@ class Portable:
         return self.bm * of_token + self.bn * of_channel
 
     def stages(self, spec: LayerSpec) -> int:
-        room = _SM_BYTES // self.resident - _RESERVED_BYTES - _PLAN_BYTES
-        return min(room // self.stage_bytes(spec), _MOST_STAGES)
+        return min(self._room // self.stage_bytes(spec), _MOST_STAGES)
 
     def tile_stages(self, spec: LayerSpec) -> int:
         """Return the stages of one tile, for its codes and its outlier columns."""
@@ -100,12 +109,13 @@ class Portable:
 
     def launches(self, spec: LayerSpec, m: Value, at: Pointers, multiprocessors: Value) -> list[Launch]:
         require(self, self.fits(spec), f"it doesn't fit a {spec.op_type}")
-        in_registers = spec.converts_in_registers
+        in_registers, halves = spec.converts_in_registers, self._has_half_spans(spec)
         operands = Operands.of(spec, m, at, in_registers)
         weights = {**spec.weight_defines, "GROUP_SHIFT": spec.group_shift} if in_registers else {}
         source = Source.of(
             "portable.cu",
             product_defines(spec) | weights,
+            **{"HALF_SPANS": True} if halves else {},
             BM=self.bm,
             BN=self.bn,
             WARP_ROWS=self.warp_rows,
@@ -143,5 +153,5 @@ class Portable:
             argument=argument,
             shared_bytes=self.stages(spec) * self.stage_bytes(spec) + _PLAN_BYTES,
         )
-        quantize = prepare(spec, m, at, multiprocessors, self.chunks, in_registers=in_registers)
+        quantize = prepare(spec, m, at, multiprocessors, self.chunks, in_registers=in_registers, half_spans=halves)
         return [*detect(spec, m, at), quantize, launch]

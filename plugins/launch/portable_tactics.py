@@ -57,4 +57,5 @@ def portable_cycles(tactic: Portable, spec: LayerSpec, m: int, multiprocessors: 
     reading = spec.n * of_channel / multiprocessors / (10.5 if of_channel < 128 and not spec.packs_nibbles else 13)
     summing = stages * ((share * multiplying) ** 3 + (share * waiting) ** 3 + reading**3) ** (1 / 3)
     joining = 5000 + 0.09 * area * (1 + blocks / tiles) * at_once if tactic.split > 1 else 0
+    joining += 600 if tactic.split > 1 and blocks % tiles else 0  # Some blocks then work on two tiles.
     return float(summing + 0.077 * share * area / at_once**0.7 + joining)

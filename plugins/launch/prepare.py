@@ -72,11 +72,13 @@ def prepare(
     *,
     operands: bool = True,
     in_registers: bool = False,
+    half_spans: bool = False,
     counters: tuple[Value, Value] | None = None,
 ) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written.
 
     Each SM gets one block of so many `teams`. With 0 there is a team for every token instead.
+    `half_spans` asks for the shorter spans of fragments.cuh.
     `counters` are the address and the count of words that the kernel clears. `Launch.zeroed` takes only a fixed count,
     and would keep this launch from overlapping the one before.
     """
@@ -88,6 +90,7 @@ def prepare(
     source = Source.of(
         "prepare.cu",
         spec.defines | spec.weight_defines | token_defines(spec, threads, per_block),
+        **{"HALF_SPANS": True} if half_spans else {},
         OPERANDS=operands,
         IN_REGISTERS=in_registers,
         COPY_WEIGHTS=weights,

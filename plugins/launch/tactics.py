@@ -19,6 +19,7 @@ from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.workspace import SPAN
 
 _CANDIDATES = 3
+_ONE_LAUNCH = 32 * 4096 * 4096  # the multiply-adds up to which a weight-only layer is sooner done by the decode kernel
 _STAGE_BYTES = 32 * 1024
 _REGISTERS, _MOST_BARRIERS = 65536, 15
 _TILES = (
@@ -35,8 +36,7 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
         return list(dict.fromkeys(islice(fitting, _CANDIDATES)))
     chunks = _chunks(spec, m)
     if architecture != HOPPER:
-        options = portable_options(spec, m, chunks, multiprocessors)
-        return _quickest(options, portable_cycles, spec, m, multiprocessors)
+        return _portable(spec, m, chunks, architecture, multiprocessors)
     teams = _teams(spec, m, chunks)
     if spec.converts_in_registers:
         return _quickest(_mixed(spec, m, chunks, teams), _mixed_cycles, spec, m, multiprocessors)
@@ -44,6 +44,16 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
         Hopper(bm, bn, cluster, chunks, teams) for bm, bn in _TILES for cluster in (1, 2) if bm * cluster <= max(m, 64)
     ]
     return _quickest(tiles, _cycles, spec, m, multiprocessors)
+
+
+def _portable(spec: LayerSpec, m: int, chunks: int, architecture: int, multiprocessors: int) -> list[Tactic]:
+    """The decode kernel gives a weight-only layer's answer for any number of tokens, and may save it a launch."""
+    options = portable_options(spec, m, chunks, multiprocessors)
+    products = _quickest(options, portable_cycles, spec, m, multiprocessors)
+    if spec.op.rows or spec.op.dynamic or spec.fusion.changes_input or m > 32 or m * spec.n * spec.k > _ONE_LAUNCH:
+        return products
+    decode = next(tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
+    return [decode, *products[: _CANDIDATES - 1]]
 
 
 def _chunks(spec: LayerSpec, m: int) -> int:
@@ -120,6 +130,8 @@ def _decodes(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -
         if architecture != HOPPER:
             if spec.packs_nibbles and tokens > 8 and size > 4:  # Wider warps would have no registers for their weights.
                 tactic = Decode(tokens, 2, ceil_div(size, 2), min(along, 4 if size <= 6 else 2))
+            if tactic.tiles * (1 + spec.packs_nibbles) <= 3 and (deep := replace(tactic, depth=2)).fits(spec):
+                tactic = deep  # Otherwise too few weights would be on their way.
             holding = replace(tactic, holds_tokens=tokens <= 2 and pays)
             yield holding if holding.can_hold(spec) else tactic
             continue

@@ -77,9 +77,9 @@ def test_tiles_that_leave_some_sms_idle_are_shared_out(scheme, waves):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 @pytest.mark.parametrize("shape", [(77, 333, 5), (1, 1, 0), (250, 2592, 40)], ids=str)
 @pytest.mark.parametrize("op", [Linear("w8a8", rotated=True), Linear("w4a16"), Linear("fp8")], ids=lambda op: op.name)
-def test_a_few_tokens_with_one_or_two_buffers_of_weights_in_registers(op, shape, dtype):
+def test_a_few_tokens_with_their_weights_in_registers(op, shape, dtype):
     case = random_case(op, *shape, dtype, group_size=64)
-    check(case, (13,), Decode(16, 2, 1, 2))
+    check(case, (13,), Decode(16, 2, 1, 2, depth=2))
     check(case, (3,), Decode(2, 7, 2, 4))
 
 
