@@ -125,8 +125,8 @@ def _count_attention(nodes: Iterable[Node]) -> int:
 def for_kernels(quantized: Model, capabilities: Iterable[int] = ()) -> tuple[Model, list[Node]]:
     """Return the model as the CUDA provider should get it, with its attention fused, and its MixQ nodes.
 
-    `capabilities` are those of the GPUs that will run it. Attention over a cache is replaced only if they are
-    Hopper's, since our kernels have been timed against it nowhere else. A rewrite that fails its check is left out.
+    `capabilities` are those of the GPUs that will run it. RoPE moves into the layer before attention only if
+    they are Hopper's, since no other product applies it. A rewrite that fails its check is left out.
     """
     prepared = prepare(quantized)
     if {node.spec.dtype for _, node in checked_nodes(prepared)} == {TensorProto.FLOAT}:

@@ -139,11 +139,10 @@ def plan_loading(model: Model, *, on_hopper: bool) -> tuple[Model, dict[str, Rew
         "Attention fusion": partial(fuse_attention, options=AttentionOptions(fuse=True)),
         "Our bias for disentangled attention": take_distance_scores,
         "Counting tokens on the GPU": keep_count_on_gpu,
+        "Our attention over a cache": fuse_cached_attention,
+        "Our lookups, norms and pooling": take_ends,
+        "Our choice of experts": take_routing,
     }
-    if on_hopper:
-        rewrites["Our attention over a cache"] = fuse_cached_attention
-    rewrites["Our lookups, norms and pooling"] = take_ends
-    rewrites["Our choice of experts"] = take_routing
     if on_hopper:
         rewrites["RoPE in the layer before attention"] = move_head_steps
     return folded, rewrites

@@ -33,7 +33,6 @@ _AT_ATTENTION = _Cause("they work on attention's inputs in a way that its kernel
 _AT_A_CACHE = _Cause("they apply RoPE or copy the cache", "build it for ONNX Runtime, without --no-genai")
 _NOT_FUSED = _Cause("they can be fused, but weren't", "quantize again with this release, without --no-fuse")
 _NOT_IN_THE_FILE = _Cause("attention isn't fused in the file", "quantize with --fuse-attention")
-_NOT_HOPPER = _Cause("our attention over a cache is used only on Hopper", "build for that alone, with --arch 90")
 _AFTER_A_LAYER = {rule.kind for rule in order.FUSION if getattr(rule, "after", None)}
 
 
@@ -87,9 +86,8 @@ class _Causes:
             for block in order.fuse_attention(self._model, AttentionOptions(fuse=True)).matches:
                 cure = "export it in one of the forms that docs/attention.md lists"
                 causes[block.key] = _declined(block, cure) if block.reason else _NOT_IN_THE_FILE
-        for match in order.fuse_cached_attention(self._model).matches:
-            causes[match.key] = _declined(match) if match.reason else _NOT_HOPPER
-        return causes
+        cached = order.fuse_cached_attention(self._model).matches
+        return causes | {match.key: _declined(match) for match in cached if match.reason}
 
     @cached_property
     def _float_layers(self) -> dict[str, _Cause]:

@@ -22,9 +22,10 @@ from mixq_onnx.support.progress import Progress, tracked
 _ENCODER = (32, 12, 128, 64, False), (32, 16, 384, 64, False)
 _LONG = (4, 32, 2048, 64, True), (4, 32, 4096, 128, True), (4, 32, 4096, 128, False)
 _TOKEN = (1, 32, 32768, 128, False), (4, 32, 8192, 128, False), (32, 32, 4096, 128, False)
-_TOKEN_KV_HEADS = 8
+_PROMPT = (1, 32, 512, 128, True), (1, 32, 2048, 64, True), (1, 32, 2048, 128, True), (2, 32, 4096, 128, True)
+_CACHE_KV_HEADS = 8
 _STEPS = {"token": _TOKEN, "cache": _TOKEN, "int8-cache": _TOKEN}
-_BANDS = {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, **_STEPS}
+_BANDS = {"encoder": _ENCODER, "long": _LONG, "varlen": _ENCODER, "int8": _LONG, **_STEPS, "prompt": _PROMPT}
 _TOLERANCE, _INT8_TOLERANCE = 0.01, 0.1
 
 
@@ -46,12 +47,17 @@ class Contest:
 
     def __init__(self, shape: Shape, portable: bool = False) -> None:
         self._shape, self._portable, random = shape, portable, torch.Generator("cuda").manual_seed(0)
-        self.queries, kv_heads = (1, _TOKEN_KV_HEADS) if shape.band in _STEPS else (shape.length, shape.heads)
+        self.queries = 1 if shape.band in _STEPS else shape.length
+        kv_heads = _CACHE_KV_HEADS if shape.band in (*_STEPS, "prompt") else shape.heads
         self._q, self._k, self._v = (
             torch.randn(shape.batch, heads, rows, shape.head_size, generator=random, device="cuda", dtype=torch.half)
             for heads, rows in [(shape.heads, self.queries), *[(kv_heads, shape.length)] * 2]
         )
         self._inputs, self._mask = {"q": self._q, "k": self._k, "v": self._v}, None
+        if shape.band == "prompt":
+            self._new_rows = torch.stack([self._k, self._v])
+            self._cache = self._new_rows.clone()
+            self._k, self._v = self._cache
         if shape.band == "varlen":
             lengths = torch.randint(1, shape.length + 1, (shape.batch, 1), generator=random, device="cuda")
             self._real = torch.arange(shape.length, device="cuda") < lengths
@@ -76,19 +82,22 @@ class Contest:
         return torch.ops.aten._flash_attention_forward(*self._packed, offsets, offsets, most, most, 0, False, False)[0]
 
     def mixq_microseconds(self, tactic: Tactic | None = None) -> float:
-        if self._shape.band.endswith("cache"):
-            return self._step_microseconds(CachedAttention(rotary=False, int8=self._shape.band == "int8-cache"), tactic)
+        if self._shape.band in ("cache", "int8-cache", "prompt"):
+            return self._cached_microseconds(
+                CachedAttention(rotary=False, int8=self._shape.band == "int8-cache"), tactic
+            )
         launcher = Launcher(self._node, self._inputs, tactic, self._portable)
         time = _timed(launcher.launch)
         tolerance = _INT8_TOLERANCE if self._node.op.int8 else _TOLERANCE
         check(launcher.outputs["y"], self._expected, tolerance, str(self._shape))
         return time
 
-    def _step_microseconds(self, op: CachedAttention, tactic: Tactic | None) -> float:
-        """Time a step of generating, whose new token is the last of the keys and values."""
+    def _cached_microseconds(self, op: CachedAttention, tactic: Tactic | None) -> float:
+        """Time attention over a cache, whose new tokens are the last of the keys and values."""
         batch, length = self._shape.batch, self._shape.length
+        new_heads = torch.cat([x[:, :, -self.queries :] for x in (self._q, self._k, self._v)], 1)
         inputs = {
-            "qkv": torch.cat([x[:, :, -1] for x in (self._q, self._k, self._v)], 1).reshape(batch, 1, -1),
+            "qkv": new_heads.transpose(1, 2).contiguous().flatten(2),
             "total_length": torch.empty(length, dtype=torch.int32),  # A launch takes a length as a shape.
             "last_positions": torch.full((batch,), length - 1, dtype=torch.int32, device="cuda"),
         }
@@ -104,6 +113,8 @@ class Contest:
         return time
 
     def _pytorch(self, backend: SDPBackend) -> torch.Tensor:
+        if self._shape.band == "prompt":  # A peer fills its cache too, in one launch.
+            self._cache.copy_(self._new_rows)
         shared = self._k.shape[1] < self._q.shape[1]
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(

@@ -1,4 +1,4 @@
-// One step of generating, in one launch for sm_90: each sequence's one new token gets its norms and RoPE, joins the
+// One step of generating, in one launch: each sequence's one new token gets its norms and RoPE, joins the
 // cache, and attends to it.
 //
 // A cluster has one KV head of one sequence, and the heads that share it are the rows of its tile. Each warp of the
@@ -8,7 +8,7 @@
 //
 // The new key and value go into the buffer of the warp that has their row, and from there to the cache. In a cache that
 // slides and is full, every row goes back one place earlier. A warp's first row then lands on another warp's last,
-// and so waits until the end.
+// and so waits until the end. That of a part is handed to the last one, which knows when all have read theirs.
 //
 // With `settled`, the launch before writes nothing of this one's but qkv, so the buffers fill while it still runs.
 #include "attention_warp.cuh"
@@ -17,6 +17,7 @@
 
 PARAMETER(WARPS);
 PARAMETER(BUFFERS);
+PARAMETER(CLUSTERS);    // whether the GPU has them. Without, each block stands for a cluster.
 PARAMETER(RESIDENT);    // the blocks on an SM
 PARAMETER(LEAST_PART);  // the fewest keys that are worth a cluster of their own
 
@@ -50,6 +51,9 @@ struct Letter {
 struct Part {
   Letter letters[QUADS];
   u64 signals[LARGEST_CLUSTER];
+#if SLIDES
+  uint4 first_rows[2][UNITS];  // of its keys and its values
+#endif
 };
 
 struct Memory {
@@ -64,6 +68,7 @@ struct Memory {
 };
 
 constexpr Needs NEEDS_OF_step = {THREADS, sizeof(Memory), ANY_CLUSTER};
+static_assert(LEAST_PART >= BN, "every part has keys");
 static_assert(BM == 16 && GROUP <= BM && 8 * LANES >= WIDTH, "a warp's tile has every head of a group, and whole rows");
 
 // One warp's run of the keys.
@@ -99,7 +104,7 @@ struct Stream {
   }
 
   // Waits for a turn's buffer, adds the new row if it belongs there, and writes to the cache what has changed.
-  DEVICE const u8* receive(int turn, int first_key, bool of_values) {
+  DEVICE u32 receive(int turn, int first_key, bool of_values) {
     u8* start = buffer(turn);
     asm volatile("cp.async.wait_group %0;" ::"n"(BUFFERS - 1) : "memory");
     __syncwarp();
@@ -118,14 +123,14 @@ struct Stream {
         if (exists && key + r > first) *(uint4*)to = *(const uint4*)(start + (row + r) * PITCH + 16 * unit);
       });
     }
-    return start;
+    return shared_address(start);
   }
 
   DEVICE void attend(SoftmaxOf<true>& softmax, Outputs& outputs) {
     QueryCodes unused;
     _Pragma("unroll 1") for (int key = first, turn = 0; key < end; key += BN, turn += 2) {
       Scores scores = {};
-      score<PITCH>(scores, unused, [&](int row) { return memory.queries[row % GROUP]; }, receive(turn, key, false));
+      score<PITCH>(scores, unused, [&](int row) { return shared_address(memory.queries[row % GROUP]); }, receive(turn, key, false));
       __syncwarp();
       request(turn + BUFFERS);
       softmax.expect(key), softmax.weigh(scores, key);
@@ -152,11 +157,23 @@ struct Stream {
     }
   }
 
-  // Call this once every warp of the cluster has read its rows.
-  DEVICE void finish_sliding() const {
+#if SLIDES
+  DEVICE void hand_over_first_row(Part& to) const {
+    UNROLL for (int i = 0; i < 2; i++)
+      if (slides && first < end && lane < UNITS) to.first_rows[i][lane] = first_rows[i];
+  }
+
+  // Call these once the row before has been read.
+  DEVICE void move_first_row() const {
     UNROLL for (int i = 0; i < 2; i++)
       if (slides && 0 < first && first < end) store_row(i, first - 1, first_rows[i]);
   }
+
+  DEVICE void move_first_row_of(const Part& part, int key) const {
+    UNROLL for (int i = 0; i < 2; i++)
+      if (slides && lane < UNITS) store_row(i, key - 1, part.first_rows[i][lane]);
+  }
+#endif
 };
 
 // The heads of a cluster are its key, its value and then its queries. A block's threads take some of them in each round.
@@ -176,14 +193,14 @@ DEVICE void hold(const HeadPart& part, int round, Memory& memory) {
 // Each block of the cluster joins a share of the tile's quads, for which it gets a letter from every block.
 struct Mail {
   Memory& memory;
-  int size = cluster_size(), rank = blockIdx.x % size;
+  int size = CLUSTERS ? cluster_size() : 1, rank = blockIdx.x % size;
   int share = ceil_div(QUADS, size), own = clamp(QUADS - rank * share, 0, share);
   u32 inverse_share = (1 << 24) / share + 1;  // It spares a division after the wait.
   u32 barrier = shared_address(&memory.has_mail);
 
   // No block is sent anything before it is ready.
   DEVICE void open() const {
-    if (size == 1) return;
+    if (!CLUSTERS || size == 1) return;
     if (threadIdx.x == 0) barrier_init(barrier, 1), barrier_expect(barrier, size * own * sizeof(Letter)), publish_barriers();
     __syncwarp();
     cluster_meet();
@@ -200,7 +217,7 @@ struct Mail {
       const Letter letter = Letter::of(joined);
       const int to = (u64)quad * inverse_share >> 24;
       Letter& slot = memory.inbox[(rank - to) * share + (int)quad];
-      if (size == 1) slot = letter;
+      if (!CLUSTERS || size == 1) slot = letter;
       else send_to(shared_address(&slot.sum), to, letter.sum, barrier), send_to(shared_address(&slot.peak_and_total), to, letter.peak_and_total, barrier);
     }
   }
@@ -210,6 +227,7 @@ struct Mail {
     const bool is_last = part == count - 1;
     if (is_last && part) {
       if (threadIdx.x < part) take_signal(parts[threadIdx.x].signals + rank);
+      __syncwarp();
       __syncthreads();
     }
     for (u32 i = threadIdx.x, quad = rank * share + i; i < own; i += THREADS, quad += THREADS) {
@@ -262,9 +280,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) step(const __gri
   stream.attend(softmax, outputs);
   stream.leave_results(softmax, outputs);
   __syncthreads();
+  Part* own_parts = params.parts + number * p.splits;
+#if SLIDES
+  const bool is_last = part == parts - 1, hands_over = !is_last && stream.first == first_key(part * WARPS);
+  if (hands_over) stream.hand_over_first_row(own_parts[part]);
+#endif
   mail.send();
-  mail.store_results(p.y + tile.place(p, 0) * HEAD, p.cache.value_scale + tile.kv_head() * HEAD, params.parts + number * p.splits, part, parts);
+  mail.store_results(p.y + tile.place(p, 0) * HEAD, p.cache.value_scale + tile.kv_head() * HEAD, own_parts, part, parts);
+#if SLIDES  // With clusters, such a cache is one part.
   __syncwarp();
-  if (stream.slides && size > 1) cluster_meet();
-  stream.finish_sliding();
+  if (CLUSTERS && stream.slides && size > 1) cluster_meet();
+  if (!hands_over) stream.move_first_row();
+  for (int other = 1 + stream.warp; !CLUSTERS && is_last && other < part; other += WARPS)
+    stream.move_first_row_of(own_parts[other], first_key(other * WARPS));
+#endif
 }

@@ -22,27 +22,27 @@ DEVICE void for_product(u32 (&values)[COUNT]) {
 #endif
 }
 
-// `query(row)` is where one of the warp's queries lies.
+// `query(row)` is where one of the warp's queries lies. Like `k` and `v`, that is an address in shared memory.
 template <int PITCH, typename Query>
-DEVICE void score(Scores& scores, QueryCodes& codes, Query query, const u8* k) {
-  const int lane = threadIdx.x % 32;
+DEVICE void score(Scores& scores, QueryCodes& codes, Query query, u32 k) {
+  const u32 lane = threadIdx.x % 32, keys = k + (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 16;
   UNROLL for (int step = 0; step < KEY_BYTES / 32; step++) {
     u32 b[4];
 #if INT8_CACHE
     uint2 a[2][2];  // for each 16 columns, in each of the thread's rows
     UNROLL for (int i = 0; i < 4; i++)
-      a[i / 2][i % 2] = *(const uint2*)(query(lane / 4 + i % 2 * 8) + 64 * step + i / 2 * 32 + lane % 4 * 8);
+      a[i / 2][i % 2] = *(const uint2*)&unit_at(query(lane / 4 + i % 2 * 8) + lane % 4 * 8 + (64 * step + i / 2 * 32));
 #else
     u32 a[4];
     if (ROWS == INT8) {
       UNROLL for (int i = 0; i < 4; i++) a[i] = codes[(4 * step + i) % (WIDTH / 8)];
     } else {
-      load_matrices(a, shared_address(query(lane % 16) + 32 * step + lane / 16 * 16));
+      load_matrices(a, query(lane % 16) + lane / 16 * 16 + 32 * step);
       for_product(a);
     }
 #endif
     UNROLL for (int j = 0; j < BN / 8; j += 2) {
-      load_matrices(b, shared_address(k + (8 * j + lane / 16 * 8 + lane % 8) * PITCH + 32 * step + lane / 8 % 2 * 16));
+      load_matrices(b, keys + (8 * j * PITCH + 32 * step));
 #if INT8_CACHE
       UNROLL for (int i = 0; i < 4; i++) {
         const auto [upper, lower] = a[i % 2];
@@ -58,13 +58,13 @@ DEVICE void score(Scores& scores, QueryCodes& codes, Query query, const u8* k) {
 }
 
 template <int PITCH>
-DEVICE void sum_values(Outputs& outputs, Scores& weights, const u8* v) {
-  const int lane = threadIdx.x % 32;
+DEVICE void sum_values(Outputs& outputs, Scores& weights, u32 v) {
+  const u32 lane = threadIdx.x % 32;
 #if DTYPE == FLOAT32  // a thread's two keys of every eight stand in for the keys lane % 4 and lane % 4 + 4
   for_product(weights);
   UNROLL for (int step = 0; step < BN / 8; step++) {
     const u32* a = weights + 4 * step;
-    const u8* rows = v + (8 * step + lane % 4 * 2) * PITCH + lane / 4 * 4;
+    const u8* rows = (const u8*)&unit_at(v) + (8 * step + lane % 4 * 2) * PITCH + lane / 4 * 4;
     UNROLL for (int j = 0; j < WIDTH / 8; j++) {
       u32 b[2] = {*(const u32*)(rows + 32 * j), *(const u32*)(rows + 32 * j + PITCH)};
       for_product(b);
@@ -76,7 +76,7 @@ DEVICE void sum_values(Outputs& outputs, Scores& weights, const u8* v) {
     u32 a[4], b[4];
     UNROLL for (int i = 0; i < 4; i++) a[i] = scaled_pair(weights + 8 * step + 2 * i);
     UNROLL for (int unit = 0; unit < WIDTH * CACHED_BYTES / 16; unit += 2) {
-      load_matrices<true>(b, shared_address(v + (16 * step + lane % 16) * PITCH + 16 * unit + lane / 16 * 16));
+      load_matrices<true>(b, v + lane % 16 * PITCH + lane / 16 * 16 + (16 * step * PITCH + 16 * unit));
       UNROLL for (int i = 0; i < 2; i++) {
         if (!INT8_CACHE) mma<UNROUNDED>(four_of(outputs, unit + i), a[0], a[1], a[2], a[3], b[2 * i], b[2 * i + 1]);
         UNROLL for (int odd = 0; INT8_CACHE && odd < 2; odd++)  // A word has two neighbouring columns of two keys.

@@ -34,7 +34,7 @@ struct CachedRows {
   template <int UNITS, typename Place>
   DEVICE void request(Place place) const {
     for_each_unit<UNITS>([&](int, int row, int unit, const u8* from, bool exists) {
-      copy_async(place(row, unit), from, exists ? 16 : 0);
+      copy_async_if(exists, place(row, unit), from);
     });
   }
 };

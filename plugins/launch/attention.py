@@ -33,6 +33,15 @@ def workspace_parts(spec: AttentionSpec, size: Size) -> dict[str, Value]:
 class PortableAttention:
     streams: bool = False
     """Whether a few queries read a long cache, so that more and smaller blocks of it should be on their way."""
+    bm: int = _PORTABLE_ROWS
+
+    def __post_init__(self) -> None:
+        require(self, self.bm == _PORTABLE_ROWS or (self.bm == 128 and not self.streams), "a tile has 64 or 128 rows")
+
+    @classmethod
+    def default(cls, spec: AttentionSpec, rows: int, streams: bool) -> "PortableAttention":
+        """Long sequences get tall tiles, where a warp needs so few registers that an SM still holds two."""
+        return cls(streams, 128 if rows > 512 and _is_lean(spec) else _PORTABLE_ROWS)
 
     def launches(self, spec: AttentionSpec, size: Size, at: Pointers, multiprocessors: Value) -> list[Launch]:
         width = narrow_head(spec)
@@ -42,22 +51,26 @@ class PortableAttention:
         blocks: Value = _SPLIT_BLOCKS
         if self.streams and bn == 64:
             bn, buffers, blocks = 32, 4, minimum(2 * multiprocessors, _SPLIT_BLOCKS)
-        tiles = _tiles(spec, size, _PORTABLE_ROWS, spec.group)
+        elif row_bytes == 256 and self.bm == _PORTABLE_ROWS and not spec.op.int8:
+            bn = 48  # Two blocks then share 99 KiB.
+        tiles = _tiles(spec, size, self.bm, spec.group)
         splits = _splits(spec, size, blocks // tiles)
         attend = Launch(
             kernel=Source.of(
                 "attention_portable.cu",
                 attention_defines(spec),
-                BM=_PORTABLE_ROWS,
+                BM=self.bm,
+                RESIDENT=1 if self.streams or not _is_lean(spec) else 2 if self.bm == 128 else 3 if width > 64 else 4,
+                PLAIN_SCORES=_has_plain_scores(spec),
                 BN=bn,
                 WIDTH=width,
                 BUFFERS=buffers,
             ),
             entry="attend",
             grid=(tiles, splits),
-            threads=2 * _PORTABLE_ROWS,
+            threads=2 * self.bm,
             argument=Argument("Problem", problem_fields(spec, size, at, splits)),
-            shared_bytes=(_PORTABLE_ROWS + buffers * bn) * (row_bytes + 16),
+            shared_bytes=(self.bm + buffers * bn) * (row_bytes + 16),
         )
         return [*_quantize_keys(spec, size, at), attend, _combine(spec, size, at, splits)]
 
@@ -126,7 +139,7 @@ class HopperAttention:
             STAGES=self.stages,
             QUERY_STAGES=self.query_stages,
             RESIDENT=self.resident,
-            PLAIN_SCORES=spec.op.mask != "bias" and spec.scale > 0 and not spec.op.capped,
+            PLAIN_SCORES=_has_plain_scores(spec),
             KEY_BIAS=self.key_bias,
             BIAS_STAGES=self.bias_stages,
             STREAMS=self.streams,
@@ -315,6 +328,15 @@ def _tiles(spec: AttentionSpec, size: Size, rows: int, sharing: int) -> Value:
 
 def narrow_head(spec: AttentionSpec) -> int:
     return round_up(spec.head_size, 32)
+
+
+def _has_plain_scores(spec: AttentionSpec) -> bool:
+    return spec.op.mask != "bias" and spec.scale > 0 and not spec.op.capped
+
+
+def _is_lean(spec: AttentionSpec) -> bool:
+    """Return whether the portable kernel can do with 128 registers."""
+    return _has_plain_scores(spec) and spec.aligned and spec.item_bytes == 2 and spec.head_size <= 128
 
 
 def _may_split(spec: AttentionSpec, size: Size) -> Value:

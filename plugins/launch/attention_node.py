@@ -63,7 +63,7 @@ class AttentionNode(Node):
         spec = self.spec
         streams = rows <= 16 and spec.op.layout == "separate" and not spec.op.int8
         if architecture != HOPPER or spec.item_bytes == 4 or not spec.aligned or (rows <= 16 and not streams):
-            return [PortableAttention(streams)]
+            return [PortableAttention.default(spec, rows, streams)]
         if streams:
             return [StreamingAttention(64, 64, query_stages=1, resident=2 if spec.wide_head <= 128 else 1)]
         key_bias = spec.op.mask == "bias" and not spec.op.int8 and spec.scale > 0

@@ -1,6 +1,6 @@
 """The cached attention ops as nodes.
 
-A step of generating is one launch on Hopper. Any other call appends to the cache, and then attends to it as the other
+A step of generating is one launch. Any other call appends to the cache, and then attends to it as the other
 attention ops do. Either is done in the present tensors, to which a launch first copies the past ones if they differ.
 """
 
@@ -107,13 +107,13 @@ class CachedAttentionNode(Node):
 
     def candidates(self, rows: int, architecture: int, multiprocessors: int) -> Sequence[Tactic]:
         spec, op = self.spec, self.op
-        if architecture == HOPPER and rows == 1 and Step.serves(spec):
-            return [Step.default(spec)]
+        if rows == 1 and (step := Step.default(spec, architecture == HOPPER)):
+            return [step]
         if not (op.paged or op.int8):
             return self._attention.candidates(max(rows, _FEW_QUERIES), architecture, multiprocessors)
         is_few = rows <= _FEW_QUERIES and not op.paged
         if architecture != HOPPER or spec.item_bytes != 2 or is_few:
-            return [PortableAttention(is_few)]
+            return [PortableAttention.default(spec.attention, rows, is_few)]
         return [HopperAttention.gathering(spec.attention)]
 
     def launches_at(self, tactic: Tactic, size: CachedSize, at: Pointers) -> list[Launch]:
@@ -130,9 +130,9 @@ class CachedAttentionNode(Node):
         if isinstance(tactic, Step):
             return launches + tactic.launches(spec, size, present.within(at), MULTIPROCESSORS)
         # In a paged call with prompts, most sequences still have one token, for which a tile of queries would be idle.
-        if has_step := self.op.paged and isinstance(tactic, HopperAttention) and Step.serves(spec):
-            launches += Step.default(spec).launches(spec, size, present.within(at), MULTIPROCESSORS)
-        return launches + self._append_and_attend(tactic, size, at, present, skips_single=has_step)
+        if step := self.op.paged and Step.default(spec, isinstance(tactic, HopperAttention)):
+            launches += step.launches(spec, size, present.within(at), MULTIPROCESSORS)
+        return launches + self._append_and_attend(tactic, size, at, present, skips_single=bool(step))
 
     def _all_tokens(self, size: CachedSize) -> Value:
         return size.tokens if self.op.paged else size.batch * size.tokens

@@ -34,9 +34,9 @@ def test_uneven_prompts_go_on_past_the_window(family, road, cache, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "cache"), [("Phi3", "float"), ("Qwen3", "int8")])
-def test_a_build_for_several_gpus_runs_on_onnx_runtimes_attention(family, cache, tmp_path):
-    model, folder = built(tmp_path, family, "checkpoint", cache, architectures=[80, 90])
-    assert worst_error(folder, model, PROMPTS[:1]) < TOLERANCE
+def test_a_build_for_an_older_gpu_generates_with_the_portable_kernels(family, cache, tmp_path):
+    model, folder = built(tmp_path, family, "checkpoint", cache, architectures=[80])
+    assert max(worst_error(folder, model, prompts) for prompts in (PROMPTS, PROMPTS[1:2])) < TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "cache"), [*((family, "float") for family in PAGED), ("Llama", "int8")])

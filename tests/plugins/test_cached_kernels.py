@@ -159,16 +159,19 @@ def test_pages_serve_steps_beside_prompts(page, kinds):
 @pytest.mark.parametrize(
     "kinds", [{"window": "mask", "keys_seen": 7000, "sinks": True}, {"int8": True}, {"paged": True}], ids=str
 )
-def test_a_long_cache_is_split_among_clusters_in_every_call(kinds):
+@pytest.mark.parametrize("on_hopper", [False, True])
+def test_a_long_cache_is_split_into_parts_in_every_call(on_hopper, kinds):
     node, feed = cached_case([1, 1] if "paged" in kinds else 1, [9000, 5], 256 if "paged" in kinds else 9100, **kinds)
-    check(node, feed)
-    skip_unless(90, exactly=True)
-    placed, stream = Resident(node, {}).place(feed), Stream()
+    if on_hopper:
+        skip_unless(90, exactly=True)
+    else:
+        check(node, feed)
+    placed, stream, step = Resident(node, {}).place(feed), Stream(), Step.default(node.spec, on_hopper)
     for qkv in (-feed["qkv"], feed["qkv"]):  # The workspace holds the first call's parts during the second.
         replacing = {"qkv": Buffer.of(qkv)}
-        placed.launch(program_of(node, Step.default(node.spec), False), stream, replacing)
+        placed.launch(program_of(node, step, False), stream, replacing)
         stream.synchronize()
-    np.testing.assert_array_equal(placed.outputs()["y"], outputs_of(node, feed, Step.default(node.spec), False)["y"])
+    np.testing.assert_array_equal(placed.outputs()["y"], outputs_of(node, feed, step, False)["y"])
 
 
 def test_a_position_before_the_cache_is_the_first():

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import onnx
 import pytest
-from support.graphs import Builder, op_types
+from support.graphs import Builder
 
 import mixq_onnx
 from mixq_onnx.execution.cpu import open_session
@@ -101,14 +101,13 @@ def test_keys_of_other_tokens_are_declined():
     assert "may differ in number" in match.reason
 
 
-def test_only_hopper_gets_it_and_merged_layers_need_no_copy():
+@pytest.mark.parametrize("capabilities", [[80], [89, 90], [90]], ids=str)
+def test_every_gpu_gets_it_and_merged_layers_need_no_copy(capabilities):
     quantized = load_model(mixq_onnx.quantize(grouped(packed=False), scheme="w8a16").model)
-    for capabilities in ([], [80], [89, 90]):
-        assert "GroupQueryAttention" in op_types(for_kernels(quantized, capabilities)[0].proto)
-    ready, nodes = for_kernels(quantized, [90])
+    ready, nodes = for_kernels(quantized, capabilities)
     assert (len(ready.proto.graph.node), nodes[1].op.name) == (2, "MixQAttentionCachedRotary")
     assert_same_answers(ready, quantized)
-    assert for_kernels(ready, [90])[1] == nodes
+    assert for_kernels(ready, capabilities)[1] == nodes
 
 
 def test_the_log_says_why_a_node_stays(caplog):
