@@ -33,6 +33,8 @@ typedef TileOf<STREAMS ? GROUP : 1> Tile;
 typedef SoftmaxOf<!PLAIN_SCORES> Softmax;
 
 constexpr int CONSUMERS = 2 * BM, WARPGROUPS = BM / 64;
+// The last sequences come first, since L2 still has what the layer before wrote for them.
+constexpr bool BACKWARDS = !CAUSAL && !VARLEN && !STREAMS;
 constexpr bool TURNS = WARPGROUPS > 1, GATHERS = PAGED || INT8_CACHE;
 // Each buffer is boxes of 128 bytes of every row, side by side. Narrow codes have one box of 64.
 constexpr int ROW_BYTES = 2 * WIDTH, KEY_BYTES = ROWS == INT8 ? WIDTH : ROW_BYTES, KEY_BOX = KEY_BYTES < 128 ? 64 : 128;
@@ -83,7 +85,7 @@ DEVICE void for_each_tile(const Problem& p, Work work) {
   bool second = false;
   _Pragma("unroll 1") for (int share = blockIdx.x; share < shares; share += second ? 0 : gridDim.x) {
     const int near = share % pairs, far = tiles - 1 - near;
-    const Tile tile(p, PAIRS ? share / pairs * tiles + (second ? far : near) : share);
+    const Tile tile(p, PAIRS ? share / pairs * tiles + (second ? far : near) : BACKWARDS ? shares - 1 - share : share);
     second = PAIRS && !second && near != far;
     if (tile.has(0)) work(tile, keys_of(p, tile));
   }
@@ -98,11 +100,19 @@ DEVICE void feed(Ring& ring, const TensorMap& map, int row, int2 head_and_batch,
   ring.advance();
 }
 
+// A consumer's load from L2 would wait behind all that the rings have asked for. So the bias is brought into L1 early.
+DEVICE void prefetch_key_bias(const Problem& p, const Tile& tile, int first_key) {
+  const T* bias = p.bias + tile.sequence * p.bias_batch + tile.first_head * p.bias_head;
+  UNROLL for (int i = 0; i < BN + 15; i += 16)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + max(min(first_key + i, p.longest - 1), 0)));
+}
+
 DEVICE void produce(const Params& params, Rings rings) {
   for_each_tile(params.problem, [&](const Tile& tile, Keys keys) {
     if (!STREAMS) feed<BM, ROW_BYTES, 128>(rings.q, params.q, tile.first_token + tile.top, {tile.first_head, tile.batch});
     _Pragma("unroll 1") for (int row = tile.first_token + keys.last; row >= tile.first_token + keys.first; row -= BN) {
       feed<BN, KEY_BYTES, KEY_BOX>(rings.k, params.k, row, {tile.kv_head(), tile.batch});
+      if (KEY_BIAS) prefetch_key_bias(params.problem, tile, row - tile.first_token);
       const int2 shared_by = {params.problem.bias_head ? tile.first_head : 0, params.problem.bias_batch ? tile.sequence : 0};
       if (BIAS_STAGES) feed<BM, 2 * BN, 128>(rings.bias, params.bias, tile.top, shared_by, 2 * (row - tile.first_token));
       feed<BN, ROW_BYTES, 128>(rings.v, params.v, row, {tile.kv_head(), tile.batch});
@@ -159,7 +169,7 @@ DEVICE void release(Ring& ring) {
 struct Consumer {
   const Problem& p;
   Rings rings;
-  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
+  int warp = uniform_warp(), warpgroup = warp / 4;
 
   DEVICE void await_turn() const {
     if (TURNS) meet(1 + warpgroup, 256);
@@ -320,12 +330,12 @@ extern "C" __global__ void __launch_bounds__(Roles::ALL, RESIDENT) attend(const 
   __syncthreads();
   wait_for_inputs();
   let_next_launch_start();
-  if (threadIdx.x >= CONSUMERS) {
+  if (const int warp = uniform_warp(); warp >= CONSUMERS / 32) {
     Roles::become_producer();
 #if PAGED || INT8_CACHE
     produce_by_gathering(params, rings);
 #else
-    if (threadIdx.x == CONSUMERS) produce(params, rings);
+    if (warp == CONSUMERS / 32 && is_elected()) produce(params, rings);
 #endif
   } else {
     Roles::become_consumer();

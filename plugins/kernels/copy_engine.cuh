@@ -63,6 +63,19 @@ DEVICE void barrier_arrive_in_each(u32 barrier, int lane) {
   if (BLOCKS > 1 && lane < BLOCKS) barrier_arrive_in(barrier, lane);
 }
 
+// Return true in one thread of a whole warp, always the same. The assembler then knows that the thread is alone, and
+// keeps TMA's operands in uniform registers. Under `lane == 0` it wraps each copy in a loop over the lanes.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Return the thread's warp, in a way that shows the assembler that all its threads agree.
+DEVICE int uniform_warp() {
+  return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // What L2 does with the lines that a copy reads. A stream that is evicted first leaves the activations and the kernels'
@@ -95,6 +108,11 @@ DEVICE void load_box(u32 to, const TensorMap& map, int byte, int row, int2 outer
   asm volatile(LOAD("4d") ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to), "l"(&map), "r"(byte),
                "r"(row), "r"(outer.x), "r"(outer.y), "r"(barrier), "l"(policy)
                : "memory");
+}
+
+// Into L2.
+DEVICE void prefetch_box(const TensorMap& map, int byte, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
 }
 
 DEVICE void store_box(const TensorMap& map, int byte, int row, u32 from) {
