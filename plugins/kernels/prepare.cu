@@ -21,6 +21,7 @@ PARAMETER(COPY_OUTLIERS);
 PARAMETER(SPARE);            // the slots for outlier columns that are found at run time
 PARAMETER(ROOM);             // the columns that pass through a team's shared memory at once
 PARAMETER(CLEARS_COUNTERS);  // whether it clears those of late_tokens.cuh
+PARAMETER(DISCARDS);         // whether nothing else reads x, so that L2 need not write it back
 PARAMETER(COUNTED);          // whether a tensor says how many rows are tokens
 
 struct Params {
@@ -105,6 +106,14 @@ DEVICE void prepare_pair(const Params& p, int pair, Room& room) {
 }
 #endif
 
+// Drops a token's lines from L2. The team has met since it read them.
+DEVICE void discard(const T* token) {
+  static_assert(!DISCARDS || (INPUT_WIDTH * sizeof(T) % 128 == 0 && OPERANDS && ROWS != UNROUNDED),
+                "it has whole lines");
+  for (int at = 128 * THREAD; at < INPUT_WIDTH * sizeof(T); at += 128 * THREADS)
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"((const u8*)token + at) : "memory");
+}
+
 // The last tokens come first, since L2 still has them. It then has the first ones' codes when the product starts.
 DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants, int team, Room& room) {
   int row = TOKEN_COUNT(p) - 1 - team;
@@ -116,6 +125,7 @@ DEVICE void prepare_tokens(const Params& p, const Constants<OPERANDS>& constants
     if (next >= 0) inputs = Inputs(p.tokens, next);
     token.finish_prologue(row, true, room.by_warp[0]);
     if (OPERANDS) write_operands(p, token, row, room);
+    if (DISCARDS) discard(p.tokens.x + (i64)row * INPUT_WIDTH);
     if ((row = next) < 0) return;
     Team::synchronize();
   }

@@ -17,7 +17,7 @@ from mixq_onnx.plugins.launch.attention_spec import check_heads
 from mixq_onnx.plugins.launch.spec import Spec
 from mixq_onnx.support.errors import MixQError
 
-_CHEAPER_THAN_A_LAUNCH = 160_000_000
+_CHEAPER_THAN_A_LAUNCH = 120_000_000
 """The multiply-adds up to which the decode kernel takes less time than a launch that quantizes the tokens."""
 
 

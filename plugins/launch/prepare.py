@@ -73,6 +73,7 @@ def prepare(
     operands: bool = True,
     in_registers: bool = False,
     half_spans: bool = False,
+    discards: bool = False,
     counters: tuple[Value, Value] | None = None,
 ) -> Launch:
     """A thread holds about `chunks` times 8 values. Without `operands`, only the prologue's result is written.
@@ -92,6 +93,7 @@ def prepare(
         spec.defines | spec.weight_defines | token_defines(spec, threads, per_block),
         **{"HALF_SPANS": True} if half_spans else {},
         OPERANDS=operands,
+        DISCARDS=discards,
         IN_REGISTERS=in_registers,
         COPY_WEIGHTS=weights,
         COPY_OUTLIERS=outliers,

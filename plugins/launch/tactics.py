@@ -3,9 +3,11 @@
 The constants were fitted to timings on an H100.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, product
+from typing import TypeVar
 
 from mixq_onnx.plugins.launch.compiler import HOPPER
 from mixq_onnx.plugins.launch.decode import Decode
@@ -18,6 +20,8 @@ from mixq_onnx.plugins.launch.prepare import team_size
 from mixq_onnx.plugins.launch.product import Hopper
 from mixq_onnx.plugins.launch.workspace import SPAN
 
+_Kind = TypeVar("_Kind", bound=Tactic)
+
 _CANDIDATES = 3
 _ONE_LAUNCH = 32 * 4096 * 4096  # the multiply-adds up to which a weight-only layer is sooner done by the decode kernel
 _STAGE_BYTES = 32 * 1024
@@ -26,6 +30,10 @@ _TILES = (
     *((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96)),
     *((128, 128), (128, 192), (128, 224), (128, 256), (192, 128)),
 )
+_MOST_FOR_OWN_BLOCKS, _SMALL_WEIGHT_BYTES = 512, 4 << 20  # With more rows or more weights, latency hardly counts.
+_LEAST_SPLIT_BYTES = 2048  # of K. Joining two parts takes as long as a few blocks of it.
+_FEWEST_FOR_SECOND_TILE = 2048  # rows of a range
+_WORTH_A_KERNEL = 0.96  # A second tile must save more than the estimates are off by.
 
 
 def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int) -> list[Tactic]:
@@ -40,16 +48,67 @@ def candidates(spec: LayerSpec, m: int, architecture: int, multiprocessors: int)
     teams = _teams(spec, m, chunks)
     if spec.converts_in_registers:
         return _quickest(_mixed(spec, m, chunks, teams), _mixed_cycles, spec, m, multiprocessors)
-    tiles = [
+    best, *others = _quickest(_tiles(m, chunks, teams), _cycles, spec, m, multiprocessors)
+    first = _with_own_blocks(best, spec, m, multiprocessors) or _with_second_tile(best, spec, m, multiprocessors)
+    return [first, *others]
+
+
+def with_gates(tactic: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> Hopper:
+    """Return the layer's tactic, or the quickest other, whose tiles have whole boxes of gates and of their factors."""
+    if all(tile.bn % 64 == 0 for tile in tactic.tiles):
+        return tactic
+    fitting = (tile for tile in _tiles(m, tactic.chunks, tactic.teams) if tile.bn % 64 == 0)
+    return min(fitting, key=lambda tile: _cycles(tile, spec, m, multiprocessors))
+
+
+def quantizing_for(tactic: Hopper, spec: LayerSpec, m: int) -> Hopper:
+    """Return the tactic with a quantizing launch that suits this layer, which may have lost part of its prologue."""
+    chunks = _chunks(spec, m)
+    return replace(tactic, chunks=chunks, teams=_teams(spec, m, chunks))
+
+
+def _tiles(m: int, chunks: int, teams: int) -> list[Hopper]:
+    return [
         Hopper(bm, bn, cluster, chunks, teams) for bm, bn in _TILES for cluster in (1, 2) if bm * cluster <= max(m, 64)
     ]
-    return _quickest(tiles, _cycles, spec, m, multiprocessors)
+
+
+def _with_own_blocks(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> Hopper | None:
+    """Return a tactic that gives each tile blocks of its own, if they all run at once. A long K gets two parts."""
+    row_bytes = spec.k * spec.code_bytes
+    is_short = m <= _MOST_FOR_OWN_BLOCKS and spec.n * row_bytes <= _SMALL_WEIGHT_BYTES
+    if not is_short or tile.bm > 64 or tile.cluster > 1 or tile.count_blocks(spec, m) > multiprocessors:
+        return None
+    if row_bytes >= _LEAST_SPLIT_BYTES and row_bytes % 256 == 0 and not spec.op.heads:
+        for bn in (32, 64):
+            if (split := replace(tile, bn=bn, parts=2)).count_blocks(spec, m) <= multiprocessors:
+                return split
+    # The narrowest tiles pay only while they leave SMs free for the next launch.
+    is_crowded = tile.bn == 32 and 2 * tile.count_blocks(spec, m) > multiprocessors
+    return replace(tile, bn=64 if is_crowded else tile.bn, parts=1)
+
+
+def _with_second_tile(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> Hopper:
+    """Add the tile that saves most in the range of rows that ends at `m`, if the first leaves waves half empty."""
+    if m < _FEWEST_FOR_SECOND_TILE or spec.op.heads or spec.op.counted:
+        return tile
+    counts = [m * sixteenths // 16 for sixteenths in range(9, 17)]
+
+    def total(pair: Sequence[Hopper]) -> float:
+        return sum(min(_cycles(each, spec, count, multiprocessors) for each in pair) for count in counts)
+
+    others = [each for each in _tiles(m, tile.chunks, tile.teams) if each.bm > 64 and each.cluster == 1]
+    second = min((each for each in others if each.bn % 64 == 0), key=lambda each: total((tile, each)))
+    if total((tile, second)) > _WORTH_A_KERNEL * total((tile,)):
+        return tile
+    percent = 100 * _wave_cycles(second, spec, 1) / _wave_cycles(tile, spec, 1)
+    return replace(tile, second_bm=second.bm, second_bn=second.bn, second_percent=math.ceil(percent / _WORTH_A_KERNEL))
 
 
 def _portable(spec: LayerSpec, m: int, chunks: int, architecture: int, multiprocessors: int) -> list[Tactic]:
     """The decode kernel gives a weight-only layer's answer for any number of tokens, and may save it a launch."""
     options = portable_options(spec, m, chunks, multiprocessors)
-    products = _quickest(options, portable_cycles, spec, m, multiprocessors)
+    products: list[Tactic] = _quickest(options, portable_cycles, spec, m, multiprocessors)
     if spec.op.rows or spec.op.dynamic or spec.fusion.changes_input or m > 32 or m * spec.n * spec.k > _ONE_LAUNCH:
         return products
     decode = next(tactic for tactic in _decodes(spec, m, architecture, multiprocessors) if tactic.fits(spec))
@@ -78,8 +137,8 @@ def _teams(spec: LayerSpec, m: int, chunks: int) -> int:
 
 
 def _quickest(
-    tactics: Iterable[Tactic], cycles: Callable[..., float], spec: LayerSpec, m: int, multiprocessors: int
-) -> list[Tactic]:
+    tactics: Iterable[_Kind], cycles: Callable[..., float], spec: LayerSpec, m: int, multiprocessors: int
+) -> list[_Kind]:
     """A counted layer's rows are partly padding, so its tactic should suit a range of counts."""
     counts = [ceil_div(m * sixteenths, 16) for sixteenths in range(5, 14)] if spec.op.counted else [m]
     by_time = sorted(tactics, key=lambda tactic: sum(cycles(tactic, spec, count, multiprocessors) for count in counts))
@@ -178,13 +237,17 @@ def _mixed_cycles(tactic: Mixed, spec: LayerSpec, m: int, multiprocessors: int) 
 
 
 def _cycles(tile: Hopper, spec: LayerSpec, m: int, multiprocessors: int) -> float:
-    """A block of K takes as long as its product or its load, and loads slow down as more SMs are at work."""
-    count = ceil_div(m, tile.bm * tile.cluster) * tile.cluster * ceil_div(spec.n, tile.bn)
+    count = tile.count_blocks(spec, m)
+    waves = ceil_div(count, multiprocessors) * _wave_cycles(tile, spec, min(count / multiprocessors, 1))
+    last_store = 11 * tile.bm * tile.bn / 64
+    later_rope = 4500 + m * spec.changed_columns / 550 if spec.op.heads and not tile.applies_rope(spec) else 0
+    return waves + last_store + 1100 * (tile.cluster - 1) + later_rope
+
+
+def _wave_cycles(tile: Hopper, spec: LayerSpec, busy: float) -> float:
+    """A block of K takes as long as its product or its load, and loads slow down as more of the SMs are `busy`."""
     multiplying = tile.bm * tile.bn / 64
-    loading = 1.72 * (tile.bm + tile.bn / tile.cluster) * min(count / multiprocessors, 1) ** 0.5
+    loading = 1.72 * (tile.bm + tile.bn / tile.cluster) * busy**0.5
     storing = (11 if tile.bn % 64 == 0 else 12) * multiplying + 3200  # other tiles leave in narrower boxes
     waiting = 150 if tile.bm == 64 else 100  # One warpgroup alone leaves the tensor cores idle for longer.
-    each = ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + waiting, loading) + storing
-    last_store = 11 * multiplying
-    later_rope = 4500 + m * spec.changed_columns / 550 if spec.op.heads and not tile.applies_rope(spec) else 0
-    return ceil_div(count, multiprocessors) * each + last_store + 1100 * (tile.cluster - 1) + later_rope
+    return ceil_div(spec.k * spec.code_bytes, 128) * max(multiplying + waiting, loading) + storing

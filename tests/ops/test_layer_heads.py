@@ -72,7 +72,14 @@ def test_hoppers_product_applies_it_with_no_further_launch_and_hardly_a_spill(st
     assert "Performance Loss" not in log
 
 
-TILES = [Hopper(64, 64), Hopper(64, 96), Hopper(64, 128), Hopper(128, 192, 2), Hopper(128, 256, 2), Hopper(192, 128)]
+TILES = [
+    Hopper(64, 64, parts=1),
+    Hopper(64, 96),
+    Hopper(64, 128),
+    Hopper(128, 192, 2),
+    Hopper(128, 256, 2),
+    Hopper(192, 128),
+]
 
 
 @needs_gpu

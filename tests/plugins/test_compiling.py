@@ -109,7 +109,9 @@ def test_every_candidate_fits_in_shared_memory(op_type, dtype, architecture, n, 
 def test_decode_takes_one_launch_and_prefill_two():
     node = LinearNode(LayerSpec("MixQLinearW8A8", FP16, 77, 333, 5))
     for architecture in (80, 90):
-        counts = [len(node.launches(node.candidates(m, architecture, 100)[0])) for m in (2, 256, 512, 16384)]
+        at = dict.fromkeys([*node.op.tensors, *node.workspace_parts(1), "settled"], 0)
+        calls = [node.candidates(m, architecture, 100)[0].launches(node.spec, m, at, 100) for m in (2, 256, 512, 16384)]
+        counts = [sum(0 not in launch.grid for launch in launches) for launches in calls]
         assert counts == [1, 1, 2, 2]
         fused = LinearNode(LayerSpec("MixQLinearW8A8Rotated_SwiGlu", FP16, 4096, 11008, 64))
         assert len(fused.launches(fused.candidates(2, architecture, 132)[0])) == 1

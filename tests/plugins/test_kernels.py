@@ -8,7 +8,7 @@ from support.layers import DYNAMIC_OPS
 
 from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.fusion import Fusion, fusions
-from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GATED, GELU_TANH, LAYER_NORM, RMS_NORM
+from mixq_onnx.ops.prologues import ADA_LAYER_NORM, GATED, GELU, GELU_TANH, LAYER_NORM, RMS_NORM
 from mixq_onnx.plugins.launch.cases import random_case
 from mixq_onnx.plugins.launch.decode import Decode
 from mixq_onnx.plugins.launch.driver import Buffer, Graph, Stream, call, cu, current_gpu
@@ -72,6 +72,35 @@ def test_many_tiles_a_block_with_fewer_and_more_blocks_of_k_than_stages(tactic, 
     check(random_case(Linear("w8a8"), 4104, k, 8), (2700,), tactic)
 
 
+@pytest.mark.parametrize(("k", "outliers"), [(256, 0), (1024, 24), (1024, 136), (6144, 72)])
+@pytest.mark.parametrize(
+    "tactic", [Hopper(64, 32, parts=2), Hopper(64, 96, parts=2), Hopper(64, 128, parts=1)], ids=str
+)
+def test_tiles_with_blocks_of_their_own_and_rings_that_hold_all_of_k_or_less(tactic, k, outliers):
+    skip_unless(90, exactly=True)
+    check(random_case(Linear("w8a8", Fusion(GELU, residual=True)), 200, k, outliers), (17,), tactic)
+    check(random_case(Linear("fp8", Fusion(GELU)), 203, k, outliers, ml_dtypes.bfloat16), (150,), tactic)
+
+
+@pytest.mark.parametrize("k", [128, 768])
+@pytest.mark.parametrize(
+    "tactic", [Hopper(128, 256, 2), Hopper(128, 224), Hopper(128, 96, 2), Hopper(64, 32), Hopper(192, 128)], ids=str
+)
+def test_a_residual_comes_through_the_ring_for_every_tile_of_a_block(tactic, k):
+    skip_unless(90, exactly=True)
+    rows = 100 * current_gpu().multiprocessors + 3
+    check(random_case(Linear("w8a8", Fusion(residual=True)), 776, k, 72), (max(rows, 300),), tactic)
+
+
+def test_either_of_two_tiles_gives_the_same_bits():
+    skip_unless(90, exactly=True)
+    case, multiprocessors = random_case(Linear("w8a8", Fusion(GELU)), 256, 256, 8), current_gpu().multiprocessors
+    layer, tactic = resident(case), Hopper(128, 256, second_bm=192, second_bn=128, second_percent=85)
+    for rows in (96 * multiprocessors, 128 * multiprocessors):  # The second tile takes one wave, and then two.
+        feed = case.feed(rows)
+        assert layer.run(feed, tactic)["y"].tobytes() == layer.run(feed, tactic.tiles[0])["y"].tobytes()
+
+
 @pytest.mark.parametrize("k", [32, 384, 2080])
 @pytest.mark.parametrize(
     ("scheme", "tactic"),
@@ -97,6 +126,7 @@ def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
     [
         ("w8a8", Portable(64, 64)),
         ("w8a8", Hopper(128, 128, 2)),
+        ("w8a8", Hopper(64, 64, parts=1)),
         ("w8a8", Hopper(128, 128, chunks=1, teams=2)),
         ("w4a16", Mixed(128, 2, 2, sharers=2)),
         ("w4a8", Mixed(64, 1, 1, split=2)),

@@ -29,7 +29,7 @@ class Echo(LinearNode):
 
     def launches_at(self, tactic, size, at):
         addresses = {name: at[name] for name in (*self.op.inputs, *self.op.outputs, "scratch")}
-        launch = super().launches_at(tactic, size, at)[-1]
+        launch = super().launches_at(tactic, size, at)[0]
         return [replace(launch, argument=Argument("Echo", fields(Kind.POINTER, **addresses)))]
 
 

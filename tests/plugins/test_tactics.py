@@ -27,6 +27,7 @@ WIDE = layer(Linear("w4a16"), 3584, 3584)
         (lambda: Mixed(64, 1, 1, sharers=2, split=2), "either shares"),
         (lambda: Hopper(192, 256), "up to 128"),
         (lambda: Hopper(256, 64), "one to three warpgroups"),
+        (lambda: Hopper(128, 64, parts=2), "only a lone tile of 64"),
         (lambda: Portable(32, 32), "4, 8 or 16 warps"),
         (lambda: Decode(8, 1, 1, 3), "2, 4 or 8 warps"),
         (lambda: Decode(8, 1, 1, 2, holds_tokens=True), "holds 2"),
@@ -37,6 +38,14 @@ WIDE = layer(Linear("w4a16"), 3584, 3584)
 def test_a_tactic_that_breaks_a_rule_is_not_made(make, rule):
     with pytest.raises(ValueError, match=rule):
         make()
+
+
+@pytest.mark.parametrize(("rows", "grids"), [(6304, [0, 132]), (8192, [132, 0])])
+def test_a_call_takes_the_tile_that_leaves_no_wave_half_empty(rows, grids):
+    node = layer(Linear("w8a8"), 1024, 4096)
+    at = dict.fromkeys([*node.op.tensors, *node.workspace_parts(rows), "settled"], 0)
+    _, *products = node.candidates(8192, 90, 132)[0].launches(node.spec, rows, at, 132)
+    assert [launch.grid[0] for launch in products] == grids
 
 
 @pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
