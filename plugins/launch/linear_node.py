@@ -40,6 +40,10 @@ class LinearNode(TokenNode):
         sequences, length = self._tables(size)
         return {TOKENS: size, SEQUENCES: self._sequences(size), "B or 1": sequences, "S": length, **self.spec.sizes}
 
+    def number_of(self, role: str) -> int:
+        """Return the place of an input among those of a call."""
+        return self.op.inputs.index(role)
+
     def _tables(self, size: Value) -> tuple[Value, Value]:
         """Return the two axes of rows that RoPE's tables must have: their own, if the tokens repeat them evenly."""
         if not self.op.heads or self.op.counted:
@@ -52,27 +56,32 @@ class LinearNode(TokenNode):
         """Return the two axes of rows that RoPE's tables have in a call."""
         if self.op.counted:
             return 1, size
-        cos = self.op.inputs.index("cos")
+        cos = self.number_of("cos")
         return Expression(Operation.DIMENSION, (cos, 0)), Expression(Operation.DIMENSION, (cos, 1))
 
     def _sequences(self, size: Value) -> Value:
         """Return the rows that a call's vectors must have: those of the first, if they share the tokens evenly."""
         if not (vectors := self.spec.fusion.vectors):
             return 1
-        given = Expression(Operation.DIMENSION, (self.op.inputs.index(vectors[0].name), 0))
+        given = Expression(Operation.DIMENSION, (self.number_of(vectors[0].name), 0))
         return where(given * (size // maximum(given, 1)) < size, 1, given)
 
     def launches_at(self, tactic: Tactic, size: Value, at: Pointers) -> list[Launch]:
+        at = self.with_sizes(size, at)
+        return super().launches_at(tactic, size, at) + self.launches_for_heads(tactic, size, at)
+
+    def with_sizes(self, size: Value, at: Pointers) -> Pointers:
+        """Add to the addresses what the launches need to know about a call's vectors and tables."""
         if self.spec.fusion.vectors:
             at = {**at, "sequence_length": size // maximum(self._sequences(size), 1)}
-        if not self.op.heads:
-            return super().launches_at(tactic, size, at)
-        tokens = Tokens(size, maximum(mul(*self._given_tables(size)), 1))
-        launches = super().launches_at(tactic, size, {**at, "table_rows": tokens.table_rows})
-        if isinstance(tactic, Hopper) and tactic.applies_rope(self.spec):
-            return launches
+        return {**at, "table_rows": maximum(mul(*self._given_tables(size)), 1)} if self.op.heads else at
+
+    def launches_for_heads(self, tactic: Tactic, size: Value, at: Pointers) -> list[Launch]:
+        """Return the launch for the heads' norm and RoPE, unless the op has none or the product applies them."""
+        if not self.op.heads or (isinstance(tactic, Hopper) and tactic.applies_rope(self.spec)):
+            return []
         in_place = {**at, "qkv": at["y"], "copy": at["y"], "gamma": at.get("head_gamma", 0)}
-        return [*launches, launch_transform(self.spec, tokens, in_place, self.spec.head_epsilon)]
+        return [launch_transform(self.spec, Tokens(size, at["table_rows"]), in_place, self.spec.head_epsilon)]
 
     @property
     def most_tokens(self) -> int:

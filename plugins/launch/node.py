@@ -46,6 +46,8 @@ class Node(ABC):
     spec_type: ClassVar[type]
     tactic_types: ClassVar[tuple[type, ...]]
     row_bounds: ClassVar[tuple[int, ...]]
+    is_only_in_runs: ClassVar[bool] = False
+    """Whether it stands for no op that a model can have, so that a runtime has none to register."""
 
     @classmethod
     def of(cls, op_type: str, options: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Self:

@@ -44,7 +44,7 @@ def bundle(
         images |= compile_all((source for digest, source in needed.items() if digest not in images), architecture)
         digests += needed
     numbers = {digest: number for number, digest in enumerate(digests)}
-    named = dict.fromkeys([*(node.op for node in choices), *refused])
+    named = dict.fromkeys([*(node.op for node in choices if not node.is_only_in_runs), *refused])
     ops = [(op.name, op.version, len(op.outputs), op.takes_length, _share_a_type(op)) for op in named]
     tables = [_table(node, tactics, numbers) for node, tactics in choices.items()]
     places = {node: place for place, node in enumerate(choices)}

@@ -21,7 +21,7 @@ from mixq_onnx.plugins.launch.tuning import tuned_tactics
 from mixq_onnx.support.errors import MixQError
 from mixq_onnx.support.progress import Progress, silent, tracked
 
-_TYPICAL_MULTIPROCESSORS, _HOPPER_MULTIPROCESSORS = 128, 132
+_TYPICAL_MULTIPROCESSORS, HOPPER_MULTIPROCESSORS = 128, 132
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Targets:
 
     def tactics(self, node: Node, architecture: int, most_rows: int) -> Tactics:
         if why_no_gpu() or architecture_for(current_gpu().capability) != architecture:
-            typical = _HOPPER_MULTIPROCESSORS if architecture == HOPPER else _TYPICAL_MULTIPROCESSORS
+            typical = HOPPER_MULTIPROCESSORS if architecture == HOPPER else _TYPICAL_MULTIPROCESSORS
             return node.default_tactics(architecture, typical, most_rows)
         if self.tune:
             return tuned_tactics(node, most_rows)

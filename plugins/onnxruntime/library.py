@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixq_onnx.ops import Op
 from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.plugins.launch.linking import link_runs
 from mixq_onnx.plugins.launch.run import Run
 from mixq_onnx.plugins.launch.table import Choices, bundle
 from mixq_onnx.plugins.launch.toolchain import PLUGINS, shared_library
@@ -25,6 +26,7 @@ def op_library(choices: Choices, refused: Iterable[Op] = (), runs: Iterable[Run]
 
     It registers the nodes' ops and the runs, and also the `refused` ones, so that a node of theirs is an error.
     """
+    choices, runs = link_runs(choices, runs)
     return library_around(bundle(choices, refused=refused, runs=runs))
 
 

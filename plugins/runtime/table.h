@@ -25,7 +25,7 @@ struct Error : std::runtime_error {
 };
 
 // These limits let a call keep all its state on the stack.
-constexpr size_t kMostRegisters = 512, kMostTensors = 24, kMostRank = 8, kMostArgumentBytes = 1024, kMostMapRank = 4;
+constexpr size_t kMostRegisters = 512, kMostTensors = 48, kMostRank = 8, kMostArgumentBytes = 1024, kMostMapRank = 4;
 constexpr size_t kMapBytes = 128;
 
 // The numbers are those of `Operation` in launch/expressions.py.

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from mixq_onnx.plugins.launch import disk_cache
+from mixq_onnx.plugins.launch.linking import link_runs
 from mixq_onnx.plugins.launch.table import bundle
 from mixq_onnx.plugins.launch.toolchain import PLUGINS
 from mixq_onnx.plugins.onnxruntime.library import library_around
@@ -73,7 +74,8 @@ def hollow_bundle(choices, name="", refused=(), runs=()):
     return bundle(choices, name, digests, refused, runs)
 
 
-def hollow_op_library(nodes, refused=(), runs=()):
+def hollow_op_library(nodes, refused=(), runs=(), *, linked=False):
     """Return the op library for ONNX Runtime's CPU provider, over the stand-in."""
     flags = fake_driver().flag, '-DMIXQ_PROVIDER="CPUExecutionProvider"'
-    return library_around(hollow_bundle(default_choices(nodes), refused=refused, runs=runs), flags)
+    choices, runs = link_runs(default_choices(nodes), runs) if linked else (default_choices(nodes), runs)
+    return library_around(hollow_bundle(choices, refused=refused, runs=runs), flags)
