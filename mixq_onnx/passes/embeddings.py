@@ -31,7 +31,7 @@ from mixq_onnx.support.parallel import Result, Workers
 from mixq_onnx.support.scratch import Scratch
 
 _NARROWEST = 16  # columns. A narrower row saves little beside its scale.
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 512
 _EVEN_COLUMNS = 3.0  # If no column is this much larger than the usual one, the columns get no scales of their own.
 _MOST_PEAK_GAIN = 4.0  # so that one freak value doesn't coarsen its column in every row
 _TINY = np.finfo(np.float32).tiny

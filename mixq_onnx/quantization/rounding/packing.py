@@ -21,9 +21,9 @@ from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_ra
 from mixq_onnx.support.arrays import Array, beside, on_device, on_host
 from mixq_onnx.support.parallel import Workers
 
-# Threads queue for the interpreter's lock at each of a rounder's many steps, so parts are large: more so in a wide
-# model, whose memory peaks elsewhere. Rows that number a power of two would share their places in the cache.
-_LEAST_ROWS, _NARROW_PART, _WIDE_PART = 520, 1_000_000, 4_000_000
+# Threads queue for the interpreter's lock at each of a rounder's many steps, which smaller parts would not pay for.
+# Rows that number a power of two would share their places in the cache.
+_LEAST_ROWS, _LEAST_PART = 520, 1_000_000
 _PART_ON_A_GPU = 1 << 26  # There a step takes as long for all of a layer's rows as for a few.
 _WIDE = 2048
 _COPIES = 6  # of a part's weights, that rounding holds
@@ -44,8 +44,7 @@ def pack_layer(
     its matrices on the `device`. Without one, the whole work is done there.
     """
     choice, op = recipe.choice, recipe.choice.op
-    usual = _WIDE_PART if is_wide(layer) and not rounder else max(_NARROW_PART, _LEAST_ROWS * layer.k)
-    weights = finite_parts(layer, _PART_ON_A_GPU if device else usual)
+    weights = finite_parts(layer, _PART_ON_A_GPU if device else max(_LEAST_PART, _LEAST_ROWS * layer.k))
     rounder, device = (rounder, None) if rounder else (_normal_rounder(layer, recipe), device)
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
