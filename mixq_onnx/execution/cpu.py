@@ -19,7 +19,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.load import ModelSource, load_model
-from mixq_onnx.graph.model import Model, dtype_of, is_lazy
+from mixq_onnx.graph.model import Model, dtype_of, hollow, is_lazy
 from mixq_onnx.graph.opset import convert_opset
 from mixq_onnx.graph.prepare import fill_bodies, prepare
 from mixq_onnx.graph.rounding import round_bf16, round_fp16
@@ -112,15 +112,8 @@ def open_unweighted(source: ModelSource | Model) -> tuple[ort.InferenceSession, 
     Its runs are slower. But the weights are in memory once, where `open_session` needs room for them 2.5 times.
     """
     model, weights = _with_weights_apart(source)
-    graph = model.proto.graph
-    listed = {value.name for value in graph.input}
-    for place, tensor in reversed(list(enumerate(graph.initializer))):
-        if tensor.name in weights:
-            if tensor.name not in listed:
-                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-            del graph.initializer[place]
     with runtime_errors(f"ONNX Runtime can't load {model.name}"):
-        return create_session(model.proto.SerializeToString(), session_options(), CPU), weights
+        return create_session(hollow(model.proto).SerializeToString(), session_options(), CPU), weights
 
 
 def _with_weights_apart(source: ModelSource | Model) -> tuple[Model, dict[str, ort.OrtValue]]:
