@@ -44,13 +44,13 @@ class Baseline:
         cls, source: Model, feeds: Feeds, folder: Path | None, progress: Progress, watcher: RangeWatcher | None = None
     ) -> Self:
         size = None if best_provider() == CUDA else _stage_bytes(source)
-        run = partial(StagedRun, keep=len(feeds), folder=folder, progress=progress, stage_bytes=size, watcher=watcher)
-        return cls(run(source, feeds, title="Running the source").run(), feeds, folder, progress)
+        run = _outputs(source, feeds, folder, progress, "Running the source", size, watcher)
+        return cls(run, feeds, folder, progress)
 
     def measure(self, model: Model) -> tuple[OutputMetrics, ...]:
-        run = partial(StagedRun, keep=len(self.feeds), folder=self.folder, progress=self.progress)
-        measured = run(in_pieces(model), self.feeds, title="Measuring the error", stage_bytes=_stage_bytes(model))
-        return self.errors(model, measured.run())
+        size = _stage_bytes(model)
+        run = _outputs(in_pieces(model), self.feeds, self.folder, self.progress, "Measuring the error", size)
+        return self.errors(model, run)
 
     def itself(self, source: Model) -> tuple[OutputMetrics, ...]:
         """Measure the source against itself, which gives no error but shows which metrics apply."""
@@ -110,6 +110,22 @@ def collect_statistics(
     backlog.wait()
     statistics = {layer.key: stats for layer in layers if layer.key in found and (stats := found[layer.key].result())}
     return statistics, Baseline(run, feeds[:CHECKED_SAMPLES], folder, progress)
+
+
+def _outputs(
+    model: Model,
+    feeds: Feeds,
+    folder: Path | None,
+    progress: Progress,
+    title: str,
+    size: int | None,
+    watcher: RangeWatcher | None = None,
+) -> StagedRun:
+    """Run a model in stages of this size, and keep every sample's outputs."""
+    run = StagedRun(
+        model, feeds, keep=len(feeds), folder=folder, progress=progress, title=title, stage_bytes=size, watcher=watcher
+    )
+    return run.run()
 
 
 def _stage_bytes(model: Model) -> int:
