@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import assert_matches, needs_gpu, resident, skip_unless
+from support.gpu import assert_matches, check_counted, needs_gpu, resident, skip_unless
 from support.layers import DYNAMIC_OPS
 
 from mixq_onnx.ops import SCHEMES, Linear
@@ -136,13 +136,7 @@ def test_weights_converted_in_registers_over_many_tiles(scheme, tactic, k):
 def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(scheme, tactic, count):
     skip_unless(*((80,) if isinstance(tactic, Portable) else (90, True)))
     case, tokens = random_case(Linear(scheme, counted=True), 520, 384, 16), count if 0 <= count <= 700 else 700
-    x = case.inputs(700)
-    x[tokens:] = np.nan
-    layer = resident(case)
-    placed = layer.place({"x": x, "count": np.array([count], np.int32)})
-    placed.buffers["y"].fill(0)
-    y = layer.run_placed(placed, tactic)["y"]
-    assert_matches(case, {"x": x[:tokens]}, {"y": y[:tokens]}, weight_only=False)
+    y = check_counted(case, tactic, 700, count, tokens)
     assert not y[-(-tokens // 256) * 256 :].any()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import assert_matches, needs_gpu, resident, skip_unless
+from support.gpu import assert_matches, check_counted, needs_gpu, resident, skip_unless
 
 from mixq_onnx.ops import SCHEMES, Linear
 from mixq_onnx.ops.fusion import Fusion
@@ -125,11 +125,5 @@ def test_outliers_found_at_run_time(scheme):
 )
 def test_a_counted_layer_computes_its_tokens_and_skips_the_tiles_after_them(scheme, tactic, count):
     case, tokens = random_case(Linear(scheme, counted=True), 264, 384, 16), count if count >= 0 else 700
-    x = case.inputs(700)
-    x[tokens:] = np.nan
-    layer = resident(case)
-    placed = layer.place({"x": x, "count": np.array([count], np.int32)})
-    placed.buffers["y"].fill(0)
-    y = layer.run_placed(placed, tactic)["y"]
-    assert_matches(case, {"x": x[:tokens]}, {"y": y[:tokens]}, weight_only=False)
+    y = check_counted(case, tactic, 700, count, tokens)
     assert not y[-(-tokens // tactic.bm) * tactic.bm :].any()

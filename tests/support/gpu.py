@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from mixq_onnx.plugins.launch.cases import row_errors
@@ -43,3 +44,15 @@ def assert_matches(case, feed, actual, weight_only):
 def spilled_bytes(log):
     """Return the bytes of registers that the compiler's log says a thread stores to memory."""
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
+
+
+def check_counted(case, tactic, rows, count, tokens):
+    """Check the first `tokens` rows of a counted layer, whose others are NaN. Return y, which starts as zeros."""
+    x = case.inputs(rows)
+    x[tokens:] = np.nan
+    layer = resident(case)
+    placed = layer.place({"x": x, "count": np.array([count], np.int32)})
+    placed.buffers["y"].fill(0)
+    y = layer.run_placed(placed, tactic)["y"]
+    assert_matches(case, {"x": x[:tokens]}, {"y": y[:tokens]}, weight_only=False)
+    return y
