@@ -353,7 +353,7 @@ struct Reader : Block {
 
   DEVICE void keep_outliers(int first_column, u32 buffer) const {
     _Pragma("unroll 1") for (u32 slot = threadIdx.x % 32; STAGE_KEPT && slot < p.outliers; slot += 32) {
-      const u32 at = (index[slot] - first_column) * sizeof(T);
+      const u32 at = (safe_column(index[slot], p.k) - first_column) * sizeof(T);
       if (at >= COLUMNS * sizeof(T)) continue;
       T v[TOKENS];
       UNROLL for (int r = 0; r < TOKENS; r++)
