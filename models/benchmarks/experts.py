@@ -5,6 +5,7 @@ logits, so that the weights come from memory and not from L2.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from mixq_onnx.graph.functions import define_ops
 from mixq_onnx.graph.model import Model, Weights
 from mixq_onnx.models.benchmarks.report import Row, least_cosine
 from mixq_onnx.models.benchmarks.sessions import Calls, TimedModel, Timing
+from mixq_onnx.models.benchmarks.worker import Worker
 from mixq_onnx.ops import Experts
 from mixq_onnx.ops.builder import MICROSOFT, Builder
 from mixq_onnx.ops.experts import DOWN, UP
@@ -29,6 +31,8 @@ TOKENS = 1, 32, 256, 4096
 _NODES, _OUTLIERS, _OPSET = 4, 16, 21
 _PEERS = {"w8a8": "moe", "w8a16": "moe", "w4a16": "qmoe", "w4a8": "qmoe"}
 _VLLM = "vllm_fp8"
+# QMoE also takes its kernel for single tokens where its grouped product is faster. Each process reads this once.
+_WITHOUT_GEMV = {"ORT_DISABLE_MOE_GEMV": "1"}
 _LEAST_COSINE = {"moe": 0.995, "qmoe": 0.9, _VLLM: 0.98}  # with fp16, for the contenders that have each peer
 
 _Arrays = Mapping[str, Mapping[str, np.ndarray]]
@@ -139,8 +143,15 @@ def rows(only: Sequence[str], progress: Progress) -> Iterator[Row]:
 
 def _timings(mixture: Mixture, contender: str) -> list[Timing]:
     """Return the time for each number of tokens, in the contender's fastest form."""
-    forms = [[calls.time() for calls in form] for form in _warm_up(mixture, contender)]
+    forms = _time_forms(mixture, contender)
+    if contender == "qmoe":
+        with closing(Worker(partial(_time_forms, mixture, contender), _WITHOUT_GEMV)) as worker:
+            forms += worker.call("__call__")
     return [min(timings, key=lambda timing: timing.graph_us or 0) for timings in zip(*forms, strict=True)]
+
+
+def _time_forms(mixture: Mixture, contender: str) -> list[list[Timing]]:
+    return [[calls.time() for calls in form] for form in _warm_up(mixture, contender)]
 
 
 def _warm_up(mixture: Mixture, contender: str) -> list[list[Calls]]:
