@@ -34,9 +34,9 @@ def on_device(values: np.ndarray, device: Any) -> Array:
     return import_module("torch").asarray(values, device=device, copy=True) if device else values
 
 
-def beside(other: Array, values: np.ndarray) -> Array:
+def beside(other: Array, values: Array) -> Array:
     """Return the values as an array of the same library and device as another."""
-    return on_device(values, None if library_of(other) is np else other.device)
+    return on_host(values) if library_of(other) is np else on_device(values, other.device)
 
 
 def on_host(array: Array) -> np.ndarray:

@@ -1,6 +1,7 @@
 """This module runs each sample twice, through the source and through the layers that have been rounded so far."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from mixq_onnx.quantization.calibration.runner import C, StagedRun
 from mixq_onnx.quantization.calibration.stages import Stage
 from mixq_onnx.quantization.calibration.taps import add_taps, product_of
 from mixq_onnx.support.arrays import by_rows
+from mixq_onnx.support.parallel import Workers
 
-_ROWS_AT_ONCE = 1000
+_WEIGHTS_AT_ONCE = 3_000_000
 
 
 class PairedRun(StagedRun):
@@ -53,7 +55,7 @@ class PairedRun(StagedRun):
         if drifted:
             editor = Editor(self._part(stage, drifted[0]))
             for product in [product for product in self._rounded if product in editor.flow.producer]:
-                _add_error(editor, self._rounded.pop(product))
+                _add_error(editor, self._rounded.pop(product), self._workers)
             self._run_part(editor, stage, drifted, {}, collector, {})
 
     def _collect_inputs(
@@ -75,12 +77,12 @@ class PairedRun(StagedRun):
         return [(taps[name], found) for name, found in collectors.items()]
 
 
-def _add_error(editor: Editor, rounded: PackedLayer) -> None:
+def _add_error(editor: Editor, rounded: PackedLayer, workers: Workers) -> None:
     """Add what the rounding of its weights does to a layer's product."""
     layer, b = rounded.layer, editor.builder("rounding")
     bias = layer.read_bias()
     bias_error = rounded.packed.arrays["bias"] - (0 if bias is None else bias)
-    name, read = editor.names.fresh("error"), partial(_weight_error, rounded)
+    name, read = editor.names.fresh("error"), partial(_weight_error, rounded, workers)
     error = editor.add_tensor(editor.model.weights.computed(name, (layer.k, layer.n), TensorProto.FLOAT, read))
     b(
         "Add",
@@ -91,8 +93,16 @@ def _add_error(editor: Editor, rounded: PackedLayer) -> None:
     editor.insert(editor.flow.producer[layer.product], b.nodes)
 
 
-def _weight_error(rounded: PackedLayer) -> np.ndarray:
-    error = rounded.op.float_weight(rounded.packed)
-    for number, part in enumerate(rounded.layer.read_channels(_ROWS_AT_ONCE)):
-        error[number * _ROWS_AT_ONCE :][:_ROWS_AT_ONCE] -= by_rows(part)
-    return by_rows(error.T)
+def _weight_error(rounded: PackedLayer, workers: Workers) -> np.ndarray:
+    """Return the rounded weight less the source's, as [K,N]."""
+    layer, op, arrays = rounded.layer, rounded.op, rounded.packed.arrays
+    error, count = np.empty((layer.k, layer.n), np.float32), max(_WEIGHTS_AT_ONCE // layer.k, 1)
+
+    def fill(item: tuple[int, np.ndarray]) -> None:
+        number, exact = item
+        rows = slice(number * count, (number + 1) * count)
+        own = replace(rounded.packed, arrays={**arrays, **{name: arrays[name][rows] for name in op.per_channel}})
+        np.subtract(by_rows(op.float_weight(own).T), by_rows(exact.T), out=error[:, rows])
+
+    list(workers.map(fill, enumerate(layer.read_channels(count)), lambda item: 4 * item[1].nbytes))
+    return error

@@ -9,6 +9,7 @@ import numpy as np
 
 from mixq_onnx.ops.linear import row_peaks
 from mixq_onnx.quantization.calibration.directions import Sketch, spaced
+from mixq_onnx.support.arrays import Array, copy_as, library_of
 from mixq_onnx.support.scratch import Scratch
 
 _SAMPLED_ROWS = 256
@@ -124,16 +125,16 @@ class SamplingCollector(SketchingCollector):
         return replace(super().result(scratch), sampled=(scratch.keep(self.rows),))
 
 
-def unit_rows(rows: np.ndarray) -> np.ndarray:
+def unit_rows(rows: Array) -> Array:
     """Return each row scaled to length 1, without those that are zero or hold NaN or infinity."""
     return _scaled(rows)[1]
 
 
-def _scaled(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _scaled(rows: Array) -> tuple[Array, Array, Array]:
     """Return which rows are usable, those rows scaled to length 1, and the lengths that they had, in fp64."""
-    largest = row_peaks(rows)
-    usable = np.isfinite(largest) & (largest > 0)
+    xp, largest = library_of(rows), row_peaks(rows)
+    usable = xp.isfinite(largest) & (largest > 0)
     units = (rows if usable.all() else rows[usable]) / largest[usable, None]  # so that no square leaves fp32's range
-    lengths = np.sqrt(np.einsum("mk,mk->m", units, units))
+    lengths = xp.sqrt(xp.einsum("mk,mk->m", units, units))
     units /= lengths[:, None]
-    return usable, units, lengths.astype(np.float64) * largest[usable]
+    return usable, units, copy_as(lengths, "float64") * largest[usable]

@@ -23,7 +23,7 @@ from mixq_onnx.quantization.rounding.correlations import (
     factor_correlations,
 )
 from mixq_onnx.quantization.rounding.group_search import GroupSearch
-from mixq_onnx.support.arrays import Array, beside, copy_as, fill_diagonal, on_host
+from mixq_onnx.support.arrays import Array, beside, by_rows, copy_as, fill_diagonal, library_of, on_host
 
 _BLOCK = 64
 _FACTOR_BLOCK = 256
@@ -63,34 +63,34 @@ class Compensation:
         of_rest = factor[len(self._outliers) :, len(self._outliers) :]
         self._search = GroupSearch(of_rest, importance, rest, group_size) if group_size else None
 
-    def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
+    def __call__(self, units: Array, kept: np.ndarray) -> tuple[Grid, Array, np.ndarray]:
         # [K,N]. A column's weights turn into its errors once it is rounded.
-        errors = beside(self._factor, units).T[self._order]
+        errors, xp = beside(self._factor, units).T[self._order], library_of(units)
         errors[: len(self._outliers)] = beside(errors, kept).T
-        levels, kept = np.zeros(errors.shape, np.float32), np.empty_like(kept)
+        levels, new_kept = (xp.zeros(x.shape, dtype=xp.float32, device=units.device) for x in (errors, kept))
         grid: Grid
         if self._search:
             first = len(self._outliers)
             grid, levels[self._order[first:]] = self._search(errors[first:], len(errors))
-            self._round_by_column(errors, first, grid, levels, kept)
+            self._round_by_column(errors, first, grid, levels, new_kept)
         else:
             grid = self._choice.op.grid.fit(units, **self._choice.grid_options(len(errors)))
-            self._round_by_column(errors, len(errors), grid, levels, kept)
+            self._round_by_column(errors, len(errors), grid, levels, new_kept)
         levels[self._outliers] = grid.nearest(units[:, self._outliers], self._outliers).T  # any valid level will do
-        return grid, levels.T, kept
+        return grid, levels.T, on_host(new_kept)
 
-    def _round_by_column(self, errors: Array, count: int, grid: Grid, levels: np.ndarray, kept: np.ndarray) -> None:
+    def _round_by_column(self, errors: Array, count: int, grid: Grid, levels: Array, kept: Array) -> None:
         """Round the first `count` columns of the order, into `levels` and `kept`."""
         for end in range(count, 0, -_BLOCK):
             block = slice(max(0, end - _BLOCK), end)
-            aims = on_host(errors[block] + self._factor[end:, block].T @ errors[end:])
-            own, within = on_host(errors[block]), on_host(self._factor[block, block]).T.copy()
+            aims = beside(levels, errors[block] + self._factor[end:, block].T @ errors[end:])
+            own, within = beside(levels, errors[block]), by_rows(beside(levels, self._factor[block, block]).T)
             for i, row in reversed([*enumerate(range(block.start, end))]):
                 aim = aims[i] + within[i, i + 1 :] @ own[i + 1 :]
                 if row < len(self._outliers):
                     value = kept[:, row] = aim.clip(-LARGEST_KEPT, LARGEST_KEPT)
                 else:
-                    column = self._order[row]
+                    column = int(self._order[row])
                     value = levels[column] = grid.nearest(aim[:, None], slice(column, column + 1))[:, 0]
                 own[i] -= value
             errors[block] = beside(errors, own)
@@ -119,6 +119,7 @@ class RotatedCompensation:
             moments[rows] -= crossed[:, rows].T @ taken_up
         self._rest = Compensation(moments, tokens, replace(recipe, columns=(), gain=1.0), damped=True)
 
-    def __call__(self, units: np.ndarray, kept: np.ndarray) -> tuple[Grid, np.ndarray, np.ndarray]:
+    def __call__(self, units: Array, kept: np.ndarray) -> tuple[Grid, Array, np.ndarray]:
         grid, levels, _ = self._rest(units, kept[:, :0])
-        return grid, levels, (kept + (units - levels) @ self._taken_up.T).clip(-LARGEST_KEPT, LARGEST_KEPT)
+        taken_up = on_host((units - levels) @ beside(units, self._taken_up).T)
+        return grid, levels, (kept + taken_up).clip(-LARGEST_KEPT, LARGEST_KEPT)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mixq_onnx.ops.int4 import TOP, Int4Grid, valid_base, valid_step
-from mixq_onnx.support.arrays import Array, beside, copy_as, library_of, on_host
+from mixq_onnx.support.arrays import Array, beside, copy_as, library_of
 
 _STEP_CHANGES = np.arange(-2, 2, dtype=np.float32)[:, None, None]  # beside the step that spans the group
 _SHIFTS = np.arange(-3.5, 4, dtype=np.float32)[:, None]  # of the base, in units of _SHIFT
@@ -35,24 +35,25 @@ class GroupSearch:
         self._factor, self._importance, self._group_size = factor, importance, group_size
         groups = columns // group_size
         starts = np.flatnonzero(np.diff(groups, prepend=-1))
-        self._groups = [(groups[start], slice(start, end)) for start, end in pairwise([*starts, len(groups)])][::-1]
+        self._groups = [(int(groups[at]), slice(at, end)) for at, end in pairwise([*starts, len(groups)])][::-1]
 
-    def __call__(self, errors: Array, k: int) -> tuple[Int4Grid, np.ndarray]:
+    def __call__(self, errors: Array, k: int) -> tuple[Int4Grid, Array]:
         """Turn weights [columns,N] into their errors, and return the grid of a layer of `k` columns and the levels."""
         xp, shape = library_of(errors), (errors.shape[1], math.ceil(k / self._group_size))
-        grid = Int4Grid(np.ones(shape, np.float32), np.zeros(shape, np.float32), self._group_size, k)
+        step, base = (beside(errors, np.full(shape, value, np.float32)) for value in (1, 0))
+        grid = Int4Grid(step, base, self._group_size, k)
         levels, misses = xp.empty_like(errors), xp.empty_like(errors)
         for group, own in self._groups:
             within = xp.triu(self._factor[own, own].T)
             from_earlier = self._factor[own.stop :, own].T @ errors[own.stop :]
             found = _round_group(errors[own] + xp.linalg.inv(within) @ from_earlier, within, self._importance[own])
-            grid.step[:, group], grid.base[:, group] = on_host(found.step), on_host(found.base)
+            grid.step[:, group], grid.base[:, group] = found.step, found.base
             levels[own] = found.levels
             errors[own] -= found.levels
             misses[own] = within @ errors[own] + from_earlier
         for group, own in self._groups:
             errors[own] += self._improve(grid, group, own, levels, misses)
-        return grid, on_host(levels)
+        return grid, levels
 
     def _improve(self, grid: Int4Grid, group: int, own: slice, levels: Array, misses: Array) -> Array:
         """Round a group again where that lowers the whole loss, and return what its errors change by."""
@@ -67,7 +68,7 @@ class GroupSearch:
         found = _round_group(levels[own] + shift, (root / root.diagonal()).T, root.diagonal() ** 2)
         better = found.loss < (shift * slope).sum(0)
         for stored, new in (grid.step, found.step), (grid.base, found.base):
-            np.copyto(stored[:, group], on_host(new), where=on_host(better))
+            stored[:, group] = xp.where(better, new, stored[:, group])
         change = (levels[own] - found.levels) * better
         levels[own] -= change
         misses[: own.stop] += reach.T @ change

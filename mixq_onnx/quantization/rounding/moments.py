@@ -15,7 +15,7 @@ class Moments:
         self.tokens, self._sums = 0, zeros((k, k), device)
 
     def add(self, rows: np.ndarray) -> None:
-        self._add_unit_rows(beside(self._sums, unit_rows(rows)))
+        self._add_unit_rows(unit_rows(beside(self._sums, rows)))
 
     def _add_unit_rows(self, rows: Array) -> None:
         self.tokens += len(rows)
@@ -42,7 +42,7 @@ class DriftMoments(Moments):
         self._drift = zeros((k, k), device)
 
     def add(self, rows: np.ndarray) -> None:
-        exact, drifted = library_of(self._drift).hsplit(beside(self._drift, unit_rows(rows)), 2)
+        exact, drifted = library_of(self._drift).hsplit(unit_rows(beside(self._drift, rows)), 2)
         self._add_unit_rows(drifted)
         exact -= drifted
 

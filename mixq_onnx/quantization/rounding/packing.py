@@ -18,7 +18,7 @@ from mixq_onnx.quantization.planning.recipes import Recipe
 from mixq_onnx.quantization.planning.schemes import is_coarse
 from mixq_onnx.quantization.rounding.gptq import RotatedCompensation
 from mixq_onnx.quantization.rounding.low_rank import LowRankCompensation, low_rank_moments
-from mixq_onnx.support.arrays import Array, beside, on_device, on_host
+from mixq_onnx.support.arrays import Array, on_device
 from mixq_onnx.support.parallel import Workers
 
 # Threads queue for the interpreter's lock at each of a rounder's many steps, which smaller parts would not pay for.
@@ -40,12 +40,12 @@ def pack_layer(
 ) -> PackedLayer:
     """Pack a layer some rows at a time, in parallel if there are `workers`. Each row is rounded on its own.
 
-    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`. Such a rounder has
-    its matrices on the `device`. Without one, the whole work is done there.
+    A `rounder` is high effort's, and a `correction` [K,K] is that of `drift_correction`. Both have their
+    matrices on the `device`. The weights go there too, unless their levels are FP8, to which only NumPy rounds.
     """
     choice, op = recipe.choice, recipe.choice.op
     weights = finite_parts(layer, _PART_ON_A_GPU if device else max(_LEAST_PART, _LEAST_ROWS * layer.k))
-    rounder, device = (rounder, None) if rounder else (_normal_rounder(layer, recipe), device)
+    rounder, device = rounder or _normal_rounder(layer, recipe), None if op.grid.is_fp8() else device
     pack_rows = partial(
         op.pack, gain=recipe.gain, mean=recipe.mean, rounder=rounder, grid_options=choice.grid_options(layer.k)
     )
@@ -58,10 +58,11 @@ def pack_layer(
 
     def pack(item: tuple[slice, np.ndarray]) -> tuple[slice, Packed]:
         rows, weight = item
-        weight = weight if correction is None else _corrected(weight, correction)
         own = None if bias is None else bias[rows]
         with _ONE_ON_THE_GPU if device else nullcontext():
-            return rows, pack_rows(on_device(weight, device), own, columns, layer.dtype)
+            weight = on_device(weight, device)
+            weight = weight if correction is None else weight + weight @ correction.T
+            return rows, pack_rows(weight, own, columns, layer.dtype)
 
     parts = workers.map(pack, numbered(), lambda item: _COPIES * item[1].nbytes) if workers else map(pack, numbered())
     for rows, done in parts:
@@ -77,11 +78,6 @@ def pack_layer(
 
 def is_wide(layer: Layer) -> bool:
     return min(layer.n, layer.k) >= _WIDE
-
-
-def _corrected(weight: np.ndarray, correction: Array) -> np.ndarray:
-    there = beside(correction, weight)
-    return on_host(there + there @ correction.T)
 
 
 def _normal_rounder(layer: Layer, recipe: Recipe) -> Rounder | None:
