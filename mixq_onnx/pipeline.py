@@ -109,6 +109,7 @@ def quantize(
                 lambda rounded: verifier.verdict(rounded, layers, verified.matches, rounded_tables=True).fault,
             )
         progress("Checking the result", 1, 1)
+        verifier.drop_weights()  # Measuring the error is the peak of memory.
         result = quantize_caches(tables.model, scales)
         errors = calibrated.baseline.measure(result) if calibrated.baseline else ()
         finished = verified._replace(model=record_task(record_version(result), task))

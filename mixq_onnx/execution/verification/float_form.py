@@ -66,6 +66,10 @@ class FloatForms:
             return layer
         return replace(layer, weight=_Watched(**vars(layer.weight), notify=partial(self._weight, layer)))
 
+    def drop_weights(self) -> None:
+        """Free the thin weights. Any that is needed again is read again."""
+        self._read.clear()
+
     def _thinned(self, model: Model, replaced: Mapping[str, Layer], jitter: float) -> Model:
         plain = unfuse(_with_uncounted_rows_spoiled(model))
         layers = self._layers if plain is self._source and self._layers is not None else _float_layers(plain)

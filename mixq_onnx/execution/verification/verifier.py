@@ -134,6 +134,10 @@ class Verifier:
         """Return a layer that shows its weight to the check when it is read, which spares reading it again."""
         return self._float_forms.watched(layer)
 
+    def drop_weights(self) -> None:
+        """Free the memory that the check holds of the weights."""
+        self._float_forms.drop_weights()
+
     @cached_property
     def _float_forms(self) -> FloatForms:
         return FloatForms(self._source, self._expanded)

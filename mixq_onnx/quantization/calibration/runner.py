@@ -36,6 +36,7 @@ from mixq_onnx.quantization.calibration.statistics import ColumnCollector
 from mixq_onnx.quantization.calibration.taps import add_taps
 from mixq_onnx.quantization.calibration.transposes import fold_transposes
 from mixq_onnx.quantization.calibration.watcher import RangeWatcher
+from mixq_onnx.support.heap import trim_heap
 from mixq_onnx.support.parallel import ONE_AT_A_TIME, Workers
 from mixq_onnx.support.progress import Progress, silent
 from mixq_onnx.support.scratch import Scratch
@@ -210,6 +211,7 @@ class StagedRun:
     def _opened(self, editor: Editor, stage: Stage) -> Callable[[int, list[str]], dict[str, Any]]:
         """Return the function that gives some values of a stage for one sample."""
         fold_transposes(editor)
+        trim_heap()  # A stage's weights are the peak of memory.
         runner, weights = self._open(round_fp16(editor.settle()))
 
         def run(sample: int, names: list[str]) -> dict[str, Any]:
