@@ -29,13 +29,13 @@ def token_defines(spec: LayerSpec, threads: int, teams: int = 1) -> dict[str, ob
     }
 
 
-def token_fields(spec: LayerSpec, at: Pointers) -> list[Field]:
-    """Return the member `tokens` of a kernel's argument."""
+def token_fields(spec: LayerSpec, at: Pointers, *, after_detect: bool = False) -> list[Field]:
+    """Return the member `tokens` of a kernel's argument. `detect` leaves gains of its own in the workspace."""
     at = {
-        "gain": at["column_gain"],  # unless `detect` has made another in the workspace
         "second": at.get("addend", at.get("lead", at["x"] + spec.k * spec.item_bytes)),
         "index": at["outlier_index"],
         **at,
+        "gain": at["gain" if after_detect else "column_gain"],
     }
     names = "x", "second", "gamma", "beta", "addend_gamma", "sum", "transformed", "gain", "index"
     pointers = fields(Kind.POINTER, **{name: at.get(name, 0) for name in names})
@@ -108,7 +108,7 @@ def prepare(
     counters_at, counter_count = counters or (0, 0)
     argument = Argument(
         "Params",
-        token_fields(spec, at),
+        token_fields(spec, at, after_detect=spec.spare_slots > 0),
         fields(Kind.POINTER, stored_gain=at["column_gain"], **{name: at.get(name, 0) for name in names.split()}),
         fields(Kind.POINTER, counters=counters_at),
         fields(Kind.INT, m=m, n=n, counter_count=counter_count),
