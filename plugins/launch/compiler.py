@@ -78,7 +78,8 @@ def compile_with_log(source: Source, architecture: int) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.text().encode(), b"mixq.cu", len(names), [*headers.values()], names)
     try:
         target = _target_name(architecture)
-        options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
+        # NVRTC's own cache would only repeat ours, and gives no log.
+        options = [f"-arch={target}".encode(), b"-std=c++17", b"--ptxas-options=-v", b"--no-cache"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).rstrip(b"\0").decode()
         if status:
