@@ -24,6 +24,7 @@ CORE = tuple(PLUGINS / "runtime" / name for name in ("table.cc", "evaluate.cc", 
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden")
 _OLDEST_GLIBC = "2.28"  # that of ONNX Runtime's wheels
 _NO_EXECUTABLE_STACK = '.section .note.GNU-stack, "", %progbits\n'
+_NO_CPP_EXPORTS = "{ local: _Z*; };\n"  # GCC makes some of them unique, which keeps a library loaded for good.
 _BUNDLE = """
     .section .rodata
     .balign 16
@@ -68,6 +69,7 @@ def shared_library(
     ours = [file.read_bytes() for file in sorted(PLUGINS.glob("*/*.h"))]
     keys = [_digest(_compiler()[1], _FLAGS, flags, ours, source.read_bytes()) for source in sources]
     keys[-1] = _digest(keys[-1], headers)
+    lifetime = "-Wl,--version-script=exports" if unloadable else "-Wl,-z,nodelete"
 
     def link() -> bytes:
         with tempfile.TemporaryDirectory(prefix="mixq-") as name, ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -86,11 +88,11 @@ def shared_library(
                 (folder / "bundle").write_bytes(bundle)
                 inputs.append(f"{_digest(bundle)}.s")  # Zig caches by name and text, and doesn't look into .incbin
                 (folder / inputs[-1]).write_text(f"/* {inputs[-1]} */{_BUNDLE}{_NO_EXECUTABLE_STACK}")
-            stays = [] if unloadable else ["-Wl,-z,nodelete"]
-            system = ["-ldl", "-pthread", *stays] if sys.platform == "linux" else []
+            (folder / "exports").write_text(_NO_CPP_EXPORTS)
+            system = ["-ldl", "-pthread", lifetime] if sys.platform == "linux" else []
             return _make(["-shared", "-O2", "-s", *inputs, *system], folder / "library.so")
 
-    return disk_cache.cached_file(f"libraries/{_digest(keys, _digest(bundle), unloadable)}.so", link)
+    return disk_cache.cached_file(f"libraries/{_digest(keys, _digest(bundle), lifetime)}.so", link)
 
 
 def alias_library(name: str, real: str) -> Path:
