@@ -48,6 +48,17 @@ def test_a_call_takes_the_tile_that_leaves_no_wave_half_empty(rows, grids):
     assert [launch.grid[0] for launch in products] == grids
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("rows", [2, 16])
+def test_a_few_tokens_use_no_part_of_the_workspace_that_only_many_have(scheme, rows):
+    node, missing = layer(Linear(scheme, dynamic=True), 4096, 4096), 0xDEAD00
+    empty = {name: missing for name, size in node.workspace_parts(rows).items() if not size}
+    at = dict.fromkeys([*node.op.tensors, "settled"], 0) | empty
+    for tactic in tactics_of(node, rows):
+        (launch,) = tactic.launches(node.spec, rows, at, 132)
+        assert [field.name for _, field in launch.argument.placed if field.value == missing] == []
+
+
 @pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
 def test_todays_layers_get_only_launches_that_a_gpu_can_make(multiprocessors):
     for node in {*other_forms(), *(node for model in MODELS for node in block_of(model, "w4a16"))}:
