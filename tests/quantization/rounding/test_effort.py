@@ -14,6 +14,7 @@ from mixq_onnx.ops.int4 import Int4Grid
 from mixq_onnx.passes.linear.find import find_layers
 from mixq_onnx.passes.linear.layer import Layer
 from mixq_onnx.passes.linear.replace import replace_layers
+from mixq_onnx.quantization.calibration import paired_run
 from mixq_onnx.quantization.calibration.paired_run import PairedRun
 from mixq_onnx.quantization.planning.allocation import Option, upgrades
 from mixq_onnx.quantization.planning.choice import Choice
@@ -205,3 +206,12 @@ def test_dead_columns_and_extreme_inputs_with_fewer_tokens_than_columns(scheme, 
 def test_a_rerun_gives_the_same_bytes():
     options = {"calib": samples(200, 64), "effort": "high", "scheme": "w4a8", "dynamic_outliers": True, "dtype": "fp16"}
     assert mixq_onnx.quantize(chain(), **options).model == mixq_onnx.quantize(chain(), **options).model
+
+
+def test_a_layers_error_is_the_same_when_it_is_found_in_parts(monkeypatch):
+    def quantized():
+        return mixq_onnx.quantize(chain(3, 160), calib=samples(400, 160), scheme="w4a16", effort="high").model
+
+    whole = quantized()
+    monkeypatch.setattr(paired_run, "_WEIGHTS_AT_ONCE", 50 * 160)
+    assert quantized() == whole
