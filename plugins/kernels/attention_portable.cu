@@ -49,8 +49,8 @@ DEVICE void copies_arrive() {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ Problem p) {
   extern __shared__ __align__(16) u8 memory[];  // [BM] queries, then [BUFFERS][BN] keys or values
+  const int warp = uniform_warp();
   // The compiler knows that what comes from a shuffle is the same in every lane, and doesn't work it out again.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const u32 start = __shfl_sync(~0u, shared_address(memory), 0), q = start + 16 * warp * PITCH;
   wait_for_inputs();
   let_next_launch_start();

@@ -40,6 +40,11 @@ DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 DEVICE uint4& unit_at(u32 shared) { return *(uint4*)__cvta_shared_to_generic(shared); }
 DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
+// Return the thread's warp, in a way that shows the assembler that all its threads agree.
+DEVICE int uniform_warp() {
+  return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
+
 // Unlike __byte_perm, a selector of 8 or more gives that byte's sign, repeated.
 DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   u32 r;

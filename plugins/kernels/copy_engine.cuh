@@ -71,11 +71,6 @@ DEVICE bool is_elected() {
   return elected;
 }
 
-// Return the thread's warp, in a way that shows the assembler that all its threads agree.
-DEVICE int uniform_warp() {
-  return __shfl_sync(~0u, threadIdx.x / 32, 0);
-}
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // What L2 does with the lines that a copy reads. A stream that is evicted first leaves the activations and the kernels'

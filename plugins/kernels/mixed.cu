@@ -197,7 +197,7 @@ DEVICE void wgmma(u32 (&sums)[BM / 2], const u32 (&weights)[4], u64 tokens) {
 struct Consumer {
   const Product& p;
   Ring ring;
-  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, quarter = lane % 4;
+  int warp = uniform_warp(), lane = threadIdx.x % 32, quarter = lane % 4;
   // This thread's rows are every other channel from here. Transposing then leaves it 4 * TILES neighbours of a token.
   int first_row = 16 * TILES * warp + lane / 8 * 4 * TILES + lane / 4 % 2;
 
