@@ -103,6 +103,11 @@ class LayerSpec(Spec[Linear]):
         return -(-self.k * self.op.grid.bits // 8)
 
     @property
+    def kept_bytes(self) -> int:
+        """Of a token's outlier columns, with any spare slots."""
+        return (self.outliers + self.spare_slots) * self.item_bytes
+
+    @property
     def changed_columns(self) -> int:
         """Those of Q and K, if the op applies RoPE."""
         return (self.heads + self.kv_heads) * self.head_size

@@ -87,8 +87,8 @@ class Portable:
 
     def tile_stages(self, spec: LayerSpec) -> int:
         """Return the stages of one tile, for its codes and its outlier columns."""
-        (of_token, of_channel), kept = self.lines(spec), (spec.outliers + spec.spare_slots) * spec.item_bytes
-        return ceil_div(spec.k * spec.code_bytes, of_token) + ceil_div(kept, of_channel)
+        of_token, of_channel = self.lines(spec)
+        return ceil_div(spec.k * spec.code_bytes, of_token) + ceil_div(spec.kept_bytes, of_channel)
 
     def fits(self, spec: LayerSpec) -> bool:
         """Return whether there are two buffers, each with two steps for every warp and room to join their sums."""

@@ -200,8 +200,7 @@ class _Room:
     @property
     def _fillings(self) -> int:
         """The ring's buffers that one tile goes through."""
-        tile, kept_bytes = self.tile, (self.spec.outliers + self.spec.spare_slots) * self.spec.item_bytes
-        count = self._blocks_of_codes + ceil_div(kept_bytes, _BLOCK_BYTES)
+        tile, count = self.tile, self._blocks_of_codes + ceil_div(self.spec.kept_bytes, _BLOCK_BYTES)
         if self.box and self.spec.fusion.residual:
             count += ceil_div(tile.bn // self.box, (tile.bm + tile.bn) * _BLOCK_BYTES // (tile.bm * 2 * self.box))
         return count

@@ -63,12 +63,12 @@ class Operands:
     @classmethod
     def of(cls, spec: LayerSpec, m: Value, at: Pointers, in_registers: bool = False) -> "Operands":
         width, step = spec.k * spec.code_bytes, pitch(spec) * spec.code_bytes
-        kept, kept_step = (spec.outliers + spec.spare_slots) * spec.item_bytes, kept_pitch(spec) * spec.item_bytes
-        stored = spec.k // 2 if spec.packs_nibbles else spec.k
+        kept, kept_step = spec.kept_bytes, kept_pitch(spec) * spec.item_bytes
+        stored = Matrix(at["weight"], spec.stored_rows, spec.row_bytes, spec.row_bytes)
         copy = Matrix(at.get("weight_copy", 0), spec.stored_rows, width, step)
         return cls(
             Matrix(at["codes"], m, step if in_registers else width, step),
-            copy if spec.copies_weights else Matrix(at["weight"], spec.stored_rows, stored, stored),
+            copy if spec.copies_weights else stored,
             Matrix(at["kept"], m, kept, kept_step),
             Matrix(at["outlier_copy" if spec.copies_outliers else "outlier_weight"], spec.stored_rows, kept, kept_step),
         )
