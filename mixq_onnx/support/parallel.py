@@ -77,7 +77,7 @@ class Backlog:
     """A backlog is work that goes on behind the caller, in lanes. Each lane does its work in order."""
 
     def __init__(self, limit: int) -> None:
-        """The caller waits while unfinished work holds more than `limit` bytes."""
+        """The caller waits while unfinished work holds more than `limit` bytes. With 0 it does all work itself."""
         self._limit, self._started = limit, deque[tuple[Future[Any], int]]()
         # An odd number, lest the same few threads get every fourth lane, which in a transformer is the slowest.
         self._threads = cycle([ThreadPoolExecutor(1) for _ in range(count_cores() | 1)])
@@ -87,7 +87,8 @@ class Backlog:
         thread = next(self._threads)
 
         def submit(work: Callable[[], Any], size: int) -> Future[Any]:
-            if size > self._limit:  # The caller would wait anyway, and another thread's heap would keep its memory.
+            # The caller would wait anyway, and another thread's heap would keep its memory.
+            if size > self._limit or not self._limit:
                 self.wait()
                 (done := Future[Any]()).set_result(work())
                 return done

@@ -71,10 +71,10 @@ class _Behind:
         self._collector, self._submit = collector, backlog.lane()
 
     def add(self, rows: np.ndarray) -> None:
-        self._submit(partial(self._collector.add, rows), rows.nbytes + 1)
+        self._submit(partial(self._collector.add, rows), rows.nbytes)
 
     def finish(self, scratch: Scratch) -> Future[ColumnStats | None]:
-        return self._submit(lambda: self._collector.result(scratch) if self._collector.reached else None, 1)
+        return self._submit(lambda: self._collector.result(scratch) if self._collector.reached else None, 0)
 
 
 def collect_statistics(
