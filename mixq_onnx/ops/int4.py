@@ -3,6 +3,7 @@
 The levels are whole numbers that fit INT8, so the same stored weights feed the INT8 tensor cores exactly.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +13,7 @@ from onnx import TensorProto
 
 from mixq_onnx.ops.builder import Builder, Ref
 from mixq_onnx.ops.weights import DEFAULT_GROUP_SIZE, EVERY, Columns, Grid
-from mixq_onnx.support.arrays import Array, by_rows, copy_as, library_of, on_host
+from mixq_onnx.support.arrays import Array, beside, by_rows, copy_as, library_of, on_host
 
 TOP = 15  # the largest code
 
@@ -68,6 +69,12 @@ class Int4Grid(Grid):
         low, high = (xp.stack([extreme(group, 1) for group in groups], 1) for extreme in (xp.amin, xp.amax))
         step = valid_step((high - low) / TOP)
         return cls(step, valid_base((high + low - TOP * step) / 2, step), group_size, units.shape[1])
+
+    @classmethod
+    def blank(cls, like: Array, n: int, k: int, group_size: int) -> Self:
+        """Return a grid for a rounder that chooses every step and base itself. They lie on the device of `like`."""
+        step, base = (beside(like, np.full((n, math.ceil(k / group_size)), x, np.float32)) for x in (1, 0))
+        return cls(step, base, group_size, k)
 
     def nearest(self, units: Array, columns: Columns = EVERY) -> Array:
         step, base = self._by_column(columns, units)

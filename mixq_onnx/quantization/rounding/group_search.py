@@ -5,7 +5,6 @@ as they have become, and judged by the output error that it really leaves. Among
 its levels near those few weights. A second sweep then tries each group again, with all the others as they stand.
 """
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -39,9 +38,7 @@ class GroupSearch:
 
     def __call__(self, errors: Array, k: int) -> tuple[Int4Grid, Array]:
         """Turn weights [columns,N] into their errors, and return the grid of a layer of `k` columns and the levels."""
-        xp, shape = library_of(errors), (errors.shape[1], math.ceil(k / self._group_size))
-        step, base = (beside(errors, np.full(shape, value, np.float32)) for value in (1, 0))
-        grid = Int4Grid(step, base, self._group_size, k)
+        xp, grid = library_of(errors), Int4Grid.blank(errors, errors.shape[1], k, self._group_size)
         levels, misses = xp.empty_like(errors), xp.empty_like(errors)
         for group, own in self._groups:
             within = xp.triu(self._factor[own, own].T)

@@ -65,7 +65,9 @@ class LowRankCompensation:
             self._feedback[block] = feedback
 
     def __call__(self, units: Array, kept: np.ndarray) -> tuple[Grid, Array, np.ndarray]:
-        grid, weights = self._choice.op.grid.fit(units, **self._choice.grid_options(units.shape[1])), by_rows(units.T)
+        (n, k), kind, weights = units.shape, self._choice.op.grid, by_rows(units.T)
+        options = self._choice.grid_options(k)
+        grid = Int4Grid.blank(units, n, k, **options) if kind.affine else kind.fit(units, **options)
         directions, diagonal, feedback = (beside(units, x) for x in (self._directions, self._diagonal, self._feedback))
         levels = library_of(units).empty_like(weights)
         so_far = beside(units, np.zeros((directions.shape[1], len(units)), np.float32))
